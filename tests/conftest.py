@@ -12,6 +12,16 @@ settings.register_profile("fuzz", deadline=None, database=None, max_examples=2_5
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the tests that are marked slow too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture(scope="session")
 def server():
     """One server with default limits on the CPU, shared by all tests: give plans names of your own."""

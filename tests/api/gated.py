@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from normserve.cli import main
-from normserve.runtime.session import Session
+from normserve.runtime.devices.session import Session
 
 
 def run_when_open(session, job, launches, run=Session.run):

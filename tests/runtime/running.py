@@ -4,10 +4,10 @@ import asyncio
 
 from normserve.codecs.limits import TensorLimits
 from normserve.graph.build import build_graph
-from normserve.runtime.execution import Job
+from normserve.runtime.devices.execution import Job
+from normserve.runtime.devices.pool import Pool
 from normserve.runtime.memory import Memory, Reservation
 from normserve.runtime.plan import Plan
-from normserve.runtime.pool import Pool
 
 MEMORY = Memory(2**32)
 

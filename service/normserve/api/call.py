@@ -17,7 +17,7 @@ from normserve.codecs import bulk_json, json
 from normserve.codecs.limits import TEXT_BYTES
 from normserve.errors import Busy, Invalid, Malformed, TooLarge, UnsupportedMedia, quoted
 from normserve.graph.schema import suggestion
-from normserve.runtime.lanes import Lane
+from normserve.runtime.executor import Executor
 from normserve.runtime.memory import SMALL_REQUEST, Reservation, mebibytes
 
 T = TypeVar("T")
@@ -180,7 +180,7 @@ class Call:
         self.reservation.grow(nbytes)
         self._parsed_bytes += nbytes
 
-    async def compute(self, work: Callable[[], T], nbytes: int = 0, lane: Lane | None = None) -> T:
+    async def compute(self, work: Callable[[], T], nbytes: int = 0, lane: Executor | None = None) -> T:
         """Work that is like parsing `nbytes` of JSON: here if it is tiny, and else on a thread."""
         if lane is None and nbytes <= _INLINE_BYTES:
             return work()

@@ -34,8 +34,8 @@ from normserve.errors import (
 )
 from normserve.fold import Limits, Options, Report, child
 from normserve.fold.upload import fold_upload
+from normserve.runtime.executor import Executor
 from normserve.runtime.host import memory_limit
-from normserve.runtime.lanes import Lane
 from normserve.runtime.memory import mebibytes
 
 routes = Routes()
@@ -57,7 +57,7 @@ class _Queue:
     """The folds of one replica. Only the event loop touches the counts."""
 
     def __init__(self) -> None:
-        self.lane = Lane("fold", 1)
+        self.lane = Executor("fold", 1)
         self.spooled: dict[Call, int] = {}
 
     def admit(self, call: Call, nbytes: int) -> None:
@@ -189,7 +189,7 @@ async def _spool_and_fold(call: Call, deadline: float, archive: bool) -> tuple[R
 
 
 class _FileReply(Reply):
-    def __init__(self, file: BinaryIO, media_type: str, headers: Mapping[str, str], lane: Lane) -> None:
+    def __init__(self, file: BinaryIO, media_type: str, headers: Mapping[str, str], lane: Executor) -> None:
         described = {
             "content-type": media_type,
             "content-length": str(os.fstat(file.fileno()).st_size),

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from normserve.runtime.lanes import Lane
+from normserve.runtime.devices.pool import Pool
+from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
-from normserve.runtime.pool import Pool
 from normserve.runtime.registry import Registry
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -34,7 +34,7 @@ class Metrics(Collector):
     """Only the event loop counts, so plain numbers do: the library's locked ones took a tenth of a small run."""
 
     def __init__(
-        self, memory: Memory, pool: Pool, plans: Registry, lanes: Sequence[Lane], in_flight: Callable[[], int]
+        self, memory: Memory, pool: Pool, plans: Registry, lanes: Sequence[Executor], in_flight: Callable[[], int]
     ) -> None:
         self._memory, self._pool, self._plans = memory, pool, plans
         self._lanes, self._in_flight = lanes, in_flight

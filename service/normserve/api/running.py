@@ -9,7 +9,7 @@ from normserve.api.call import Call
 from normserve.errors import Invalid
 from normserve.graph import reference
 from normserve.graph.schema import Options, parse
-from normserve.runtime.execution import Job
+from normserve.runtime.devices.execution import Job
 from normserve.runtime.plan import Plan
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}

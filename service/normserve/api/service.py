@@ -9,9 +9,9 @@ from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
 from normserve.api.v2.regions import Regions
 from normserve.errors import Unavailable
-from normserve.runtime.lanes import Lane
+from normserve.runtime.devices.pool import Pool
+from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
-from normserve.runtime.pool import Pool
 from normserve.runtime.registry import Registry
 from normserve.runtime.store import open_store
 
@@ -29,12 +29,12 @@ class Service:
             read_only=settings.read_only,
         )
         self.regions = Regions(enabled=settings.shared_memory)
-        self.light = Lane("light", 2)
-        self.heavy = Lane("heavy", 1)
+        self.light = Executor("light", 2)
+        self.heavy = Executor("heavy", 1)
         """Large JSON holds the GIL. With a second thread at it, the event loop would wait for both."""
-        self.bulk = Lane("bulk", 2)
+        self.bulk = Executor("bulk", 2)
         """Inflating and copying, which are long but leave the GIL to others."""
-        self.references = Lane("references", 1)
+        self.references = Executor("references", 1)
         """The float64 definitions, which are slow, and which no plain run should wait behind."""
         self._lanes = (self.light, self.heavy, self.bulk, self.references)
         self.admission = asyncio.Lock()

@@ -12,8 +12,8 @@ from normserve.cli.serve import leave, load_settings
 
 def devices() -> None:
     """List the devices, check each one's answers, and say why a back end has none."""
+    from normserve.runtime.devices.pool import Pool
     from normserve.runtime.memory import Memory
-    from normserve.runtime.pool import Pool
 
     logging.disable()  # the table says it all
     settings = load_settings({})

@@ -43,8 +43,8 @@ def serve(**flags: Any) -> None:
     from normserve.api import logs
     from normserve.api.server import Server
     from normserve.api.service import Service
+    from normserve.runtime.devices.pool import Pool
     from normserve.runtime.memory import Memory
-    from normserve.runtime.pool import Pool
 
     settings = load_settings(flags)
     logs.configure(settings.log_format, settings.log_level)

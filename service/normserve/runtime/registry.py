@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from normserve.errors import Conflict, Forbidden, NotFound, Problem, StoreFull, Unavailable, quoted
 from normserve.graph.model import Graph
 from normserve.runtime import document
-from normserve.runtime.lanes import Lane
+from normserve.runtime.executor import Executor
 from normserve.runtime.plan import Plan
 from normserve.runtime.store.base import Store
 
@@ -78,8 +78,8 @@ class Registry:
         self.cache: LRUCache[str, _Entry] = LRUCache(cache_bytes, lambda entry: min(entry.plan.nbytes, cache_bytes))
         self._declared: dict[str, Plan] = {}
         self._lookups: dict[str, _Lookup] = {}
-        self._transfers = Lane("store", _TRANSFERS)
-        self._checks = Lane("store-checks", 16)
+        self._transfers = Executor("store", _TRANSFERS)
+        self._checks = Executor("store-checks", 16)
         """Apart, so that a large plan on its way delays the news of no other."""
         self._answered = 0.0
         """When the store last answered a check."""
@@ -87,8 +87,8 @@ class Registry:
         self.store_up = True
 
     def close(self) -> None:
-        for lane in (self._transfers, self._checks):
-            lane.close(lambda: Unavailable("The server is stopping"))
+        for executor in (self._transfers, self._checks):
+            executor.close(lambda: Unavailable("The server is stopping"))
 
     def _note(self, failure: Unavailable | None) -> None:
         if failure and self.store_up:
@@ -98,9 +98,9 @@ class Registry:
             log.info("The plan store is back")
         self.store_up = failure is None
 
-    async def _use(self, lane: Lane, work: Callable[[], T]) -> T:
+    async def _use(self, executor: Executor, work: Callable[[], T]) -> T:
         try:
-            result = await lane.run(work)
+            result = await executor.run(work)
         except Unavailable as failure:
             self._note(failure)
             raise

@@ -13,8 +13,8 @@ from cachetools import LRUCache
 from normserve.backends.base import Device, DeviceFault, Launch, OutOfDeviceMemory
 from normserve.errors import NormserveError
 from normserve.kernels import Kernel
-from normserve.runtime.execution import Execution, Job, Resident
-from normserve.runtime.lanes import Lane
+from normserve.runtime.devices.execution import Execution, Job, Resident
+from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
@@ -34,8 +34,8 @@ class Session:
     def __init__(self, name: str, device: Device, memory: Memory) -> None:
         self.name, self.device, self._memory = name, device, memory
         self.shares_memory = device.borrow(np.zeros(8, np.uint8)) is not None
-        self.runner = Lane(name, device.workers)
-        self.compiler = Lane(f"{name}-compiler", 2)
+        self.runner = Executor(name, device.workers)
+        self.compiler = Executor(f"{name}-compiler", 2)
         self.ended = threading.Event()
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
@@ -47,8 +47,8 @@ class Session:
         with self._lock:
             self.fault = self.fault or fault
         self.ended.set()
-        for lane in (self.runner, self.compiler):
-            lane.close(lambda: DeviceFault(self.fault))
+        for executor in (self.runner, self.compiler):
+            executor.close(lambda: DeviceFault(self.fault))
 
     def compiled(self, schedule: Schedule) -> list[Launch] | None:
         with self._lock:

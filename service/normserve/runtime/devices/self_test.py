@@ -11,9 +11,9 @@ from normserve.codecs.limits import TensorLimits
 from normserve.graph.build import build_operator
 from normserve.graph.reference import verify
 from normserve.operators import OPERATORS
-from normserve.runtime.execution import Job
+from normserve.runtime.devices.execution import Job
+from normserve.runtime.devices.session import Session
 from normserve.runtime.plan import Plan
-from normserve.runtime.session import Session
 
 _SHAPE = [2, 6, 9, 11]
 _BATCH_NORM = {"mean": [0.5, -1, 2, 0, 1, -3], "var": [4, 0.25, 1, 2, 3, 9], "epsilon": 1e-5, "activation": "relu"}

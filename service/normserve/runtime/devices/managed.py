@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from normserve.backends.base import Adapter
-from normserve.runtime.costs import Costs
+from normserve.runtime.devices.costs import Costs
+from normserve.runtime.devices.self_test import check_answers, measure_floor
+from normserve.runtime.devices.session import Session
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
-from normserve.runtime.proof import check_answers, measure_floor
 from normserve.runtime.schedule import Schedule
-from normserve.runtime.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class Member:
             self.settled.set()
             log.info("%s is ready: %s", self.name, self.adapter.name)
 
-        session.compiler.submit(prove, patience=self._patience.compile)
+        session.compiler.submit(prove, timeout=self._patience.compile)
         while not session.ended.wait(min(0.25, self._patience.job / 4)):
             if self._closing.is_set():
                 session.end("the server is stopping")

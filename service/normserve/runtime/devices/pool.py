@@ -11,12 +11,12 @@ from typing import Any
 from normserve import backends
 from normserve.backends.base import Adapter, BackendAbsent, DeviceFault, Launch, OutOfDeviceMemory
 from normserve.errors import Busy, Unavailable, Unsupported
-from normserve.runtime.execution import Job
-from normserve.runtime.member import Member, Patience
+from normserve.runtime.devices.execution import Job
+from normserve.runtime.devices.managed import Member, Patience
+from normserve.runtime.devices.session import Result, Session
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
-from normserve.runtime.session import Result, Session
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class Pool:
         launches = session.compiled(schedule)
         if launches is None:
             patience = self._patience.compile + len(schedule.steps)
-            launches = await session.compiler.run(lambda: session.compile(schedule), patience=patience)
+            launches = await session.compiler.run(lambda: session.compile(schedule), timeout=patience)
         return launches
 
     def _first_is_unbeatable(self, job: Job) -> bool:
@@ -158,7 +158,7 @@ class Pool:
             # No request waits for a compile that only a guess asks for.
             if not session.compiler.jobs:
                 with suppress(DeviceFault):
-                    session.compiler.submit(lambda: session.compile(job.schedule), patience=self._patience.compile)
+                    session.compiler.submit(lambda: session.compile(job.schedule), timeout=self._patience.compile)
             return members[0]
         return best
 

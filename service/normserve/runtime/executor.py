@@ -23,11 +23,11 @@ class _Job:
     turn: tuple[float, int]
     work: Callable[[], Any] | None = field(compare=False)
     future: Future = field(compare=False)
-    patience: float = field(compare=False)
+    timeout: float = field(compare=False)
     overdue_at: float = field(compare=False, default=math.inf)
 
 
-class Lane:
+class Executor:
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
         self.jobs = 0
@@ -41,10 +41,10 @@ class Lane:
         for index in range(threads):
             threading.Thread(target=self._serve, args=(index,), name=f"{name}-{index}", daemon=True).start()
 
-    def submit(self, work: Callable[[], T], nbytes: int = 0, patience: float = math.inf) -> "Future[T]":
+    def submit(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> "Future[T]":
         """Cancelling the future drops the job, if it has not begun."""
         future: Future[T] = Future()
-        job = _Job((time.monotonic() + nbytes / _BYTES_PER_SECOND, next(self._order)), work, future, patience)
+        job = _Job((time.monotonic() + nbytes / _BYTES_PER_SECOND, next(self._order)), work, future, timeout)
 
         def settle(_: Future) -> None:
             with self._changed:
@@ -62,11 +62,11 @@ class Lane:
             self._changed.notify()
         return future
 
-    async def run(self, work: Callable[[], T], nbytes: int = 0, patience: float = math.inf) -> T:
-        return await asyncio.wrap_future(self.submit(work, nbytes, patience))
+    async def run(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> T:
+        return await asyncio.wrap_future(self.submit(work, nbytes, timeout))
 
     def overdue(self) -> bool:
-        """Whether a job has run for longer than its patience."""
+        """Whether a job has run for longer than its timeout."""
         with self._changed:
             return any(job.overdue_at < time.monotonic() for job in self._running.values())
 
@@ -93,7 +93,7 @@ class Lane:
             job = heapq.heappop(self._queue)
             if (work := job.work) is None or not job.future.set_running_or_notify_cancel():
                 return True
-            job.overdue_at = time.monotonic() + job.patience
+            job.overdue_at = time.monotonic() + job.timeout
             self._running[index] = job
         with suppress(InvalidStateError):
             try:

@@ -9,8 +9,8 @@ import pytest
 from normserve import backends
 from normserve.backends.base import DeviceFault, OutOfDeviceMemory
 from normserve.errors import Busy, Unavailable, Unsupported
-from normserve.runtime.costs import Costs
-from normserve.runtime.member import Patience
+from normserve.runtime.devices.costs import Costs
+from normserve.runtime.devices.managed import Patience
 from normserve.runtime.schedule import Schedule
 from tests.graph.nodes import act, bn, graph
 from tests.graph.test_passes import LRN
@@ -260,7 +260,7 @@ def test_a_proof_that_ends_after_it_was_given_up_does_not_displace_the_next_open
             stuck.append(threading.current_thread())
             script.released.wait()
 
-    monkeypatch.setattr("normserve.runtime.member.check_answers", first_hangs)
+    monkeypatch.setattr("normserve.runtime.devices.managed.check_answers", first_hangs)
     pool = make_pool(script, cpu=False, patience=Patience(compile=1, first_probe=0.01))
     wait_for(lambda: member(pool, "opencl:0").state == "ready")
     script.released.set()

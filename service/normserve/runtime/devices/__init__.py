@@ -1,0 +1,1 @@
+"""The pool of devices: opening and watching each one, choosing one for a job, and running the job there."""
