@@ -30,19 +30,19 @@ class Bench:
         self.picked = None
 
     def race(self, shape, contenders):
-        """`contenders` maps names to a plan and a device word. Each gets a fresh input, leased as a body would be."""
+        """`contenders` maps names to a plan and a device selector. Each gets a fresh input, leased like a body."""
         source = np.random.default_rng(0).standard_normal(shape, np.float32)
 
-        async def once(plan, word, check=False):
+        async def once(plan, selector, check=False):
             x = MEMORY.lease(source.nbytes).view(np.float32).reshape(shape)
             x[...] = source
             start = time.perf_counter()
-            result = await submit(self.pool, word, plan, {"x": x})
+            result = await submit(self.pool, selector, plan, {"x": x})
             elapsed = time.perf_counter() - start
             if check:
                 expected = define_graph(plan.graph, {"x": source[-1:]})["y"]
                 assert grade(result.values["y"][-1:], expected).passed
-            if word == "auto":
+            if selector == "auto":
                 self.picked = result.device
             return elapsed * 1e3
 
@@ -55,13 +55,13 @@ class Bench:
         return interleave(calls, seconds=1, burst=3 if source.nbytes > 2**24 else 20)
 
     def auto(self):
-        devices = [member.name for member in self.pool.members if member.session]
+        devices = [device.name for device in self.pool.devices if device.session]
 
         def rows():
             for label, node in (("batch norm + ReLU", BATCH_NORM), ("LRN", LRN)):
                 plan = plan_of(request(node))
                 for shape in SHAPES:
-                    times = self.race(shape, {word: (plan, word) for word in ("auto", *devices)})
+                    times = self.race(shape, {selector: (plan, selector) for selector in ("auto", *devices)})
                     best = min(times[device] for device in devices)
                     yield label, f"{4 * np.prod(shape):,}", *times.values(), self.picked, times["auto"] / best
 
@@ -84,8 +84,8 @@ class Bench:
 def main():
     with asyncio.Runner() as runner:
         bench = Bench(runner)
-        for member in bench.pool.members:
-            print(f"{member.name}: {member.adapter.name} ({member.state})")
+        for device in bench.pool.devices:
+            print(f"{device.name}: {device.adapter.name} ({device.state})")
         bench.auto()
         bench.fusion()
         bench.pool.close()

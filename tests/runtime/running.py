@@ -29,12 +29,12 @@ def plan_of(request, **options):
     return Plan(draft.graph, "auto", **options)
 
 
-async def submit(pool, word, plan, inputs, *, keep_all=False):
+async def submit(pool, selector, plan, inputs, *, keep_all=False):
     """The run may overwrite `inputs`."""
     with Reservation(MEMORY) as reservation:
-        return await pool.run(word, Job(plan, plan.schedule(inputs, keep_all=keep_all), inputs), reservation)
+        return await pool.run(selector, Job(plan, plan.schedule(inputs, keep_all=keep_all), inputs), reservation)
 
 
-def run(pool, word, plan, inputs):
-    result = asyncio.run(submit(pool, word, plan, {name: array.copy() for name, array in inputs.items()}))
+def run(pool, selector, plan, inputs):
+    result = asyncio.run(submit(pool, selector, plan, {name: array.copy() for name, array in inputs.items()}))
     return {name: result.values[value] for name, value in plan.optimized.outputs.items()}

@@ -96,10 +96,10 @@ class Metrics(Collector):
         jobs = GaugeMetricFamily("normserve_queue_jobs", "Jobs queued or running.", labels=["device"])
         queued = GaugeMetricFamily("normserve_queue_bytes", "Their size.", labels=["device"])
         kernels = GaugeMetricFamily("normserve_kernel_cache_kernels", "Kernels ready to launch.", labels=["device"])
-        for member in self._pool.members:
-            session, label = member.session, [member.name]
+        for device in self._pool.devices:
+            session, label = device.session, [device.name]
             up.add_metric(label, session is not None)
-            faults.add_metric(label, member.faults)
+            faults.add_metric(label, device.faults)
             jobs.add_metric(label, session.runner.jobs if session else 0)
             queued.add_metric(label, session.runner.nbytes if session else 0)
             kernels.add_metric(label, len(session.launches) if session else 0)

@@ -23,7 +23,7 @@ async def ready(call: Call) -> Reply:
     service = call.service
     if service.ready:
         return json_reply({"status": "ready"})
-    all_down = service.pool.members and all(member.state == "down" for member in service.pool.members)
+    all_down = service.pool.devices and all(device.state == "down" for device in service.pool.devices)
     return json_reply({"status": "draining" if service.draining else "no device" if all_down else "starting"}, 503)
 
 

@@ -82,7 +82,7 @@ class Server(uvicorn.Server):
         service = self._service
         try:
             await service.pool.settled("auto")
-            if not service.pool.members:
+            if not service.pool.devices:
                 raise Unavailable("No device: " + "; ".join(f"{b}: {why}" for b, why in service.pool.absent.items()))
             if service.settings.plans:
                 await lifecycle.declare(service, service.settings.plans)

@@ -199,7 +199,7 @@ async def list_operators(call: Call) -> Reply:
 async def list_devices(call: Call) -> Reply:
     pool = call.service.pool
     await pool.settled()
-    return json_reply({"items": [member.describe() for member in pool.members], "next": None, "absent": pool.absent})
+    return json_reply({"items": [device.describe() for device in pool.devices], "next": None, "absent": pool.absent})
 
 
 @routes.add(

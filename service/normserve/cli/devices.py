@@ -20,9 +20,9 @@ def devices() -> None:
     pool = Pool(Memory(settings.memory_budget), threads=settings.threads, queue_bytes=0, enabled=settings.backends)
     asyncio.run(pool.settled())
     table = Table("id", "state", "name", box=None, pad_edge=False)
-    for member in pool.members:
-        name = member.adapter.name + (" (emulated on the CPU)" if member.adapter.emulated else "")
-        table.add_row(member.name, member.state, escape(name + (f": {member.trouble}" if member.trouble else "")))
+    for device in pool.devices:
+        name = device.adapter.name + (" (emulated on the CPU)" if device.adapter.emulated else "")
+        table.add_row(device.name, device.state, escape(name + (f": {device.last_fault}" if device.last_fault else "")))
     for backend, reason in pool.absent.items():
         table.add_row(backend, "absent", escape(reason))
     Console().print(table)

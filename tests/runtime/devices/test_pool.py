@@ -10,7 +10,7 @@ from normserve import backends
 from normserve.backends.base import DeviceFault, OutOfDeviceMemory
 from normserve.errors import Busy, Unavailable, Unsupported
 from normserve.runtime.devices.costs import Costs
-from normserve.runtime.devices.managed import Patience
+from normserve.runtime.devices.managed import Timeouts
 from normserve.runtime.schedule import Schedule
 from tests.graph.nodes import act, bn, graph
 from tests.graph.test_passes import LRN
@@ -29,12 +29,12 @@ def make_pool():
     """A pool of the real CPU and a stand-in for each script, with `auto` on the first stand-in."""
     pools, all_scripts = [], []
 
-    def make(*scripts, cpu=True, patience=None, **options):
+    def make(*scripts, cpu=True, timeouts=None, **options):
         def discover(backend, threads):
             return backends.discover(backend, threads) if backend == "cpu" else [s.adapter for s in scripts]
 
         enabled = ["cpu", "opencl"] if cpu else ["opencl"]
-        pool = open_pool(enabled=enabled, discover=discover, patience=patience or Patience(first_probe=60), **options)
+        pool = open_pool(enabled=enabled, discover=discover, timeouts=timeouts or Timeouts(first_retry=60), **options)
         pools.append(pool)
         all_scripts.extend(scripts)
         return pool
@@ -47,25 +47,25 @@ def make_pool():
     wait_for(lambda: MEMORY.reserved == 0, what="the budget's return")
 
 
-def member(pool, name):
-    return next(member for member in pool.members if member.name == name)
+def managed(pool, name):
+    return next(device for device in pool.devices if device.name == name)
 
 
-async def where(pool, word, plan=PLAN):
+async def where(pool, selector, plan=PLAN):
     """The device that ran the job, which was right."""
-    result = await submit(pool, word, plan, {"x": X.copy()})
+    result = await submit(pool, selector, plan, {"x": X.copy()})
     np.testing.assert_array_equal(result.values["y"], Y)
     return result.device
 
 
-def runs_on(pool, word):
-    return asyncio.run(where(pool, word))
+def runs_on(pool, selector):
+    return asyncio.run(where(pool, selector))
 
 
 def favour_the_gpu(pool, *, compiled=True):
     if compiled:
         runs_on(pool, "opencl:0")
-    member(pool, "cpu:0").costs = Costs(fixed=100)
+    managed(pool, "cpu:0").costs = Costs(fixed=100)
 
 
 @pytest.mark.parametrize("error", [DeviceFault, RuntimeError])
@@ -76,7 +76,7 @@ def test_a_job_that_named_a_failing_device_is_refused_and_the_device_is_down(mak
     for _ in range(2):
         with pytest.raises(Unavailable, match=f"opencl:0 is down: .*injected at {step}"):
             runs_on(pool, "opencl:0")
-    assert member(pool, "opencl:0").describe()["state"] == "down"
+    assert managed(pool, "opencl:0").describe()["state"] == "down"
     assert runs_on(pool, "auto") == "cpu:0"
 
 
@@ -99,13 +99,13 @@ def test_a_job_for_a_back_end_moves_to_its_other_device(make_pool, step):
 
 @pytest.mark.parametrize("step", ["upload", "launch", "download"])
 def test_a_hang_takes_neither_the_queued_jobs_nor_the_other_devices_nor_the_shutdown(make_pool, step):
-    pool = make_pool(script := Script(), patience=Patience(job=1, first_probe=60))
+    pool = make_pool(script := Script(), timeouts=Timeouts(job=1, first_retry=60))
     favour_the_gpu(pool)
     stuck = script.hang(step)
     script.hang("close")
 
     async def traffic():
-        jobs = [asyncio.create_task(where(pool, word)) for word in ("auto", "auto", "opencl", "auto")]
+        jobs = [asyncio.create_task(where(pool, selector)) for selector in ("auto", "auto", "opencl", "auto")]
         await asyncio.to_thread(stuck.wait)
         assert await where(pool, "cpu") == "cpu:0"
         return await asyncio.gather(*jobs, return_exceptions=True)
@@ -114,25 +114,25 @@ def test_a_hang_takes_neither_the_queued_jobs_nor_the_other_devices_nor_the_shut
     assert first == second == last == "cpu:0"
     assert isinstance(named, Unavailable)
     assert "hung" in named.detail
-    wait_for(lambda: member(pool, "opencl:0").faults == 1)
+    wait_for(lambda: managed(pool, "opencl:0").faults == 1)
     assert pool.close(30)
 
 
 def test_a_compile_that_hangs_is_a_fault_too(make_pool):
     pool = make_pool(script := Script())
-    pool._patience = Patience(compile=0)
+    pool._timeouts = Timeouts(compile=0)
     script.hang("compile")
     with pytest.raises(Unavailable, match="hung"):
         runs_on(pool, "opencl")
 
 
 def test_a_device_is_probed_back_with_growing_pauses(make_pool, caplog):
-    pool = make_pool(script := Script(), patience=Patience(first_probe=0.01))
+    pool = make_pool(script := Script(), timeouts=Timeouts(first_retry=0.01))
     script.fail("open", times=3)
     script.fail("launch")
     with pytest.raises(Unavailable):
         runs_on(pool, "opencl")
-    wait_for(lambda: member(pool, "opencl:0").state == "ready")
+    wait_for(lambda: managed(pool, "opencl:0").state == "ready")
     assert runs_on(pool, "opencl") == "opencl:0"
     assert [record.args[1] for record in caplog.records if record.levelname == "ERROR"] == [0.01, 0.02, 0.04, 0.08]
 
@@ -155,7 +155,7 @@ def test_a_lack_of_device_memory_frees_the_caches_and_is_no_fault(make_pool):
     with pytest.raises(Busy, match="out of memory"):
         runs_on(pool, "opencl")
     assert runs_on(pool, "auto") == "cpu:0"
-    assert member(pool, "opencl:0").state == "ready"
+    assert managed(pool, "opencl:0").state == "ready"
 
 
 def test_constants_stay_on_the_device_for_as_long_as_the_plan_lives_and_intermediates_never_leave_it(make_pool):
@@ -191,11 +191,11 @@ def test_an_emulated_device_takes_no_work_from_the_cpu_unless_there_is_none(make
 
 def test_auto_tries_a_device_that_could_win_without_waiting_for_its_compile_and_leaves_it_when_it_loses(make_pool):
     pool = make_pool(script := Script())
-    member(pool, "cpu:0").costs = Costs(fixed=0.04)
-    member(pool, "opencl:0").costs = Costs()
+    managed(pool, "cpu:0").costs = Costs(fixed=0.04)
+    managed(pool, "opencl:0").costs = Costs()
     script.actions["upload"] = lambda: time.sleep(0.05)
     assert runs_on(pool, "auto") == "cpu:0"
-    wait_for(lambda: member(pool, "opencl:0").session.compiled(PLAN.schedule({"x": X})))
+    wait_for(lambda: managed(pool, "opencl:0").session.compiled(PLAN.schedule({"x": X})))
     assert [runs_on(pool, "auto") for _ in range(5)] == ["opencl:0"] * 3 + ["cpu:0"] * 2
 
 
@@ -249,10 +249,10 @@ def test_a_failure_on_the_host_takes_no_device_down(make_pool, monkeypatch):
     monkeypatch.setattr(Schedule, "compute_on_host", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         runs_on(pool, "auto")
-    assert [member.state for member in pool.members] == ["ready", "ready"]
+    assert [device.state for device in pool.devices] == ["ready", "ready"]
 
 
-def test_a_proof_that_ends_after_it_was_given_up_does_not_displace_the_next_opening(make_pool, monkeypatch):
+def test_a_self_test_that_ends_after_it_was_given_up_does_not_displace_the_next_opening(make_pool, monkeypatch):
     script, stuck = Script(emulated=True), []
 
     def first_hangs(session):
@@ -261,8 +261,8 @@ def test_a_proof_that_ends_after_it_was_given_up_does_not_displace_the_next_open
             script.released.wait()
 
     monkeypatch.setattr("normserve.runtime.devices.managed.check_answers", first_hangs)
-    pool = make_pool(script, cpu=False, patience=Patience(compile=1, first_probe=0.01))
-    wait_for(lambda: member(pool, "opencl:0").state == "ready")
+    pool = make_pool(script, cpu=False, timeouts=Timeouts(compile=1, first_retry=0.01))
+    wait_for(lambda: managed(pool, "opencl:0").state == "ready")
     script.released.set()
     stuck[0].join()
-    assert member(pool, "opencl:0").state == "ready"
+    assert managed(pool, "opencl:0").state == "ready"

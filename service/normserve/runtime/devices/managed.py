@@ -11,7 +11,7 @@ from typing import Any
 
 from normserve.backends.base import Adapter
 from normserve.runtime.devices.costs import Costs
-from normserve.runtime.devices.self_test import check_answers, measure_floor
+from normserve.runtime.devices.self_test import check_answers, measure_least_cost
 from normserve.runtime.devices.session import Session
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
@@ -21,18 +21,18 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """In seconds."""
 
     job: float = 10
     """A job is hung after this, plus what its work takes on a very slow device."""
     compile: float = 120
-    first_probe: float = 0.5
-    longest_probe: float = 60
+    first_retry: float = 0.5
+    longest_retry: float = 60
 
 
-class Member:
-    def __init__(self, name: str, adapter: Adapter, memory: Memory, patience: Patience) -> None:
+class ManagedDevice:
+    def __init__(self, name: str, adapter: Adapter, memory: Memory, timeouts: Timeouts) -> None:
         self.name, self.adapter = name, adapter
         self.backend = name.partition(":")[0]
         self.reason = ""
@@ -44,7 +44,7 @@ class Member:
         self.settled = threading.Event()
         """Set once the first opening has succeeded or failed."""
         self._session: Session | None = None
-        self._memory, self._patience = memory, patience
+        self._memory, self._timeouts = memory, timeouts
         self._closing = threading.Event()
         self._supervisor = _start(self._supervise, f"{name}-supervisor")
 
@@ -58,13 +58,13 @@ class Member:
         return "ready" if self.session else "down" if self.settled.is_set() else "starting"
 
     @property
-    def trouble(self) -> str:
+    def last_fault(self) -> str:
         return (self._session.fault if self._session else "") or self.reason
 
-    def obstacle(self, plan: Plan, schedule: Schedule | None) -> str | None:
+    def why_cannot_run(self, plan: Plan, schedule: Schedule | None) -> str | None:
         """Why the open device cannot run this. With no schedule, only the dtypes are known."""
         if (session := self.session) is None:
-            return f"it is {self.state}" + (f": {self.trouble}" if self.trouble else "")
+            return f"it is {self.state}" + (f": {self.last_fault}" if self.last_fault else "")
         kernels = [*plan.probes, *(step.kernel for step in schedule.steps)] if schedule else plan.probes
         return next(filter(None, map(session.device.check, kernels)), None)
 
@@ -75,7 +75,7 @@ class Member:
             "backend": self.backend,
             "name": self.adapter.name,
             "state": self.state,
-            "reason": None if session else self.trouble or None,
+            "reason": None if session else self.last_fault or None,
             "emulated": self.adapter.emulated,
             "jobs": session.runner.jobs if session else 0,
             "faults": self.faults,
@@ -93,7 +93,7 @@ class Member:
         return not self._supervisor.is_alive()
 
     def _supervise(self) -> None:
-        delay = self._patience.first_probe
+        delay = self._timeouts.first_retry
         while not self._closing.is_set():
             began, session = time.monotonic(), None
             try:
@@ -108,20 +108,20 @@ class Member:
                 closer.join()
                 return
             self.faults += 1
-            if time.monotonic() - began > self._patience.longest_probe:
-                delay = self._patience.first_probe
+            if time.monotonic() - began > self._timeouts.longest_retry:
+                delay = self._timeouts.first_retry
             log.error("%s is down, and is tried again in %g s: %s", self.name, delay, self.reason)
             self._closing.wait(delay)
-            delay = min(2 * delay, self._patience.longest_probe)
+            delay = min(2 * delay, self._timeouts.longest_retry)
 
     def _serve(self, session: Session) -> None:
         """Returns when the session has ended."""
 
-        def prove() -> None:
+        def self_test() -> None:
             try:
                 check_answers(session)
                 if not self.adapter.emulated:
-                    self.costs = Costs(*measure_floor(session))
+                    self.costs = Costs(*measure_least_cost(session))
             except Exception as error:
                 session.end(str(error) or repr(error))
                 return
@@ -131,8 +131,8 @@ class Member:
             self.settled.set()
             log.info("%s is ready: %s", self.name, self.adapter.name)
 
-        session.compiler.submit(prove, timeout=self._patience.compile)
-        while not session.ended.wait(min(0.25, self._patience.job / 4)):
+        session.compiler.submit(self_test, timeout=self._timeouts.compile)
+        while not session.ended.wait(min(0.25, self._timeouts.job / 4)):
             if self._closing.is_set():
                 session.end("the server is stopping")
             elif session.runner.overdue() or session.compiler.overdue():
