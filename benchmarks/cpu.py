@@ -102,7 +102,7 @@ class Bench:
             out = jobs.aligned(shape, DType.FLOAT32)
             launches.append(prepare(self.device, model, values, Layout.NCHW, out))
             launches[-1]()
-            assert grade(out, model.define(values, Layout.NCHW)["fused_weights"]).passed
+            assert grade(out, model.reference(values, Layout.NCHW)["fused_weights"]).passed
             convolutions.append((values["weights"], parameters))
             bodies.append(body := jobs.aligned(shape, DType.FLOAT32))
             overwrites.append(prepare(self.device, model, {**values, "weights": body}, Layout.NCHW, body))
@@ -113,7 +113,7 @@ class Bench:
 
         def whole(launches=launches):
             for (_, parameters), launch in zip(convolutions, launches, strict=True):
-                model.table(parameters, DType.FLOAT32), model.derive(parameters), launch()
+                model.coefficients(parameters, DType.FLOAT32), model.derive(parameters), launch()
 
         def in_place():
             """As a request runs, in the buffer that its weights came in."""

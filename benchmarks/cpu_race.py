@@ -86,7 +86,7 @@ def prepare(device, model, values, layout, target):
     """Our launch with its buffers bound, as a plan holds them."""
     (_, data), *rest = values.items()
     launch = device.compile(model.lower({name: Descriptor.of(value, layout) for name, value in values.items()}))
-    table = model.table(dict(rest), DType.of(data))
+    table = model.coefficients(dict(rest), DType.of(data))
     if table is not None:
         contents, table = raw_bytes(table), device.allocate(table.nbytes)
         table.write(contents)
@@ -102,7 +102,7 @@ def _checker(job, data):
         rows = max(1, CHECKED * job.shape[2] // data[0].size)
         skip = (slice(None),) * (job.layout.channel_axis(data.ndim) == 1)
         ends = [(slice(1), *skip, slice(rows)), (slice(-1, None), *skip, slice(-rows, None))]
-    references = [model.define({"input": data[end], **job.parameters}, job.layout)["output"] for end in ends]
+    references = [model.reference({"input": data[end], **job.parameters}, job.layout)["output"] for end in ends]
     return lambda result, tolerance=None: all(
         grade(result.reshape(shape)[end], reference, tolerance=tolerance).passed
         for end, reference in zip(ends, references, strict=True)

@@ -125,7 +125,7 @@ def measure(adapter, device, name, operator, shape, dtype, layout):
     length = shape[layout.channel_axis(len(shape))]
     parameters = {slot.name: rng.uniform(0.5, 2, length) for slot in operator.slots[1:]}
     tensors = {slot: Descriptor.of(value, layout) for slot, value in {"input": data, **parameters}.items()}
-    table = operator.table(parameters, dtype)
+    table = operator.coefficients(parameters, dtype)
     source, target = upload(device, data), upload(device, data)
     table = None if table is None else upload(device, table)
     kernel = operator.lower(tensors)
@@ -136,7 +136,7 @@ def measure(adapter, device, name, operator, shape, dtype, layout):
     target.read(raw_bytes(result))
     items = sorted({0, batch // 2, batch - 1})
     sample = {"input": data[items], **parameters}
-    verdict = grade(result[items], operator.define(sample, layout)["output"], operator.shift(sample, layout))
+    verdict = grade(result[items], operator.reference(sample, layout)["output"], operator.shift(sample, layout))
     if not verdict.passed:
         raise SystemExit(f"{name} at {shape} is wrong by {verdict.max_error:g}")
 

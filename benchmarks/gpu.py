@@ -52,7 +52,7 @@ class Case:
         """Items of a batch are independent, so three of them stand for the rest."""
         items = [0, len(data) // 2, -1]
         values = {"input": data[items], **self.parameters}
-        reference = self.operator.define(values, self.layout)["output"]
+        reference = self.operator.reference(values, self.layout)["output"]
         if not grade(result[items], reference, self.operator.shift(values, self.layout)).passed:
             raise SystemExit(f"wrong result: {self.label} {self.shape} {data.dtype}")
 
@@ -121,7 +121,7 @@ def kernel_row(device, case, dtype, compiled):
 
     data, launch = case.data(dtype), device.compile(case.kernel(dtype))
     source, target = upload(device, data), device.allocate(data.nbytes)
-    table = upload(device, case.operator.table(case.parameters, dtype))
+    table = upload(device, case.operator.coefficients(case.parameters, dtype))
 
     def ours():
         launch(source, target, table)
@@ -149,7 +149,7 @@ def trip_row(device, items, pinned, jobs):
     dtype, like = DType.FLOAT32, SECTIONS["batch"][0]
     case = Case(like.label, like.name, (items, *RESNET[1:]), attributes=like.attributes)
     data, launch = case.data(dtype), device.compile(case.kernel(dtype))
-    table = upload(device, case.operator.table(case.parameters, dtype))
+    table = upload(device, case.operator.coefficients(case.parameters, dtype))
     make = device.pin if pinned else partial(np.empty, dtype=np.uint8)
     hosts = [(make(data.nbytes), make(data.nbytes)) for _ in range(jobs)]
     for request, _ in hosts:

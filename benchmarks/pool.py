@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.timing import interleave, print_table
-from normserve.graph.reference import define_graph
+from normserve.graph.reference import reference_graph
 from normserve.operators.accuracy import grade
 from normserve.runtime.host import usable_processors
 from normserve.runtime.plan import Plan
@@ -40,7 +40,7 @@ class Bench:
             result = await submit(self.pool, selector, plan, {"x": x})
             elapsed = time.perf_counter() - start
             if check:
-                expected = define_graph(plan.graph, {"x": source[-1:]})["y"]
+                expected = reference_graph(plan.graph, {"x": source[-1:]})["y"]
                 assert grade(result.values["y"][-1:], expected).passed
             if selector == "auto":
                 self.picked = result.device

@@ -21,7 +21,7 @@ def hold_to(case, device):
     (_, data), *rest = values.items()
     kernel, parameters = lowered(case, values), dict(rest)
     assert device.check(kernel) is None
-    launch, table = device.compile(kernel), case.model.table(parameters, case.dtype)
+    launch, table = device.compile(kernel), case.model.coefficients(parameters, case.dtype)
     derived = {name: case.dtype.compute.round(value) for name, value in case.model.derive(parameters).items()}
 
     ways = [{}] + [{"lend": True}] * borrows(device) + [{"in_place": True, "lend": True}] * kernel.in_place

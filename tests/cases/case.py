@@ -94,7 +94,7 @@ class Case:
 
     def check(self, values, outputs):
         """Asserts that `outputs`, arrays by name, are right for `values`."""
-        references = self.model.define(values, self.layout)
+        references = self.model.reference(values, self.layout)
         assert outputs.keys() == references.keys()
         for name, reference in references.items():
             result, dtype = outputs[name], self.dtype.compute if name == "fused_bias" else self.dtype

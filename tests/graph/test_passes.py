@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from normserve.graph.reference import define_graph
+from normserve.graph.reference import reference_graph
 from normserve.operators.accuracy import grade
 from tests.graph.nodes import act, bn, graph
 from tests.runtime.running import plan_of
@@ -152,7 +152,7 @@ def test_a_random_graph_gives_the_same_with_the_passes_on_and_off_and_again(exec
     inputs = {name: rng.uniform(-1.2, 1.2, shape).astype(np.float32) for name, shape in shapes.items()}
     plan, plain = plan_of(request), plan_of(request, passes=False)
     first, second, unoptimized = execute(plan, **inputs), execute(plan, **inputs), execute(plain, **inputs)
-    for name, expected in define_graph(plain.graph.with_shapes(shapes), inputs).items():
+    for name, expected in reference_graph(plain.graph.with_shapes(shapes), inputs).items():
         assert grade(first[name], expected).passed
         assert grade(unoptimized[name], expected).passed
         np.testing.assert_array_equal(first[name], second[name])

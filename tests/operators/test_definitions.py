@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 from normserve.operators import OPERATORS
-from normserve.operators.functions import Name
+from normserve.operators.activation_functions import Name
 from tests.cases import CASES
 from tests.cases.case import ACTIVATIONS, BATCH, GROUP, L2, LAYER, LRN, NCHW, RMS
 
 
 def define(operator, data, vectors=(), **attributes):
     values = {slot: np.array(value, float) for slot, value in {"input": data, **dict(vectors)}.items()}
-    return OPERATORS[operator](**attributes).define(values, NCHW)["output"]
+    return OPERATORS[operator](**attributes).reference(values, NCHW)["output"]
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.published or not case.size], ids=lambda case: case.id)
 def test_published_answers_and_empty_batches(case):
     values = case.values()
-    outputs = case.model.define(values, case.layout)
+    outputs = case.model.reference(values, case.layout)
     assert next(iter(outputs.values())).shape == case.shape
     case.check(values, {name: case.dtype.round(output) for name, output in outputs.items()})
 

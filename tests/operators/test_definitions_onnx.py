@@ -36,7 +36,7 @@ def test_definition(case):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     (expected,) = session.run(None, values)
-    np.testing.assert_allclose(case.model.define(values, case.layout)["output"], expected, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(case.model.reference(values, case.layout)["output"], expected, rtol=1e-5, atol=1e-5)
 
 
 def test_the_case_list_has_conformance_cases_for_every_twin():

@@ -82,7 +82,7 @@ def test_definition(operator):
         if "nan_parameters" in case.id or "zeros_without_epsilon" in case.id:
             continue
         values = {slot: np.where(np.isinf(array), np.nan, array) for slot, array in case.values().items()}
-        ours = case.model.define(values, case.layout)["output"]
+        ours = case.model.reference(values, case.layout)["output"]
         np.testing.assert_allclose(ours, pytorch(case, values), rtol=1e-8, atol=1e-8, err_msg=case.id)
 
 
@@ -122,6 +122,6 @@ def test_a_fused_layer_does_what_the_two_did(weights_format, groups, shape, as_p
     expected = F.batch_norm(before, given["mean"], given["var"], given.get("gamma"), given.get("beta"), eps=1e-3)
 
     operator = OPERATORS[FUSE](epsilon=1e-3, weights_format=weights_format, groups=groups)
-    fused = operator.define({slot: value.numpy() for slot, value in {"weights": weights, **given}.items()}, NCHW)
+    fused = operator.reference({slot: value.numpy() for slot, value in {"weights": weights, **given}.items()}, NCHW)
     actual = layer(x, as_pytorch(torch.tensor(fused["fused_weights"])), torch.tensor(fused["fused_bias"]))
     np.testing.assert_allclose(actual, expected, rtol=1e-10, atol=1e-10)

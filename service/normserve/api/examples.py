@@ -26,7 +26,7 @@ def comparison(kind: type[Operator]) -> dict[str, Any]:
     operator = kind.model_validate({name: value for name, value in kind.example.items() if name not in slots})
     values = {name: np.array(value, float) for name, value in kind.example.items() if name in slots}
     return kind.example | {
-        slot: result.round(6).tolist() for slot, result in operator.define(values, Layout.NCHW).items()
+        slot: result.round(6).tolist() for slot, result in operator.reference(values, Layout.NCHW).items()
     }
 
 

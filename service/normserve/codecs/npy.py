@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 from functools import lru_cache
 
 import numpy as np
@@ -10,13 +9,14 @@ import numpy as np
 from normserve.codecs.limits import Reserve, TensorLimits
 from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, NotAcceptable, quoted
-from normserve.tensors import DType, Shape, raw_bytes
+from normserve.tensors import BY_NPY, DType, Shape, raw_bytes
 
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
 _MAX_HEADER = 10_000  # as in NumPy
 _MAX_TEXT = 512  # without padding: no float tensor needs more, and a form may have thousands to parse
 _ALIGNMENT = 64
+_BYTE_ORDERS = ("<", ">", "=", "|")
 
 
 def read(
@@ -40,7 +40,7 @@ def read(
     if (header := _parse_header(buffer[8 + width : offset].tobytes())) is None:
         raise malformed("has an npy header that is not a short dict of descr, fortran_order and shape")
     descr, fortran_order, shape = header
-    if not re.fullmatch("[<>=|]?f[248]", descr):
+    if (native := BY_NPY.get(descr[1:] if descr.startswith(_BYTE_ORDERS) else descr)) is None:
         fix = "npy has no bfloat16, so use safetensors" if descr[1:] == "V2" else "convert it with astype('float32')"
         message = f"{field} has the npy dtype {quoted(descr)}, not float16, float32 or float64; {fix}"
         raise Invalid.at(field, "unsupported_dtype", message)
@@ -52,9 +52,9 @@ def read(
         )
     array = data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
     if array.flags.c_contiguous and array.flags.aligned and dtype.isnative:
-        return array.view(DType(dtype.name).numpy)
+        return array.view(native.numpy)
     reserve(array.nbytes)
-    return array.astype(DType(dtype.name).numpy, order="C")
+    return array.astype(native.numpy, order="C")
 
 
 @lru_cache(maxsize=256)
@@ -76,8 +76,8 @@ def _parse_header(text: bytes) -> tuple[str, bool, Shape] | None:
 
 def write(array: np.ndarray) -> list[bytes | np.ndarray]:
     """The file in pieces: its header, and a view of the array's memory."""
-    if DType.of(array) is DType.BFLOAT16:
-        raise NotAcceptable("npy cannot hold bfloat16; ask for application/x-safetensors or application/json")
+    if (dtype := DType.of(array)).npy is None:
+        raise NotAcceptable(f"npy cannot hold {dtype}; ask for application/x-safetensors or application/json")
     text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}".encode()
     text += b" " * (-(len(_MAGIC) + 4 + len(text) + 1) % _ALIGNMENT) + b"\n"
     return [_MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text, raw_bytes(np.ascontiguousarray(array))]

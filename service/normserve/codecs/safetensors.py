@@ -11,10 +11,8 @@ from normserve.codecs.json import check_text
 from normserve.codecs.limits import MAX_TENSORS, TEXT_BYTES, Reserve, TensorLimits
 from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
-from normserve.tensors import DType, Shape, raw_bytes
+from normserve.tensors import BY_SAFETENSORS, DType, Shape, raw_bytes
 
-_DTYPES = {"F32": DType.FLOAT32, "F16": DType.FLOAT16, "BF16": DType.BFLOAT16, "F64": DType.FLOAT64}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 _ALIGNMENT = 64
 
@@ -82,8 +80,9 @@ def _entry(name: str, fields: object, limits: TensorLimits) -> _Entry:
         case _:
             message = f"The tensor {quoted(name)} needs a dtype, and a shape and two data_offsets in whole numbers"
             raise Malformed.at(field, "malformed_safetensors", message)
-    if (dtype := _DTYPES.get(code)) is None:
-        message = f"The tensor {quoted(name)} has the dtype {quoted(code)}; convert it to one of {', '.join(_DTYPES)}"
+    if (dtype := BY_SAFETENSORS.get(code)) is None:
+        known = ", ".join(BY_SAFETENSORS)
+        message = f"The tensor {quoted(name)} has the dtype {quoted(code)}; convert it to one of {known}"
         raise Invalid.at(field, "unsupported_dtype", message)
     limits.check_shape(field, shape)
     if end - begin != (needed := math.prod(shape) * dtype.itemsize):
@@ -99,7 +98,7 @@ def write(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None 
     # The format allows no padding between tensors, so the widest go first to keep all aligned.
     for name, array in sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])):
         offsets = [position, position := position + array.nbytes]
-        header[name] = {"dtype": _CODES[DType.of(array)], "shape": array.shape, "data_offsets": offsets}
+        header[name] = {"dtype": DType.of(array).safetensors, "shape": array.shape, "data_offsets": offsets}
         views.append(raw_bytes(np.ascontiguousarray(array)))
     text = orjson.dumps(header)
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)

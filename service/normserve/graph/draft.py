@@ -128,7 +128,7 @@ class Builder:
         """The node without the parameters that could not be read, so that its other rules are still checked."""
         tensors = {slot: tensor for slot, value in node.inputs.items() if (tensor := self.known.get(value))}
         expects = {}
-        for slot, result in node.operator.forward(tensors).items():
+        for slot, result in node.operator.infer_outputs(tensors).items():
             self.known[node.outputs[slot]] = result
             if stated := getattr(request, slot):
                 self.problems += map(node.locate, _check_output(slot, stated, result))

@@ -87,7 +87,7 @@ class Graph:
         known, visits = dict(self.sources), []
         for node in self.nodes:
             tensors = {slot: known[value] for slot, value in node.inputs.items()}
-            results = node.operator.forward(tensors)
+            results = node.operator.infer_outputs(tensors)
             known.update((node.outputs[slot], result) for slot, result in results.items())
             visits.append(Visit(node, tensors, results))
         return tuple(visits)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from normserve.graph.model import Graph, Node
-from normserve.graph.reference import define_node
+from normserve.graph.reference import reference_node
 from normserve.operators.activation import ActivationLayer
 from normserve.operators.base import Activated, widen
 from normserve.operators.batch_normalization import BatchNormalization, gain
@@ -52,7 +52,7 @@ def compute_constants(graph: Graph, report: Report) -> Graph:
             kept.append(node)  # for the plan's problems to find
         else:
             allowance -= size
-            constants |= define_node(visit, constants)
+            constants |= reference_node(visit, constants)
             sources |= {node.outputs[slot]: result for slot, result in visit.results.items()}
             report((node.name,), True, "all its inputs are constants")
     return Graph(sources, constants, tuple(kept), graph.outputs)

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from normserve.errors import Problem
 from normserve.kernels import Affine
+from normserve.operators.activation_functions import Activation
 from normserve.operators.base import Activated, Arrays, Descriptors, Slot
-from normserve.operators.functions import Activation
 from normserve.tensors import DType, Layout
 
 
@@ -34,8 +34,8 @@ class ActivationLayer(Activated):
         data = tensors["input"]
         return Affine(data.dtype, 1, 1, 1, math.prod(data.shape), self.activation.epilogue(data.dtype))
 
-    def _define(self, values: Arrays, layout: Layout) -> Arrays:
-        return {"output": self.applied.define(values["input"])}
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
+        return {"output": self.applied.reference(values["input"])}
 
-    def _table(self, parameters: Arrays, dtype: DType) -> np.ndarray:
-        return self._affine_table(np.zeros(1), np.ones(1), -np.zeros(1), dtype)
+    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+        return self._affine_rows(np.zeros(1), np.ones(1), -np.zeros(1), dtype)

@@ -11,8 +11,8 @@ from pydantic import Field
 
 from normserve.errors import Problem
 from normserve.kernels import Kernel
+from normserve.operators.activation_functions import IDENTITY, Activation
 from normserve.operators.fields import Fields, Number
-from normserve.operators.functions import IDENTITY, Activation
 from normserve.tensors import Descriptor, DType, Layout
 
 Descriptors = Mapping[str, Descriptor]
@@ -69,7 +69,7 @@ class Operator(Fields):
     def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         """Every broken rule. `constants` has the values that are known; a rule that needs an open extent passes."""
 
-    def forward(self, tensors: Descriptors) -> dict[str, Descriptor]:
+    def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
         """The outputs' descriptors. Must not fail where a rule is broken."""
         return {self.results[0]: tensors[self.slots[0].name]}
 
@@ -77,15 +77,15 @@ class Operator(Fields):
     def lower(self, tensors: Descriptors) -> Kernel:
         """The kernel for tensors that pass `check`, with no extent open or 0."""
 
-    def define(self, values: Arrays, layout: Layout) -> Arrays:
+    def reference(self, values: Arrays, layout: Layout) -> Arrays:
         """The outputs in float64: the definition that every back end is held to."""
         with np.errstate(all="ignore"):
-            return self._define(widen(values), layout)
+            return self._reference(widen(values), layout)
 
-    def table(self, parameters: Arrays, dtype: DType) -> np.ndarray | None:
+    def coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray | None:
         """The kernel's coefficients for data of `dtype`, derived in float64. They depend on no extent of the data."""
         with np.errstate(all="ignore"):
-            table = self._table(widen(parameters), dtype)
+            table = self._coefficients(widen(parameters), dtype)
             return None if table is None else table.astype(dtype.compute.numpy, order="C")
 
     def derive(self, parameters: Arrays) -> Arrays:
@@ -105,9 +105,9 @@ class Operator(Fields):
         return iter(())
 
     @abstractmethod
-    def _define(self, values: Arrays, layout: Layout) -> Arrays: ...
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays: ...
 
-    def _table(self, parameters: Arrays, dtype: DType) -> np.ndarray | None:
+    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray | None:
         return None
 
     def _derive(self, parameters: Arrays) -> Arrays:
@@ -120,7 +120,7 @@ class Operator(Fields):
         for other, whose in ((1e-3, "Keras's"), (1e-5, "PyTorch's and ONNX's")):
             if other != epsilon:
                 message = f"The result fits epsilon {other:g}, {whose} default, in place of {epsilon:g}."
-                yield Mistake("other_epsilon", message, partial(self.replaced(epsilon=other).define, values, layout))
+                yield Mistake("other_epsilon", message, partial(self.replaced(epsilon=other).reference, values, layout))
 
     def _other_layout(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
         """The same memory read in the other layout, with the same shape or with the channel axis moved."""
@@ -131,10 +131,10 @@ class Operator(Fields):
         moved = np.moveaxis(data, layout.channel_axis(data.ndim), other.channel_axis(data.ndim)).shape
 
         def misread(view: Arrays) -> Arrays:
-            return {"output": self.define(view, other)["output"].reshape(data.shape)}
+            return {"output": self.reference(view, other)["output"].reshape(data.shape)}
 
         def transposed() -> Arrays:
-            right = self.define(values, layout)["output"]
+            right = self.reference(values, layout)["output"]
             axes = layout.channel_axis(data.ndim), other.channel_axis(data.ndim)
             return {"output": np.moveaxis(right, *axes).reshape(data.shape)}
 
@@ -159,9 +159,9 @@ class Activated(Operator):
         if self.activation:
             bare = self.replaced(activation=None)
             message = f"The result fits the operator without its activation, {self.activation}."
-            yield Mistake("missing_activation", message, partial(bare.define, values, layout))
+            yield Mistake("missing_activation", message, partial(bare.reference, values, layout))
 
-    def _affine_table(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, dtype: DType) -> np.ndarray:
+    def _affine_rows(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, dtype: DType) -> np.ndarray:
         scale, shift = self.applied.absorb(scale, shift)
         if self.applied.amplifies and dtype.compute is DType.FLOAT32:
             # Centred on its own zero, the line cancels no digits, so even its smallest values are right to 7 places.

@@ -26,7 +26,7 @@ def gain(var: np.ndarray, epsilon: float, gamma: np.ndarray | None) -> np.ndarra
 def epsilon_outside_root(operator: Operator, epsilon: float, values: Arrays, layout: Layout) -> Mistake:
     with np.errstate(invalid="ignore"):
         var = np.square(np.sqrt(values["var"].astype(np.float64)) + epsilon)
-    outputs = partial(operator.replaced(epsilon=0.0).define, {**values, "var": var}, layout)
+    outputs = partial(operator.replaced(epsilon=0.0).reference, {**values, "var": var}, layout)
     return Mistake("epsilon_outside_root", "The result fits sqrt(var) + epsilon; add epsilon under the root.", outputs)
 
 
@@ -72,13 +72,13 @@ class BatchNormalization(Activated):
         yield from self._other_layout(values, layout)
         yield from super().mistakes(values, layout)
 
-    def _define(self, values: Arrays, layout: Layout) -> Arrays:
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         x = values["input"]
         mean = along_channels(values["mean"], x.ndim, layout)
         scale = along_channels(gain(values["var"], self.epsilon, values.get("gamma")), x.ndim, layout)
-        return {"output": self.applied.define((x - mean) * scale + self.shift(values, layout))}
+        return {"output": self.applied.reference((x - mean) * scale + self.shift(values, layout))}
 
-    def _table(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
         mean = parameters["mean"]
         scale = gain(parameters["var"], self.epsilon, parameters.get("gamma"))
-        return self._affine_table(mean, scale, parameters.get("beta", np.zeros_like(mean)), dtype)
+        return self._affine_rows(mean, scale, parameters.get("beta", np.zeros_like(mean)), dtype)

@@ -40,7 +40,7 @@ def compare(
             yield {"code": "output_not_checked", "message": f"{unchecked[0]} has no data and was not checked."}
 
     with np.errstate(all="ignore"):
-        references = operator.define(values, layout)
+        references = operator.reference(values, layout)
         verdicts = grades(claimed, references)
         passed = all(verdict.passed for verdict in verdicts.values())
         hints: dict[str, str] = {}

@@ -151,7 +151,7 @@ class FuseBatchNormalization(Operator):
         would_fit[backwards] = would_fit.get(backwards, "") + "; " + rules.REVERSED.format(list(shape[::-1]))
         return would_fit
 
-    def forward(self, tensors: Descriptors) -> dict[str, Descriptor]:
+    def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
         weights = tensors["weights"]
         channels = OPEN if any(self._check_structure(weights)) else self._channels(weights.shape)
         lengths = (tensor.shape[0] for field, tensor in tensors.items() if field != "weights" and tensor.rank == 1)
@@ -172,7 +172,7 @@ class FuseBatchNormalization(Operator):
 
         def unscaled(centred: bool) -> Arrays:
             dropped = {"bias": np.zeros_like(scale)} | ({"mean": np.zeros_like(scale)} if centred else {})
-            rest = self.define({**values, **dropped}, layout)
+            rest = self.reference({**values, **dropped}, layout)
             outside = values.get("bias", 0 * scale).astype(np.float64) - (values["mean"] if centred else 0)
             return {**rest, "fused_bias": rest["fused_bias"] + outside}
 
@@ -188,12 +188,12 @@ class FuseBatchNormalization(Operator):
                 message = f"fused_weights fits scaling along axis {axis}, not as {self.weights_format} asks."
                 yield Mistake("other_axis", message, partial(scaled_along, axis))
 
-    def _define(self, values: Arrays, layout: Layout) -> Arrays:
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         scale, bias = _fold(values, self.epsilon)
         weights = scale_weights(values["weights"], scale, self.weights_format, self.groups)
         return {"fused_weights": weights, "fused_bias": bias}
 
-    def _table(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
         table = np.zeros((3, parameters["var"].size))
         table[1] = gain(parameters["var"], self.epsilon, parameters.get("gamma"))
         table[2] = -0.0  # adding −0 keeps the sign of a zero weight

@@ -104,7 +104,7 @@ class LocalResponseNormalization(Operator):
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
         flipped = self.replaced(is_scaled=not self.is_scaled)
         message = f"The result fits is_scaled: {str(flipped.is_scaled).lower()}, a coefficient of {flipped.coeff:g}."
-        yield Mistake("is_scaled_flipped", message, partial(flipped.define, values, layout))
+        yield Mistake("is_scaled_flipped", message, partial(flipped.reference, values, layout))
         before, after = self.reach
         for step, side in ((1, "higher"), (-1, "lower")):
             message = f"The result fits a window shifted by one towards the {side} index."
@@ -118,5 +118,5 @@ class LocalResponseNormalization(Operator):
             total = _window_sum(total, axis, before, after)
         return {"output": data / (self.kappa + self.coeff * total) ** self.beta}
 
-    def _define(self, values: Arrays, layout: Layout) -> Arrays:
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         return self._windowed(values["input"], layout, *self.reach)

@@ -80,12 +80,14 @@ class Statistical(Activated):
             power = np.square(x).mean(reduced, keepdims=True)
             divisor = np.sqrt(power) + self.epsilon if misplaced else np.sqrt(power + self.epsilon)
         gamma = self._spread(values["gamma"], data.ndim, layout) if "gamma" in values else 1.0
-        return {"output": self.applied.define((x / divisor).reshape(data.shape) * gamma + self.shift(values, layout))}
+        return {
+            "output": self.applied.reference((x / divisor).reshape(data.shape) * gamma + self.shift(values, layout))
+        }
 
-    def _define(self, values: Arrays, layout: Layout) -> Arrays:
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         return self._normalize(values, layout)
 
-    def _table(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
         gamma, beta = parameters.get("gamma", np.ones(1)), parameters.get("beta", np.zeros(1))
         return np.stack(np.broadcast_arrays(*self.applied.absorb(gamma.ravel(), beta.ravel())))
 

@@ -39,8 +39,8 @@ class Plan:
         self.graph, self.device = graph, device
         self.digest = digest or digest_of(graph, device)
         self.optimized, self.rewrites = optimize(graph) if passes else (graph, [])
-        self.tables: dict[str, np.ndarray | None] = {
-            node.name: self.table(node, self.optimized.constants)
+        self.constant_coefficients: dict[str, np.ndarray | None] = {
+            node.name: self.coefficients(node, self.optimized.constants)
             for node in self.optimized.nodes
             if all(value in self.optimized.constants for value in node.parameters.values())
         }
@@ -67,14 +67,14 @@ class Plan:
         computed = len(self.optimized.constants) > len(self.graph.constants)
         return list(islice(self.optimized.problems(), MAX_PROBLEMS)) if computed else []
 
-    def table(self, node: Node, values: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    def coefficients(self, node: Node, values: Mapping[str, np.ndarray]) -> np.ndarray | None:
         parameters = {slot: values[value] for slot, value in node.parameters.items()}
-        return node.operator.table(parameters, self.optimized.descriptors[node.data].dtype)
+        return node.operator.coefficients(parameters, self.optimized.descriptors[node.data].dtype)
 
     @cached_property
     def nbytes(self) -> int:
         """Its weight in a cache."""
-        arrays = [*self.optimized.constants.values(), *self.tables.values()]
+        arrays = [*self.optimized.constants.values(), *self.constant_coefficients.values()]
         return sum(array.nbytes for array in arrays if array is not None) + _NODE_BYTES * (8 + len(self.graph.nodes))
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from normserve.graph.model import Graph, Node, Visit
-from normserve.graph.reference import DEFINITION_BYTES, define_node
+from normserve.graph.reference import DEFINITION_BYTES, reference_node
 from normserve.kernels import Affine, Function, Kernel, Window
 
 TABLE_BYTES = 80
@@ -107,7 +107,7 @@ class Schedule:
     def _compute(self, visit: Visit, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         node, data = visit.node, self.graph.descriptors[visit.node.data]
         if node.result in self._on_host:
-            return define_node(visit, values)
+            return reference_node(visit, values)
         derived = node.operator.derive({slot: values[value] for slot, value in node.parameters.items()})
         computed = {node.outputs[slot]: visit.results[slot].dtype.round(result) for slot, result in derived.items()}
         if node.result not in self._launched:

@@ -5,7 +5,7 @@ import pytest
 
 from normserve.kernels import Affine, Window
 from normserve.operators.accuracy import grade
-from normserve.operators.functions import Activation
+from normserve.operators.activation_functions import Activation
 from tests.backends.devices import run
 from tests.cases.case import F32, F64
 
@@ -34,7 +34,7 @@ def test_activation(device, dtype, activation):
     launch = device.compile(Affine(dtype, 1, 1, 1, data.size, model.epilogue(dtype)))
     result = run(device, launch, data, np.array([0, 1, 0], dtype.numpy))
     with np.errstate(all="ignore"):
-        assert grade(result, model.define(data.astype(np.float64))).max_error < TOLERANCES[dtype]
+        assert grade(result, model.reference(data.astype(np.float64))).max_error < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("beta", [0.75, 0.5, 1, 0.6, 2, 7.3, 0.01, 0, -0.75, -3])

@@ -67,7 +67,7 @@ def test_any_number_of_threads(threaded, routine, case):
     (_, data), *parameters = values.items()
     kernel = case.model.lower(case.descriptors(values))
     assert tile(kernel, 2).structure[0] == routine
-    launch, table = threaded.compile(kernel), case.model.table(dict(parameters), case.dtype)
+    launch, table = threaded.compile(kernel), case.model.coefficients(dict(parameters), case.dtype)
     for in_place in {False, kernel.in_place}:
         case.check(values, {"output": run(threaded, launch, data, table, in_place=in_place, lend=True)})
 

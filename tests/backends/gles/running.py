@@ -27,12 +27,12 @@ def lower(operator, values, layout=Layout.NCHW):
     assert not list(operator.check(tensors, {}))
     parameters = dict(values)
     data = parameters.pop(operator.slots[0].name)
-    return operator.lower(tensors), data, operator.table(parameters, DType.of(data))
+    return operator.lower(tensors), data, operator.coefficients(parameters, DType.of(data))
 
 
 def assert_right(device, operator, values, layout=Layout.NCHW):
     kernel, data, table = lower(operator, values, layout)
-    reference = operator.define(values, layout)[operator.results[0]]
+    reference = operator.reference(values, layout)[operator.results[0]]
     for in_place in {False, kernel.in_place}:
         result = run(device, kernel, data, table, in_place)
         wrong = grade(result, reference, operator.shift(values, layout)).wrong

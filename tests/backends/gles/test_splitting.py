@@ -126,7 +126,7 @@ def test_140_mib_are_right_to_the_last_element(device, operator, shape, paramete
     period = 29 if len(shape) == 3 else 5
     values = {slot: rng.uniform(0.5, 2, 5) for slot in parameters}
     pattern = rng.normal(size=(*shape[:-1], period)).astype(np.float32)
-    reference = operator.define({**values, "input": pattern}, Layout.NCHW)["output"].astype(np.float32)
+    reference = operator.reference({**values, "input": pattern}, Layout.NCHW)["output"].astype(np.float32)
 
     def repeated(array):
         return np.ascontiguousarray(np.tile(array, shape[-1] // period + 1)[..., : shape[-1]])

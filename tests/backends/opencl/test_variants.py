@@ -23,7 +23,7 @@ def test_every_half_value_is_rounded_as_numpy_does(device, dtype):
     values = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
     operator = OPERATORS["activation"](activation={"function": "linear", "slope": 1.5, "offset": 0})
     result = compute(device, operator, {"input": values})
-    expected = operator.define({"input": values}, Layout.NCHW)["output"]
+    expected = operator.reference({"input": values}, Layout.NCHW)["output"]
     kept = ~(np.abs(expected) < 2 * np.finfo(np.float32).tiny)  # OpenCL lets a device flush float32's subnormals.
     np.testing.assert_array_equal(result.astype(np.float32)[kept], dtype.round(expected).astype(np.float32)[kept])
 

@@ -11,7 +11,7 @@ import numpy as np
 from normserve.backends import discover
 from normserve.operators import OPERATORS
 from normserve.operators.accuracy import grade
-from normserve.operators.functions import Name
+from normserve.operators.activation_functions import Name
 from normserve.tensors import Descriptor, DType, Layout, raw_bytes
 
 GUARD = 48
@@ -126,7 +126,7 @@ def upload(device, array):
 def compute(device, operator, values, layout=Layout.NCHW, *, in_place=False, guard=GUARD):
     """The first output. `guard` bytes after it must stay as they were."""
     (_, data), *parameters = values.items()
-    table = operator.table(dict(parameters), DType.of(data))
+    table = operator.coefficients(dict(parameters), DType.of(data))
     host = np.full(data.nbytes + guard, 0xFF, np.uint8)
     target = upload(device, host)
     host[: data.nbytes] = raw_bytes(data)
@@ -143,7 +143,7 @@ def compute(device, operator, values, layout=Layout.NCHW, *, in_place=False, gua
 
 
 def verify(device, operator, values, layout=Layout.NCHW, guard=GUARD):
-    reference = operator.define(values, layout)[operator.results[0]]
+    reference = operator.reference(values, layout)[operator.results[0]]
     for in_place in {False, operator.family.in_place}:
         result = compute(device, operator, values, layout, in_place=in_place, guard=guard)
         verdict = grade(result, reference, operator.shift(values, layout))

@@ -123,7 +123,7 @@ class Unit:
         output += values.pop("bias", 0)
         if not values:
             return output
-        return BatchNormalization(epsilon=self.epsilon, activation=None).define(
+        return BatchNormalization(epsilon=self.epsilon, activation=None).reference(
             {"input": output, **values}, Layout.NCHW
         )["output"]
 

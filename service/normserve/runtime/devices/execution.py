@@ -19,15 +19,15 @@ class Job:
     schedule: Schedule
     inputs: Mapping[str, np.ndarray]
     """A run may overwrite those that are writeable."""
-    spoiled: bool = False
+    input_overwritten: bool = False
     """Whether that has begun, so that the job cannot be tried again."""
 
-    def derive(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
+    def compute_on_host(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
         """The host's part: every value that no kernel computes, and the tables that the plan does not have."""
         values = {**self.schedule.graph.constants, **self.inputs}
         self.schedule.compute_on_host(values)
-        nodes = (step.node for step in self.schedule.steps if step.node.name not in self.plan.tables)
-        return values, {node.name: self.plan.table(node, values) for node in nodes}
+        nodes = (step.node for step in self.schedule.steps if step.node.name not in self.plan.constant_coefficients)
+        return values, {node.name: self.plan.coefficients(node, values) for node in nodes}
 
 
 def _release(buffers: dict[str, Buffer]) -> None:
@@ -63,7 +63,7 @@ class Execution:
             self._place(value, self.values[value], constant=value in schedule.graph.constants)
         for step in schedule.steps:
             constant = (name := step.node.name) not in derived
-            table = self.job.plan.tables[name] if constant else derived[name]
+            table = self.job.plan.constant_coefficients[name] if constant else derived[name]
             self._tables.append(None if table is None else self._place(f"table of {name}", table, constant=constant))
 
     def launch(self, launches: list[Launch], before_overwriting: Callable[[], None]) -> None:

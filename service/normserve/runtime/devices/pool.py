@@ -187,7 +187,7 @@ class Pool:
                 short_of_memory, failure = device.name, "it is out of memory"
             except DeviceFault as fault:
                 failure = str(fault)
-            if job.spoiled:
+            if job.input_overwritten:
                 raise Unavailable.at(
                     "device", "device_down", f"{device.name} failed: {failure}. Send the request again"
                 )

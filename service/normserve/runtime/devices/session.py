@@ -66,7 +66,7 @@ class Session:
 
     def run(self, job: Job, launches: list[Launch]) -> Result:
         start = perf_counter()
-        values, tables = job.derive()  # unguarded, because a failure on the host is no fault of the device's
+        values, tables = job.compute_on_host()  # unguarded, because a failure on the host is no fault of the device's
         on_host = perf_counter() - start
 
         def attempt() -> Result:
@@ -89,7 +89,7 @@ class Session:
             }
             return Result(kept, self.name, seconds)
 
-        return self._guarded(attempt, may_repeat=lambda: not job.spoiled)
+        return self._guarded(attempt, may_repeat=lambda: not job.input_overwritten)
 
     def _guarded(self, work: Callable[[], T], may_repeat: Callable[[], bool] = lambda: True) -> T:
         """A lack of memory is met once by freeing the caches. Any other failure ends the session."""
@@ -110,6 +110,6 @@ class Session:
 
     def _spoil(self, job: Job) -> None:
         # Set first and check second: whoever sees the session ended and the job unspoiled may then use its inputs.
-        job.spoiled = True
+        job.input_overwritten = True
         if self.ended.is_set():
             raise DeviceFault(self.fault)

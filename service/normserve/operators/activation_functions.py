@@ -51,7 +51,7 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
 
 
-_DEFINITIONS: dict[Name, Callable[..., np.ndarray]] = {
+_REFERENCES: dict[Name, Callable[..., np.ndarray]] = {
     Name.RELU: lambda x: np.maximum(0, x),
     Name.BOUNDED_RELU: lambda x, upper: np.minimum(upper, np.maximum(0, x)),
     Name.LU_BOUNDED_RELU: lambda x, lower, upper: np.minimum(upper, np.maximum(lower, x)),
@@ -139,8 +139,8 @@ class Activation(Fields):
             message = f"activation's lower ({self.lower:g}) is above its upper ({self.upper:g}); swap them"
             yield Problem("lower_above_upper", "activation.lower", message)
 
-    def define(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(_DEFINITIONS[self.function](x, **self.parameters))
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(_REFERENCES[self.function](x, **self.parameters))
 
     def epilogue(self, dtype: DType) -> Epilogue:
         numbers = list(self.parameters.values())

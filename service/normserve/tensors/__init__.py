@@ -1,0 +1,22 @@
+"""Dtypes and descriptors. A tensor's values are a plain NumPy array."""
+
+from normserve.tensors.choice import Choice
+from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, extents_agree, raw_bytes, shapes_agree, span
+from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, DType
+
+__all__ = [
+    "BY_NPY",
+    "BY_NUMPY",
+    "BY_SAFETENSORS",
+    "FLOATS",
+    "OPEN",
+    "Choice",
+    "DType",
+    "Descriptor",
+    "Layout",
+    "Shape",
+    "extents_agree",
+    "raw_bytes",
+    "shapes_agree",
+    "span",
+]

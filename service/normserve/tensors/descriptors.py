@@ -1,0 +1,74 @@
+"""Shapes, layouts, and the descriptor that says all about a tensor but its values."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from normserve.tensors.choice import Choice
+from normserve.tensors.dtypes import DType
+
+OPEN = -1
+"""An extent that is chosen at run time."""
+
+Shape = tuple[int, ...]
+
+
+class Layout(Choice):
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+
+    def channel_axis(self, rank: int) -> int:
+        return 1 if self is Layout.NCHW else rank - 1
+
+    @property
+    def other(self) -> "Layout":
+        return Layout.NHWC if self is Layout.NCHW else Layout.NCHW
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """All about a tensor but its values. The shape is outermost first."""
+
+    shape: Shape
+    dtype: DType = DType.FLOAT32
+    layout: Layout = Layout.NCHW
+
+    @classmethod
+    def of(cls, array: np.ndarray, layout: Layout = Layout.NCHW) -> Self:
+        return cls(array.shape, DType.of(array), layout)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def channel_axis(self) -> int:
+        return self.layout.channel_axis(self.rank)
+
+    @property
+    def nbytes(self) -> int:
+        """The size, or the least that a tensor that is not empty can have while an extent is open."""
+        return abs(math.prod(self.shape)) * self.dtype.itemsize
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shape": list(self.shape), "dtype": self.dtype.value, "layout": self.layout.value}
+
+
+def extents_agree(one: int, other: int) -> bool:
+    return one == other or OPEN in (one, other)
+
+
+def shapes_agree(one: Shape, other: Shape) -> bool:
+    return len(one) == len(other) and all(map(extents_agree, one, other))
+
+
+def span(shape: Shape) -> int:
+    """The element count with empty and open axes taken as 1: what a limit must bound, as `[10**9, 0]` shows."""
+    return math.prod(max(extent, 1) for extent in shape)
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """The memory of a contiguous array as flat uint8, which bfloat16 needs to reach the buffer protocol."""
+    return array.reshape(-1).view(np.uint8)

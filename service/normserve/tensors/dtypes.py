@@ -1,0 +1,82 @@
+"""The one table of element types: the kind and range of each, and its name in every format."""
+
+from enum import Enum, auto
+from typing import Self
+
+import ml_dtypes
+import numpy as np
+
+from normserve.tensors.choice import Choice
+
+
+class Kind(Enum):
+    FLOAT = auto()
+    INTEGER = auto()
+
+
+class DType(Choice):
+    """An element type. `DType(text)` accepts its name, its safetensors or /v2 name, or an alias, in any letter case."""
+
+    numpy: np.dtype
+    itemsize: int
+    kind: Kind
+    lowest: float
+    highest: float
+    """With `lowest`, the range of its finite values."""
+    npy: str | None
+    """Its `descr` in an npy header, without the byte order; None if the format cannot hold it."""
+    safetensors: str
+    v2: str
+    """Its `datatype` in the Open Inference Protocol."""
+    aliases: tuple[str, ...]
+
+    # name, NumPy's type, npy, safetensors, /v2, aliases
+    FLOAT32 = "float32", np.float32, "f4", "F32", "FP32"
+    FLOAT16 = "float16", np.float16, "f2", "F16", "FP16"
+    BFLOAT16 = "bfloat16", ml_dtypes.bfloat16, None, "BF16", "BF16"
+    FLOAT64 = "float64", np.float64, "f8", "F64", "FP64"
+
+    def __new__(
+        cls, name: str, scalar: type = float, npy: str | None = None, safetensors: str = "", v2: str = "", *aliases: str
+    ) -> Self:
+        # Only the rows above come here. The defaults let a type checker accept the look-up `DType(text)`.
+        member = str.__new__(cls, name)
+        member._value_ = name
+        member.numpy = np.dtype(scalar)
+        member.itemsize = member.numpy.itemsize
+        member.kind = Kind.INTEGER if member.numpy.kind in "iu" else Kind.FLOAT
+        limits = (np.iinfo if member.kind is Kind.INTEGER else ml_dtypes.finfo)(member.numpy)
+        member.lowest, member.highest = float(limits.min), float(limits.max)
+        member.npy, member.safetensors, member.v2, member.aliases = npy, safetensors, v2, aliases
+        return member
+
+    @classmethod
+    def _missing_(cls, value: object) -> "DType | None":
+        return _BY_ANY_NAME.get(value.lower()) if isinstance(value, str) else None
+
+    @staticmethod
+    def of(array: np.ndarray) -> "DType":
+        return BY_NUMPY[array.dtype]
+
+    @property
+    def compute(self) -> "DType":
+        """The type that kernels calculate in. Every type narrower than float32 is for storage only."""
+        return self if self is DType.FLOAT64 else DType.FLOAT32
+
+    def round(self, values: np.ndarray) -> np.ndarray:
+        """`values` rounded once to this type; what is too large for it becomes infinite."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self is DType.BFLOAT16 and values.dtype == np.float64:
+                # ml_dtypes rounds to float32 first, which could turn a near-tie into a tie. Rounding to odd cannot.
+                near = values.astype(np.float32)
+                towards_zero = near.view(np.uint32) - (np.abs(near) > np.abs(values))
+                values = np.asarray(towards_zero | (near != values), np.uint32).view(np.float32)
+            return values.astype(self.numpy, copy=False)
+
+
+FLOATS = tuple(dtype for dtype in DType if dtype.kind is Kind.FLOAT)
+
+BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+BY_NPY = {dtype.npy: dtype for dtype in DType if dtype.npy}
+BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in DType}
+_BY_ANY_NAME = {name.lower(): dtype for dtype in DType for name in (dtype, dtype.safetensors, dtype.v2, *dtype.aliases)}
