@@ -1,6 +1,6 @@
 import pytest
 
-from normserve.api.access import Access
+from normserve.api.http.access import Access
 from normserve.api.settings import Settings
 from normserve.errors import Forbidden
 from tests.api.traffic import MIB, RUN, head, read_reply, serving

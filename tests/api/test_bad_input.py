@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from normserve.api import examples
 from normserve.operators import OPERATORS
-from tests.api.wire import BN, NPY, SAFETENSORS, X, batch_norm, configure, npy, problems
+from tests.api.bodies import BN, NPY, SAFETENSORS, X, batch_norm, configure, npy, problems
 
 RUN = batch_norm(input=X.tolist())
 

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.api.wire import configure, npy, outputs, problems
+from tests.api.bodies import configure, npy, outputs, problems
 from tests.graph.nodes import act, bn, graph
 from tests.graph.test_passes import LRN, X
 

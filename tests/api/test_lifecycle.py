@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.api.wire import BN, NPY, SAFETENSORS, X, Y, batch_norm, configure, npy, outputs, problems
+from tests.api.bodies import BN, NPY, SAFETENSORS, X, Y, batch_norm, configure, npy, outputs, problems
 from tests.cases import CASES, VERDICTS
 
 FUSE = "/v1/operators/fuse_batch_normalization"

@@ -6,8 +6,8 @@ from math import inf, nan
 import pytest
 
 from normserve.codecs.limits import TensorLimits
+from normserve.engine.requests.build import build_operator
 from normserve.errors import Invalid
-from normserve.graph.build import build_operator
 from normserve.operators import OPERATORS
 from tests.cases import VERDICTS
 from tests.cases.case import BATCH, FUSE, GROUP, INSTANCE, L2, LAYER, LRN, RMS

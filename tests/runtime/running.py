@@ -3,7 +3,7 @@
 import asyncio
 
 from normserve.codecs.limits import TensorLimits
-from normserve.graph.build import build_graph
+from normserve.engine.requests.build import build_graph
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.pool import Pool
 from normserve.runtime.memory import Memory, Reservation

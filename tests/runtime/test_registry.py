@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from normserve.codecs.limits import TensorLimits
+from normserve.engine.requests.build import build_operator
 from normserve.errors import Conflict, Forbidden, NotFound, StoreFull, Unavailable
-from normserve.graph.build import build_operator
 from normserve.operators import OPERATORS
 from normserve.runtime import registry
 from normserve.runtime.plan import Plan

@@ -14,16 +14,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp
 
-from normserve.api import fold, openapi, probes, v1
-from normserve.api.gateway import Gateway
-from normserve.api.replies import JSON, Reply, error_reply
+from normserve.api import probes
+from normserve.api.docs import openapi
+from normserve.api.http.gateway import Gateway
+from normserve.api.http.replies import JSON, Reply, error_reply
 from normserve.api.service import Service
+from normserve.api.v1 import models
+from normserve.api.v1 import routes as v1
 from normserve.api.v2 import routes as v2
 from normserve.errors import Invalid, NormserveError, Problem, quoted
-from normserve.graph.schema import suggestion
 from normserve.operators import OPERATORS
+from normserve.suggestions import suggestion
 
-_ROUTES = (v1.routes, fold.routes, v2.routes, probes.routes)
+_ROUTES = (v1.routes, models.routes, v2.routes, probes.routes)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -57,7 +60,7 @@ def _add_docs(app: FastAPI, service: Service) -> None:
         return Reply([await service.light.run(document)], JSON)
 
     async def page(request: Request) -> Response:
-        return HTMLResponse(files(__package__).joinpath("docs.html").read_bytes())
+        return HTMLResponse(files(__package__).joinpath("docs/page.html").read_bytes())
 
     async def home(request: Request) -> Response:
         return RedirectResponse("docs")

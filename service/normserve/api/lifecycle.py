@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from normserve.api import running
-from normserve.api.bodies import read_request, request_format
-from normserve.api.call import Call
-from normserve.api.formats import MULTIPART, choose_format, reserve_json, tensors_reply
-from normserve.api.replies import JSON, Reply, json_reply
+from normserve.api.http.replies import JSON, Reply, json_reply
+from normserve.api.http.request import Call
 from normserve.api.service import Service
+from normserve.api.v1.decoding import read_request, request_format
+from normserve.api.v1.encoding import MULTIPART, choose_format, reserve_json, tensors_reply
 from normserve.codecs import json
+from normserve.engine.requests.build import build_graph, build_operator
+from normserve.engine.requests.parsed import ParsedRequest
+from normserve.engine.requests.schema import CompareOptions, operator_named
 from normserve.errors import Invalid, NormserveError, Problem, TooLarge, Unavailable, Unsupported
-from normserve.graph.build import build_graph, build_operator
-from normserve.graph.draft import Draft
 from normserve.graph.reference import DEFINITION_BYTES
-from normserve.graph.schema import CompareOptions, operator_named
 from normserve.operators.base import Operator
 from normserve.operators.compare import compare as compare_results
 from normserve.runtime.plan import Plan
@@ -42,7 +42,7 @@ def _effort(kind: Kind) -> int:
     return 1 if kind else 8
 
 
-def _draft(service: Service, kind: Kind, reserve: Reserve, body: object, files: Files) -> Draft:
+def _draft(service: Service, kind: Kind, reserve: Reserve, body: object, files: Files) -> ParsedRequest:
     if kind:
         draft = build_operator(kind, body, service.limits, files)
     else:
@@ -63,7 +63,7 @@ class _Candidate:
 
 def _understand(
     service: Service, kind: Kind, reserve: Reserve, body: object, files: Files
-) -> tuple[Draft, _Candidate | None]:
+) -> tuple[ParsedRequest, _Candidate | None]:
     draft = _draft(service, kind, reserve, body, files)
     if draft.problems:
         return draft, None
@@ -115,7 +115,7 @@ async def describe(call: Call, plan: Plan, name: str, status: int = 200) -> Repl
     )
 
 
-async def _admit(service: Service, draft: Draft, found: _Candidate | None) -> Plan:
+async def _admit(service: Service, draft: ParsedRequest, found: _Candidate | None) -> Plan:
     if not found:
         raise Invalid.of(draft.problems)
     service.memory.check_fits(found.least_bytes, "A run of this plan")
@@ -136,7 +136,7 @@ async def configure(kind: Kind, call: Call) -> Reply:
 async def declare(service: Service, folder: Path) -> None:
     """Configure each NAME.json in a folder. All are checked before any is stored."""
 
-    def understand(file: Path) -> tuple[Draft, _Candidate | None]:
+    def understand(file: Path) -> tuple[ParsedRequest, _Candidate | None]:
         body = json.parse(file.read_bytes(), service.limits)
         if not isinstance(body, dict):
             raise Invalid("it must hold a JSON object: a configure body with operator, or a graph")
@@ -159,7 +159,7 @@ async def declare(service: Service, folder: Path) -> None:
         raise Invalid(f"{file}: {error.strerror}") from None
 
 
-def _require_data(draft: Draft) -> None:
+def _require_data(draft: ParsedRequest) -> None:
     problems = draft.problems + [
         Problem("missing_data", draft.fields[name], f"{draft.fields[name]} has no data, and this call needs all of it")
         for name in draft.graph.inputs
@@ -198,7 +198,7 @@ async def run_plan(
 
 
 async def compare(kind: type[Operator], call: Call) -> Reply:
-    def understand(body: object, files: Files) -> Draft:
+    def understand(body: object, files: Files) -> ParsedRequest:
         draft = build_operator(kind, body, call.service.limits, files, CompareOptions)
         call.reservation.grow(Plan.table_bytes(draft.graph))
         _require_data(draft)

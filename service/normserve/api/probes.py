@@ -2,13 +2,13 @@
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from normserve.api import shapes
-from normserve.api.call import Call
-from normserve.api.replies import Reply, json_reply
-from normserve.api.routing import Routes, json_content
+from normserve.api.http.replies import Reply, json_reply
+from normserve.api.http.request import Call
+from normserve.api.http.routing import Routes, json_content
+from normserve.api.v1 import messages
 
 routes = Routes()
-_HEALTH = json_content(shapes.Health)
+_HEALTH = json_content(messages.Health)
 
 
 @routes.add("GET", "/healthz", "service", "Is the process alive?", replies={200: ("It is.", _HEALTH)})

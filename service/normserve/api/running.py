@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normserve.api.call import Call
+from normserve.api.http.request import Call
+from normserve.engine.requests.schema import Options, parse
 from normserve.errors import Invalid
 from normserve.graph import reference
-from normserve.graph.schema import Options, parse
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.plan import Plan
 

@@ -16,7 +16,7 @@ import uvicorn
 
 from normserve.api import lifecycle
 from normserve.api.app import create_app
-from normserve.api.connection import Connection
+from normserve.api.http.connection import Connection
 from normserve.api.service import VERSION, Service
 from normserve.api.settings import is_loopback
 from normserve.errors import Unavailable

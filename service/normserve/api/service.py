@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
-from normserve.api.v2.regions import Regions
+from normserve.api.shared_memory import Regions
 from normserve.errors import Unavailable
 from normserve.runtime.devices.pool import Pool
 from normserve.runtime.executor import Executor

@@ -1,27 +1,21 @@
-"""The `normserve` command."""
+"""The `normserve` command. This module imports little, so that `main` handles signals from the first moment."""
 
+import os
+import signal
 import sys
-
-import typer
-
-from normserve.cli.devices import devices
-from normserve.cli.fold import fold
-from normserve.cli.serve import serve
-from normserve.errors import NormserveError
-
-app = typer.Typer(
-    help="Normalization layers of neural networks, as a service.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(serve)
-app.command()(devices)
-app.command()(fold)
 
 
 def main() -> None:
-    try:
-        app(prog_name="normserve")
-    except NormserveError as error:
-        sys.exit(f"normserve: {error.detail}")
+    if sys.argv[1:2] == ["serve"]:
+        if sys.platform == "win32":
+            sys.exit("normserve: the server does not run on Windows; start it in Docker or in WSL")
+        # Until the server takes these over there is nothing to drain. Process 1 would ignore them by default.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: os._exit(0))
+    else:
+        # Unwind as for Ctrl-C, so that no half-written file is left.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    from normserve.cli.commands import run
+
+    run()

@@ -15,10 +15,10 @@ from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.graph.passes import MAX_FOLDED_ELEMENTS, optimize
 from normserve.graph.reference import DEFINITION_BYTES
-from normserve.graph.schema import MAX_SUGGESTIONS, suggestion
 from normserve.kernels import Affine
 from normserve.runtime.document import digest_of
 from normserve.runtime.schedule import TABLE_BYTES, Schedule
+from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 from normserve.tensors import OPEN, DType, Shape, shapes_agree
 
 _NODE_BYTES = 8192

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from normserve.api.shared_memory import Regions
 from normserve.api.v2 import inputs, outputs
-from normserve.api.v2.regions import Regions
-from normserve.api.v2.shapes import InferRequest
+from normserve.api.v2.messages import InferRequest
 from normserve.codecs import json as codec
+from normserve.engine.requests.schema import parse
 from normserve.errors import Malformed, NormserveError
-from normserve.graph.schema import parse
 from normserve.runtime.memory import Memory, Reservation
 from normserve.tensors import Descriptor, DType
 from tests.api.v2.models import NUMPY, as_binary, as_json

@@ -8,16 +8,16 @@ import numpy as np
 from cachetools import LRUCache
 
 from normserve.api import running
-from normserve.api.bodies import BINARY_SPEED
-from normserve.api.call import Call
-from normserve.api.formats import dump_json, reserve_json
-from normserve.api.replies import JSON, Reply
+from normserve.api.http.replies import JSON, Reply
+from normserve.api.http.request import Call
+from normserve.api.shared_memory import Span
+from normserve.api.v1.decoding import BINARY_SPEED
+from normserve.api.v1.encoding import dump_json, reserve_json
 from normserve.api.v2 import inputs, outputs
 from normserve.api.v2.inputs import HEADER, Located
-from normserve.api.v2.regions import Span
-from normserve.api.v2.shapes import InferParameters, InferRequest
+from normserve.api.v2.messages import InferParameters, InferRequest
+from normserve.engine.requests.schema import parse
 from normserve.errors import Malformed, TooLarge, quoted
-from normserve.graph.schema import parse
 from normserve.runtime.plan import Plan
 from normserve.tensors import Descriptor
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normserve.api.v2.regions import Regions, Span
-from normserve.api.v2.shapes import DTYPES, InferInput
+from normserve.api.shared_memory import Regions, Span
+from normserve.api.v2.messages import DTYPES, InferInput
 from normserve.codecs import json
 from normserve.codecs.limits import TensorLimits
 from normserve.errors import Invalid, Malformed, quoted

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from normserve.api.v2.regions import Regions, Span
-from normserve.api.v2.shapes import DATATYPES, InferRequest, RequestedOutput
+from normserve.api.shared_memory import Regions, Span
+from normserve.api.v2.messages import DATATYPES, InferRequest, RequestedOutput
 from normserve.codecs import json
 from normserve.errors import Invalid, quoted
-from normserve.graph.schema import suggestion
+from normserve.suggestions import suggestion
 from normserve.tensors import Descriptor, DType, raw_bytes
 
 Destination = Literal["json", "binary"] | Span

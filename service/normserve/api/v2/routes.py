@@ -8,16 +8,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from normserve.api import examples
-from normserve.api.call import Call
-from normserve.api.replies import JSON, Reply, json_reply
-from normserve.api.routing import Routes, json_content, parameter, ref
+from normserve.api.http.replies import JSON, Reply, json_reply
+from normserve.api.http.request import Call
+from normserve.api.http.routing import Routes, json_content, parameter, ref
 from normserve.api.service import VERSION as RELEASE
-from normserve.api.v1 import PLAN_ID, RUN_PARAMETERS
-from normserve.api.v2 import shapes
+from normserve.api.v1.routes import PLAN_ID, RUN_PARAMETERS
+from normserve.api.v2 import messages
 from normserve.api.v2.infer import BINARY, VERSION, infer
 from normserve.api.v2.inputs import HEADER
+from normserve.engine.requests.schema import parse
 from normserve.errors import NotFound, quoted
-from normserve.graph.schema import parse
 from normserve.runtime.plan import Plan
 from normserve.tensors import Descriptor
 
@@ -30,7 +30,7 @@ ModelHandler = Callable[[Call, str, Plan], Awaitable[Reply]]
 _TAG = "open inference protocol"
 _SMALL_BODY = 2**14
 _FILE = {BINARY: {"schema": {"type": "string", "format": "binary"}}}
-_HEALTH = json_content(shapes.ServerHealth)
+_HEALTH = json_content(messages.ServerHealth)
 _EXAMPLE = {
     "inputs": [
         {
@@ -47,7 +47,7 @@ def _list_of(model: type[BaseModel]) -> dict[str, Any]:
     return {JSON: {"schema": {"type": "array", "items": ref(model)}}}
 
 
-@routes.add("GET", "/v2", _TAG, "Describe the server", replies={200: ("It.", json_content(shapes.ServerMetadata))})
+@routes.add("GET", "/v2", _TAG, "Describe the server", replies={200: ("It.", json_content(messages.ServerMetadata))})
 async def server_metadata(call: Call) -> Reply:
     shared = ["system_shared_memory"] if call.service.settings.shared_memory else []
     extensions = ["binary_tensor_data", "model_configuration", *shared]
@@ -107,9 +107,9 @@ def _model_route(
         ),
         *RUN_PARAMETERS,
     ],
-    body=json_content(shapes.InferRequest, _EXAMPLE) | _FILE,
+    body=json_content(messages.InferRequest, _EXAMPLE) | _FILE,
     replies={
-        200: (f"The outputs; binary ones follow {HEADER} bytes of JSON.", json_content(shapes.InferResponse) | _FILE)
+        200: (f"The outputs; binary ones follow {HEADER} bytes of JSON.", json_content(messages.InferResponse) | _FILE)
     },
     direct=True,
 )
@@ -118,16 +118,16 @@ async def run_model(call: Call, name: str, plan: Plan) -> Reply:
     return await infer(call, name, plan)
 
 
-@_model_route("GET", "", "Describe a plan", replies={200: ("Its tensors.", json_content(shapes.ModelMetadata))})
+@_model_route("GET", "", "Describe a plan", replies={200: ("Its tensors.", json_content(messages.ModelMetadata))})
 async def model_metadata(call: Call, name: str, plan: Plan) -> Reply:
     def describe(tensors: Mapping[str, Descriptor]) -> list[dict[str, Any]]:
-        return [{"name": key, "datatype": shapes.DATATYPES[t.dtype], "shape": t.shape} for key, t in tensors.items()]
+        return [{"name": key, "datatype": messages.DATATYPES[t.dtype], "shape": t.shape} for key, t in tensors.items()]
 
     tensors = {"inputs": describe(plan.graph.inputs), "outputs": describe(plan.graph.output_descriptors)}
     return json_reply({"name": name, "versions": [VERSION], "platform": "normserve"} | tensors)
 
 
-@_model_route("GET", "/ready", "Can a plan be run?", replies={200: ("Yes.", json_content(shapes.ModelReady))})
+@_model_route("GET", "/ready", "Can a plan be run?", replies={200: ("Yes.", json_content(messages.ModelReady))})
 async def model_ready(call: Call, name: str, plan: Plan) -> Reply:
     return json_reply({"name": name, "ready": True})
 
@@ -136,12 +136,12 @@ async def model_ready(call: Call, name: str, plan: Plan) -> Reply:
     "GET",
     "/config",
     "Describe a plan as Triton does",
-    replies={200: ("Its tensors.", json_content(shapes.ModelConfig))},
+    replies={200: ("Its tensors.", json_content(messages.ModelConfig))},
 )
 async def model_config(call: Call, name: str, plan: Plan) -> Reply:
     def describe(tensors: Mapping[str, Descriptor]) -> list[dict[str, Any]]:
         return [
-            {"name": key, "data_type": f"TYPE_{shapes.DATATYPES[t.dtype]}", "dims": t.shape}
+            {"name": key, "data_type": f"TYPE_{messages.DATATYPES[t.dtype]}", "dims": t.shape}
             for key, t in tensors.items()
         ]
 
@@ -150,7 +150,7 @@ async def model_config(call: Call, name: str, plan: Plan) -> Reply:
 
 
 @routes.add(
-    "POST", "/v2/repository/index", _TAG, "List the plans", replies={200: ("All.", _list_of(shapes.IndexEntry))}
+    "POST", "/v2/repository/index", _TAG, "List the plans", replies={200: ("All.", _list_of(messages.IndexEntry))}
 )
 async def repository_index(call: Call) -> Reply:
     await call.body(_SMALL_BODY)  # it can only ask for the ready ones, which is all
@@ -161,7 +161,7 @@ async def repository_index(call: Call) -> Reply:
 _ALL = "/v2/systemsharedmemory"
 _ONE = _ALL + "/region/{region}"
 _REGION = [parameter("region", "path", "A name of your choice.", {"type": "string"}, "tensors")]
-_STATUS = {200: ("As they were registered.", _list_of(shapes.RegionStatus))}
+_STATUS = {200: ("As they were registered.", _list_of(messages.RegionStatus))}
 _DONE = {200: ("Done.", {JSON: {"schema": {"type": "object"}}})}
 
 
@@ -171,13 +171,13 @@ _DONE = {200: ("Done.", {JSON: {"schema": {"type": "object"}}})}
     _TAG,
     "Register a region of shared memory",
     parameters=_REGION,
-    body=json_content(shapes.Registration, {"key": "/tensors", "offset": 0, "byte_size": 24}),
+    body=json_content(messages.Registration, {"key": "/tensors", "offset": 0, "byte_size": 24}),
     replies=_DONE,
 )
 async def register_region(call: Call) -> Reply:
     """The object must exist on the server's machine. A region belongs to this replica."""
     body = call.parse_json(await call.body(_SMALL_BODY))
-    call.service.regions.add(call.parameter("region"), parse(shapes.Registration, body))
+    call.service.regions.add(call.parameter("region"), parse(messages.Registration, body))
     return json_reply({})
 
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 import orjson
 
-from normserve.api.call import Call
-from normserve.api.replies import JSON, Reply
+from normserve.api.http.replies import JSON, Reply
+from normserve.api.http.request import Call
 from normserve.codecs import json, npy, safetensors
 from normserve.errors import NotAcceptable, TooLarge, quoted
 from normserve.runtime.memory import mebibytes

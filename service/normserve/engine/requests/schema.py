@@ -1,9 +1,7 @@
 """The shape of a request, generated from the operators' declarations. Tensor data passes through untouched."""
 
-import bisect
-import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -28,6 +26,7 @@ from normserve.kernels import BACKENDS
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.operators.fields import Fields, Flag, Integer, Number
+from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout
 
 _ELEMENTS = {
@@ -70,17 +69,17 @@ class Source(Tensor):
         return self
 
 
-def _device(word: object) -> object:
-    if isinstance(word, str) and not re.fullmatch(DEVICE_PATTERN, word := word.strip().lower()):
+def _device(selector: object) -> object:
+    if isinstance(selector, str) and not re.fullmatch(DEVICE_PATTERN, selector := selector.strip().lower()):
         raise PydanticCustomError(
             "unknown_value", f"must be auto, {', '.join(BACKENDS)}, or one device such as opencl:0"
         )
-    return word
+    return selector
 
 
 DEVICE_PATTERN = f"^(auto|({'|'.join(BACKENDS)})(:(0|[1-9][0-9]{{0,3}}))?)$"
 Text = Annotated[str, Strict()]
-DeviceWord = Annotated[Text, Field(json_schema_extra={"pattern": DEVICE_PATTERN}), BeforeValidator(_device)]
+DeviceSelector = Annotated[Text, Field(json_schema_extra={"pattern": DEVICE_PATTERN}), BeforeValidator(_device)]
 Reference = Annotated[
     Source,
     WrapValidator(
@@ -90,7 +89,7 @@ Reference = Annotated[
 
 
 class Options(Fields):
-    device: DeviceWord = Field("auto", description="auto, a back end, or one device. A named one is never swapped.")
+    device: DeviceSelector = Field("auto", description="auto, a back end, or one device. A named one is never swapped.")
     name: Text | None = Field(None, description="For configure: the plan's id. By default it comes from the digest.")
     replace: Flag = Field(False, description="For configure: swap the plan if the name holds another.")
 
@@ -138,39 +137,6 @@ def operator_named(name: object, field: str) -> type[Operator]:
         raise Invalid.at(field, "missing_field", f"{field} is required: one of {', '.join(OPERATORS)}")
     hint = suggestion(name, OPERATORS) if isinstance(name, str) else ""
     raise Invalid.at(field, "unknown_value", f"{field} must be one of {', '.join(OPERATORS)}{hint}")
-
-
-# What the same things are called in other libraries.
-_ELSEWHERE = {
-    "kappa": ("k", "bias"),
-    "gamma": ("weight", "scale"),
-    "beta": ("bias", "offset"),
-    "epsilon": ("eps",),
-    "mean": ("running_mean", "moving_mean"),
-    "var": ("variance", "running_var", "moving_variance"),
-    "input": ("x",),
-    "dtype": ("datatype",),
-    "function": ("name", "type"),
-}
-MAX_SUGGESTIONS = 5
-"""How many problems of one reply get a suggestion from among a caller's own names, which may be thousands."""
-_NEIGHBOURS, _COMPARED_LETTERS = 16, 48
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The nearest of the `known` names, as the end of a message.
-
-    difflib is quadratic, so of many names it sees those that sort next to the word, and of long ones the ends.
-    """
-    word, ordered = word.lower(), sorted(known, key=str.lower)
-    first = max(0, min(bisect.bisect(ordered, word, key=str.lower) - _NEIGHBOURS, len(ordered) - 2 * _NEIGHBOURS))
-    names = {name[-_COMPARED_LETTERS:].lower(): name for name in ordered[first : first + 2 * _NEIGHBOURS]}
-    near = (
-        difflib.get_close_matches(word[-_COMPARED_LETTERS:], names, n=1, cutoff=0.85)
-        or [name for name, others in _ELSEWHERE.items() if word in others and name in names]
-        or difflib.get_close_matches(word[-_COMPARED_LETTERS:], names, n=1)
-    )
-    return f"; did you mean {quoted(names[near[0]])}?" if near else ""
 
 
 Model = TypeVar("Model", bound=BaseModel)

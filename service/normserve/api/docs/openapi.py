@@ -6,12 +6,13 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from normserve.api import examples, shapes
-from normserve.api.access import needs_key
-from normserve.api.replies import JSON, PROBLEM
-from normserve.api.routing import MODELS, ref
+from normserve.api import examples
+from normserve.api.http.access import needs_key
+from normserve.api.http.replies import JSON, PROBLEM
+from normserve.api.http.routing import MODELS, ref
 from normserve.api.service import VERSION
-from normserve.graph.schema import NodeOptions, request_model
+from normserve.api.v1 import messages
+from normserve.engine.requests.schema import NodeOptions, request_model
 from normserve.operators import OPERATORS
 
 _ABOUT = f"""Normalization layers of neural networks, on CPU, OpenCL and GLES devices.
@@ -27,7 +28,9 @@ def build(app: FastAPI, *, keys: bool) -> dict[str, Any]:
     document = get_openapi(title="normserve", version=VERSION, description=_ABOUT, routes=app.routes)
     for path, operations in document["paths"].items():
         error = (
-            {JSON: {"schema": _PROTOCOL_ERROR}} if path.startswith("/v2") else {PROBLEM: {"schema": ref(shapes.Error)}}
+            {JSON: {"schema": _PROTOCOL_ERROR}}
+            if path.startswith("/v2")
+            else {PROBLEM: {"schema": ref(messages.Error)}}
         )
         for operation in operations.values():
             operation["responses"].pop("422", None)

@@ -1,4 +1,4 @@
-"""A parsed request's tensors are read, and their descriptors forwarded through its nodes, to give a draft."""
+"""Reads a request's tensors, and infers the descriptors of its nodes' outputs from them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,12 +10,12 @@ import numpy as np
 
 from normserve.codecs.json import read_elements
 from normserve.codecs.limits import TensorLimits
-from normserve.errors import MAX_PROBLEMS, Invalid, NormserveError, Problem, quoted
-from normserve.graph.model import Graph, Node
-from normserve.graph.schema import (
+from normserve.engine.requests.schema import (
     Options,
     Tensor,
 )
+from normserve.errors import MAX_PROBLEMS, Invalid, NormserveError, Problem, quoted
+from normserve.graph.model import Graph, Node
 from normserve.tensors import OPEN, Descriptor, DType, Shape, shapes_agree
 
 _RULES_ON_DATA = {
@@ -28,8 +28,8 @@ _RULES_ON_DATA = {
 
 
 @dataclass
-class Draft:
-    """A request as it was understood. `graph` is sound only if there are no problems."""
+class ParsedRequest:
+    """A request as a graph and its options. `graph` may be used only if there are no problems."""
 
     options: Any
     graph: Graph
@@ -124,7 +124,7 @@ class Builder:
                 self._describe(node.parameters.values(), DType.FLOAT64)
         self._describe(self.declared)
 
-    def _forward(self, node: Node, request: Any) -> Node:
+    def _infer_outputs(self, node: Node, request: Any) -> Node:
         """The node without the parameters that could not be read, so that its other rules are still checked."""
         tensors = {slot: tensor for slot, value in node.inputs.items() if (tensor := self.known.get(value))}
         expects = {}
@@ -137,13 +137,15 @@ class Builder:
                     expects[slot] = shape
         return replace(node, inputs={slot: node.inputs[slot] for slot in tensors}, expects=expects)
 
-    def build(self, options: Options, requests: Mapping[Node, Any], outputs: Mapping[str, str]) -> Draft:
+    def build(self, options: Options, requests: Mapping[Node, Any], outputs: Mapping[str, str]) -> ParsedRequest:
         """`requests` has each node after those that it reads."""
         self._read_sources(requests)
         sources = {value: tensor for value in self.declared if (tensor := self.known[value])}
-        nodes = tuple(self._forward(node, request) for node, request in requests.items() if self.known.get(node.data))
+        nodes = tuple(
+            self._infer_outputs(node, request) for node, request in requests.items() if self.known.get(node.data)
+        )
         fields = {value: path for value, (path, _) in self.declared.items()}
-        return Draft(options, Graph(sources, self.constants, nodes, outputs), self.problems, fields)
+        return ParsedRequest(options, Graph(sources, self.constants, nodes, outputs), self.problems, fields)
 
 
 def _check_output(slot: str, stated: Tensor, result: Descriptor) -> Iterator[Problem]:

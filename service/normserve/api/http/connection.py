@@ -15,8 +15,8 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from uvicorn.server import ServerState
 
+from normserve.api.http.stream import Wire
 from normserve.api.settings import Settings
-from normserve.api.wire import Wire
 from normserve.errors import DeadlinePassed, Malformed, NormserveError, Stalled, TooLarge
 
 _LINGER_SECONDS = 5

@@ -13,12 +13,12 @@ from urllib.parse import quote_from_bytes
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from normserve.api.access import Access, needs_key
-from normserve.api.call import Call
-from normserve.api.connection import ClientLeft
+from normserve.api.http.access import Access, needs_key
+from normserve.api.http.connection import ClientLeft
+from normserve.api.http.replies import error_reply
+from normserve.api.http.request import Call
+from normserve.api.http.routing import Handler
 from normserve.api.logs import log_request
-from normserve.api.replies import error_reply
-from normserve.api.routing import Handler
 from normserve.api.service import Service
 from normserve.errors import Busy, NormserveError, Unavailable
 

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from normserve.engine.requests.schema import GraphRequest
 from normserve.errors import MAX_PROBLEMS, Problem, quoted
-from normserve.graph.schema import MAX_SUGGESTIONS, GraphRequest, suggestion
 from normserve.operators.base import Operator
+from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,255}")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from normserve.api.v2.shapes import Registration, SharedMemoryParameters
+from normserve.api.v2.messages import Registration, SharedMemoryParameters
 from normserve.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge, quoted
 
 MAX_REGIONS = 256

@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from normserve.codecs.limits import TensorLimits
-from normserve.errors import MAX_PROBLEMS, Invalid, Problem, TooLarge, quoted
-from normserve.graph.draft import Builder, Draft, attach
-from normserve.graph.model import Node, in_order
-from normserve.graph.names import Namespace, check_names, result_names
-from normserve.graph.schema import (
+from normserve.engine.requests.names import Namespace, check_names, result_names
+from normserve.engine.requests.parsed import Builder, ParsedRequest, attach
+from normserve.engine.requests.schema import (
     GraphRequest,
     NodeOptions,
     Options,
@@ -20,6 +18,8 @@ from normserve.graph.schema import (
     parse,
     request_model,
 )
+from normserve.errors import MAX_PROBLEMS, Invalid, Problem, TooLarge, quoted
+from normserve.graph.model import Node, in_order
 from normserve.operators.base import Operator
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def build_operator(
     limits: TensorLimits,
     files: Mapping[str, np.ndarray] | None = None,
     options: type[Options] = Options,
-) -> Draft:
+) -> ParsedRequest:
     for name, values in (files or {}).items():
         attach(body, name, values)
     request: Any = parse(request_model(kind, options), _fold_case(body))
@@ -56,24 +56,24 @@ def build_operator(
     builder.declared = {s.name: (s.name, tensor) for s in kind.slots if (tensor := getattr(request, s.name))}
     outputs = {slot: slot for slot in kind.results}
     node = Node(kind.operator, _operator(kind, request), {slot: slot for slot in builder.declared}, outputs)
-    draft = builder.build(request, {node: request}, outputs)
-    draft.streamed = [node.data]
+    parsed = builder.build(request, {node: request}, outputs)
+    parsed.streamed = [node.data]
     if options is Options:
-        draft.found += _unwanted_data(node, request)
-        return draft
-    if draft.graph.inputs:  # there is nothing to compare with
-        return draft
+        parsed.found += _unwanted_data(node, request)
+        return parsed
+    if parsed.graph.inputs:  # there is nothing to compare with
+        return parsed
     for slot in outputs:
         if (result := builder.known.get(slot)) and (stated := getattr(request, slot)) and stated.data is not None:
             # Flat data takes the output's shape, and a file must have it.
             shaped = stated.model_copy(update={"shape": list(result.shape), "dtype": result.dtype})
-            draft.claimed[slot] = builder.read(slot, shaped, result.dtype)[1]
-    return draft
+            parsed.claimed[slot] = builder.read(slot, shaped, result.dtype)[1]
+    return parsed
 
 
 def build_graph(
     body: object, limits: TensorLimits, max_nodes: int, files: Mapping[str, np.ndarray] | None = None
-) -> Draft:
+) -> ParsedRequest:
     undeclared: list[str] = []
     if isinstance(body, dict):
         _check_counts(body, max_nodes)
@@ -88,8 +88,8 @@ def build_graph(
                 if section == "constants" and source.data is None:
                     message = f"the constant {quoted(name)} has no data; move it to inputs to give it with each run"
                     builder.problems.append(Problem("missing_data", path, message))
-    parsed = (_gather(refused, partial(_parse_node, node, f"nodes[{at}]")) for at, node in enumerate(request.nodes))
-    requests = list(filter(None, parsed))
+    each = (_gather(refused, partial(_parse_node, node, f"nodes[{at}]")) for at, node in enumerate(request.nodes))
+    requests = list(filter(None, each))
     if refused:
         raise Invalid.of(refused)
     if misnamed := list(check_names(request, [given.name for _, given in requests])):
@@ -115,9 +115,9 @@ def build_graph(
         if name not in names.used:
             message = f"nothing reads the file {quoted(name)}; name it as an input, a constant, or node:slot"
             builder.problems.append(Problem("unknown_name", f"inputs.{name[:128]}", message))
-    draft = builder.build(request, {node: nodes[node] for node in in_order(list(nodes), builder.problems)}, outputs)
-    draft.streamed = list(request.inputs)
-    return draft
+    parsed = builder.build(request, {node: nodes[node] for node in in_order(list(nodes), builder.problems)}, outputs)
+    parsed.streamed = list(request.inputs)
+    return parsed
 
 
 def _check_counts(body: dict[str, Any], max_nodes: int) -> None:

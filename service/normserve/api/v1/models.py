@@ -16,11 +16,11 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from normserve.api.call import Call
-from normserve.api.formats import MULTIPART, accept_weights
-from normserve.api.replies import JSON, Reply
-from normserve.api.routing import Routes, json_content
+from normserve.api.http.replies import JSON, Reply
+from normserve.api.http.request import Call
+from normserve.api.http.routing import Routes, json_content
 from normserve.api.service import Service
+from normserve.api.v1.encoding import MULTIPART, accept_weights
 from normserve.errors import (
     Busy,
     DeadlinePassed,

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from normserve.api.call import Call
-from normserve.api.formats import MULTIPART, NPY, SAFETENSORS
-from normserve.api.replies import JSON
+from normserve.api.http.replies import JSON
+from normserve.api.http.request import Call
+from normserve.api.v1.encoding import MULTIPART, NPY, SAFETENSORS
 from normserve.codecs import multipart, npy, safetensors
+from normserve.engine.requests.parsed import attach, read_tensor
+from normserve.engine.requests.schema import Source, parse
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, UnsupportedMedia, quoted
-from normserve.graph.draft import attach, read_tensor
-from normserve.graph.schema import Source, parse
 from normserve.runtime.plan import Plan
 
 T = TypeVar("T")

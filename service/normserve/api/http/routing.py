@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
-from normserve.api.call import Call
+from normserve.api.http.request import Call
 
 Handler = Callable[[Call], Awaitable[Response]]
 H = TypeVar("H", bound=Handler)

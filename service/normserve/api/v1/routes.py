@@ -6,16 +6,24 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from normserve.api import examples, lifecycle, running, shapes
-from normserve.api.bodies import read_inputs, request_format
-from normserve.api.call import Call
-from normserve.api.formats import MULTIPART, NPY, SAFETENSORS
-from normserve.api.replies import JSON, Reply, json_reply
-from normserve.api.routing import Routes, json_content, parameter, ref
+from normserve.api import examples, lifecycle, running
+from normserve.api.http.replies import JSON, Reply, json_reply
+from normserve.api.http.request import Call
+from normserve.api.http.routing import Routes, json_content, parameter, ref
 from normserve.api.service import VERSION
+from normserve.api.v1 import messages
+from normserve.api.v1.decoding import read_inputs, request_format
+from normserve.api.v1.encoding import MULTIPART, NPY, SAFETENSORS
+from normserve.engine.requests.schema import (
+    DEVICE_PATTERN,
+    CompareOptions,
+    GraphRequest,
+    Options,
+    Source,
+    request_model,
+)
 from normserve.errors import Invalid
 from normserve.graph.dot import to_dot
-from normserve.graph.schema import DEVICE_PATTERN, CompareOptions, GraphRequest, Options, Source, request_model
 from normserve.operators import OPERATORS
 from normserve.runtime.plan import Plan
 
@@ -32,7 +40,7 @@ _RAN = {
     200: (
         "The outputs, in the request's format unless Accept names another. "
         "The headers Normserve-Device, Normserve-Plan-Digest and Server-Timing tell of the run.",
-        json_content(shapes.Outputs) | {NPY: {"schema": _FILE}, SAFETENSORS: {"schema": _FILE}},
+        json_content(messages.Outputs) | {NPY: {"schema": _FILE}, SAFETENSORS: {"schema": _FILE}},
     )
 }
 
@@ -53,15 +61,15 @@ def _add_lifecycle(
         f"{base}/validate",
         summary="List every broken rule",
         body=_body(model, plan, files),
-        replies={200: ("The verdict, valid or not.", json_content(shapes.Verdict))},
+        replies={200: ("The verdict, valid or not.", json_content(messages.Verdict))},
     )(partial(lifecycle.validate, kind))
     add(
         f"{base}/configure",
         summary="Bind the tensors that have data, compile, and store a plan",
         body=_body(model, plan, files),
         replies={
-            200: ("The plan existed, or was replaced.", json_content(shapes.Plan)),
-            201: ("A new plan.", json_content(shapes.Plan)),
+            200: ("The plan existed, or was replaced.", json_content(messages.Plan)),
+            201: ("A new plan.", json_content(messages.Plan)),
         },
     )(partial(lifecycle.configure, kind))
     add(
@@ -89,7 +97,7 @@ for _kind in OPERATORS.values():
             examples.comparison(_kind),
             [*(slot.name for slot in _kind.slots), *_kind.results],
         ),
-        replies={200: ("The grade.", json_content(shapes.Comparison))},
+        replies={200: ("The grade.", json_content(messages.Comparison))},
     )(partial(lifecycle.compare, _kind))
 _add_lifecycle(None, "/v1/graphs", "graphs", GraphRequest, examples.GRAPH, examples.GRAPH_RUN)
 
@@ -129,7 +137,7 @@ async def run_plan(call: Call) -> Reply:
         ),
         parameter("after", "query", "The last page's next.", {"type": "string"}),
     ],
-    replies={200: ("A page, in the order of the ids.", json_content(shapes.Plans))},
+    replies={200: ("A page, in the order of the ids.", json_content(messages.Plans))},
 )
 async def list_plans(call: Call) -> Reply:
     query, registry = call.query("limit", "after"), call.service.registry
@@ -147,7 +155,7 @@ async def list_plans(call: Call) -> Reply:
     "plans",
     "Show a plan",
     parameters=[PLAN_ID],
-    replies={200: ("The plan.", json_content(shapes.Plan))},
+    replies={200: ("The plan.", json_content(messages.Plan))},
 )
 async def show_plan(call: Call) -> Reply:
     name = call.parameter("id")
@@ -177,7 +185,7 @@ async def delete_plan(call: Call) -> Reply:
 
 
 @routes.add(
-    "GET", "/v1/operators", "service", "List the operators", replies={200: ("All.", json_content(shapes.Operators))}
+    "GET", "/v1/operators", "service", "List the operators", replies={200: ("All.", json_content(messages.Operators))}
 )
 async def list_operators(call: Call) -> Reply:
     items = [
@@ -195,7 +203,9 @@ async def list_operators(call: Call) -> Reply:
     return json_reply({"items": items, "next": None})
 
 
-@routes.add("GET", "/v1/devices", "service", "List the devices", replies={200: ("All.", json_content(shapes.Devices))})
+@routes.add(
+    "GET", "/v1/devices", "service", "List the devices", replies={200: ("All.", json_content(messages.Devices))}
+)
 async def list_devices(call: Call) -> Reply:
     pool = call.service.pool
     await pool.settled()
@@ -203,7 +213,7 @@ async def list_devices(call: Call) -> Reply:
 
 
 @routes.add(
-    "GET", "/v1/info", "service", "Show the version and limits", replies={200: ("Both.", json_content(shapes.Info))}
+    "GET", "/v1/info", "service", "Show the version and limits", replies={200: ("Both.", json_content(messages.Info))}
 )
 async def show_info(call: Call) -> Reply:
     settings = call.service.settings

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, WithJsonSchema
 
-from normserve.api.shapes import Figure, Shape
+from normserve.api.v1.messages import Figure, Shape
 from normserve.codecs.limits import MAX_TENSORS
-from normserve.graph.schema import Text
+from normserve.engine.requests.schema import Text
 from normserve.operators.fields import Flag, Integer
 from normserve.tensors import Choice, DType
 

@@ -11,14 +11,14 @@ from urllib.parse import parse_qsl
 import numpy as np
 from starlette.types import Scope
 
-from normserve.api.connection import ClientLeft, Connection
+from normserve.api.http.connection import ClientLeft, Connection
 from normserve.api.service import Service
 from normserve.codecs import bulk_json, json
 from normserve.codecs.limits import TEXT_BYTES
 from normserve.errors import Busy, Invalid, Malformed, TooLarge, UnsupportedMedia, quoted
-from normserve.graph.schema import suggestion
 from normserve.runtime.executor import Executor
 from normserve.runtime.memory import SMALL_REQUEST, Reservation, mebibytes
+from normserve.suggestions import suggestion
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The docs page, and the OpenAPI document that it shows."""

@@ -1,0 +1,1 @@
+"""HTTP itself: connections, bodies, routing, access and replies. No route is defined here."""

@@ -1,0 +1,46 @@
+"""The list of commands."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from normserve.cli.devices import devices
+from normserve.cli.fold import fold
+from normserve.cli.serve import serve
+from normserve.errors import NormserveError
+
+app = typer.Typer(
+    help="Normalization layers of neural networks, as a service.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"normserve {version('normserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+app.command()(serve)
+app.command()(devices)
+app.command()(fold)
+
+
+def run() -> None:
+    try:
+        app(prog_name="normserve")
+    except NormserveError as error:
+        sys.exit(f"normserve: {error.detail}")
