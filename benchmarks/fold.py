@@ -17,12 +17,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.timing import interleave, print_table
-from tests.fold.onnx.cases import CASES
-from tests.fold.onnx.models import NORM, Net, count, error_between, network, onnx, onnxruntime
+from tests.models.fold.onnx.cases import CASES
+from tests.models.onnx.models import NORM, Net, count, error_between, network, onnx, onnxruntime
 
 
 def normserve(source, target):
-    from normserve.fold import Options, fold_file
+    from normserve.models.fold import Options, fold_file
 
     fold_file(source, target, Options(no_verify=True))
 

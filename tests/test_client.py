@@ -20,7 +20,7 @@ from normserve import errors
 from normserve.client import Client, _bodies, _transport
 from normserve.codecs import multipart
 from tests.codecs.strategies import LIMITS, assert_same, body
-from tests.fold.checkpoint.states import resnet, unit
+from tests.models.fold.checkpoint.states import resnet, unit
 from tests.servers import Server, wait_for
 
 PAGE = Path(__file__).parent.parent.joinpath("docs/client.md").read_text()

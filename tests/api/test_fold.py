@@ -10,7 +10,7 @@ import psutil
 import pytest
 from safetensors.numpy import load, save
 
-from tests.fold.checkpoint.states import resnet, unit
+from tests.models.fold.checkpoint.states import resnet, unit
 from tests.servers import Server, wait_for
 
 ROUTE = "/v1/models/fold"
@@ -38,13 +38,13 @@ def nothing_is_left(server, spool):
 @pytest.fixture
 def cases():
     pytest.importorskip("onnx")
-    return pytest.importorskip("tests.fold.onnx.cases")
+    return pytest.importorskip("tests.models.fold.onnx.cases")
 
 
 @pytest.fixture
 def endless():
     pytest.importorskip("onnx")
-    return pytest.importorskip("tests.fold.onnx.parts").endless().SerializeToString()
+    return pytest.importorskip("tests.models.onnx.parts").endless().SerializeToString()
 
 
 def children(server):
@@ -70,7 +70,7 @@ def begin(server, model, share=1.0):
 
 
 def test_an_onnx_model_comes_back_folded_and_verified(http, cases):
-    from tests.fold.onnx.models import assert_equivalent, onnx
+    from tests.models.onnx.models import assert_equivalent, onnx
 
     original = cases.CASES["conv_chain"].model()
     reply = post(http, original.SerializeToString(), exclude=["bn3"], input_shape="x1=2,3,6,6")

@@ -1,18 +1,15 @@
 """`normserve fold`."""
 
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
+from normserve.cli.terminal import print_lines, print_table, progress_bar
 from normserve.errors import Invalid, quoted
 
 if TYPE_CHECKING:
-    from normserve.fold import Report
+    from normserve.models.fold import Report
 
 _ONNX, _CHECKPOINTS = "ONNX models", "Checkpoints"
 
@@ -53,8 +50,8 @@ def fold(
     ] = "remove",
 ) -> None:
     """Fold batch normalization out of a model file, and check that its outputs stay the same."""
-    from normserve.fold import Options, fold_file
-    from normserve.fold.task import protect
+    from normserve.models.fold import Options, fold_file
+    from normserve.models.workspace import protect
 
     try:
         if pairs:
@@ -62,43 +59,21 @@ def fold(
         checks = {"dry_run": dry_run, "max_error": max_error, "no_verify": no_verify, "input_shape": input_shape}
         checkpoint = {"epsilon": epsilon, "pairs": pairs and pairs.read_bytes(), "batch_norm": batch_norm}
         options = Options.parse({"exclude": exclude, **checks, **checkpoint})
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that no staging folder is left
-        console = Console(stderr=True)
-        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-            stages: dict[str, TaskID] = {}
-
-            def advance(stage: str, done: int, total: int | None) -> None:
-                if stage not in stages:
-                    for earlier in stages.values():
-                        bar.update(earlier, visible=False)
-                    stages[stage] = bar.add_task(stage, total=total)
-                bar.update(stages[stage], completed=done)
-
-            result = fold_file(model, output, options, report=report, progress=advance)
+        with progress_bar() as progress:
+            result = fold_file(model, output, options, report=report, progress=progress)
     except OSError as error:
         raise Invalid(f"{quoted(error.filename or pairs, 200)}: {error.strerror}") from error
     _show(result, None if dry_run else output)
 
 
-def _printable(text: str) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def _show(report: "Report", output: Path | None) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 10_000  # one row a line, for grep
-    if report.batch_norms:
-        table = Table("Batch norm", "Result", "Into, or why not", box=None, pad_edge=False)
-        for column in table.columns:
-            column.overflow = "fold"
-        for each in report.batch_norms:
-            cells = each.name, "folded" if each.folded else "kept", each.into or each.reason or ""
-            table.add_row(*map(_printable, cells), style=None if each.folded else "yellow")
-        console.print(table, "")
-
+    rows = (
+        ((each.name, "folded", each.into or ""), None)
+        if each.folded
+        else ((each.name, "kept", each.reason or ""), "yellow")
+        for each in report.batch_norms
+    )
+    print_table(("Batch norm", "Result", "Into, or why not"), rows)
     lines = [f"Folded {report.folded}, kept {report.kept}."]
     if report.added_keys is not None and report.removed_keys is not None:
         lines.append(f"Added {len(report.added_keys)} keys, removed {len(report.removed_keys)}.")
@@ -107,8 +82,7 @@ def _show(report: "Report", output: Path | None) -> None:
     error = "" if report.max_error is None else f", with a largest error of {report.max_error:.2g}"
     lines.append(f"{how[report.verified]}{error}{why}.")
     lines.append(f"Wrote {output}." if output else "Dry run: no model was written.")
-    for line in lines + [f"Warning: {warning}" for warning in report.warnings]:
-        console.print(_printable(line), soft_wrap=True)
+    print_lines(lines + [f"Warning: {warning}" for warning in report.warnings])
     if report.pairs:
-        rows = ",\n".join(f"  {_printable(pair.model_dump_json())}" for pair in report.pairs)
-        console.print(f"\nProposed for --pairs:\n[\n{rows}\n]", soft_wrap=True)
+        pairs = [f"  {pair.model_dump_json()}," for pair in report.pairs]
+        print_lines(["", "Proposed for --pairs:", "[", *pairs[:-1], pairs[-1].removesuffix(","), "]"])

@@ -32,8 +32,9 @@ from normserve.errors import (
     UnsupportedMedia,
     quoted,
 )
-from normserve.fold import Limits, Options, Report, child
-from normserve.fold.upload import fold_upload
+from normserve.models import child
+from normserve.models.fold import Options, Report
+from normserve.models.upload import fold_upload
 from normserve.runtime.executor import Executor
 from normserve.runtime.host import memory_limit
 from normserve.runtime.memory import mebibytes
@@ -165,7 +166,7 @@ async def _spool_and_fold(call: Call, deadline: float, archive: bool) -> tuple[R
     def work() -> tuple[Report, BinaryIO | None]:
         # The folding process and its checking one live at the same time, beside the server.
         shares = call.service.settings.memory_budget, min(memory_limit() / 2, sys.maxsize)
-        limits = Limits(deadline - time.monotonic() + 1, *(max(int(share), _LEAST_MEMORY) for share in shares))
+        limits = ChildLimits(deadline - time.monotonic() + 1, *(max(int(share), _LEAST_MEMORY) for share in shares))
         with folder:
             try:
                 task = partial(fold_upload, upload, options, limits, archive)

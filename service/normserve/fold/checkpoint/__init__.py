@@ -1,1 +1,0 @@
-"""Folding in safetensors checkpoints, which have no graph."""

@@ -1,0 +1,16 @@
+"""How far one result is from another."""
+
+import numpy as np
+
+
+def relative_error(expected: np.ndarray, actual: np.ndarray) -> float | None:
+    """The largest difference over the largest finite value of `expected`; None if it has no finite value."""
+    if expected.shape != actual.shape:
+        return np.inf
+    finite = np.isfinite(expected)
+    if not finite.any():
+        return None
+    expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    if not np.isfinite(actual).all():
+        return np.inf
+    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))

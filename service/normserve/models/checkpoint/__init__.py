@@ -1,0 +1,1 @@
+"""Reading and writing safetensors checkpoints, which hold weights but no graph."""

@@ -1,0 +1,1 @@
+"""Folding in safetensors checkpoints."""

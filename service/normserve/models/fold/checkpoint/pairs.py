@@ -1,0 +1,139 @@
+"""The tensors of a layer and its batch norm: checking that they belong together, and their folded values."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from normserve.errors import Invalid, Problem, quoted
+from normserve.models.accuracy import relative_error
+from normserve.models.checkpoint.file import FLOATS, Entry, computed
+from normserve.models.fold.checkpoint.architectures import NORM_KEYS
+from normserve.models.fold.options import Pair, Treatment
+from normserve.models.refusals import CannotRewrite, unknown_name
+from normserve.models.rounding import check_fits, check_statistics, fits, largest, scaled
+from normserve.operators.batch_normalization import BatchNormalization
+from normserve.operators.fuse_batch_normalization import (
+    FuseBatchNormalization,
+    WeightsFormat,
+    fold_statistics,
+    weights_view,
+)
+from normserve.tensors import Descriptor, DType, Layout
+
+Entries = Mapping[str, Entry]
+_PROBE_ROWS = 8
+
+
+def key(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def prefixes(entries: Entries, name: str) -> list[str]:
+    return [prefix for prefix, _, last in (each.rpartition(".") for each in entries) if last == name]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A pair with nothing left to defaults."""
+
+    layer: str
+    norm: str
+    weights_format: WeightsFormat
+    groups: int
+    epsilon: float
+
+    @classmethod
+    def of(cls, pair: Pair, epsilon: float | None) -> "Unit":
+        epsilon = epsilon if pair.epsilon is None else pair.epsilon
+        if epsilon is None:
+            raise no_epsilon()
+        return cls(pair.layer, pair.norm, pair.weights_format or WeightsFormat.OIHW, pair.groups, epsilon)
+
+    def keys(self, entries: Entries) -> dict[str, str]:
+        """The keys that are there, by the names of fuse_batch_normalization's tensors."""
+        names = {"weights": key(self.layer, "weight"), "bias": key(self.layer, "bias")}
+        names |= {
+            slot: key(self.norm, name)
+            for slot, name in zip(("gamma", "beta", "mean", "var"), NORM_KEYS[:4], strict=True)
+        }
+        return {slot: name for slot, name in names.items() if name in entries}
+
+    def check(self, entries: Entries, field: str) -> Iterator[Problem]:
+        keys = self.keys(entries)
+        if "weights" not in keys:
+            raise unknown_name(f"{field}.layer", self.layer, "layer", prefixes(entries, "weight"))
+        if "var" not in keys or "mean" not in keys:
+            raise unknown_name(f"{field}.norm", self.norm, "batch norm", prefixes(entries, "running_var"))
+        if key(self.layer, "running_var") in entries:
+            message = f"{field}.layer: {quoted(self.layer, 200)} is a batch norm, not a convolution or a dense layer"
+            yield Problem("bad_pair", f"{field}.layer", message)
+        fuse = FuseBatchNormalization(epsilon=self.epsilon, weights_format=self.weights_format, groups=self.groups)
+        for problem in fuse.check({slot: Descriptor(entries[name].shape) for slot, name in keys.items()}, {}):
+            yield Problem(problem.code, field, f"{field}, {quoted(self.norm, 200)}: {problem.message}")
+
+    def fold(self, entries: Entries, treatment: Treatment) -> dict[str, Entry | None]:
+        """The entries that change; None removes one."""
+        keys = self.keys(entries)
+        for name in keys.values():
+            if entries[name].dtype not in FLOATS:
+                raise CannotRewrite(
+                    f"{name} is {entries[name].dtype}, and only float types of 16 bits or more can be scaled"
+                )
+        weights = entries[keys["weights"]]
+        if not weights.nbytes:
+            raise CannotRewrite(f"{keys['weights']} is empty")
+        vectors = {slot: entries[name].values() for slot, name in keys.items() if slot != "weights"}
+        scale, bias = fold_statistics(epsilon=self.epsilon, **vectors)
+        check_statistics(scale, bias)
+
+        def product(dtype: DType) -> np.ndarray:
+            return scaled(weights.values(), {(self.weights_format, self.groups): scale}, dtype)
+
+        kind = FLOATS[weights.dtype]
+        if not fits(largest(weights.values()) * largest(scale), kind):  # only a bound
+            check_fits(product(DType.FLOAT64), kind, keys["weights"])
+        changes: dict[str, Entry | None] = {
+            keys["weights"]: computed(weights.dtype, weights.shape, lambda: product(kind))
+        }
+
+        def vector(name: str, values: np.ndarray | float) -> None:
+            dtype, full = entries.get(name, weights).dtype, np.full(scale.shape, values, np.float64)
+            check_fits(full, FLOATS[dtype], name)
+            changes[name] = computed(dtype, scale.shape, lambda: full)
+
+        if treatment is Treatment.REMOVE:
+            changes |= {key(self.norm, name): None for name in NORM_KEYS if key(self.norm, name) in entries}
+            vector(key(self.layer, "bias"), bias)
+        else:
+            # A batch norm without a beta can hold the bias in its mean.
+            mean = 0 if "beta" in keys else -bias
+            for slot, values in (("bias", 0), ("gamma", 1), ("beta", bias), ("mean", mean), ("var", 1 - self.epsilon)):
+                if slot in keys:
+                    vector(keys[slot], values)
+        return changes
+
+    def error(self, original: Entries, folded: Entries) -> float | None:
+        return relative_error(self._run(original), self._run(folded))
+
+    def _run(self, entries: Entries) -> np.ndarray:
+        """The layer on seeded patches, one for each output position, and then the batch norm if there is one."""
+        values = {slot: entries[name].values().astype(np.float64) for slot, name in self.keys(entries).items()}
+        weights = values.pop("weights")
+        groups, outer, _, inner = view = weights_view(weights.shape, self.weights_format, self.groups)
+        patches = np.random.default_rng(0).standard_normal((_PROBE_ROWS, groups, outer, inner))
+        output = np.einsum("ngoi,goci->ngc", patches, weights.reshape(view), optimize=True).reshape(_PROBE_ROWS, -1)
+        output += values.pop("bias", 0)
+        if not values:
+            return output
+        return BatchNormalization(epsilon=self.epsilon, activation=None).reference(
+            {"input": output, **values}, Layout.NCHW
+        )["output"]
+
+
+def no_epsilon() -> Invalid:
+    message = (
+        "a checkpoint does not store its epsilon, so epsilon is required: PyTorch trains with 1e-5 by default and "
+        "Keras with 1e-3, and the wrong one gives wrong numbers that no check here can notice"
+    )
+    return Invalid.at("epsilon", "missing_field", message)

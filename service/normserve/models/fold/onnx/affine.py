@@ -1,0 +1,116 @@
+"""The map x → x · scale + shift that a batch norm is, as it looks from each tensor that it is carried to."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from normserve.models.onnx.shape_inference import Extents
+
+MAX_ELEMENTS = 2**24
+
+
+class Affine:
+    """The arrays line up with the tensor's first axes, so that a batch norm's, (1, C), fit a tensor of any rank.
+
+    An axis along which neither changes has extent 1.
+    """
+
+    def __init__(self, scale: np.ndarray, shift: np.ndarray) -> None:
+        table = np.stack(np.broadcast_arrays(scale, shift))
+        for axis in range(1, table.ndim):
+            first = table.take([0], axis)
+            table = first if (table == first).all() else table
+        while table.ndim > 1 and table.shape[-1] == 1:
+            table = table[..., 0]
+        self.scale, self.shift = table[0, ...], table[1, ...]
+        self.extents = {axis: extent for axis, extent in enumerate(self.scale.shape) if extent > 1}
+        """Of the axes along which it changes."""
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+    def at_rank(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        if rank < self.scale.ndim:
+            raise ValueError("the map has more axes than the tensor")
+        shape = self.scale.shape + (1,) * (rank - self.scale.ndim)
+        return self.scale.reshape(shape), self.shift.reshape(shape)
+
+    def rearranged(self, rank: int, move: Callable[[np.ndarray], np.ndarray]) -> "Affine":
+        return Affine(*map(move, self.at_rank(rank)))
+
+    def along(self, axis: int, extent: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """One scale and one shift for each index of an axis, unless they change along another."""
+        if self.extents not in ({}, {axis: extent}):
+            return None
+        return np.broadcast_to(self.scale.ravel(), extent), np.broadcast_to(self.shift.ravel(), extent)
+
+    def split(self, axis: int, extents: Sequence[int]) -> list["Affine"]:
+        """The maps of consecutive parts of an axis."""
+        if self.extents[axis] != sum(extents):
+            raise ValueError("the parts do not add up")
+        # An empty part takes any map.
+        bounds = ((start, stop) if stop > start else (0, 1) for start, stop in pairwise([0, *accumulate(extents)]))
+        parts = ((slice(None),) * axis + (slice(start, stop),) for start, stop in bounds)
+        return [Affine(self.scale[part], self.shift[part]) for part in parts]
+
+    def padded(self, rank: int, axis: int, before: int, extent: int, after: int) -> "Affine":
+        """The map of a longer axis, which leaves the rest of that axis alone."""
+        scale, shift = self.at_rank(rank)
+        shape = (*scale.shape[:axis], extent, *scale.shape[axis + 1 :])
+        if math.prod(shape) // max(extent, 1) * (before + extent + after) > MAX_ELEMENTS:
+            raise ValueError("the map would be too large")
+        widths = [(before, after) if each == axis else (0, 0) for each in range(rank)]
+        return Affine(
+            np.pad(np.broadcast_to(scale, shape), widths, constant_values=1),
+            np.pad(np.broadcast_to(shift, shape), widths),
+        )
+
+    def reshaped(self, old: Extents, new: Extents) -> "Affine | None":
+        """The same map on the same elements under another shape, or None where open extents hide it.
+
+        In memory order the map is a pattern whose entries each repeat `inner` times, and which as a whole repeats
+        `outer` times. Some run of the new axes must hold whole patterns, with the axes before it dividing `outer`
+        or the axes after it dividing `inner`. Since both shapes have equally many elements, either implies the other.
+        """
+        if not self.extents:
+            return self
+        first, last = min(self.extents), max(self.extents) + 1
+        scale, shift = self.at_rank(len(old))
+        block = tuple(self.extents.get(axis, old[axis]) for axis in range(first, last))
+        length, new = _quotient(block, ()), _solved(new, (*old[:first], *block, *old[last:]))
+        if length is None:
+            return None
+        for start, stop in sorted(
+            ((a, b + 1) for b in range(len(new)) for a in range(b + 1)), key=lambda r: r[1] - r[0]
+        ):
+            size = _quotient(new[start:stop], ())
+            tiles, repeats = _quotient(old[:first], new[:start]), _quotient(old[last:], new[stop:])
+            if size and size <= MAX_ELEMENTS and (tiles or repeats) and size % (length * (tiles or repeats or 1)) == 0:
+                tiles = tiles or size // (length * (repeats or 1))
+                spread = (tiles, *block, size // (length * tiles))
+                arrays = (each.reshape(1, *each.shape[first:last], 1) for each in (scale, shift))
+                shape = (1,) * start + new[start:stop]
+                return Affine(*(np.broadcast_to(each, spread).reshape(shape) for each in arrays))  # type: ignore[arg-type]
+        return None
+
+
+def _factors(extents: Extents) -> tuple[int, Counter[str]]:
+    return math.prod(e for e in extents if isinstance(e, int)), Counter(e for e in extents if isinstance(e, str))
+
+
+def _quotient(above: Extents, below: Extents) -> int | None:
+    """The ratio of two products, if it is the same positive whole number whatever the symbols stand for."""
+    (top, top_symbols), (bottom, bottom_symbols) = _factors(above), _factors(below)
+    return top // bottom if top_symbols == bottom_symbols and top > 0 and bottom > 0 and top % bottom == 0 else None
+
+
+def _solved(extents: Extents, same_size: Extents) -> Extents:
+    """With a number for an open extent that the element count decides."""
+    for axis, extent in enumerate(extents):
+        if isinstance(extent, str) and (value := _quotient(same_size, extents[:axis] + extents[axis + 1 :])):
+            return (*extents[:axis], value, *extents[axis + 1 :])
+    return extents

@@ -1,0 +1,124 @@
+"""The edits that would fold one batch norm, gathered while the rules walk away from it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
+from normserve.models.onnx.constants import FLOATS
+from normserve.models.onnx.editor import Editor
+from normserve.models.onnx.graph import attribute, operand, operands
+from normserve.models.onnx.shape_inference import Extents
+from normserve.models.refusals import CannotRewrite
+from normserve.models.rounding import check_fits, check_statistics
+from normserve.operators.fuse_batch_normalization import fold_statistics
+from normserve.tensors import DType
+
+MAX_DEPTH = 64
+"""How far a batch norm is carried. It keeps a pass linear in the size of the model."""
+
+_DEFAULT_EPSILON = float(np.float32(1e-5))
+_NEGLIGIBLE_GAMMA = 1e-2
+
+
+class Move:
+    def __init__(self, editor: Editor, norm: ir.Node, excluded: set[ir.Node]) -> None:
+        self.editor, self.constants = editor, editor.constants
+        self.norm = norm
+        self.nodes: dict[ir.Node, None] = {}
+        """Those that the batch norm passes or ends in."""
+        self.into: dict[ir.Node, None] = {}
+        self.edits: list[Callable[[], object]] = []
+        self._excluded = excluded
+        self.enter(norm, 0)
+        gamma, scale, shift = self.statistics(norm)
+        self.affine = Affine(scale[None], shift[None])
+        shape = editor.shapes.get(operands(norm)[0], ())
+        if any(isinstance(a, int) and a != b for a, b in zip(shape[1:], scale.shape, strict=False)):
+            raise CannotRewrite(f"its parameters have shape {list(scale.shape)}, which does not fit its input")
+        matter = np.abs(gamma) > _NEGLIGIBLE_GAMMA * np.abs(gamma).max()
+        self.least_scale = float(np.abs(scale[matter]).min(initial=np.inf))
+        """Among the channels that training has not switched off."""
+
+    def name(self, node: ir.Node) -> str:
+        return self.editor.labels[node]
+
+    def whose(self, node: ir.Node) -> str:
+        return "its" if node is self.norm else f"{self.name(node)}'s"
+
+    def enter(self, node: ir.Node, depth: int) -> None:
+        subject = "it" if node is self.norm else self.name(node)
+        if node in self._excluded:
+            raise CannotRewrite(f"{subject} is excluded")
+        if node in self.nodes:
+            raise CannotRewrite(f"it reaches {subject} by two paths")
+        if depth > MAX_DEPTH:
+            raise CannotRewrite(f"no layer lies within {MAX_DEPTH} nodes of it")
+        if not self.editor.is_valid(node):
+            raise CannotRewrite(f"{subject} is not a valid {node.op_type} at opset {self.editor.opset}")
+        self.nodes[node] = None
+
+    def statistics(self, norm: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A batch norm's gamma, and the scale and shift that it amounts to."""
+        training = attribute(norm, "training_mode") or (self.editor.opset < 7 and not attribute(norm, "is_test"))
+        if training or any(output.name for output in norm.outputs[1:]):
+            raise CannotRewrite(f"{self.whose(norm)} statistics are those of each batch (training mode)")
+        roles = ("gamma", "beta", "mean", "var")
+        gamma, beta, mean, var = (self.exact(norm, index, role) for index, role in enumerate(roles, 1))
+        if not (gamma.shape == beta.shape == mean.shape == var.shape and gamma.ndim and gamma.size):
+            raise CannotRewrite(f"{self.whose(norm)} four parameters are not vectors of one length")
+        scale, shift = fold_statistics(mean, var, attribute(norm, "epsilon", _DEFAULT_EPSILON), gamma=gamma, beta=beta)
+        if norm is self.norm:
+            check_statistics(scale, shift)
+        return gamma, scale, shift
+
+    def constant(self, node: ir.Node, index: int, role: str) -> ir.Value:
+        value = operand(node, index)
+        if value is None or value not in self.constants:
+            default = value is not None and value.is_initializer()
+            why = "is also a model input, which a caller may change" if default else "is not known until run time"
+            raise CannotRewrite(f"{self.whose(node)} {role} {why}")
+        return value
+
+    def exact(self, node: ir.Node, index: int, role: str) -> np.ndarray:
+        return self.constants.exact(self.constant(node, index, role))
+
+    def dtype(self, node: ir.Node, index: int) -> DType:
+        """Of a constant input."""
+        value = node.inputs[index]
+        assert value is not None
+        stored = self.constants.stored(value)
+        kind = stored.dtype if stored else ir.DataType.from_numpy(self.constants.read(value).dtype)
+        if kind not in FLOATS:
+            raise CannotRewrite(f"{self.name(node)} works on {kind.name.lower()}, which is not a float type")
+        return FLOATS[kind]
+
+    def shape(self, value: ir.Value, node: ir.Node) -> Extents:
+        if stored := self.constants.stored(value):
+            return tuple(stored.shape.numpy())
+        if value not in self.editor.shapes:
+            raise CannotRewrite(f"the shapes at {self.name(node)} are not known")
+        return self.editor.shapes[value]
+
+    def floats(self, node: ir.Node, role: str, exact: np.ndarray, dtype: DType) -> ir.Value:
+        check_fits(exact, dtype, f"{self.name(node)}'s folded {role}")
+        return self.constants.of_floats(exact, dtype)
+
+    def set(self, node: ir.Node, index: int, value: ir.Value) -> None:
+        self.into[node] = None
+        self.edits.append(partial(self.editor.set_constant, node, index, value))
+
+    def update(self, node: ir.Node, index: int, scale: np.ndarray | float, shift: np.ndarray | float) -> None:
+        """Plans `constant · scale + shift`, broadcast, for one of a node's inputs."""
+        old = self.exact(node, index, "operand")
+        if self.constants.is_quantized(operands(node)[index]) and old.size > max(old.shape, default=1):
+            raise CannotRewrite(f"{self.name(node)}'s quantized operand would become float")
+        if math.prod(np.broadcast_shapes(old.shape, np.shape(scale), np.shape(shift))) > max(old.size, MAX_ELEMENTS):
+            raise CannotRewrite(f"{self.name(node)}'s constant would grow past {MAX_ELEMENTS:,} elements")
+        new = np.asarray(old * scale + shift)
+        while new.ndim > old.ndim and new.shape[0] == 1:
+            new = new[0, ...]
+        self.set(node, index, self.floats(node, "constant", new, self.dtype(node, index)))

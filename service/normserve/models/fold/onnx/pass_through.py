@@ -1,0 +1,145 @@
+"""The nodes that a batch norm can cross in either direction, and what it looks like on the other side.
+
+A node that only moves elements commutes with the map once the map is moved the same way. A node that mixes elements
+commutes with it if the map is the same for all that are mixed, and the mixing is an average, whose weights sum to 1,
+or a maximum under a positive scale.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.fold.onnx.affine import Affine
+from normserve.models.fold.onnx.layers import pads
+from normserve.models.fold.onnx.move import Move
+from normserve.models.onnx.graph import attribute, op, operand, operands
+from normserve.models.refusals import CannotRewrite
+
+
+def _sides(node: ir.Node, forward: bool) -> tuple[ir.Value, ir.Value]:
+    """The value that the map is on, and the one that it goes to."""
+    data, output = operands(node)[0], node.outputs[0]
+    return (data, output) if forward else (output, data)
+
+
+def _integers(move: Move, node: ir.Node, name: str, index: int) -> list[int] | None:
+    """A list that older opsets give as an attribute and newer ones as an input."""
+    if operand(node, index) is None:
+        return attribute(node, name)
+    return move.constants.read(move.constant(node, index, f"list of {name}")).ravel().tolist()
+
+
+def _avoid(move: Move, node: ir.Node, affine: Affine, axes: Sequence[int]) -> Affine:
+    if affine.extents.keys() & axes:
+        raise CannotRewrite(f"{move.name(node)} works along an axis that it runs over")
+    return affine
+
+
+def _identity(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    return affine
+
+
+def _dropout(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    if move.editor.opset < 7:
+        training = not attribute(node, "is_test")
+    else:
+        training = operand(node, 2) is not None and bool(move.exact(node, 2, "training mode").any())
+    if training:
+        raise CannotRewrite(f"{move.name(node)} is in training mode")
+    return affine
+
+
+def _transpose(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    order = attribute(node, "perm") or range(len(move.shape(node.outputs[0], node)))[::-1]
+    inverse = [order.index(axis) for axis in range(len(order))]
+    return affine.rearranged(len(order), lambda array: array.transpose(order if forward else inverse))
+
+
+def _reshape(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    moved = affine.reshaped(*(move.shape(value, node) for value in _sides(node, forward)))
+    if moved is None:
+        raise CannotRewrite(f"open extents hide where {move.name(node)} puts the channels")
+    return moved
+
+
+def _pool(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    if "Max" in node.op_type and (affine.scale <= 0).any():
+        raise CannotRewrite(f"{move.name(node)} takes a maximum, which a gamma that is not positive would change")
+    overhangs = pads(move, node, attribute(node, "kernel_shape", ())) or attribute(node, "ceil_mode")
+    if affine.shifts and attribute(node, "count_include_pad") and overhangs:
+        raise CannotRewrite(f"{move.name(node)} averages over padding, which the shift would not reach")
+    return _avoid(move, node, affine, range(2, affine.scale.ndim))
+
+
+def _mean(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    rank = len(move.shape(operands(node)[0], node))
+    default = () if attribute(node, "noop_with_empty_axes") else range(rank)
+    axes = tuple(sorted({axis % rank for axis in _integers(move, node, "axes", 1) or default}))
+    if attribute(node, "keepdims", 1):
+        return _avoid(move, node, affine, axes)
+    if forward:
+        return _avoid(move, node, affine, axes).rearranged(rank, lambda array: array.squeeze(axes))
+    return affine.rearranged(rank - len(axes), lambda array: np.expand_dims(array, axes))
+
+
+def _slice(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    rank = len(move.shape(operands(node)[0], node))
+    axes = _integers(move, node, "axes", 3) or range(len(_integers(move, node, "starts", 1) or ()))
+    return _avoid(move, node, affine, [axis % rank for axis in axes])
+
+
+def _pad(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    widths = _integers(move, node, "pads", 1) or attribute(node, "paddings", [])
+    if attribute(node, "mode", "constant") == "constant" and any(width > 0 for width in widths):
+        raise CannotRewrite(f"{move.name(node)} pads with a constant, which the batch norm would not reach")
+    rank = len(move.shape(operands(node)[0], node))
+    axes = list(_integers(move, node, "axes", 3) or range(rank))
+    return _avoid(move, node, affine, [axis % rank for axis, width in zip(axes * 2, widths, strict=True) if width])
+
+
+PASS_THROUGH: dict[str, Callable[[Move, ir.Node, Affine, bool], Affine]] = {
+    "Identity": _identity,
+    "Dropout": _dropout,
+    "Transpose": _transpose,
+    **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze"], _reshape),
+    **dict.fromkeys(["AveragePool", "GlobalAveragePool", "MaxPool", "GlobalMaxPool"], _pool),
+    "ReduceMean": _mean,
+    "Slice": _slice,
+    "Pad": _pad,
+}
+"""Each links its first input to its first output."""
+
+
+def _parts(move: Move, node: ir.Node) -> tuple[Sequence[ir.Value], int, int]:
+    """The parts of a Concat or a Split, their rank, and the axis along which they lie."""
+    parts = operands(node) if op(node) == "Concat" else node.outputs
+    rank = len(move.shape(parts[0], node))
+    return parts, rank, attribute(node, "axis", int(op(node) == "Concat")) % rank
+
+
+def _lengths(move: Move, node: ir.Node, parts: Sequence[ir.Value], axis: int) -> list[int]:
+    lengths = [length for part in parts if isinstance(length := move.shape(part, node)[axis], int)]
+    if len(lengths) < len(parts):
+        raise CannotRewrite(f"the lengths of {move.name(node)}'s parts are not known until run time")
+    return lengths
+
+
+def to_parts(move: Move, node: ir.Node, affine: Affine) -> list[Affine]:
+    parts, _, axis = _parts(move, node)
+    return affine.split(axis, _lengths(move, node, parts, axis)) if axis in affine.extents else [affine] * len(parts)
+
+
+def to_whole(move: Move, node: ir.Node, affine: Affine, index: int) -> Affine:
+    parts, rank, axis = _parts(move, node)
+    lengths = _lengths(move, node, parts, axis)
+    return affine.padded(rank, axis, sum(lengths[:index]), lengths[index], sum(lengths[index + 1 :]))
+
+
+def spans(move: Move, node: ir.Node, value: ir.Value, affine: Affine) -> Affine:
+    """The map of an elementwise node's result, on an operand that has every axis along which the map changes."""
+    rank, shape = len(move.shape(node.outputs[0], node)), move.shape(value, node)
+    missing = rank - len(shape)
+    if any(axis < missing or shape[axis - missing] != extent for axis, extent in affine.extents.items()):
+        raise CannotRewrite(f"{move.name(node)} may broadcast one of its operands across the channels")
+    return affine.rearranged(rank, lambda array: array.reshape(array.shape[missing:]))

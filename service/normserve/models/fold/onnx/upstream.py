@@ -1,0 +1,110 @@
+"""Folds a batch norm into what produces its input, by making each value on the way come out already mapped.
+
+That changes the value, so nothing else may read it. Besides layers and pass-through operators, with c a constant:
+
+s · (x ± y) + t  =  (s x + t) ± (s y)         the shift goes to a constant operand if there is one
+s · (x · c)      =  x · (s c)                 once no shift is left
+s · (x · c) + t  =  (s x + t / c) · c         and likewise for x / c
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.fold.onnx import layers
+from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
+from normserve.models.fold.onnx.move import Move
+from normserve.models.fold.onnx.pass_through import PASS_THROUGH, spans, to_parts, to_whole
+from normserve.models.onnx.graph import NORM, attribute, op, operands, readers
+from normserve.models.refusals import CannotRewrite
+
+Pending = Iterator[tuple[ir.Value, Affine]]
+"""The inputs that must come out mapped in their turn."""
+
+_LAYERS: dict[str, Callable[[Move, ir.Node, Affine], None]] = {
+    "Conv": layers.after_convolution,
+    "ConvTranspose": layers.after_convolution,
+    "Gemm": layers.after_product,
+    "MatMul": layers.after_product,
+    NORM: layers.after_norm,
+}
+
+
+def fold(move: Move) -> None:
+    pending = [(operands(move.norm)[0], move.affine, move.norm, 1)]
+    while pending:
+        value, affine, reader, depth = pending.pop()
+        node = _match(move, value, reader)
+        move.enter(node, depth)
+        pending += [(source, carried, node, depth + 1) for source, carried in _step(move, node, value, affine)][::-1]
+
+
+def _match(move: Move, value: ir.Value, reader: ir.Node) -> ir.Node:
+    node = value.producer()
+    if node is None or value in move.constants:
+        origin = "a constant" if value in move.constants else "an input of the graph"
+        raise CannotRewrite(f"{move.whose(reader)} input is {origin}")
+    name = move.name(node)
+    if op(node) not in (*_LAYERS, *PASS_THROUGH, *_ELEMENTWISE, "Concat", "Split") or (
+        value.index() and op(node) != "Split"
+    ):
+        raise CannotRewrite(f"it comes after {name} ({node.op_type}), which it cannot cross")
+    if value.is_graph_output():
+        raise CannotRewrite(f"{name}'s output is also an output of the graph")
+    if len(uses := list(islice(readers(value), 2))) > 1:
+        other = next((user for user, _ in uses if user is not reader), None)
+        raise CannotRewrite(f"{name}'s output is " + (f"also read by {move.name(other)}" if other else "read twice"))
+    return node
+
+
+def _step(move: Move, node: ir.Node, value: ir.Value, affine: Affine) -> Pending:
+    if op(node) in _LAYERS:
+        _LAYERS[op(node)](move, node, affine)
+    elif op(node) in PASS_THROUGH:
+        yield operands(node)[0], PASS_THROUGH[op(node)](move, node, affine, False)
+    elif op(node) == "Split":
+        yield operands(node)[0], to_whole(move, node, affine, value.index() or 0)
+    elif op(node) == "Concat":
+        for index, (part, carried) in enumerate(zip(operands(node), to_parts(move, node, affine), strict=True)):
+            if part in move.constants:
+                move.update(node, index, *carried.at_rank(len(move.shape(part, node))))
+            else:
+                yield part, carried
+    else:
+        check_broadcast(move, node)
+        yield from _ELEMENTWISE[op(node)](move, node, *affine.at_rank(len(move.shape(value, node))))
+
+
+def check_broadcast(move: Move, node: ir.Node) -> None:
+    if move.editor.opset < (8 if op(node) == "Sum" else 7) and (
+        attribute(node, "broadcast") or any(value in move.constants for value in node.inputs)
+    ):
+        raise CannotRewrite(f"{move.name(node)} does not broadcast as NumPy does at opset {move.editor.opset}")
+
+
+def _sum(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+    terms = operands(node)
+    taker = next((index for index, term in enumerate(terms) if term in move.constants), 0)
+    for index, term in enumerate(terms):
+        share = shift * (index == taker) * (-1 if (op(node), index) == ("Sub", 1) else 1)
+        if term in move.constants:
+            move.update(node, index, scale, share)
+        else:
+            yield term, spans(move, node, term, Affine(scale, share))
+
+
+def _product(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+    index = int(op(node) == "Div" or node.inputs[1] in move.constants)
+    factor = move.exact(node, index, "other operand")
+    if op(node) == "Mul" and not shift.any():
+        move.update(node, index, scale, 0)
+        return
+    if not (factor.all() and np.isfinite(factor).all()) or np.broadcast(factor, shift).size > MAX_ELEMENTS:
+        raise CannotRewrite(f"the shift cannot be carried across {move.name(node)}'s constant")
+    data = operands(node)[1 - index]
+    yield data, spans(move, node, data, Affine(scale, shift / factor if op(node) == "Mul" else shift * factor))
+
+
+_ELEMENTWISE = {"Add": _sum, "Sub": _sum, "Sum": _sum, "Mul": _product, "Div": _product}

@@ -1,0 +1,107 @@
+"""Scales a layer's weights channel by channel, whether they are float or quantized.
+
+Quantized weights are (q − zero) · step, so a factor s goes into the step: (q − zero) · (step · s). A step must stay
+positive, so where s < 0 the step takes |s| and the integers are mirrored, q' − zero' = −(q − zero). Where s = 0 the
+step stays and every q becomes zero.
+"""
+
+import math
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.fold.onnx.move import Move
+from normserve.models.onnx.constants import FLOATS, Scaled
+from normserve.models.onnx.graph import attribute, op, operand, operands
+from normserve.models.refusals import CannotRewrite
+from normserve.models.rounding import check_fits, fits, largest
+from normserve.operators.fuse_batch_normalization import WeightsFormat, scale_weights
+
+_LEAST_STEPS = 128
+"""The largest weight must stay this many of its type's smallest steps from zero: an error of 0.4% at most."""
+
+
+def weights_shape(move: Move, layer: ir.Node, index: int = 1) -> tuple[int, ...]:
+    value = move.constant(layer, index, "weight")
+    stored = move.constants.stored(value)
+    return tuple(stored.shape.numpy()) if stored else move.constants.read(value).shape
+
+
+def scale(move: Move, layer: ir.Node, index: int, factor: np.ndarray, form: WeightsFormat, groups: int = 1) -> None:
+    value = move.constant(layer, index, "weight")
+    move.into[layer] = None
+    if chain := _dequantization(value):
+        factors = scale_weights(np.ones(weights_shape(move, layer, index), np.int8), factor, form, groups)
+        for node in reversed(chain):
+            if op(node) == "Transpose":
+                factors = factors.transpose(np.argsort(attribute(node, "perm") or range(factors.ndim)[::-1]))
+        _scale_quantized(move, layer, index, chain, factors)
+        return
+    if move.constants.is_quantized(value):
+        raise CannotRewrite(f"{move.name(layer)}'s quantized weights would become float")
+    dtype, what = move.dtype(layer, index), f"{move.name(layer)}'s folded weights"
+    before = move.constants.scaled.get(value) or Scaled(value, {}, largest(move.constants.read(value)))
+    after = before.times(factor, form, groups)
+    peak_before, peak = (math.prod(map(largest, each.factors.values()), start=each.peak) for each in (before, after))
+    if not fits(peak, dtype):  # only a bound, so look at the weights themselves
+        check_fits(move.constants.product(after), dtype, what)
+    floor = _LEAST_STEPS * float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    if peak_before * move.least_scale < floor <= peak_before:
+        raise CannotRewrite(
+            f"{what} would sink to {peak_before * move.least_scale:.3g}, where {dtype} loses its digits"
+        )
+    move.set(layer, index, move.constants.of_scaled(after, dtype, weights_shape(move, layer, index)))
+
+
+def _dequantization(weights: ir.Value) -> list[ir.Node]:
+    """The DequantizeLinear that gives the weights, if one does, and then the nodes that only move them."""
+    chain: list[ir.Node] = []
+    node = weights.producer()
+    while node is not None and op(node) in ("Transpose", "Identity"):
+        chain.append(node)
+        node = operands(node)[0].producer()
+    return [node, *reversed(chain)] if node is not None and op(node) == "DequantizeLinear" else []
+
+
+def _scale_quantized(move: Move, layer: ir.Node, index: int, chain: list[ir.Node], factors: np.ndarray) -> None:
+    name, constants, source = move.name(layer), move.constants, chain[0]
+    integers, steps = constants.read(move.constant(source, 0, "input")), move.exact(source, 1, "scale")
+    given = operand(source, 2)
+    zeros = constants.read(given) if given is not None else np.zeros((), integers.dtype)
+    axes = [axis for axis in range(factors.ndim) if (factors != factors.take([0], axis)).any()]
+    axis = attribute(source, "axis", 1) % factors.ndim if steps.size > 1 else min(axes, default=0)
+    if attribute(source, "block_size") or axes not in ([], [axis]):
+        raise CannotRewrite(f"{name}'s weights are not quantized channel by channel along the batch norm's axis")
+    if move.editor.opset < 13:
+        raise CannotRewrite(f"{name}'s weights have one quantization scale, and one for each channel needs opset 13")
+
+    rows = np.moveaxis(integers, axis, 0)
+    factor = np.moveaxis(factors, axis, 0).reshape(len(rows), -1)[:, 0]
+    dtype = FLOATS.get(ir.DataType.from_numpy(constants.read(move.constant(source, 1, "scale")).dtype))
+    steps = steps.ravel() * np.where(factor == 0, 1, np.abs(factor))
+    if dtype is None or (np.abs(dtype.round(steps).astype(np.float64) - steps) > np.abs(steps) / _LEAST_STEPS).any():
+        raise CannotRewrite(f"{name}'s folded quantization scales would not fit their type")
+    new_rows, new_zeros = _mirror(rows.reshape(len(rows), -1), np.broadcast_to(zeros.ravel(), len(rows)), factor)
+    reach = np.abs(new_rows.astype(np.float64) - new_zeros.astype(np.float64)[:, None]).max(axis=1)
+    check_fits(reach * dtype.round(steps).astype(np.float64), move.dtype(layer, index), f"{name}'s folded weights")
+    parts = [
+        None if (factor > 0).all() else constants.of_integers(np.moveaxis(new_rows.reshape(rows.shape), 0, axis)),
+        move.floats(layer, "quantization scales", steps, dtype),
+        constants.of_integers(new_zeros) if given is not None or new_zeros.any() else None,
+    ]
+    move.edits.append(partial(move.editor.requantize, layer, index, chain, axis, parts))
+
+
+def _mirror(rows: np.ndarray, zeros: np.ndarray, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    values, zero, sign = rows.astype(np.float64), zeros.astype(np.float64)[:, None], np.sign(factor)[:, None]
+    values = zero + sign * (values - zero)
+    if ir.DataType.from_numpy(rows.dtype).is_integer():
+        # Mirroring about the zero point keeps symmetric weights symmetric. Where that leaves the type's range, as
+        # −(−128) does, mirror about the middle of the range and move the zero point along.
+        limits = ml_dtypes.iinfo(rows.dtype)
+        outside = ((values < limits.min) | (values > limits.max)).any(axis=1, keepdims=True)
+        move = np.where(outside, limits.min + limits.max - 2 * zero, 0)
+        values, zero = values + move, zero + move
+    return values.astype(rows.dtype), zero[:, 0].astype(rows.dtype)

@@ -1,0 +1,196 @@
+"""Which values are the same in every run, and what they are."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normserve.models import rounding
+from normserve.models.onnx.file import read_tensor
+from normserve.models.onnx.graph import label, op, operands, opset
+from normserve.models.refusals import CannotRewrite
+from normserve.operators.fuse_batch_normalization import WeightsFormat
+from normserve.tensors import DType
+
+FLOATS = {
+    ir.DataType.FLOAT16: DType.FLOAT16,
+    ir.DataType.BFLOAT16: DType.BFLOAT16,
+    ir.DataType.FLOAT: DType.FLOAT32,
+    ir.DataType.DOUBLE: DType.FLOAT64,
+}
+
+_PURE = frozenset(
+    "Abs Add Cast CastLike Clip Concat ConstantOfShape DequantizeLinear Div Equal Exp Expand Flatten Gather Greater "  # noqa: SIM905
+    "Identity Less Log MatMul Max Min Mul Neg Pad Pow QuantizeLinear Reciprocal ReduceL2 ReduceMax ReduceMean "
+    "ReduceSum Relu Reshape Shape Sigmoid Slice Softplus Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze "
+    "Where".split()
+)
+_MAX_GROWTH = 2**28
+"""How many more elements than their inputs all computed constants may have. A tiny file can ask for any number."""
+_EVALUATED_AS = {"QuantizeLinear": 21, "DequantizeLinear": 21}
+"""ONNX's evaluator lacks the early versions of these, which the later ones include."""
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Weights as the file has them, and the factors gathered so far: however many folds, they are rounded once."""
+
+    source: ir.Value
+    factors: rounding.Factors
+    peak: float
+    """The largest magnitude in the source."""
+
+    def times(self, factor: np.ndarray, weights_format: WeightsFormat, groups: int) -> "Scaled":
+        key = weights_format, groups
+        return Scaled(self.source, {**self.factors, key: self.factors.get(key, 1) * factor}, self.peak)
+
+
+class Constants:
+    def __init__(self, model: ir.Model) -> None:
+        self._opset = opset(model)
+        self._stored: dict[ir.Value, ir.TensorProtocol] = {}
+        self._computed: dict[ir.Value, np.ndarray | None] = {}
+        self._exact: dict[ir.Value, np.ndarray] = {}
+        self._growth = 0
+        self.scaled: dict[ir.Value, Scaled] = {}
+        self.dtypes: dict[ir.Value, ir.DataType] = {}
+        """Of values that are not constant, once they are inferred."""
+        for graph in model.graphs():
+            for value in graph.initializers.values():
+                # An initializer that is also an input is only a default, but IR 3 had to list them all.
+                if value.const_value and (not value.is_graph_input() or model.ir_version < 4):
+                    self._stored[value] = value.const_value
+        for node in model.graph.all_nodes():
+            self.notice(node)
+
+    def notice(self, node: ir.Node) -> None:
+        if op(node) == "Constant":
+            with suppress(ValueError, TypeError, IndexError):
+                # get_const_tensor would rename the node's own tensor.
+                tensor = node.attributes.get_tensor("value") or ir.convenience.get_const_tensor(node.outputs[0])
+                self._stored |= {node.outputs[0]: tensor} if tensor is not None else {}
+        elif op(node) in _PURE and _needs(node) and all(value in self for value in _needs(node)):
+            self._computed |= dict.fromkeys(node.outputs)
+
+    def settle(self, value: ir.Value, array: np.ndarray) -> None:
+        self._stored[value] = ir.Tensor(array)
+
+    def __contains__(self, value: ir.Value | None) -> bool:
+        return value in self._stored or value in self._computed
+
+    def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
+        return self._stored.get(value)
+
+    def read(self, value: ir.Value) -> np.ndarray:
+        """As the model will hold it."""
+        if value in self._stored:
+            return read_tensor(self._stored[value])
+        pending = [value]
+        while pending:
+            node = pending[-1].producer()
+            assert node is not None
+            if self._computed[pending[-1]] is not None:
+                pending.pop()
+            elif missing := [each for each in _needs(node) if self._computed.get(each, each) is None]:
+                pending += missing
+            else:
+                self._computed |= zip(node.outputs, self._evaluate(node), strict=False)
+        result = self._computed[value]
+        assert result is not None
+        return result
+
+    def exact(self, value: ir.Value) -> np.ndarray:
+        """In float64, and unrounded if an earlier fold made it."""
+        if value in self.scaled:
+            return self.product(self.scaled[value])
+        return self._exact[value] if value in self._exact else self.read(value).astype(np.float64)
+
+    def product(self, scaled: Scaled, dtype: DType = DType.FLOAT64) -> np.ndarray:
+        return rounding.scaled(self.read(scaled.source), scaled.factors, dtype)
+
+    def of_floats(self, exact: np.ndarray, dtype: DType) -> ir.Value:
+        value = self._new(lambda: dtype.round(exact), dtype.numpy, exact.shape)
+        self._exact[value] = exact
+        return value
+
+    def of_scaled(self, scaled: Scaled, dtype: DType, shape: tuple[int, ...]) -> ir.Value:
+        value = self._new(lambda: self.product(scaled, dtype), dtype.numpy, shape)
+        self.scaled[value] = scaled
+        return value
+
+    def of_integers(self, array: np.ndarray) -> ir.Value:
+        return self._new(lambda: array, array.dtype, array.shape)
+
+    def _new(self, compute: Callable[[], np.ndarray], dtype: np.dtype, shape: tuple[int, ...]) -> ir.Value:
+        """A constant that takes no memory until it is written."""
+        kind = ir.DataType.from_numpy(dtype)
+        tensor = ir.LazyTensor(lambda: ir.Tensor(compute()), kind, ir.Shape(shape))
+        value = ir.Value(type=ir.TensorType(kind), shape=ir.Shape(shape), const_value=tensor)
+        self._stored[value] = tensor
+        return value
+
+    def is_quantized(self, value: ir.Value) -> bool:
+        """Whether the numbers come from storage of 8 bits or less. A mask is not that."""
+        pending, seen = [value], {value}
+        while pending:
+            each = pending.pop()
+            node = each.producer()
+            if each in self._stored:
+                kind = self._stored[each].dtype
+                if kind is not ir.DataType.BOOL and kind.bitwidth <= 8:
+                    return True
+            elif node is not None:
+                if op(node) == "DequantizeLinear":
+                    return True
+                pending += [source for source in _needs(node) if source not in seen]
+                seen.update(_needs(node))
+        return False
+
+    def _evaluate(self, node: ir.Node) -> list[np.ndarray]:
+        arrays = {f"in{index}": self.read(v) for index, v in enumerate(node.inputs) if v and v in _needs(node)}
+        if op(node) == "Identity":
+            return list(arrays.values()) * len(node.outputs)
+        from onnx.reference import ReferenceEvaluator  # slow to import, and most models have no use for it
+
+        proto = ir.serde.serialize_node(node)
+        proto.input[:] = [f"in{index}" if value else "" for index, value in enumerate(node.inputs)]
+        proto.output[:] = [f"out{index}" for index in range(len(node.outputs))]
+        version = max(self._opset, _EVALUATED_AS.get(node.op_type, 0))
+        try:
+            if op(node) == "CastLike":
+                like = operands(node)[1]
+                arrays["in1"] = self.read(like) if like in self else np.zeros((), self.dtypes[like].numpy())
+            self._growth += max(0, _size_of_outputs(proto, version, arrays) - sum(a.size for a in arrays.values()))
+            if self._growth > _MAX_GROWTH:
+                raise ValueError(f"computed constants would pass {_MAX_GROWTH:,} elements")
+            # Given a bare node, the evaluator ignores the opset.
+            graph = onnx.GraphProto(node=[proto])
+            with np.errstate(all="ignore"):
+                results = ReferenceEvaluator(graph, opsets={"": version}).run(list(proto.output), arrays)
+            return [np.asarray(result) for result, _ in zip(results, node.outputs, strict=True)]
+        except Exception as error:  # the evaluator raises whatever NumPy does
+            why = str(error).partition("\n")[0][:200]
+            raise CannotRewrite(f"the constant that {label(node)} gives cannot be computed ({why})") from error
+
+
+def _needs(node: ir.Node) -> list[ir.Value]:
+    return operands(node)[:1] if op(node) == "CastLike" else operands(node)
+
+
+def _size_of_outputs(node: onnx.NodeProto, version: int, arrays: dict[str, np.ndarray]) -> int:
+    types = {
+        name: onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(array.dtype), array.shape)
+        for name, array in arrays.items()
+    }
+    small = {name: onnx.numpy_helper.from_array(array) for name, array in arrays.items() if array.size <= 64}
+    imports = [onnx.helper.make_opsetid("", version)]
+    schema = onnx.defs.get_schema(node.op_type, version)
+    found = onnx.shape_inference.infer_node_outputs(schema, node, types, small, opset_imports=imports)
+    shapes = [found[name].tensor_type for name in node.output]
+    if not all(each.HasField("shape") and all(dim.HasField("dim_value") for dim in each.shape.dim) for each in shapes):
+        raise ValueError("its size is not known beforehand")
+    return sum(math.prod(dim.dim_value for dim in each.shape.dim) for each in shapes)

@@ -1,0 +1,268 @@
+"""Reading and writing model files, with external data from the model's own folder only."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx.external_data_helper import uses_external_data
+
+from normserve.errors import Invalid, Malformed, TooLarge, quoted
+from normserve.models.onnx.graph import operands
+from normserve.models.workspace import DATA_SUFFIX, Workspace
+
+_MAX_PROTO_BYTES = 2**31 - 1
+_LEAST_EXTERNAL_BYTES = 1024
+_DATA_TYPES = set(ir.DataType) - {ir.DataType.UNDEFINED}
+_TENSOR_TEXTS = [
+    onnx.TensorProto.DESCRIPTOR.fields_by_name[name]
+    for name in ("name", "doc_string", "metadata_props", "external_data")
+]
+
+# It warns on stderr of each name that it cannot resolve, and a sparse initializer is one.
+logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    workspace: Workspace
+    proto: onnx.ModelProto
+    external_bytes: int | None
+    """None if the model is one file."""
+    maps: dict[str, bytes]
+    """The types that onnx-ir cannot hold, by the names of their values. Classifiers return them."""
+
+    @classmethod
+    def read(cls, workspace: Workspace) -> "ModelFile":
+        if workspace.source.stat().st_size > _MAX_PROTO_BYTES:
+            raise Malformed("the file is larger than an ONNX model can be; past 2 GiB, weights go in external data")
+        try:
+            proto = onnx.ModelProto.FromString(workspace.source.read_bytes())
+        except DecodeError as error:
+            if "alloc" in str(error):
+                raise MemoryError from None
+            raise Malformed("the file is truncated or damaged, or is not an ONNX model") from None
+        if not (proto.ir_version and proto.HasField("graph") and proto.opset_import):
+            raise Malformed("the file is truncated, or is not an ONNX model: it lacks a graph, a version or an opset")
+        if proto.training_info:
+            raise Invalid("the model holds a training step, which changes its weights; export it for inference")
+        external = [(tensor, stays) for tensor, stays in _tensors(proto) if uses_external_data(tensor)]
+        sizes = [_check_external(workspace, tensor) for tensor, _ in external]
+        for tensor, stays in external:
+            if not stays:
+                stored = ir.serde.deserialize_tensor(tensor, workspace.source.absolute().parent)
+                tensor.CopyFrom(ir.serde.serialize_tensor(ir.external_data.convert_tensors_from_external([stored])[0]))
+        maps = {}
+        for info in _descriptions(proto.graph):
+            if _holds_map(info.type):
+                maps[info.name] = info.type.SerializeToString()
+                info.ClearField("type")
+        return cls(workspace, proto, sum(sizes) if external else None, maps)
+
+    @property
+    def nbytes(self) -> int:
+        return self.workspace.source.stat().st_size + (self.external_bytes or 0)
+
+    def model(self) -> ir.Model:
+        """A graph to edit, in topological order. Its tensors are views of the file's."""
+        try:
+            model = ir.serde.deserialize_model(self.proto)
+            roots = [model.graph, *(function.graph for function in model.functions.values())]
+            for graph in roots:
+                graph.sort()
+        except (ir.serde.SerdeError, ValueError, TypeError, RuntimeError) as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise Malformed(f"the ONNX model cannot be read: {quoted(cause, 200)}") from None
+        sparse = {tensor.values.name for tensor in self.proto.graph.sparse_initializer}
+        for graph in (graph for root in roots for graph in (root, *root.subgraphs())):
+            for value in (*graph.outputs, *(value for node in graph for value in operands(node))):
+                if not (value.producer() or value.is_graph_input() or value.is_initializer() or value.name in sparse):
+                    raise Malformed(f"the ONNX model is invalid: nothing in its graph defines {quoted(value.name)}")
+        ir.external_data.set_base_dir(model.graph, self.workspace.source.absolute().parent)
+        return model
+
+    def write_unchanged(self) -> None:
+        if self.external_bytes is None:
+            shutil.copyfile(self.workspace.source, self.workspace.staged)
+        else:
+            self.write(self.model())
+
+    def write(self, model: ir.Model) -> None:
+        if self.external_bytes is None and self._write_whole(model):
+            return
+        if self.workspace.self_contained:
+            raise TooLarge("the folded model passes the 2 GiB that one ONNX file can hold; use normserve fold")
+        staged = self.workspace.staged
+        ir.external_data.unload_from_model(
+            model,
+            staged.parent,
+            staged.name + DATA_SUFFIX,
+            size_threshold_bytes=_LEAST_EXTERNAL_BYTES,
+            callback=lambda _, step: self.workspace.progress("Writing", step.index, step.total),
+        )
+        if not any(isinstance(t, ir.ExternalTensor) for graph in model.graphs() for t in graph.initializers.tensors()):
+            staged.with_name(staged.name + DATA_SUFFIX).unlink()
+        if not self._write_whole(model):
+            raise TooLarge("the folded model passes 2 GiB even with its initializers in external data")
+
+    def _write_whole(self, model: ir.Model) -> bool:
+        """Writes the model if it fits in one message.
+
+        Serializing it at once would hold the weights three more times. A message is its fields end to end, so the
+        initializers are computed and appended to the graph one at a time.
+        """
+        if sum(_nbytes(graph) for graph in model.graph.subgraphs()) > _MAX_PROTO_BYTES:
+            return False
+        tensors = list(model.graph.initializers.tensors())
+        proto = self._without_initializers(model)
+        graph = proto.graph.SerializeToString()
+        proto.ClearField("graph")
+        openings = [_opening(tensor) for tensor in tensors]
+        graph_size = len(graph) + sum(len(opening) + rest for opening, rest in openings)
+        head = proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph_size)
+        if len(head) + graph_size > _MAX_PROTO_BYTES:
+            return False
+        with self.workspace.staged.open("wb") as file:
+            file.write(head + graph)
+            for done, (tensor, (opening, rest)) in enumerate(zip(tensors, openings, strict=True)):
+                self.workspace.progress("Writing", done, len(tensors))
+                file.write(opening)
+                if isinstance(tensor, ir.serde.TensorProtoTensor):
+                    file.write(tensor.raw.SerializeToString())
+                elif rest:
+                    tensor.tofile(file)  # type: ignore[attr-defined]
+        return True
+
+    def _without_initializers(self, model: ir.Model) -> onnx.ModelProto:
+        tensors = {value: value.const_value for value in model.graph.initializers.values()}
+        for value in tensors:
+            value.const_value = None
+        proto = ir.serde.serialize_model(model)
+        for value, tensor in tensors.items():
+            value.const_value = tensor
+        # onnx-ir describes every initializer once more, and drops the sparse ones.
+        added = model.graph.initializers.keys() - {info.name for info in self.proto.graph.value_info}
+        described = [info for info in proto.graph.value_info if info.name not in added]
+        proto.graph.ClearField("value_info")
+        proto.graph.value_info.extend(described)
+        proto.graph.sparse_initializer.extend(self.proto.graph.sparse_initializer)
+        for info in _descriptions(proto.graph):
+            if info.name in self.maps:
+                info.type.ParseFromString(self.maps[info.name])
+        return proto
+
+
+def _descriptions(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    return [*graph.input, *graph.output, *graph.value_info]
+
+
+def _holds_map(kind: onnx.TypeProto) -> bool:
+    which = kind.WhichOneof("value")
+    if which in ("sequence_type", "optional_type"):
+        return _holds_map(getattr(kind, which).elem_type)
+    return which == "map_type"
+
+
+def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
+    try:
+        if isinstance(tensor, ir.ExternalTensor):
+            # A copy, since each mapped tensor holds a file open and a model has thousands.
+            return ir.external_data.convert_tensors_from_external([tensor])[0].numpy()
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            return onnx.numpy_helper.to_array(tensor.raw)  # onnx-ir reads missing data as zeros
+        return tensor.numpy()
+    except (ValueError, TypeError, KeyError):
+        raise Malformed(f"the data of tensor {quoted(tensor.name)} does not fit its type and shape") from None
+
+
+def _nbytes(graph: ir.Graph) -> int:
+    return sum(tensor.nbytes for tensor in graph.initializers.tensors() if isinstance(tensor, ir.LazyTensor))
+
+
+def _field(number: int, size: int) -> bytes:
+    """The tag and the varint length that open a length-delimited field."""
+    opening = bytearray([number << 3 | 2])
+    while size > 0x7F:
+        opening.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*opening, size])
+
+
+def _opening(tensor: ir.TensorProtocol) -> tuple[bytes, int]:
+    """The first bytes of an initializer's field, and how many more follow."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        known, rest = b"", tensor.raw.ByteSize()
+    elif isinstance(tensor, ir.LazyTensor):
+        described = onnx.TensorProto(name=tensor.name, dims=tensor.shape.numpy(), data_type=tensor.dtype)
+        rest = tensor.nbytes
+        known = described.SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, rest)
+    else:
+        known, rest = ir.serde.serialize_tensor(tensor).SerializeToString(), 0
+    return _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(known) + rest) + known, rest
+
+
+def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
+    """Every tensor, and whether it is an initializer outside functions, which onnx-ir can leave on disk.
+
+    On the way it refuses what protobuf lets in and onnx-ir cannot write back.
+    """
+    pending: list[tuple[Any, str, bool]] = [(proto, "model", False)]
+    while pending:
+        message, role, in_function = pending.pop()
+        if role in ("g", "graphs") and message.sparse_initializer:
+            raise Invalid(f"subgraph {quoted(message.name)} has sparse initializers; make them dense first")
+        if isinstance(message, onnx.AttributeProto) and not (message.type or message.ref_attr_name):
+            raise Malformed(f"the ONNX model is invalid: attribute {quoted(message.name)} has no type")
+        if isinstance(message, onnx.OperatorSetIdProto) and abs(message.version) >= 2**31:
+            raise Malformed(f"the ONNX model is invalid: there is no opset {message.version}")
+        if isinstance(message, onnx.TensorProto):
+            if message.data_type not in _DATA_TYPES or min(message.dims, default=0) < 0:
+                raise Malformed(f"tensor {quoted(message.name)} has an unknown type or a negative extent")
+            yield message, role == "initializer" and not in_function
+            fields = [(field, getattr(message, field.name)) for field in _TENSOR_TEXTS]  # without copying its data
+        else:
+            fields = message.ListFields()
+        for field, content in fields:
+            items = content if field.is_repeated else [content]
+            if field.type == field.TYPE_MESSAGE:
+                pending += [(item, field.name, in_function or field.name == "functions") for item in items]
+            elif field.type == field.TYPE_STRING and not all(isinstance(item, str) for item in items):
+                raise Malformed(f"the file is damaged: the {field.name} of some {role} is not UTF-8")
+
+
+def _check_external(workspace: Workspace, tensor: onnx.TensorProto) -> int:
+    """The size of the tensor's data, if that is where it may be."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+
+    def refusal(why: str) -> Invalid:
+        message = f"tensor {quoted(tensor.name)} keeps its data in {quoted(location, 200)}, {why}"
+        return Invalid.at("model", "external_data", message)
+
+    if workspace.self_contained:
+        raise refusal("but an upload may refer to no file; save the model as one file, or use normserve fold")
+    folder = workspace.source.absolute().parent.resolve()
+    try:
+        path = (folder / location).resolve()
+        size = ir.serde.deserialize_tensor(tensor).nbytes
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    except (ValueError, TypeError, RuntimeError):
+        raise refusal("but its type, path, offset or length cannot be read") from None
+    if Path(location).is_absolute() or not path.is_relative_to(folder):
+        raise refusal("which leaves the model's folder; copy the file there")
+    if not path.is_file():
+        raise refusal("which is missing from the model's folder")
+    if path.stat().st_nlink > 1:
+        raise refusal("which is a hard link and may lead out of the model's folder; replace it with a copy")
+    if length != size or not 0 <= offset <= path.stat().st_size - size:
+        raise refusal(f"which is truncated or does not hold its {size:,} bytes at offset {offset:,}")
+    workspace.protect(path)
+    return size

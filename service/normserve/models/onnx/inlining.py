@@ -1,0 +1,129 @@
+"""Inlines calls of local functions, each on its own: two calls of one function have different weights to fold."""
+
+import graphlib
+from collections.abc import Container, Iterable
+
+import onnx
+import onnx_ir as ir
+
+from normserve.errors import Malformed, TooLarge
+from normserve.models.onnx.graph import Names, Outputs, detach, op, opset, remove, subgraphs
+
+MAX_INLINED_NODES = 200_000
+
+Place = tuple[int, ...]
+"""A node's position in the main graph, then in the function that it calls, and so on."""
+
+
+def place(node: ir.Node) -> Place:
+    return node.meta.get("place", ())
+
+
+def calls_around(nodes: Iterable[ir.Node]) -> set[Place]:
+    """The calls that the nodes were inlined from."""
+    return {place(node)[:depth] for node in nodes for depth in range(1, len(place(node)))}
+
+
+def inline(model: ir.Model, names: Names, only: Container[Place] | None = None) -> None:
+    _check_size(model)
+    outputs, inlined = Outputs(), []
+    pending = _mark(model.graph.all_nodes(), ())
+    while pending:
+        call = pending.pop()
+        function = model.functions.get(call.op_identifier())
+        if function is not None and (only is None or place(call) in only) and _can_inline(model, function, call):
+            pending += _expand(model, function.clone(), call, names, outputs)
+            inlined.append(call)
+    remove(inlined)
+    _remove_uncalled(model, {call.op_identifier() for call in inlined})
+
+
+def _remove_uncalled(model: ir.Model, candidates: set[ir.OperatorIdentifier]) -> None:
+    pending = [model.graph, *(function.graph for key, function in model.functions.items() if key not in candidates)]
+    while pending:
+        called = candidates & {node.op_identifier() for node in pending.pop().all_nodes()}
+        candidates -= called
+        pending += [model.functions[key].graph for key in called]
+    for key in candidates:
+        del model.functions[key]
+
+
+def _mark(nodes: Iterable[ir.Node], call: Place) -> list[ir.Node]:
+    marked = list(nodes)
+    for index, node in enumerate(marked):
+        node.meta["place"] = (*call, index)
+    return marked[::-1]
+
+
+def _check_size(model: ir.Model) -> None:
+    bodies = {key: [node.op_identifier() for node in function.all_nodes()] for key, function in model.functions.items()}
+    sizes: dict[ir.OperatorIdentifier, int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(bodies).static_order():
+            if key in bodies:
+                sizes[key] = sum(1 + sizes.get(callee, 0) for callee in bodies[key])
+    except graphlib.CycleError:
+        raise Malformed("the model's functions call each other in a circle") from None
+    if sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes()) > MAX_INLINED_NODES:
+        raise TooLarge(f"the model's functions expand to more than the limit of {MAX_INLINED_NODES:,} nodes")
+
+
+def _can_inline(model: ir.Model, function: ir.Function, call: ir.Node) -> bool:
+    if any(True for _ in subgraphs(call)) or len(call.inputs) > len(function.inputs):
+        return False
+    if len(call.outputs) > len(function.outputs):
+        return False
+    for node in function.all_nodes():
+        own, outer = function.opset_imports.get(node.domain), model.opset_imports.get(node.domain)
+        if op(node):
+            try:
+                if len({onnx.defs.get_schema(node.op_type, opset(o)).since_version for o in (function, model)}) > 1:
+                    return False
+            except onnx.defs.SchemaError:
+                return False
+        elif outer not in (own, None):
+            return False
+    return True
+
+
+def _expand(model: ir.Model, body: ir.Function, call: ir.Node, names: Names, outputs: Outputs) -> list[ir.Node]:
+    assert call.graph is not None
+    prefix = call.name or f"{call.op_type}_{place(call)[-1]}"
+    # A function may return an input, or one value twice; each output needs a node of its own.
+    results: list[ir.Value] = []
+    for result in body.outputs:
+        if result.producer() is None or result in results:
+            body.append(identity := ir.node("Identity", [result]))
+            result = identity.outputs[0]
+        results.append(result)
+    body.outputs.clear()
+    for index, formal in enumerate(body.inputs):
+        for node, position in formal.uses():
+            node.replace_input_with(position, call.inputs[index] if index < len(call.inputs) else None)
+
+    arguments = {name: each for name, each in body.attributes.items() if each.value is not None} | dict(call.attributes)
+    nodes = _mark(body.all_nodes(), place(call))
+    for node in reversed(nodes):
+        for name, each in list(node.attributes.items()):
+            if each.ref_attr_name in arguments:
+                given = arguments[each.ref_attr_name]
+                node.attributes[name] = ir.Attr(name, given.type, given.value)
+            elif each.is_ref():
+                del node.attributes[name]
+        if node.domain in body.opset_imports and not op(node):
+            model.opset_imports.setdefault(node.domain, body.opset_imports[node.domain])
+        node.name = node.name and names.fresh(f"{prefix}/{node.name}")
+        inner = (value for graph in subgraphs(node) for value in (*graph.inputs, *graph.initializers.values()))
+        for value in (*node.outputs, *dict.fromkeys(inner)):
+            if value.const_value is not None:  # the clone shares it with the function, and it is renamed too
+                value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(value.const_value))
+            value.name = value.name and names.fresh(f"{prefix}/{value.name}")
+
+    top = list(body)
+    body.remove(top)
+    call.graph.insert_before(call, top)
+    for old, new in zip(call.outputs, results, strict=False):
+        if old.name:
+            outputs.take_over(old, new)
+    detach(call)
+    return nodes

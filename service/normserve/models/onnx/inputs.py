@@ -1,0 +1,72 @@
+"""What a model takes as input, and seeded values to run it on when there is no sample."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.errors import Invalid, quoted
+from normserve.models.onnx.runtime import Feed, Unrunnable
+from normserve.models.refusals import unknown_name
+from normserve.models.samples import InputType
+
+OPEN_EXTENTS = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1))
+"""Values for an open first axis and for the other open axes, to try in turn until a model runs."""
+
+
+def input_types(model: ir.Model) -> dict[str, InputType]:
+    """The model's inputs as it declares them. One that is not a tensor has the dtype object."""
+    types = {}
+    for value in model.graph.inputs:
+        if value.is_initializer() and model.ir_version < 4:
+            continue  # IR 3 had to list every constant as an input
+        dtype = value.dtype.numpy() if isinstance(value.type, ir.TensorType) and value.dtype else np.dtype(object)
+        shape = None if value.shape is None else tuple(map(_extent, value.shape))
+        types[value.name or ""] = InputType(dtype, shape, optional=value.is_initializer())
+    return types
+
+
+def _extent(dim: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None  # PaddlePaddle writes -1 for an open extent
+    return dim.value
+
+
+def with_shapes(inputs: Mapping[str, InputType], shapes: Mapping[str, Sequence[int]]) -> dict[str, InputType]:
+    """The inputs with the extents that the input_shape option gives them."""
+    for name, extents in shapes.items():
+        if name not in inputs:
+            raise unknown_name("input_shape", name, "input", inputs)
+        if not inputs[name].has_shape(tuple(extents)):
+            message = f"input_shape gives {quoted(name)} the extents {list(extents)}, but it has {inputs[name]}"
+            raise Invalid.at("input_shape", "shape_mismatch", message)
+    return {**inputs, **{name: InputType(inputs[name].dtype, tuple(extents)) for name, extents in shapes.items()}}
+
+
+def has_open_extents(inputs: Mapping[str, InputType]) -> bool:
+    return any(not isinstance(extent, int) for each in inputs.values() for extent in each.shape or ())
+
+
+def seeded_feed(inputs: Mapping[str, InputType], seed: int, open_extents: tuple[int, int] = OPEN_EXTENTS[0]) -> Feed:
+    """Made-up inputs for one run. Raises Unrunnable for an input that cannot be made up."""
+    random, feed = np.random.default_rng(seed), {}
+    for name, wanted in sorted(inputs.items()):
+        if wanted.optional:
+            continue
+        shape = [e if isinstance(e, int) else open_extents[axis > 0] for axis, e in enumerate(wanted.shape or ())]
+        try:
+            feed[name] = _seeded_values(random, seed, name, wanted.dtype, shape)
+        except ValueError:
+            raise Unrunnable(f"input {name} cannot be made with the extents {shape}") from None
+    return feed
+
+
+def _seeded_values(random: np.random.Generator, seed: int, name: str, dtype: np.dtype, shape: list[int]) -> np.ndarray:
+    if dtype.kind == "f":
+        return np.asarray(random.standard_normal(shape, np.float32), dtype)
+    if dtype.kind not in "biu":
+        raise Unrunnable(f"input {name} is not a tensor of plain numbers, so there are no seeded values for it")
+    if np.prod(shape) == 1:  # a condition or a trip count: seeds 0 and 1 take both branches, and loop once and twice
+        return np.full(shape, seed == 0 if dtype.kind == "b" else seed + 1, dtype)
+    pixels = dtype == np.uint8  # other integers are indices or masks
+    return random.integers(0, 256 if pixels else 2, shape).astype(dtype)

@@ -1,0 +1,57 @@
+"""Folded values are computed in float64 and rounded once. What does not survive that keeps its batch norm."""
+
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from normserve.models.refusals import CannotRewrite
+from normserve.operators.fuse_batch_normalization import WeightsFormat, scale_weights, weights_view
+from normserve.tensors import DType
+
+Factors = Mapping[tuple[WeightsFormat, int], np.ndarray]
+"""One factor a channel, for each way of finding channels in the weights: a format and its groups."""
+
+_BLOCK = 2**15
+
+
+def scaled(weights: np.ndarray, factors: Factors, dtype: DType) -> np.ndarray:
+    """The weights times their factors, a few rows at a time so that the float64 values stay in the cache."""
+    views = {key: weights_view(weights.shape, *key) for key in factors}
+    by_row = {key for key, view in views.items() if view[1:3] == (1, len(weights))}
+    separable = all(groups == 1 and (outer > 1 or key in by_row) for key, (groups, outer, _, _) in views.items())
+    step = max(1, _BLOCK // weights[0].size) if separable else len(weights)
+    result = np.empty(weights.shape, dtype.numpy)
+    for start in range(0, len(weights), step):
+        rows = slice(start, start + step)
+        block = weights[rows]
+        for key, factor in factors.items():
+            block = scale_weights(block, factor[rows] if separable and key in by_row else factor, *key)
+        result[rows] = dtype.round(block)
+    return result
+
+
+def check_statistics(scale: np.ndarray, shift: np.ndarray) -> None:
+    if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+        raise CannotRewrite("its var + epsilon is not positive, or one of its parameters is not finite")
+
+
+def largest(values: np.ndarray) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if values.itemsize == 2:
+        # Magnitudes of floats are ordered as their bits are, and NumPy compares half types one at a time.
+        return float((values.view(np.uint16) & 0x7FFF).max(initial=0).view(values.dtype))
+    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+
+
+def fits(value: float, dtype: DType) -> bool:
+    return bool(np.isfinite(dtype.round(np.array(value))))
+
+
+def check_fits(values: np.ndarray, dtype: DType, what: str) -> None:
+    peak = largest(values)
+    if np.isnan(peak):
+        raise CannotRewrite(f"{what} would hold a NaN")
+    if not fits(peak, dtype):
+        limit = float(ml_dtypes.finfo(dtype.numpy).max)
+        raise CannotRewrite(f"{what} would reach {peak:.3g} and overflow {dtype}, whose largest value is {limit:.5g}")

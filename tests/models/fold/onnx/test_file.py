@@ -1,0 +1,192 @@
+"""Model files, good and bad, and their external data."""
+
+import numpy as np
+import onnx
+import pytest
+
+from normserve.errors import Invalid, Malformed, NormserveError, TooLarge
+from normserve.models.fold import Options, fold_file
+from normserve.models.onnx import file
+from tests.models.fold.onnx.cases import CASES
+from tests.models.onnx.models import Net, assert_equivalent
+
+UNCHECKED = Options(no_verify=True)
+
+
+def wide_model():
+    net = Net()
+    return net.model(net.conv(net.Relu(net.bn(net.stem(16), 16)), 16, 16))
+
+
+def save_external(model, path, location="weights.bin"):
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    onnx.save(copy, path, save_as_external_data=True, location=location, size_threshold=0, convert_attribute=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "in").mkdir()
+    save_external(wide_model(), tmp_path / "in/model.onnx")
+    return tmp_path / "in/model.onnx"
+
+
+def change_entry(source, key, value):
+    model = onnx.load(source, load_external_data=False)
+    next(entry for entry in model.graph.initializer[0].external_data if entry.key == key).value = value
+    source.write_bytes(model.SerializeToString())
+
+
+def test_external_data_is_read_from_beside_the_input_and_written_beside_the_output(source, tmp_path, monkeypatch):
+    before = {path: path.read_bytes() for path in source.parent.iterdir()}
+    monkeypatch.chdir(source.parent)
+    assert fold_file("model.onnx", tmp_path / "out.onnx").verified == "model"
+    assert {path: path.read_bytes() for path in source.parent.iterdir()} == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out.onnx", "out.onnx.data"]
+    assert_equivalent(wide_model(), onnx.load(tmp_path / "out.onnx"), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["from_constant_nodes", "inside_if", "inside_functions", "relu", "int8"])
+def test_any_tensor_may_be_external(tmp_path, name):
+    original = CASES[name].model()
+    save_external(original, tmp_path / "in.onnx")
+    assert fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED).kept == CASES[name].left
+    (tmp_path / "weights.bin").unlink()
+    assert_equivalent(original, onnx.load(tmp_path / "out.onnx"), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("location", "../other.bin", "leaves the model's folder"),
+        ("location", "{outside}", "leaves the model's folder"),
+        ("location", "link.bin", "leaves the model's folder"),
+        ("location", "hard.bin", "hard link"),
+        ("location", "absent.bin", "missing"),
+        ("location", "", "missing"),
+        ("location", "a\0b", "cannot be read"),
+        ("offset", "100000", "truncated"),
+        ("offset", "soon", "cannot be read"),
+        ("length", "4", "does not hold"),
+    ],
+)
+def test_bad_external_data_is_refused(source, tmp_path, key, value, message):
+    outside = tmp_path / "other.bin"
+    outside.write_bytes(source.with_name("weights.bin").read_bytes())
+    source.with_name("link.bin").symlink_to(outside)
+    source.with_name("hard.bin").hardlink_to(outside)
+    change_entry(source, key, value.format(outside=outside))
+    with pytest.raises(Invalid, match=message):
+        fold_file(source, tmp_path / "out.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "other.bin"]
+
+
+def test_a_self_contained_model_may_refer_to_no_file(source, tmp_path):
+    with pytest.raises(Invalid, match="may refer to no file"):
+        fold_file(source, tmp_path / "out.onnx", self_contained=True)
+
+
+@pytest.mark.parametrize("output", ["in.onnx", "out.onnx", "out.onnx.data"])
+def test_the_output_never_replaces_a_file_of_the_input(tmp_path, output):
+    save_external(wide_model(), tmp_path / "in.onnx", "out.onnx.data")
+    with pytest.raises(Invalid, match="part of the input"):
+        fold_file(tmp_path / "in.onnx", tmp_path / output)
+
+
+def test_a_result_too_large_for_one_file_gets_external_data(tmp_path, monkeypatch):
+    net = Net()
+    weights, x = net.constant(net.normal(32, 32)), net.input(2, 32)
+    original = net.model([net.bn(net.MatMul(x, weights), 32) for _ in range(4)])
+    onnx.save(original, tmp_path / "in.onnx")
+    monkeypatch.setattr(file, "_MAX_PROTO_BYTES", original.ByteSize())
+    with pytest.raises(TooLarge):
+        fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED, self_contained=True)
+    fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED)
+    assert (tmp_path / "out.onnx.data").stat().st_size == 4 * 32 * 32 * 4
+    assert_equivalent(original, onnx.load(tmp_path / "out.onnx"), 1e-5)
+
+
+def test_every_truncation_is_refused(tmp_path):
+    whole = CASES["matmul"].model().SerializeToString()
+    for length in range(len(whole)):
+        (tmp_path / "in.onnx").write_bytes(whole[:length])
+        with pytest.raises(Malformed):
+            fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED)
+    assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize("name", ["int8", "inside_functions", "inside_if", "computed_constants", "reshape_open"])
+def test_a_damaged_file_gives_a_report_or_one_line(tmp_path, name):
+    whole, random = np.frombuffer(CASES[name].model().SerializeToString(), np.uint8), np.random.default_rng(0)
+    messages = []
+    for _ in range(100):
+        damaged = whole.copy()
+        damaged[random.integers(len(whole))] ^= 1 << random.integers(8)
+        damaged.tofile(tmp_path / "in.onnx")
+        try:
+            fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED).to_json()
+        except NormserveError as error:
+            messages.append(error.detail)
+    assert messages
+    assert not any("\n" in message for message in messages)
+
+
+def test_weights_without_data_are_not_taken_for_zeros(fold):
+    model = CASES["matmul"].model()
+    model.graph.initializer[0].ClearField("raw_data")
+    with pytest.raises(Malformed, match="tensor 'c1' does not fit"):
+        fold(model)
+
+
+def test_a_cycle_of_nodes_is_refused(fold):
+    model = CASES["relu"].model()
+    model.graph.node[1].input[0] = "bn1_out"
+    with pytest.raises(Malformed, match="cycle"):
+        fold(model)
+
+
+def test_functions_that_expand_without_end_are_refused(fold):
+    net = Net()
+    net.function("F0", ["x"], lambda: net.Relu("x"))
+    model = net.model(net.F0(net.input(2, 4), domain="local"))
+    for level in range(1, 40):
+        inner = getattr(net, f"F{level - 1}")
+        net.function(f"F{level}", ["x"], lambda inner=inner: inner(inner("x", domain="local"), domain="local"))
+    model.functions.extend(net.functions[1:])
+    model.graph.node[0].op_type = "F39"
+    with pytest.raises(TooLarge, match="functions expand"):
+        fold(model)
+    model.functions[1].node[0].op_type = "F39"
+    with pytest.raises(Malformed, match="in a circle"):
+        fold(model)
+
+
+def test_an_opset_that_is_no_32_bit_number_is_refused(fold):
+    model = wide_model()
+    model.opset_import[0].version = 2**40
+    with pytest.raises(Malformed, match="opset"):
+        fold(model)
+
+
+def test_a_classifier_may_return_maps(fold):
+    net = Net()
+    scores = net.bn(net.Gemm(net.input(2, 3), net.normal(3, 2)), 2)
+    original = net.model(net.ZipMap(scores, domain="ai.onnx.ml", classlabels_strings=["cat", "dog"]))
+    kind = onnx.helper.make_map_type_proto(onnx.TensorProto.STRING, onnx.helper.make_tensor_type_proto(1, []))
+    original.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(kind))
+    report, folded = fold(original, verify=True)
+    assert (report.folded, report.verified, folded.graph.output) == (1, "model", original.graph.output)
+
+
+@pytest.mark.parametrize("report", ["in/weights.bin", "out.onnx.data"])
+def test_the_report_never_replaces_external_data(source, tmp_path, report):
+    before = (source.parent / "weights.bin").read_bytes()
+    with pytest.raises(Invalid, match=r"part of the input|would replace"):
+        fold_file(source, tmp_path / "out.onnx", UNCHECKED, report=tmp_path / report)
+    assert ((source.parent / "weights.bin").read_bytes(), list(tmp_path.iterdir())) == (before, [source.parent])
+
+
+def test_no_empty_data_file_is_written(tmp_path):
+    save_external(CASES["matmul"].model(), tmp_path / "in.onnx")
+    fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED)
+    assert [path.name for path in tmp_path.glob("out*")] == ["out.onnx"]
+    assert_equivalent(CASES["matmul"].model(), onnx.load(tmp_path / "out.onnx"), 1e-5)

@@ -1,0 +1,58 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from normserve.errors import Malformed
+from normserve.models import child
+from normserve.models.child import ChildLimits
+from normserve.models.formats import format_of
+
+
+def test_the_result_comes_from_another_process():
+    assert child.call(os.getpid, ChildLimits(), 0) not in (None, os.getpid())
+
+
+def test_what_the_work_prints_does_not_spoil_the_answer():
+    assert child.call(partial(os.write, 1, b"noise\n"), ChildLimits(), 0) == 6
+
+
+def test_our_errors_are_raised_in_the_parent(tmp_path):
+    (tmp_path / "empty").touch()
+    with pytest.raises(Malformed, match="empty"):
+        child.call(partial(format_of, tmp_path / "empty"), ChildLimits(), 0)
+
+
+@pytest.mark.parametrize(
+    ("work", "limits", "message"),
+    [
+        (partial(time.sleep, 60), ChildLimits(seconds=0.3), "took more than 0.3 s"),
+        (partial(signal.raise_signal, signal.SIGSEGV), ChildLimits(), "crashed"),
+        pytest.param(
+            partial(bytearray, 2**31),
+            ChildLimits(memory=2**30),
+            "more than 1.0 GiB",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="memory is limited on Linux only"),
+        ),
+    ],
+)
+def test_a_child_that_misbehaves_is_stopped(work, limits, message):
+    before = psutil.Process().children()
+    with pytest.raises(child.Stopped, match=message):
+        child.call(work, limits, 0)
+    assert psutil.Process().children() == before
+
+
+def test_a_child_ends_when_its_parent_is_killed():
+    work = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
+    imports = "from functools import partial; from normserve.models import child"
+    script = f"{imports}; child.call(partial(exec, {work!r}), child.ChildLimits(), 0)"
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as parent:
+        assert psutil.pid_exists(int(parent.stderr.readline()))
+        parent.kill()
+        parent.communicate(timeout=30)  # the child holds the pipe open for as long as it lives
