@@ -33,6 +33,7 @@ from normserve.errors import (
     quoted,
 )
 from normserve.models import child
+from normserve.models.child import ChildLimits
 from normserve.models.fold import Options, Report
 from normserve.models.upload import fold_upload
 from normserve.runtime.executor import Executor
