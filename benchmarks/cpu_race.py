@@ -90,7 +90,8 @@ def prepare(device, model, values, layout, target):
     if table is not None:
         contents, table = raw_bytes(table), device.allocate(table.nbytes)
         table.write(contents)
-    return partial(launch, device.borrow(raw_bytes(data)), device.borrow(raw_bytes(target)), table)
+    inputs = [device.borrow(raw_bytes(data)), *filter(None, [table])]
+    return partial(launch, inputs, [device.borrow(raw_bytes(target))])
 
 
 def _checker(job, data):

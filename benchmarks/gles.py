@@ -131,7 +131,8 @@ def measure(adapter, device, name, operator, shape, dtype, layout):
     kernel = operator.lower(tensors)
     launch = device.compile(kernel)
 
-    launch(source, target, table)
+    tables = [table] if table else []
+    launch([source, *tables], [target])
     result = np.empty_like(data)
     target.read(raw_bytes(result))
     items = sorted({0, batch // 2, batch - 1})
@@ -141,7 +142,9 @@ def measure(adapter, device, name, operator, shape, dtype, layout):
         raise SystemExit(f"{name} at {shape} is wrong by {verdict.max_error:g}")
 
     ways = {"apart": source, "in place": target} if kernel.in_place else {"apart": source}
-    kernels = {way: timed(partial(launch, start, target, table), device.finish, burst) for way, start in ways.items()}
+    kernels = {
+        way: timed(partial(launch, [start, *tables], [target]), device.finish, burst) for way, start in ways.items()
+    }
     copies = gl_copies(device, source, target, data.nbytes, burst) | cuda_copy(adapter, data.nbytes, burst)
     times = interleave(kernels | copies, seconds=0.2, min_rounds=3)
     fastest = min(times[copy] for copy in copies)

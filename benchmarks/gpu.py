@@ -124,7 +124,7 @@ def kernel_row(device, case, dtype, compiled):
     table = upload(device, case.operator.coefficients(case.parameters, dtype))
 
     def ours():
-        launch(source, target, table)
+        launch([source, *filter(None, [table])], [target])
         return elapsed(device.events)
 
     def copy():
@@ -159,7 +159,7 @@ def trip_row(device, items, pinned, jobs):
     def trips(host):
         for _ in range(repeats):
             buffer = upload(device, host[0])
-            launch(buffer, buffer, table)
+            launch([buffer, table], [buffer])
             buffer.read(host[1])
             buffer.release()
 

@@ -92,7 +92,7 @@ def run(device, launch, data, table, *, in_place=False, lend=False):
         poison = np.full(data.nbytes, POISON, np.uint8).view(data.dtype).reshape(data.shape)
         target = source if in_place else place(poison, True)
         coefficients = None if table is None else place(table, False)
-        launch(source.buffer, target.buffer, coefficients and coefficients.buffer)
+        launch([memory.buffer for memory in (source, coefficients) if memory], [target.buffer])
         device.finish()
         for memory in {source, coefficients} - {target, None}:
             assert same_bits(memory.read(), memory.like), "the kernel changed its source or its table"

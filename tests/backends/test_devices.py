@@ -15,8 +15,8 @@ HOST = SimpleNamespace(
 )
 
 
-def copy(source, target, table):
-    ctypes.memmove(target.address, source.address, DATA.nbytes)
+def copy(inputs, outputs):
+    ctypes.memmove(outputs[0].address, inputs[0].address, DATA.nbytes)
 
 
 @pytest.mark.parametrize(
@@ -24,8 +24,9 @@ def copy(source, target, table):
     [(1, -1, "before a buffer"), (1, DATA.nbytes, "past a buffer"), (0, 0, "its source"), (2, 0, "its table")],
 )
 def test_a_stray_write_is_noticed(victim, offset, message):
-    def launch(*buffers):
-        copy(*buffers)
+    def launch(inputs, outputs):
+        copy(inputs, outputs)
+        buffers = inputs[0], outputs[0], inputs[1]
         ctypes.memset(buffers[victim].address + offset, 1, 1)
 
     assert devices.same_bits(devices.run(HOST, copy, DATA, DATA, lend=True), DATA)

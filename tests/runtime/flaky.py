@@ -77,10 +77,10 @@ class FlakyDevice(Device):
         self.script.step("compile")
         real = self.cpu.compile(kernel)
 
-        def launch(source, target, table):
-            real(*(buffer and self.cpu.borrow(buffer.memory) for buffer in (source, target, table)))
+        def launch(inputs, outputs):
+            real(*([self.cpu.borrow(buffer.memory) for buffer in buffers] for buffers in (inputs, outputs)))
             if self.script.wrong:
-                target.memory[-1] ^= 0x40
+                outputs[0].memory[-1] ^= 0x40
             self.script.step("launch")
 
         return launch

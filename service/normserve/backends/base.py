@@ -1,7 +1,7 @@
 """What a back end provides. Every method may be called from any thread, and translates its driver's errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,8 +37,8 @@ class Buffer(ABC):
         """Give the memory back. Never raises or waits for the device, and is harmless after `Device.close`."""
 
 
-Launch = Callable[[Buffer, Buffer, Buffer | None], None]
-"""Queues a kernel on (source, target, table). Target may be source if the kernel is `in_place`."""
+Launch = Callable[[Sequence[Buffer], Sequence[Buffer]], None]
+"""Queues a kernel on (inputs, outputs): a buffer for each of `kernel.inputs` and `kernel.outputs`."""
 
 
 class Device(ABC):
@@ -65,7 +65,7 @@ class Device(ABC):
     def borrow(self, host: np.ndarray) -> Buffer | None:
         """`host` itself as a buffer, if kernels can work on it where it lies.
 
-        It is flat uint8, aligned to its elements' size, and may be read-only if it is never a target.
+        It is flat uint8, aligned to its elements' size, and may be read-only if it is never an output.
         """
         return None
 

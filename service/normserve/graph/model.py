@@ -17,29 +17,44 @@ class Node:
     name: str
     operator: Operator
     inputs: Mapping[str, str]
-    """Slot to value, with the data's slot first."""
+    """Slot to value. The data's slot comes first."""
     outputs: Mapping[str, str]
     position: int | None = None
     """Its index in the request's `nodes`; None for a single operator."""
     expects: Mapping[str, Shape] = field(default_factory=dict)
     """Output shapes that the request stated and that open extents leave to be checked at each run."""
-    overwrites: bool = False
-    """Whether the result may take the data's memory."""
+    overwrites: frozenset[str] = frozenset()
+    """The streamed values whose memory its results may take."""
 
     @cached_property
     def data(self) -> str:
+        """The value in its first slot."""
         return self.inputs[self.operator.slots[0].name]
 
     @cached_property
     def result(self) -> str:
+        """Its first output."""
         return self.outputs[self.operator.results[0]]
 
     @cached_property
+    def streamed(self) -> tuple[str, ...]:
+        """The values that its kernel reads, in the order of the kernel's inputs."""
+        return tuple(self.inputs[s.name] for s in self.operator.slots if s.streamed and s.name in self.inputs)
+
+    @cached_property
+    def written(self) -> tuple[str, ...]:
+        """The values that its kernel writes, in the order of the kernel's outputs."""
+        results, derived = self.operator.results, self.operator.derived
+        return tuple(self.outputs[slot] for slot in results if slot in self.outputs and slot not in derived)
+
+    @cached_property
     def parameters(self) -> dict[str, str]:
-        return {slot: value for slot, value in self.inputs.items() if slot != self.operator.slots[0].name}
+        """Slot to value, for the inputs that the host turns into coefficients."""
+        streamed = {slot.name for slot in self.operator.slots if slot.streamed}
+        return {slot: value for slot, value in self.inputs.items() if slot not in streamed}
 
     def locate(self, problem: Problem) -> Problem:
-        """A problem of the operator's, as one of the request's."""
+        """An operator's problem, with the node's place in the request added to its field and message."""
         if self.position is None:
             return problem
         path = f"nodes[{self.position}].{problem.field}"
@@ -83,7 +98,7 @@ class Graph:
 
     @cached_property
     def walk(self) -> tuple[Visit, ...]:
-        """The nodes in order, with descriptors forwarded from the sources."""
+        """The nodes in order, with descriptors inferred from the sources."""
         known, visits = dict(self.sources), []
         for node in self.nodes:
             tensors = {slot: known[value] for slot, value in node.inputs.items()}

@@ -140,22 +140,31 @@ def fuse_activations(graph: Graph, report: Report) -> Graph:
 
 
 def plan_buffers(graph: Graph, report: Report) -> Graph:
-    """Marks the nodes that may write over their data. A run still keeps what it must verify or may retry."""
+    """Marks the streamed inputs that a node may write over. A run still keeps what it must verify or may retry."""
     outputs, nodes = set(graph.outputs.values()), []
-    for node in graph.nodes:
-        readers = graph.readers[node.data]
+
+    def why_not(node: Node, source: str, result: str) -> str:
+        last_reader = graph.readers[source][-1]
         if not node.operator.family.in_place:
-            obstacle = "its kernel reads neighbouring elements"
-        elif node.data in graph.constants:
-            obstacle = f"later runs need the constant {node.data}"
-        elif node.data in outputs:
-            obstacle = f"{node.data} is an output of the graph"
-        elif readers[-1] is not node:
-            obstacle = f"{readers[-1].name} reads {node.data} later"
-        else:
-            obstacle = ""
-        report((node.name,), not obstacle, obstacle or f"it writes over {node.data}, which nothing needs again")
-        nodes.append(replace(node, overwrites=not obstacle))
+            return "its kernel reads neighbouring elements"
+        if graph.descriptors[source].dtype.itemsize != graph.descriptors[result].dtype.itemsize:
+            return f"{source} and {result} differ in size"
+        if source in graph.constants:
+            return f"later runs need the constant {source}"
+        if source in outputs:
+            return f"{source} is an output of the graph"
+        if last_reader is not node:
+            return f"{last_reader.name} reads {source} later"
+        return f"it reads {source} twice" if node.streamed.count(source) > 1 else ""
+
+    for node in graph.nodes:
+        overwrites = set()
+        for source, result in zip(node.streamed, node.written, strict=True):
+            reason = why_not(node, source, result)
+            report((node.name,), not reason, reason or f"it writes over {source}, which nothing needs again")
+            if not reason:
+                overwrites.add(source)
+        nodes.append(replace(node, overwrites=frozenset(overwrites)))
     return replace(graph, nodes=tuple(nodes))
 
 

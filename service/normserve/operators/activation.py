@@ -19,7 +19,7 @@ class ActivationLayer(Activated):
 
     operator = "activation"
     family = Affine
-    slots = (Slot("input", "Of any shape."),)
+    slots = (Slot("input", "Of any shape.", streamed=True),)
     example: ClassVar[dict[str, Any]] = {
         "input": [[-2, 0.5], [3, 8]],
         "activation": {"function": "bounded_relu", "upper": 6},

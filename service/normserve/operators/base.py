@@ -30,9 +30,13 @@ Epsilon = Annotated[
 
 @dataclass(frozen=True)
 class Slot:
+    """A tensor that an operator takes."""
+
     name: str
     description: str
     optional: bool = False
+    streamed: bool = False
+    """Whether the kernel reads it element by element. Otherwise it is a parameter, and goes into the coefficients."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def along_channels(vector: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
 
 
 class Operator(Fields):
-    """The first slot is the data, which one kernel turns into the first output. The other slots are parameters.
+    """One kernel turns the streamed slots into the results. The first slot is the data, and is always streamed.
 
     Subclasses write the methods that start with an underscore, which get float64 values and may ignore IEEE warnings.
     """
@@ -62,6 +66,8 @@ class Operator(Fields):
     family: ClassVar[type[Kernel]]
     slots: ClassVar[tuple[Slot, ...]]
     results: ClassVar[tuple[str, ...]] = ("output",)
+    derived: ClassVar[tuple[str, ...]] = ()
+    """The results that depend on the parameters alone, which the host computes with `derive`."""
     example: ClassVar[dict[str, Any]]
     """A one-call run, for the docs page."""
 
@@ -89,7 +95,7 @@ class Operator(Fields):
             return None if table is None else table.astype(dtype.compute.numpy, order="C")
 
     def derive(self, parameters: Arrays) -> Arrays:
-        """The outputs after the first, in float64. They depend on the parameters alone."""
+        """The `derived` results, in float64."""
         with np.errstate(all="ignore"):
             return self._derive(widen(parameters))
 

@@ -35,7 +35,7 @@ class BatchNormalization(Activated):
 
     operator = "batch_normalization"
     family = Affine
-    slots = (Slot("input", "Of rank 2 or more."), MEAN, VAR, BETA, GAMMA)
+    slots = (Slot("input", "Of rank 2 or more.", streamed=True), MEAN, VAR, BETA, GAMMA)
     example: ClassVar[dict[str, Any]] = {
         "input": [[[1, 2, 3], [4, 6, 8]]],
         "mean": [2, 6],

@@ -81,7 +81,7 @@ class FuseBatchNormalization(Operator):
     operator = "fuse_batch_normalization"
     family = Affine
     slots = (
-        Slot("weights", "Of a convolution or dense layer, stored as weights_format says."),
+        Slot("weights", "Of a convolution or dense layer, stored as weights_format says.", streamed=True),
         MEAN,
         VAR,
         Slot("bias", "The layer's own bias, one value a channel; 0 if absent.", optional=True),
@@ -89,6 +89,7 @@ class FuseBatchNormalization(Operator):
         GAMMA,
     )
     results = ("fused_weights", "fused_bias")
+    derived = ("fused_bias",)
     example: ClassVar[dict[str, Any]] = {
         "weights": [[1, 2, 3], [4, 5, 6]],
         "bias": [3, 0],

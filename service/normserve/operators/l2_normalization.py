@@ -20,7 +20,7 @@ class L2Normalization(Statistical):
 
     operator = "l2_normalization"
     statistic = Statistic.NORM
-    slots = (Slot("input", "Of rank 1 or more."),)
+    slots = (Slot("input", "Of rank 1 or more.", streamed=True),)
     example: ClassVar[dict[str, Any]] = {"input": [[3, 4], [5, 12]]}
 
     epsilon: Number = Field(1e-12, description="The least length that is divided by.")

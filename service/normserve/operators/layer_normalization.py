@@ -13,5 +13,5 @@ class LayerNormalization(OverLastAxes):
     """Normalizes the last axes by their own mean and variance."""
 
     operator = "layer_normalization"
-    slots = (Slot("input", "Of rank 1 or more."), GAMMA, BETA)
+    slots = (Slot("input", "Of rank 1 or more.", streamed=True), GAMMA, BETA)
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3], [4, 6, 11]], "gamma": [1, 1, 2], "epsilon": 1e-5}

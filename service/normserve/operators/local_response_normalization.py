@@ -43,7 +43,9 @@ class LocalResponseNormalization(Operator):
 
     operator = "local_response_normalization"
     family = Window
-    slots = (Slot("input", "Of rank 2 or more for cross_map, 3 or more for in_map_1d, and 4 for in_map_2d."),)
+    slots = (
+        Slot("input", "Of rank 2 or more for cross_map, 3 or more for in_map_1d, and 4 for in_map_2d.", streamed=True),
+    )
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3, 4]], "size": 3, "alpha": 1, "beta": 1}
 
     size: Integer = Field(description=f"The window's length, 1 to {MAX_SIZE}; TensorFlow's is 2 · depth_radius + 1.")

@@ -2,23 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from normserve.graph.model import Graph, Node, Visit
 from normserve.graph.reference import DEFINITION_BYTES, reference_node
-from normserve.kernels import Affine, Function, Kernel, Window
+from normserve.kernels import Affine, Function, Kernel, Statistics, Window
 
 TABLE_BYTES = 80
 """The float64 temporaries of deriving a table, for each value of a parameter."""
 
 
+class Output(NamedTuple):
+    """A value that a step's kernel writes."""
+
+    value: str
+    nbytes: int
+    overwrites: str | None
+    """The input whose memory it may take."""
+
+
 @dataclass(frozen=True)
 class Step:
+    """One launch. Its kernel reads `node.streamed` and the node's coefficients, and writes `outputs`."""
+
     node: Node
     kernel: Kernel
-    nbytes: int
-    overwrites: bool
+    outputs: tuple[Output, ...]
     frees: tuple[str, ...]
     """The values that nothing needs after this step."""
 
@@ -27,14 +38,17 @@ def _effort(kernel: Kernel) -> int:
     """Roughly how many times the work of a copy it is."""
     if isinstance(kernel, Window):
         return 2 + (kernel.before + kernel.after) * (2 if kernel.height > 1 else 1) // 2
+    if not isinstance(kernel, Affine | Statistics):
+        return 1
     plain = kernel.epilogue.function in (Function.IDENTITY, Function.CLAMP)
-    return (1 if isinstance(kernel, Affine) else 3) + (0 if plain else 4)
+    return (1 if isinstance(kernel, Affine) else 3) + (0 if plain else 4) + kernel.residual
 
 
 class Schedule:
-    """Tables are derived on the host in float64, so a node that computes another's parameters runs there too.
+    """Coefficients are derived on the host in float64, so a node that computes another's parameters runs there too.
 
-    With `keep_all`, every value survives and comes back, for verification.
+    `asked` is the graph as it was requested, and `graph` is what the passes made of it. With `keep_all`, every value
+    survives and comes back, for verification.
     """
 
     def __init__(self, asked: Graph, graph: Graph, keep_all: bool) -> None:
@@ -44,59 +58,60 @@ class Schedule:
         size = {value: math.prod(tensor.shape) for value, tensor in graph.descriptors.items()}
         nbytes = {value: tensor.nbytes for value, tensor in graph.descriptors.items()}
 
-        self._on_host: set[str] = set()
-        for node in reversed(graph.nodes):
-            self._on_host.update(node.parameters.values(), [node.data] if node.result in self._on_host else [])
-        launched = [v for v in graph.walk if size[v.node.data] and v.node.result not in self._on_host]
-        results = {visit.node.result for visit in launched}
-        self._host_visits = [v for v in graph.walk if v.node.result not in results or len(v.results) > 1]
-        self._launched = results
+        self._host_nodes = _nodes_on_host(graph)
+        launched = [visit for visit in graph.walk if size[visit.node.data] and visit.node not in self._host_nodes]
+        self._launched = {visit.node for visit in launched}
+        self._host_visits = [v for v in graph.walk if v.node not in self._launched or v.node.operator.derived]
 
-        last_reader = {visit.node.data: visit.node for visit in launched}
-        self.uploads = [value for value in last_reader if value not in results]
-        self.downloads = [value for value in results if value in self.kept]
-        self.steps: list[Step] = []
-        for visit in launched:
-            node = visit.node
-            done = [value for value in (node.data, node.result) if last_reader.get(value, node) is node]
-            frees = tuple(value for value in done if value not in self.downloads)
-            overwrites = node.overwrites and node.data not in self.kept
-            self.steps.append(Step(node, node.operator.lower(visit.tensors), nbytes[node.data], overwrites, frees))
+        written = dict.fromkeys(value for visit in launched for value in visit.node.written)
+        last_reader = {value: visit.node for visit in launched for value in visit.node.streamed}
+        self.uploads = [value for value in last_reader if value not in written]
+        self.downloads = [value for value in written if value in self.kept]
+        self.steps = [self._step(visit, last_reader) for visit in launched]
 
-        defined = sum(size[node.data] for node in graph.nodes if node.result in self._on_host)
+        computed = sum(size[value] for node in self._host_nodes for value in node.written)
         derived = sum(
             max(size[value] for value in node.parameters.values())
             for node in graph.nodes
-            if len(node.outputs) > 1 or any(value not in graph.constants for value in node.parameters.values())
+            if node.operator.derived or any(value not in graph.constants for value in node.parameters.values())
         )
-        self.host_bytes = DEFINITION_BYTES * defined + TABLE_BYTES * derived
+        self.host_bytes = DEFINITION_BYTES * computed + TABLE_BYTES * derived
         """What the work on the host takes, beside the kernels' buffers."""
         self.upload_bytes = sum(nbytes[value] for value in self.uploads)
         self.download_bytes = sum(nbytes[value] for value in self.downloads)
-        self.scratch_bytes = self._peak(nbytes)
+        self.scratch_bytes = self._peak_bytes()
         """The most that is allocated at once, beside the uploaded values."""
         self.work = self.host_bytes + sum(step.kernel.size * _effort(step.kernel) for step in self.steps)
-        self.kind = hash(
-            (self.work.bit_length(), *((step.node.operator.operator, step.kernel.dtype) for step in self.steps))
-        )
+        kernels = ((step.node.operator.operator, step.kernel.dtype, step.kernel.output_dtype) for step in self.steps)
+        self.kind = hash((self.work.bit_length(), *kernels))
         """Schedules of one kind cost about the same for each unit of work."""
         if keep_all:
             several = len(asked.nodes) > 1
             self.host_bytes += DEFINITION_BYTES * max(size.values(), default=0) + several * 8 * sum(size.values())
 
-    def _peak(self, nbytes: dict[str, int]) -> int:
-        owned: set[str] = set()
+    def _step(self, visit: Visit, last_reader: dict[str, Node]) -> Step:
+        node = visit.node
+        kernel = node.operator.lower(visit.tensors)
+        outputs = []
+        for position, (value, source) in enumerate(zip(node.written, node.streamed, strict=True)):
+            overwrites = source in node.overwrites and source not in self.kept and kernel.may_overwrite(position)
+            outputs.append(Output(value, self.graph.descriptors[value].nbytes, source if overwrites else None))
+        used = dict.fromkeys((*node.streamed, *node.written))
+        frees = tuple(value for value in used if last_reader.get(value, node) is node and value not in self.downloads)
+        return Step(node, kernel, tuple(outputs), frees)
+
+    def _peak_bytes(self) -> int:
+        allocated: dict[str, int] = {}
         live = peak = 0
         for step in self.steps:
-            data, result = step.node.data, step.node.result
-            if not step.overwrites:
-                live += step.nbytes
-                owned.add(result)
-            elif data in owned:
-                owned.remove(data)
-                owned.add(result)
+            for value, nbytes, overwrites in step.outputs:
+                if overwrites is None:
+                    allocated[value] = nbytes
+                    live += nbytes
+                else:
+                    allocated[value] = allocated.pop(overwrites, 0)
             peak = max(peak, live)
-            live -= sum(nbytes[value] for value in step.frees if value in owned)
+            live -= sum(allocated.pop(value, 0) for value in step.frees)
         return peak
 
     def compute_on_host(self, values: dict[str, np.ndarray]) -> None:
@@ -105,11 +120,25 @@ class Schedule:
             values |= self._compute(visit, values)
 
     def _compute(self, visit: Visit, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        node, data = visit.node, self.graph.descriptors[visit.node.data]
-        if node.result in self._on_host:
+        node = visit.node
+        if node in self._host_nodes:
             return reference_node(visit, values)
         derived = node.operator.derive({slot: values[value] for slot, value in node.parameters.items()})
         computed = {node.outputs[slot]: visit.results[slot].dtype.round(result) for slot, result in derived.items()}
-        if node.result not in self._launched:
-            computed[node.result] = np.empty(data.shape, data.dtype.numpy)
+        if node not in self._launched:  # its data is empty
+            for value in node.written:
+                tensor = self.graph.descriptors[value]
+                computed[value] = np.empty(tensor.shape, tensor.dtype.numpy)
         return computed
+
+
+def _nodes_on_host(graph: Graph) -> set[Node]:
+    """The nodes whose results become parameters, directly or through other nodes."""
+    needed: set[str] = set()
+    nodes: set[Node] = set()
+    for node in reversed(graph.nodes):
+        needed.update(node.parameters.values())
+        if not needed.isdisjoint(node.written):
+            needed.update(node.streamed)
+            nodes.add(node)
+    return nodes

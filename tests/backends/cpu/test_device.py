@@ -21,7 +21,7 @@ def counter(device, size):
     """An array of zeros, and a call that adds 1 to it in place: a unit that runs twice or never shows for good."""
     data, table = np.zeros(size, np.float32), device.borrow(raw_bytes(np.float32([0, 1, 1])))
     launch, buffer = device.compile(Affine(F32, 1, 1, 1, size)), device.borrow(raw_bytes(data))
-    return data, lambda: launch(buffer, buffer, table)
+    return data, lambda: launch([buffer, table], [buffer])
 
 
 def test_the_adapter_tells_what_it_is():
@@ -98,7 +98,7 @@ def test_a_released_buffer_lets_go_of_its_memory_and_cannot_be_launched_on(devic
     buffer.release()
     assert watch() is None
     with pytest.raises(AttributeError):
-        device.compile(Affine(F32, 1, 1, 1, 16))(buffer, buffer, device.allocate(12))
+        device.compile(Affine(F32, 1, 1, 1, 16))([buffer, device.allocate(12)], [buffer])
 
 
 def test_too_much_memory_is_no_fault(device):

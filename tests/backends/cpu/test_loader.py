@@ -22,7 +22,7 @@ from normserve.tensors import DType
 device = discover("cpu", 2)[0].open()
 data, table = np.ones(100, np.float32), np.float32([0, 2, 0])
 buffer = device.borrow(data.view(np.uint8))
-device.compile(Affine(DType.FLOAT32, 1, 1, 1, 100))(buffer, buffer, device.borrow(table.view(np.uint8)))
+device.compile(Affine(DType.FLOAT32, 1, 1, 1, 100))([buffer, device.borrow(table.view(np.uint8))], [buffer])
 print(data.sum(), "compiled" if "numba" in sys.modules else "loaded")
 """
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")

@@ -16,7 +16,7 @@ def run(device, kernel, data, table, in_place=False):
     result = np.full_like(data, 77)
     source = upload(device, data)
     target = source if in_place else upload(device, result)
-    device.compile(kernel)(source, target, None if table is None else upload(device, table))
+    device.compile(kernel)([source] if table is None else [source, upload(device, table)], [target])
     target.read(raw_bytes(result))
     return result
 

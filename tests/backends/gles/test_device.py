@@ -208,6 +208,6 @@ def test_a_launch_outlives_its_program_in_the_cache(fresh):
     fresh._programs.clear()
     gc.collect()
     buffer = upload(fresh, data)
-    launch(buffer, buffer, upload(fresh, np.float32([0, 2, 0])))
+    launch([buffer, upload(fresh, np.float32([0, 2, 0]))], [buffer])
     buffer.read(raw_bytes(data))
     assert data.tolist() == [2, 4, 6]

@@ -215,5 +215,5 @@ def test_a_failed_launch_is_translated_and_returns_its_scratch_memory(fresh, mon
 
     monkeypatch.setattr(programs.Program, "enqueue", fail)
     with pytest.raises(kind, match="launch"):
-        launch(buffer, buffer, buffer)
+        launch([buffer, buffer], [buffer])
     assert fresh.pool.idle_bytes

@@ -134,7 +134,7 @@ def compute(device, operator, values, layout=Layout.NCHW, *, in_place=False, gua
     if in_place:
         target = source
     coefficients = None if table is None else upload(device, table)
-    device.compile(lower(operator, values, layout))(source, target, coefficients)
+    device.compile(lower(operator, values, layout))([source, *filter(None, [coefficients])], [target])
     target.read(host)
     for buffer in filter(None, (source, target, coefficients)):
         buffer.release()

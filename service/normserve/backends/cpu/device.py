@@ -1,5 +1,7 @@
 """The device: buffers are host memory, and a launch returns when its work is done."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from normserve.backends.base import Buffer, Device, DeviceFault, Launch, OutOfDeviceMemory
@@ -49,7 +51,8 @@ class CpuDevice(Device):
         orders = [order(routine, tiling.units, tiling.threads, numbers) for numbers in tiling.passes]
         team, scratch_bytes = self._team, tiling.scratch_bytes
 
-        def launch(source: HostBuffer, target: HostBuffer, table: HostBuffer | None) -> None:
+        def launch(inputs: Sequence[HostBuffer], outputs: Sequence[HostBuffer]) -> None:
+            source, target, table = inputs[0], outputs[0], inputs[-1] if kernel.coefficients else None
             held = source.memory, target.memory, table and table.memory  # Another thread may release the buffers.
             scratch = self.allocate(scratch_bytes) if scratch_bytes else None
             for each in orders:

@@ -124,6 +124,7 @@ def tile(kernel: Kernel, threads: int) -> Tiling:
             return _window(kernel, threads, step)
         case Statistics():
             return _statistics(kernel, threads, step)
+    raise NotImplementedError(kernel)
 
 
 def _count(total: int, piece: int) -> int:

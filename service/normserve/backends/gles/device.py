@@ -31,6 +31,7 @@ def steps_of(kernel: Kernel, limits: Limits) -> list[Step]:
             return list(window_steps(kernel, limits))
         case Statistics():
             return list(statistics_steps(kernel, limits))
+    raise NotImplementedError(kernel)
 
 
 class GlesBuffer(Buffer):
@@ -63,6 +64,8 @@ class GlesDevice(Device):
     def check(self, kernel: Kernel) -> str | None:
         if kernel.dtype is DType.FLOAT64:
             return "OpenGL ES has no float64; it runs on cpu"
+        if kernel.conversion or kernel.residual or not isinstance(kernel, Affine | Window | Statistics):
+            return "OpenGL ES has no kernels for integers, output_dtype, images or residuals; use cpu"
         return None
 
     def compile(self, kernel: Kernel) -> Launch:
@@ -71,8 +74,8 @@ class GlesDevice(Device):
         shaders = {step.shader for step in steps if isinstance(step, Dispatch)}
         programs = {shader: self._context.call(partial(self._program, shader)) for shader in shaders}
 
-        def launch(source: Buffer, target: Buffer, table: Buffer | None) -> None:
-            given = {"source": source, "target": target, "table": table}
+        def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+            given = {"source": inputs[0], "target": outputs[0], "table": inputs[-1] if kernel.coefficients else None}
             blocks = {role: cast(GlesBuffer, buffer).block for role, buffer in given.items() if buffer}
             self._context.call(partial(self._run, steps, programs, blocks, scratch))
 

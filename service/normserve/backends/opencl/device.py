@@ -1,6 +1,7 @@
 """An open OpenCL device."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ def plan(kernel: Kernel, limits: Limits) -> list[Step]:
             return window.steps(kernel, limits)
         case Statistics():
             return statistics.steps(kernel, limits)
+    raise NotImplementedError(kernel)
 
 
 class OpenCLBuffer(Buffer):
@@ -79,10 +81,12 @@ class OpenCLDevice(Device):
     def check(self, kernel: Kernel) -> str | None:
         if kernel.dtype is DType.FLOAT64:
             return "float64 runs on cpu only"
+        if kernel.conversion or kernel.residual or not isinstance(kernel, Affine | Window | Statistics):
+            return "OpenCL has no kernels for integers, output_dtype, images or residuals; use cpu"
         if kernel.size > MAX_ELEMENTS:
             return f"{kernel.size:,} elements are more than the {MAX_ELEMENTS:,} that OpenCL kernels index; use cpu"
         scratch_bytes = max(step.scratch_bytes for step in plan(kernel, self.limits))
-        needed = max(kernel.size * kernel.dtype.itemsize, _table_bytes(kernel), scratch_bytes)
+        needed = max(scratch_bytes, *(operand.nbytes for operand in (*kernel.inputs, *kernel.outputs)))
         if needed > self._largest:
             return f"it needs a buffer of {needed:,} bytes, and this device allows {self._largest:,}; use cpu"
         return None
@@ -91,7 +95,8 @@ class OpenCLDevice(Device):
         prepared = self._prepare(kernel)
         scratch_bytes = max(step.scratch_bytes for step, _ in prepared)
 
-        def launch(source: Buffer, target: Buffer, table: Buffer | None) -> None:
+        def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+            source, target, table = inputs[0], outputs[0], inputs[-1] if kernel.coefficients else None
             scratch = self.allocate(scratch_bytes) if scratch_bytes else None
             operands = [_memory(buffer) for buffer in (source, target, table, scratch)]
             try:
@@ -156,14 +161,3 @@ def _memory(buffer: Buffer | None) -> cl.Buffer | None:
         return None
     assert isinstance(buffer, OpenCLBuffer) and buffer.memory is not None  # noqa: PT018
     return buffer.memory
-
-
-def _table_bytes(kernel: Kernel) -> int:
-    match kernel:
-        case Affine():
-            entries = 3 * kernel.groups * kernel.channels
-        case Window():
-            entries = 0
-        case Statistics():
-            entries = 2 * kernel.kept * kernel.columns // kernel.repeat
-    return entries * kernel.dtype.compute.itemsize

@@ -9,7 +9,7 @@ import numpy as np
 from normserve.backends.base import Buffer, Device, Launch
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
-from normserve.runtime.schedule import Schedule, Step
+from normserve.runtime.schedule import Output, Schedule
 from normserve.tensors import raw_bytes
 
 
@@ -23,7 +23,7 @@ class Job:
     """Whether that has begun, so that the job cannot be tried again."""
 
     def compute_on_host(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
-        """The host's part: every value that no kernel computes, and the tables that the plan does not have."""
+        """Every value that no kernel computes, and by node the coefficients that depend on this run's inputs."""
         values = {**self.schedule.graph.constants, **self.inputs}
         self.schedule.compute_on_host(values)
         nodes = (step.node for step in self.schedule.steps if step.node.name not in self.plan.constant_coefficients)
@@ -51,11 +51,11 @@ class Execution:
     memory: Memory
     resident: Resident
     values: dict[str, np.ndarray]
-    """Where the device works in the host's memory, these follow the buffers."""
+    """The arrays on the host. If the device shares the host's memory, results join them as they are computed."""
 
     def __post_init__(self) -> None:
         self._owned: dict[str, Buffer] = {}
-        self._tables: list[Buffer | None] = []
+        self._coefficients: list[Buffer | None] = []
 
     def upload(self, derived: Mapping[str, np.ndarray | None]) -> None:
         schedule = self.job.schedule
@@ -64,19 +64,25 @@ class Execution:
         for step in schedule.steps:
             constant = (name := step.node.name) not in derived
             table = self.job.plan.constant_coefficients[name] if constant else derived[name]
-            self._tables.append(None if table is None else self._place(f"table of {name}", table, constant=constant))
+            buffer = None if table is None else self._place(f"coefficients of {name}", table, constant=constant)
+            self._coefficients.append(buffer)
 
     def launch(self, launches: list[Launch], before_overwriting: Callable[[], None]) -> None:
-        for step, launch, table in zip(self.job.schedule.steps, launches, self._tables, strict=True):
-            data = step.node.data
-            source = self._owned[data] if data in self._owned else self.resident.buffers[data]
-            target = self._owned[step.node.result] = self._target(step, before_overwriting)
-            launch(source, target, table)
+        owned, schedule = self._owned, self.job.schedule
+        for step, launch, coefficients in zip(schedule.steps, launches, self._coefficients, strict=True):
+            inputs = [owned.get(value) or self.resident.buffers[value] for value in step.node.streamed]
+            if coefficients:
+                inputs.append(coefficients)
+            outputs = []
+            for output in step.outputs:
+                owned[output.value] = buffer = self._output_buffer(output, before_overwriting)
+                outputs.append(buffer)
+            launch(inputs, outputs)
             for value in step.frees:
-                if value not in self.job.schedule.kept:
+                if value not in schedule.kept:
                     self.values.pop(value, None)
-                if value in self._owned:
-                    self._owned.pop(value).release()
+                if value in owned:
+                    owned.pop(value).release()
         self.device.finish()
 
     def download(self) -> dict[str, np.ndarray]:
@@ -92,16 +98,16 @@ class Execution:
     def close(self) -> None:
         _release(self._owned)
 
-    def _target(self, step: Step, before_overwriting: Callable[[], None]) -> Buffer:
-        data, result = step.node.data, step.node.result
+    def _output_buffer(self, output: Output, before_overwriting: Callable[[], None]) -> Buffer:
+        value, nbytes, source = output
         if not self.shares_memory:
-            return self._owned.pop(data) if step.overwrites else self.device.allocate(step.nbytes)
-        if step.overwrites and self.values[data].flags.writeable:
+            return self.device.allocate(nbytes) if source is None else self._owned.pop(source)
+        if source is not None and self.values[source].flags.writeable:
             before_overwriting()
-            self.values[result] = self.values[data]
-            return self._owned.pop(data)
-        self.values[result] = self.memory.lease(step.nbytes)
-        return self._buffer_of(self.values[result])
+            self.values[value] = self.values[source]
+            return self._owned.pop(source)
+        self.values[value] = self.memory.lease(nbytes)
+        return self._buffer_of(self.values[value])
 
     def _place(self, key: str, array: np.ndarray, *, constant: bool) -> Buffer:
         home = self.resident.buffers if constant else self._owned
