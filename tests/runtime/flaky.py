@@ -17,6 +17,8 @@ class Script:
         self.live_buffers = 0
         self.released = threading.Event()
         self.wrong = False
+        self.binds = False
+        """Whether a known structure is bound without the step "compile"."""
         self.adapter = Adapter("flaky", lambda: FlakyDevice(self), emulated)
 
     def step(self, name):
@@ -75,8 +77,13 @@ class FlakyDevice(Device):
 
     def compile(self, kernel):
         self.script.step("compile")
-        real = self.cpu.compile(kernel)
+        return self._launch(self.cpu.compile(kernel))
 
+    def bind(self, kernel):
+        real = self.script.binds and self.cpu.bind(kernel)
+        return self._launch(real) if real else None
+
+    def _launch(self, real):
         def launch(inputs, outputs):
             real(*([self.cpu.borrow(buffer.memory) for buffer in buffers] for buffers in (inputs, outputs)))
             if self.script.wrong:

@@ -14,7 +14,11 @@ class BackendAbsent(Exception):
 
 
 class DeviceFault(Exception):
-    """A compile, transfer or launch failed, or the context is lost. The device is closed and opened afresh."""
+    """A transfer or launch failed, or the driver can no longer work. The device is closed and opened afresh."""
+
+
+class CompileError(Exception):
+    """One structure does not compile on this device. The device goes on serving the others."""
 
 
 class OutOfDeviceMemory(Exception):
@@ -57,6 +61,10 @@ class Device(ABC):
 
         All compiling happens here and none in the launch. A launch holds no device memory between calls.
         """
+
+    def bind(self, kernel: Kernel) -> Launch | None:
+        """As `compile` if the kernel's structure is compiled already, and None if not. It never waits for a compile."""
+        return None
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:

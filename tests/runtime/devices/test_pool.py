@@ -2,15 +2,18 @@ import asyncio
 import gc
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from normserve import backends
-from normserve.backends.base import DeviceFault, OutOfDeviceMemory
-from normserve.errors import Busy, Unavailable, Unsupported
+from normserve.backends.base import CompileError, DeviceFault, OutOfDeviceMemory
+from normserve.errors import Busy, DeadlinePassed, Unavailable, Unsupported
 from normserve.runtime.devices.costs import Costs
+from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import Timeouts
+from normserve.runtime.memory import Reservation
 from normserve.runtime.schedule import Schedule
 from tests.graph.nodes import act, bn, graph
 from tests.graph.test_passes import LRN
@@ -195,7 +198,7 @@ def test_auto_tries_a_device_that_could_win_without_waiting_for_its_compile_and_
     managed(pool, "opencl:0").costs = Costs()
     script.actions["upload"] = lambda: time.sleep(0.05)
     assert runs_on(pool, "auto") == "cpu:0"
-    wait_for(lambda: managed(pool, "opencl:0").session.compiled(PLAN.schedule({"x": X})))
+    wait_for(lambda: managed(pool, "opencl:0").session.cached(PLAN.schedule({"x": X})))
     assert [runs_on(pool, "auto") for _ in range(5)] == ["opencl:0"] * 3 + ["cpu:0"] * 2
 
 
@@ -266,3 +269,81 @@ def test_a_self_test_that_ends_after_it_was_given_up_does_not_displace_the_next_
     script.released.set()
     stuck[0].join()
     assert managed(pool, "opencl:0").state == "ready"
+
+
+def run_sync(pool, selector, x=X, deadline=None):
+    with Reservation(MEMORY) as reservation:
+        return pool.run_sync(selector, Job(PLAN, PLAN.schedule({"x": x}), {"x": x.copy()}), reservation, deadline)
+
+
+def test_plain_threads_run_jobs_side_by_side_and_move_them_after_a_fault(make_pool):
+    pool = make_pool(script := Script())
+    pool.prepare_sync("opencl", PLAN, PLAN.schedule({"x": X}))
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda selector: run_sync(pool, selector), ["cpu", "opencl"] * 20))
+    assert [result.device for result in results] == ["cpu:0", "opencl:0"] * 20
+    assert all((result.values["y"] == Y).all() for result in results)
+    assert [device.costs.backlog for device in pool.devices] == pytest.approx([0, 0])
+    favour_the_gpu(pool)
+    script.fail("launch")
+    assert run_sync(pool, "auto").device == "cpu:0"
+    assert "launch" not in script.actions
+
+
+def test_a_plain_thread_gives_up_at_its_deadline_and_its_queued_job_is_dropped(make_pool):
+    pool = make_pool(script := Script())
+    run_sync(pool, "opencl")
+    script.hang("launch")
+    for _ in range(2):
+        with pytest.raises(DeadlinePassed):
+            run_sync(pool, "opencl", deadline=time.monotonic() + 0.05)
+    assert managed(pool, "opencl:0").session.runner.jobs <= 1
+
+
+def test_the_pool_says_why_a_selector_has_no_device(make_pool):
+    pool = make_pool(Script())
+    assert pool.why_unavailable("opencl", PLAN) is None
+    assert "gles is absent" in pool.why_unavailable("gles", PLAN)
+    doubles = plan_of(graph(bn("y", "x"), inputs={"x": {"shape": [-1, 2], "dtype": "float64"}}))
+    assert "float64 runs on cpu" in pool.why_unavailable("opencl", doubles)
+    managed(pool, "opencl:0").session.end("it caught fire")
+    assert "opencl:0 is down: it caught fire" in pool.why_unavailable("opencl:0", PLAN)
+    assert pool.why_unavailable("auto", PLAN) is None
+
+
+@pytest.mark.parametrize("selector", ["cpu", "opencl"])
+@pytest.mark.parametrize("nodes", [1, 20])
+def test_a_new_batch_size_does_not_wait_for_the_compiler(make_pool, selector, nodes):
+    pool = make_pool(script := Script())
+    script.binds = True
+    chain = [LRN | {"name": f"n{at}", "input": f"n{at - 1}" if at else "x"} for at in range(nodes - 1)]
+    plan = plan_of(graph(*chain, bn("y", chain[-1]["name"] if chain else "x")))
+    asyncio.run(submit(pool, selector, plan, {"x": X.copy()}))
+    for _ in range(2):
+        managed(pool, f"{selector}:0").session.compiler.submit(script.released.wait)
+    result = asyncio.run(asyncio.wait_for(submit(pool, selector, plan, {"x": X[:98].copy()}), 20))
+    assert result.values["y"].shape == (98, 2)
+
+
+def test_a_kernel_that_does_not_compile_fails_alone_and_once(make_pool):
+    pool = make_pool(script := Script())
+    script.calls.clear()
+    script.fail("compile", CompileError)
+    for _ in range(2):
+        with pytest.raises(Unsupported, match="opencl:0 cannot run this: injected at compile"):
+            runs_on(pool, "opencl")
+    assert script.calls["compile"] == 1
+    assert run_sync(pool, "opencl", X[:2]).device == "opencl:0"
+    favour_the_gpu(pool, compiled=False)
+    assert runs_on(pool, "auto") == "cpu:0"
+    assert managed(pool, "opencl:0").faults == 0
+
+
+@pytest.mark.parametrize("selector", ["auto", "opencl"])
+def test_a_kernel_that_does_not_compile_goes_to_another_selected_device(make_pool, selector):
+    pool = make_pool(first := Script(emulated=True), second := Script(emulated=True), cpu=False)
+    first.fail("compile", CompileError, times=2)
+    second.calls.clear()
+    pool.prepare_sync(selector, PLAN, PLAN.schedule({"x": X[:2]}))
+    assert second.calls["compile"] == 1
+    assert runs_on(pool, selector) == "opencl:1"

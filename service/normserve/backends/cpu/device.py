@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from normserve.backends.base import Buffer, Device, DeviceFault, Launch, OutOfDeviceMemory
+from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
+from normserve.backends.compiled import CompiledCode
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.loader import load
+from normserve.backends.cpu.loader import Structure, load
 from normserve.backends.cpu.team import Team, order
-from normserve.backends.cpu.tiling import tile
+from normserve.backends.cpu.tiling import Tiling, tile
 from normserve.kernels import Kernel
 from normserve.tensors import DType
 
@@ -36,6 +37,7 @@ class CpuDevice(Device):
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._team = Team(threads)
+        self._routines: CompiledCode[Structure, int] = CompiledCode(4096)
 
     def check(self, kernel: Kernel) -> str | None:
         if kernel.dtype is DType.FLOAT16 and not processor.CONVERTS_FLOAT16:
@@ -44,10 +46,14 @@ class CpuDevice(Device):
 
     def compile(self, kernel: Kernel) -> Launch:
         tiling = tile(kernel, self._threads)
-        try:
-            routine = load(tiling.structure)
-        except RuntimeError as error:
-            raise DeviceFault(f"LLVM could not build {' '.join(tiling.structure)}: {error}") from error
+        return self._launch(kernel, tiling, self._routines.get(tiling.structure, lambda: _build(tiling.structure)))
+
+    def bind(self, kernel: Kernel) -> Launch | None:
+        tiling = tile(kernel, self._threads)
+        routine = self._routines.find(tiling.structure)
+        return self._launch(kernel, tiling, routine) if routine else None
+
+    def _launch(self, kernel: Kernel, tiling: Tiling, routine: int) -> Launch:
         orders = [order(routine, tiling.units, tiling.threads, numbers) for numbers in tiling.passes]
         team, scratch_bytes = self._team, tiling.scratch_bytes
 
@@ -80,3 +86,12 @@ class CpuDevice(Device):
 
     def close(self) -> None:
         self._team.close()
+
+
+def _build(structure: Structure) -> int:
+    try:
+        return load(structure)
+    except (MemoryError, OSError):  # These may pass, so they are not held against the structure.
+        raise
+    except Exception as error:  # LLVM raises RuntimeError, and Numba has classes of its own.
+        raise CompileError(f"{' '.join(structure)} did not compile: {error}") from error

@@ -1,5 +1,6 @@
-"""What jobs have cost on a device, transfers included."""
+"""Estimates of how long a job takes on one device, transfers included."""
 
+import threading
 import time
 from collections import deque
 
@@ -7,29 +8,38 @@ from cachetools import LRUCache
 
 from normserve.runtime.schedule import Schedule
 
-_TRUSTED_FROM = 3
+_MIN_SAMPLES = 3
 _STALE_SECONDS = 120
 
 
 class Costs:
-    """A kind of job that was not measured lately is taken to cost the device's floor.
+    """A kind of job with too few recent samples is estimated at the device's least cost, `fixed + per_byte · bytes`.
 
-    That is hopeful on purpose: a device is tried exactly when it could win, and kept only if it does.
+    That estimate is optimistic on purpose: a device is tried exactly when it could win, and kept only if it does.
     """
 
     def __init__(self, fixed: float = 0, per_byte: float = 0) -> None:
         self.fixed, self.per_byte = fixed, per_byte
-        self._rates: LRUCache[int, deque[tuple[float, float]]] = LRUCache(1024)
+        self.backlog = 0.0
+        """The estimated seconds of the device's unfinished jobs."""
+        self._samples: LRUCache[int, deque[tuple[float, float]]] = LRUCache(1024)
+        """For each kind of job: when a run ended, and its seconds per unit of work."""
+        self._lock = threading.Lock()
 
     def record(self, schedule: Schedule, seconds: float) -> None:
         if schedule.work:
-            samples = self._rates.setdefault(schedule.kind, deque(maxlen=5))
-            samples.append((time.monotonic(), seconds / schedule.work))
+            with self._lock:
+                samples = self._samples.setdefault(schedule.kind, deque(maxlen=5))
+                samples.append((time.monotonic(), seconds / schedule.work))
 
     def estimate(self, schedule: Schedule) -> float:
         since = time.monotonic() - _STALE_SECONDS
-        rates = [rate for when, rate in self._rates.get(schedule.kind, ()) if when > since]
-        if len(rates) >= _TRUSTED_FROM:
-            # Noise only ever adds time.
-            return min(rates) * schedule.work
+        with self._lock:
+            rates = [rate for when, rate in self._samples.get(schedule.kind, ()) if when > since]
+        if len(rates) >= _MIN_SAMPLES:
+            return min(rates) * schedule.work  # the minimum, since noise only ever adds time
         return self.fixed + self.per_byte * (schedule.upload_bytes + schedule.download_bytes)
+
+    def add_backlog(self, seconds: float) -> None:
+        with self._lock:
+            self.backlog = max(0.0, self.backlog + seconds)

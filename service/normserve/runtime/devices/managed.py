@@ -1,4 +1,4 @@
-"""A device of the pool, kept in service: opened, proved, watched, and after a fault probed with back-off."""
+"""Keeps one device in service: opens it, runs its self-test, watches for hangs, and reopens it after a fault."""
 
 import logging
 import threading
@@ -28,6 +28,7 @@ class Timeouts:
     """A job is hung after this, plus what its work takes on a very slow device."""
     compile: float = 120
     first_retry: float = 0.5
+    """The pause before a device that is down is opened again. It doubles with each failure."""
     longest_retry: float = 60
 
 
@@ -35,12 +36,9 @@ class ManagedDevice:
     def __init__(self, name: str, adapter: Adapter, memory: Memory, timeouts: Timeouts) -> None:
         self.name, self.adapter = name, adapter
         self.backend = name.partition(":")[0]
-        self.reason = ""
-        """Why it is down."""
+        self._last_fault = ""
         self.faults = 0
         self.costs = Costs()
-        self.backlog = 0.0
-        """The estimated seconds of the jobs that it has been given."""
         self.settled = threading.Event()
         """Set once the first opening has succeeded or failed."""
         self._session: Session | None = None
@@ -59,14 +57,14 @@ class ManagedDevice:
 
     @property
     def last_fault(self) -> str:
-        return (self._session.fault if self._session else "") or self.reason
+        return (self._session.fault if self._session else "") or self._last_fault
 
     def why_cannot_run(self, plan: Plan, schedule: Schedule | None) -> str | None:
-        """Why the open device cannot run this. With no schedule, only the dtypes are known."""
+        """Why the device cannot run the plan, or None. With no schedule, only the plan's dtypes are checked."""
         if (session := self.session) is None:
             return f"it is {self.state}" + (f": {self.last_fault}" if self.last_fault else "")
         kernels = [*plan.probes, *(step.kernel for step in schedule.steps)] if schedule else plan.probes
-        return next(filter(None, map(session.device.check, kernels)), None)
+        return next(filter(None, map(session.why_cannot_run, kernels)), None)
 
     def describe(self) -> dict[str, Any]:
         session = self.session
@@ -99,9 +97,9 @@ class ManagedDevice:
             try:
                 session = Session(self.name, self.adapter.open(), self._memory)
                 self._serve(session)
-                self.reason = session.fault
+                self._last_fault = session.fault
             except Exception as error:
-                self.reason = str(error) or repr(error)
+                self._last_fault = str(error) or repr(error)
             self.settled.set()
             closer = _start(partial(_close, session), f"{self.name}-close")
             if self._closing.is_set():
@@ -110,7 +108,7 @@ class ManagedDevice:
             self.faults += 1
             if time.monotonic() - began > self._timeouts.longest_retry:
                 delay = self._timeouts.first_retry
-            log.error("%s is down, and is tried again in %g s: %s", self.name, delay, self.reason)
+            log.error("%s is down, and is tried again in %g s: %s", self.name, delay, self._last_fault)
             self._closing.wait(delay)
             delay = min(2 * delay, self._timeouts.longest_retry)
 
@@ -125,7 +123,7 @@ class ManagedDevice:
             except Exception as error:
                 session.end(str(error) or repr(error))
                 return
-            if session.ended.is_set():  # it was given up as hung, and a later one may be serving
+            if session.ended.is_set():  # This session was given up as hung, and a later one may be serving.
                 return
             self._session = session
             self.settled.set()
@@ -141,7 +139,7 @@ class ManagedDevice:
 
 def _close(session: Session | None) -> None:
     if session:
-        with suppress(Exception):  # it has already failed, or the server is stopping
+        with suppress(Exception):  # the device has already failed, or the server is stopping
             session.device.close()
 
 

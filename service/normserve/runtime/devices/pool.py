@@ -1,19 +1,26 @@
-"""Every device that was found, and the choice of one for each job. Its coroutines run on one event loop."""
+"""Every device that was found, and the choice of one for each job.
+
+A device selector is a device's id, a back end's name or `auto`. Any thread may call any method. Each coroutine has a
+blocking form, named `..._sync`, whose `deadline` is a value of `time.monotonic`.
+"""
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from normserve import backends
-from normserve.backends.base import Adapter, BackendAbsent, DeviceFault, Launch, OutOfDeviceMemory
-from normserve.errors import Busy, Unavailable, Unsupported
+from normserve.backends.base import Adapter, BackendAbsent, CompileError, DeviceFault, Launch, OutOfDeviceMemory
+from normserve.errors import Busy, DeadlinePassed, Unavailable, Unsupported
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import ManagedDevice, Timeouts
 from normserve.runtime.devices.session import Result, Session
+from normserve.runtime.devices.waiting import Waiting, on_event_loop, on_this_thread
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
@@ -22,11 +29,14 @@ log = logging.getLogger(__name__)
 
 INLINE_WORK = 2**20
 """A CPU job of up to this much work takes about as long as handing it to a thread and back."""
+_INLINE_STEPS = 16
+"""The most kernels that the event loop binds or launches itself."""
 _SLOWEST_WORK_PER_SECOND = 20e6
 _JOB_BYTES = 2**16
 """What a job counts for in a queue beside its data, so that tiny ones are bounded too."""
 _DISCOVERY_SECONDS = 10
 _START_SECONDS = 25
+_POLL_SECONDS = 0.02
 
 
 class Pool:
@@ -80,122 +90,165 @@ class Pool:
         deadline = time.monotonic() + seconds
         return all([device.join(max(0, deadline - time.monotonic())) for device in self.devices])  # noqa: C419
 
-    def _named(self, selector: str) -> list[ManagedDevice]:
+    def _selected(self, selector: str) -> list[ManagedDevice]:
         return [device for device in self.devices if selector in ("auto", device.backend, device.name)]
 
+    def _is_starting(self, selector: str | None) -> bool:
+        if selector is None and time.monotonic() - self._started > _START_SECONDS:
+            return False
+        if selector == "auto" and self.devices and self.devices[0].backend == "cpu":
+            return not self.devices[0].settled.is_set()
+        searching = self._searching if selector in (None, "auto") else selector.partition(":")[0] in self._searching
+        return bool(searching) or not all(device.settled.is_set() for device in self._selected(selector or "auto"))
+
     async def settled(self, selector: str | None = None) -> None:
-        """Wait while what `selector` names is starting; with none, while any device is, but not for one that hangs."""
+        """Wait while the selected devices are starting. With no selector, wait for all, but not for one that hangs."""
+        while self._is_starting(selector):
+            await asyncio.sleep(_POLL_SECONDS)
 
-        def starting() -> bool:
-            if selector is None and time.monotonic() - self._started > _START_SECONDS:
-                return False
-            if selector == "auto" and self.devices and self.devices[0].backend == "cpu":
-                return not self.devices[0].settled.is_set()
-            searching = self._searching if selector in (None, "auto") else selector.partition(":")[0] in self._searching
-            return bool(searching) or not all(device.settled.is_set() for device in self._named(selector or "auto"))
-
-        while starting():
-            await asyncio.sleep(0.02)
+    def settled_sync(self, selector: str | None = None, deadline: float | None = None) -> None:
+        while self._is_starting(selector):
+            if deadline is not None and time.monotonic() > deadline:
+                raise DeadlinePassed("The deadline passed while the device was starting")
+            time.sleep(_POLL_SECONDS)
 
     def support(self, plan: Plan, schedule: Schedule | None) -> list[dict[str, Any]]:
-        obstacles = {device.name: device.why_cannot_run(plan, schedule) for device in self.devices}
-        return [{"id": name, "supported": reason is None, "reason": reason} for name, reason in obstacles.items()]
+        reasons = {device.name: device.why_cannot_run(plan, schedule) for device in self.devices}
+        return [{"id": name, "supported": reason is None, "reason": reason} for name, reason in reasons.items()]
+
+    def why_unavailable(self, selector: str, plan: Plan, schedule: Schedule | None = None) -> str | None:
+        """Why no selected device is up and able to run the plan, or None if one is. It calls no driver."""
+        try:
+            self.candidates(selector, plan, schedule)
+        except (Unavailable, Unsupported) as error:
+            return f"{selector} is still starting" if self._is_starting(selector) else error.detail
+        return None
 
     def candidates(
-        self, selector: str, plan: Plan, schedule: Schedule | None, tried: Collection[ManagedDevice] = ()
+        self, selector: str, plan: Plan, schedule: Schedule | None, failed: Collection[ManagedDevice] = ()
     ) -> list[ManagedDevice]:
-        """The devices that `selector` names and that can run this. An emulated one is a last resort."""
-        named = self._named(selector)
-        if not named:
+        """The selected devices that can run this, but for those in `failed`. Emulated ones are a last resort."""
+        selected = self._selected(selector)
+        if not selected:
             have = ", ".join(device.name for device in self.devices) or "none"
             reason = self.absent.get(selector.partition(":")[0], "there is no such device")
-            raise Unavailable.at(
-                "device", "device_absent", f"{selector} is absent: {reason.rstrip('.')}. Devices here: {have}"
-            )
-        up = [device for device in named if device.session and device not in tried]
-        obstacles = {device: device.why_cannot_run(plan, schedule) for device in up}
-        if able := [device for device in up if obstacles[device] is None]:
+            message = f"{selector} is absent: {reason.rstrip('.')}. Devices here: {have}"
+            raise Unavailable.at("device", "device_absent", message)
+        up = [device for device in selected if device.session and device not in failed]
+        refusals = {device: device.why_cannot_run(plan, schedule) for device in up}
+        if able := [device for device in up if refusals[device] is None]:
             return [device for device in able if not device.adapter.emulated] or able
-        if down := [device for device in named if device not in up or not device.session]:
+        if down := [device for device in selected if device not in up or not device.session]:
             reasons = "; ".join(f"{device.name} is down: {device.last_fault}" for device in down)
             raise Unavailable.at("device", "device_down", f"{reasons}. It is tried again by itself")
-        reasons = "; ".join(f"{device.name} cannot run this: {reason}" for device, reason in obstacles.items())
+        reasons = "; ".join(f"{device.name} cannot run this: {reason}" for device, reason in refusals.items())
         raise Unsupported.at("device", "unsupported", reasons)
 
     async def prepare(self, selector: str, plan: Plan, schedule: Schedule | None) -> None:
         """Compile on the device that would be chosen, so that the first run need not."""
         await self.settled(selector)
-        device = self.candidates(selector, plan, schedule)[0]
-        if schedule and (session := device.session):
+        await on_event_loop(self._prepare(selector, plan, schedule))
+
+    def prepare_sync(self, selector: str, plan: Plan, schedule: Schedule | None, deadline: float | None = None) -> None:
+        self.settled_sync(selector, deadline)
+        on_this_thread(self._prepare(selector, plan, schedule), deadline)
+
+    async def run(self, selector: str, job: Job, reservation: Reservation) -> Result:
+        """Run on a selected device. After a fault the job moves to another selected device, if it can."""
+        await self.settled(selector)
+        return await on_event_loop(self._run(selector, job, reservation, INLINE_WORK, _INLINE_STEPS))
+
+    def run_sync(self, selector: str, job: Job, reservation: Reservation, deadline: float | None = None) -> Result:
+        """As `run`. The calling thread has nothing else to do, so it runs a CPU job of any size itself."""
+        self.settled_sync(selector, deadline)
+        return on_this_thread(self._run(selector, job, reservation, math.inf, math.inf), deadline)
+
+    def _prepare(self, selector: str, plan: Plan, schedule: Schedule | None) -> Waiting[None]:
+        while True:
+            device = self.candidates(selector, plan, schedule)[0]
             try:
-                await self._launches(session, schedule)
+                if schedule and (session := device.session):
+                    yield from self._launches(session, schedule)
+            except CompileError:
+                continue  # The device now refuses this schedule, so it is no candidate the next time round.
             except (DeviceFault, OutOfDeviceMemory) as fault:
                 if selector != "auto":
                     raise Unavailable.at("device", "device_down", f"{device.name} failed: {fault}") from None
+            return
 
-    async def _launches(self, session: Session, schedule: Schedule) -> list[Launch]:
-        launches = session.compiled(schedule)
+    def _launches(self, session: Session, schedule: Schedule) -> Waiting[list[Launch]]:
+        """Only a structure that is not compiled yet waits in the compiler's queue."""
+        launches = session.cached(schedule)
+        if launches is None and len(schedule.steps) <= _INLINE_STEPS:
+            launches = session.bind(schedule)
+        elif launches is None:
+            launches = yield session.runner.submit(lambda: session.bind(schedule), timeout=self._timeouts.compile)
         if launches is None:
             timeout = self._timeouts.compile + len(schedule.steps)
-            launches = await session.compiler.run(lambda: session.compile(schedule), timeout=timeout)
+            launches = yield session.compiler.submit(lambda: session.compile(schedule), timeout=timeout)
         return launches
 
-    def _first_is_unbeatable(self, job: Job) -> bool:
-        """Whether it would be done before another had begun. Weighing them all takes as long as a tiny job."""
-        if (
-            not self.devices
-            or (first := self.devices[0]).adapter.emulated
-            or first.why_cannot_run(job.plan, job.schedule)
-        ):
-            return False
-        floors = [other.costs.fixed for other in self.devices[1:] if not other.adapter.emulated]
-        return not floors or first.backlog + first.costs.estimate(job.schedule) <= min(floors)
+    def _choose(self, selector: str, job: Job, failed: Collection[ManagedDevice]) -> ManagedDevice:
+        if selector == "auto" and (fastest := self._fastest(job, failed)):
+            return fastest
+        devices = self.candidates(selector, job.plan, job.schedule, failed)
+        return min(devices, key=lambda device: device.session.runner.nbytes if device.session else 0)
 
-    def _choose(self, selector: str, job: Job, tried: Collection[ManagedDevice]) -> ManagedDevice:
-        if selector == "auto" and not tried and self._first_is_unbeatable(job):
-            return self.devices[0]
-        devices = self.candidates(selector, job.plan, job.schedule, tried)
-        if len(devices) == 1:
-            return devices[0]
-        if selector != "auto":
-            return min(devices, key=lambda device: device.session.runner.nbytes if device.session else 0)
-        best = min(devices, key=lambda device: device.backlog + device.costs.estimate(job.schedule))
-        if best is not devices[0] and (session := best.session) and session.compiled(job.schedule) is None:
-            # No request waits for a compile that only a guess asks for.
+    def _fastest(self, job: Job, failed: Collection[ManagedDevice]) -> ManagedDevice | None:
+        """Of the devices that are not emulated and can run the job, the one that should finish it first."""
+        first = best = None
+        least = math.inf
+        for device in self.devices:
+            # Asking a GPU whether it can run a job takes as long as a tiny job, so one that cannot win is not asked.
+            if device.adapter.emulated or device.costs.fixed >= least or device in failed:
+                continue
+            seconds = device.costs.backlog + device.costs.estimate(job.schedule)
+            if seconds < least and device.why_cannot_run(job.plan, job.schedule) is None:
+                first, best, least = first or device, device, seconds
+        if best is not first and best and (session := best.session) and not self._is_compiled(session, job.schedule):
+            # The estimate may be wrong, so the job does not wait for this compile. A later job gains from it.
             if not session.compiler.jobs:
                 with suppress(DeviceFault):
                     session.compiler.submit(lambda: session.compile(job.schedule), timeout=self._timeouts.compile)
-            return devices[0]
+            return first
         return best
 
-    async def run(self, selector: str, job: Job, reservation: Reservation) -> Result:
-        """Run where `selector` says. After a fault the job moves to another device that it covers, if it can."""
-        await self.settled(selector)
-        tried: list[ManagedDevice] = []
+    @staticmethod
+    def _is_compiled(session: Session, schedule: Schedule) -> bool:
+        with suppress(CompileError, DeviceFault, OutOfDeviceMemory):
+            return (session.bind if len(schedule.steps) <= _INLINE_STEPS else session.cached)(schedule) is not None
+        return False
+
+    def _run(
+        self, selector: str, job: Job, reservation: Reservation, inline_work: float, inline_steps: float
+    ) -> Waiting[Result]:
+        inline = job.schedule.work <= inline_work and len(job.schedule.steps) <= inline_steps
+        failed: list[ManagedDevice] = []
         short_of_memory = ""
         while True:
             try:
-                device = self._choose(selector, job, tried)
+                device = self._choose(selector, job, failed)
             except Unavailable:
                 if short_of_memory:
                     raise Busy(f"{short_of_memory} is out of memory just now; try again, or split the batch") from None
                 raise
-            tried.append(device)
             try:
-                return await self._run_on(device, job, reservation)
+                return (yield from self._run_on(device, job, reservation, inline))
+            except CompileError:
+                continue  # as in `_prepare`
             except OutOfDeviceMemory:
                 short_of_memory, failure = device.name, "it is out of memory"
             except DeviceFault as fault:
                 failure = str(fault)
+            failed.append(device)
             if job.input_overwritten:
-                raise Unavailable.at(
-                    "device", "device_down", f"{device.name} failed: {failure}. Send the request again"
-                )
+                message = f"{device.name} failed: {failure}. Send the request again"
+                raise Unavailable.at("device", "device_down", message)
 
-    async def _run_on(self, device: ManagedDevice, job: Job, reservation: Reservation) -> Result:
+    def _run_on(self, device: ManagedDevice, job: Job, reservation: Reservation, inline: bool) -> Waiting[Result]:
         if (session := device.session) is None:
             raise DeviceFault(device.last_fault)
-        schedule = job.schedule
+        schedule, costs = job.schedule, device.costs
         moved = schedule.upload_bytes + schedule.download_bytes
         if session.shares_memory:
             needed = schedule.scratch_bytes
@@ -203,27 +256,27 @@ class Pool:
             needed = moved + schedule.scratch_bytes if device.adapter.emulated else schedule.download_bytes
         reservation.grow(needed + schedule.host_bytes, leased=not schedule.host_bytes)
         queued = time.perf_counter()
-        estimate = device.costs.estimate(schedule) / session.device.workers
-        device.backlog += estimate
+        estimate = costs.estimate(schedule) / session.device.workers
+        costs.add_backlog(estimate)
         try:
-            launches = await self._launches(session, schedule)
-            if session.shares_memory and schedule.work <= INLINE_WORK and len(launches) <= 16:
+            launches = yield from self._launches(session, schedule)
+            if inline and session.shares_memory:
                 result = session.run(job, launches)
             else:
-                result = await self._enqueue(session, job, launches, reservation)
-        except (DeviceFault, OutOfDeviceMemory):
+                result = yield self._enqueue(session, job, launches, reservation)
+        except (CompileError, DeviceFault, OutOfDeviceMemory):
             reservation.shrink(needed + schedule.host_bytes)
             raise
         finally:
-            device.backlog = max(0.0, device.backlog - estimate)
+            costs.add_backlog(-estimate)
         seconds = sum(result.seconds.values())
-        device.costs.record(schedule, seconds)
+        costs.record(schedule, seconds)
         result.seconds["queue"] = max(0.0, time.perf_counter() - queued - seconds)
         return result
 
-    async def _enqueue(self, session: Session, job: Job, launches: list[Launch], reservation: Reservation) -> Result:
+    def _enqueue(self, session: Session, job: Job, launches: list[Launch], reservation: Reservation) -> Future[Result]:
         def work() -> Result:
-            with reservation:  # the request may end first
+            with reservation:  # held here too, since the request may end before the job does
                 return session.run(job, launches)
 
         nbytes = job.schedule.upload_bytes + _JOB_BYTES
@@ -232,4 +285,4 @@ class Pool:
         if session.runner.jobs and session.runner.nbytes + nbytes > bound:
             raise Busy(f"{session.name}'s queue of {mebibytes(self._queue_bytes)} is full just now; try again shortly")
         timeout = self._timeouts.job + job.schedule.work / _SLOWEST_WORK_PER_SECOND
-        return await session.runner.run(work, nbytes, timeout)
+        return session.runner.submit(work, nbytes, timeout)

@@ -1,5 +1,6 @@
-"""One opening of a device: its threads, what is compiled and resident on it, and what its failures mean."""
+"""A device from its opening to its first fault: its threads, its bound kernels and the constants that it holds."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from cachetools import LRUCache
 
-from normserve.backends.base import Device, DeviceFault, Launch, OutOfDeviceMemory
+from normserve.backends.base import CompileError, Device, DeviceFault, Launch, OutOfDeviceMemory
 from normserve.errors import NormserveError
 from normserve.kernels import Kernel
 from normserve.runtime.devices.execution import Execution, Job, Resident
@@ -19,7 +20,13 @@ from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+MaybeLaunch = TypeVar("MaybeLaunch", Launch, Launch | None)
+
+_MAX_LOG_LETTERS = 2000
+"""How much of a compiler's log goes into a reply."""
 
 
 @dataclass
@@ -39,30 +46,60 @@ class Session:
         self.ended = threading.Event()
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
+        self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
         self._residents: weakref.WeakKeyDictionary[Plan, Resident] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def end(self, fault: str) -> None:
-        """Fail all that is queued or running."""
+        """Fail every job that is queued or running."""
         with self._lock:
             self.fault = self.fault or fault
         self.ended.set()
         for executor in (self.runner, self.compiler):
             executor.close(lambda: DeviceFault(self.fault))
 
-    def compiled(self, schedule: Schedule) -> list[Launch] | None:
+    def why_cannot_run(self, kernel: Kernel) -> str | None:
+        if self._compile_errors:
+            with self._lock:
+                if error := self._compile_errors.get(kernel):
+                    return error
+        return self.device.check(kernel)
+
+    def cached(self, schedule: Schedule) -> list[Launch] | None:
+        """The schedule's launches, if its kernels have been bound with these very numbers."""
         with self._lock:
             try:
                 return [self.launches[step.kernel] for step in schedule.steps]
             except KeyError:
                 return None
 
+    def bind(self, schedule: Schedule) -> list[Launch] | None:
+        """The schedule's launches, if its kernels' structures are compiled. It never waits for the driver."""
+        launches = []
+        for step in schedule.steps:
+            if (launch := self._launch(step.kernel, self.device.bind)) is None:
+                return None
+            launches.append(launch)
+        return launches
+
     def compile(self, schedule: Schedule) -> list[Launch]:
-        kernels = dict.fromkeys(step.kernel for step in schedule.steps)
-        launches = self._guarded(lambda: {kernel: self.device.compile(kernel) for kernel in kernels})
+        return [self._launch(step.kernel, self.device.compile) for step in schedule.steps]
+
+    def _launch(self, kernel: Kernel, make: Callable[[Kernel], MaybeLaunch]) -> Launch | MaybeLaunch:
         with self._lock:
-            self.launches.update(launches)
-        return [launches[step.kernel] for step in schedule.steps]
+            if cached := self.launches.get(kernel):
+                return cached
+        try:
+            launch = self._guarded(lambda: make(kernel))
+        except CompileError as error:
+            log.error("%s refuses a kernel: %s", self.name, error)
+            with self._lock:
+                self._compile_errors[kernel] = str(error)[:_MAX_LOG_LETTERS] or "the kernel did not compile"
+            raise
+        if launch is not None:
+            with self._lock:
+                self.launches[kernel] = launch
+        return launch
 
     def run(self, job: Job, launches: list[Launch]) -> Result:
         start = perf_counter()
@@ -92,7 +129,7 @@ class Session:
         return self._guarded(attempt, may_repeat=lambda: not job.input_overwritten)
 
     def _guarded(self, work: Callable[[], T], may_repeat: Callable[[], bool] = lambda: True) -> T:
-        """A lack of memory is met once by freeing the caches. Any other failure ends the session."""
+        """If memory runs out, free the caches and try once more. A fault of the device ends the session."""
         try:
             try:
                 return work()
@@ -102,7 +139,7 @@ class Session:
                 if not may_repeat():
                     raise
             return work()
-        except (OutOfDeviceMemory, MemoryError, NormserveError):
+        except (CompileError, OutOfDeviceMemory, MemoryError, NormserveError):
             raise
         except Exception as error:
             self.end(str(error) if isinstance(error, DeviceFault) else repr(error))
