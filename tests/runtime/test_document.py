@@ -1,4 +1,7 @@
-"""The files in samples/ were written by releases, and never change. A new format version adds its own."""
+"""The files in samples/ and the digests in released_digests.json come from releases, and never change.
+
+A new operator, attribute or format adds its own.
+"""
 
 import json
 from pathlib import Path
@@ -6,14 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
+from pydantic import create_model
 
+from normserve.codecs.limits import TensorLimits
+from normserve.graph.build import build_operator
 from normserve.operators import OPERATORS
 from normserve.runtime import document
 from normserve.runtime.plan import Plan
+from normserve.tensors import Descriptor
 from tests.runtime.running import open_pool, plan_of, run
 
 SAMPLES = Path(__file__).with_name("samples")
 REQUESTS = sorted(SAMPLES.glob("*.json"))
+RELEASED = json.loads(Path(__file__).with_name("released_digests.json").read_text())
 
 
 def stored(request):
@@ -66,3 +74,77 @@ def test_no_damage_opens_as_another_plan(file):
 def test_a_later_format_is_refused_as_such():
     with pytest.raises(document.DamagedPlan, match="format 9"):
         document.decode(stored(REQUESTS[0]).replace(b'format\\": 1', b'format\\": 9'))
+
+
+def released_plan(name):
+    request = RELEASED[name]["request"]
+    parsed = build_operator(OPERATORS[request["operator"]], request, TensorLimits())
+    return Plan(parsed.graph, parsed.options.device)
+
+
+def file_of(plan):
+    return b"".join(document.encode(plan.graph, plan.device, plan.digest))
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_no_digest_moves_and_a_plan_comes_back_from_its_file_or_its_header(name):
+    plan = released_plan(name)
+    assert plan.digest == RELEASED[name]["digest"]
+    whole = file_of(plan)
+    header = whole[: document.header_size(whole[:8], len(whole))]
+    assert Plan(*document.decode(whole)).describe("") == plan.describe("")
+    assert Plan(*document.decode_header(header, len(whole))).describe("") == plan.describe("")
+
+
+def test_every_operator_has_a_pinned_digest():
+    assert {pinned["request"]["operator"] for pinned in RELEASED.values()} == set(OPERATORS)
+
+
+@pytest.mark.parametrize("kind", OPERATORS.values(), ids=OPERATORS)
+def test_the_format_implies_a_value_for_each_attribute_with_a_default(kind):
+    defaults = {name for name, field in kind.model_fields.items() if not (field.is_required() or field.default is None)}
+    assert defaults == set(document.IMPLIED_ATTRIBUTES.get(kind.operator, ()))
+
+
+def test_a_new_field_in_the_apis_descriptor_damages_no_plan(monkeypatch):
+    to_json = Descriptor.to_json
+    monkeypatch.setattr(Descriptor, "to_json", lambda self: to_json(self) | {"strides": None})
+    assert document.decode(stored(SAMPLES / "format-1-graph.json"))[2].startswith("f71968c7")
+    assert released_plan("batch").digest == RELEASED["batch"]["digest"]
+
+
+def test_a_changed_default_changes_no_stored_plan(monkeypatch):
+    whole = file_of(released_plan("l2"))
+    changed = create_model("Changed", __base__=OPERATORS["l2_normalization"], axis=(int, 1))
+    monkeypatch.setitem(OPERATORS, "l2_normalization", changed)
+    graph, _, digest = document.decode(whole)
+    assert (graph.nodes[0].operator.axis, digest) == (-1, RELEASED["l2"]["digest"])
+    assert document.decode(stored(SAMPLES / "format-1-graph.json"))[2].startswith("f71968c7")
+
+
+def test_no_damage_to_a_header_is_described_as_another_plan():
+    plan = released_plan("batch-float64")
+    whole, refused = file_of(plan), 0
+    for at in range(document.header_size(whole, len(whole))):
+        try:
+            opened = document.decode_header(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], len(whole))
+        except document.DamagedPlan:
+            refused += 1
+        else:
+            assert Plan(*opened).describe("") == plan.describe("")
+    assert refused > 500
+
+
+@pytest.mark.parametrize("file", REQUESTS, ids=lambda file: file.stem)
+def test_a_released_header_is_read_and_shows_a_file_of_the_wrong_size(file):
+    whole = stored(file)
+    assert document.decode_header(whole, len(whole))[1:] == document.decode(whole)[1:]
+    for size in (len(whole) - 1, len(whole) + 1):
+        with pytest.raises(document.DamagedPlan):
+            document.decode_header(whole, size)
+
+
+def test_an_operator_of_a_later_release_is_named(monkeypatch):
+    monkeypatch.delitem(OPERATORS, "l2_normalization")
+    with pytest.raises(document.DamagedPlan, match="'l2_normalization', which this release does not know"):
+        document.decode(stored(SAMPLES / "format-1-graph.json"))

@@ -1,11 +1,17 @@
 """A plan's digest, and the file that stores it.
 
-The file is safetensors: the constants, and in the metadata a JSON document of the graph before its passes. The
-document is a format of its own. Changing what is written here needs a new version, and a migration in `decode`.
+The file is safetensors. Its tensors are the plan's constants, and its metadata holds a JSON document of the graph
+before its passes. Every field of that document is written here and nowhere else, so the API's JSON can change freely.
+
+To add a field, leave it out whenever it has the value that older plans imply: their digests then stay as they are.
+Any other change needs a new FORMAT, and a migration in `_read_graph`.
 """
 
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -15,37 +21,86 @@ from normserve.codecs.limits import TensorLimits
 from normserve.errors import NormserveError, Problem
 from normserve.graph.model import Graph, Node, in_order
 from normserve.operators import OPERATORS
+from normserve.operators.base import Operator
+from normserve.operators.fields import Fields
 from normserve.tensors import Descriptor, DType, Layout, raw_bytes
 
 FORMAT = 1
-_KEY = "normserve.plan"
+_DOCUMENT_KEY = "normserve.plan"
+_CHECKSUM_KEY = "normserve.plan.sha256"
+"""Covers the document alone, so that a header can be trusted without the tensors. Release 0.1.0 did not write it."""
+_LENGTH_BYTES = 8
 _STORED_LIMITS = TensorLimits(max_rank=64, max_json_bytes=2**30, max_json_values=2**30, max_json_lists=2**30)
 """A plan that was stored opens whatever today's settings are."""
 
+IMPLIED_ATTRIBUTES: dict[str, dict[str, object]] = {
+    "fuse_batch_normalization": {"groups": 1},
+    "l2_normalization": {"axis": -1, "epsilon": 1e-12},
+    "layer_normalization": {"axis": -1},
+    "local_response_normalization": {"is_scaled": True, "kappa": 1.0, "type": "cross_map"},
+    "rms_normalization": {"axis": -1},
+}
+"""The value of each attribute that a document leaves out; None where it is not listed.
+
+These are part of the format, and never change, even if an operator's default does. A new attribute whose default is
+not None gets an entry here.
+"""
+
 
 class DamagedPlan(Exception):
-    pass
+    """A stored file is refused. The message completes the sentence "The plan is refused: …"."""
 
 
-def _node(node: Node, attributes: dict[str, Any]) -> dict[str, Any]:
+def _write_descriptor(descriptor: Descriptor) -> dict[str, Any]:
+    return {"shape": list(descriptor.shape), "dtype": descriptor.dtype.value, "layout": descriptor.layout.value}
+
+
+def _read_descriptor(stored: dict[str, Any]) -> Descriptor:
+    return Descriptor(tuple(stored["shape"]), DType(stored["dtype"]), Layout(stored["layout"]))
+
+
+def _write_value(value: object) -> Any:
+    if isinstance(value, Fields):
+        fields = {name: getattr(value, name) for name in type(value).model_fields}
+        return {name: _write_value(field) for name, field in fields.items() if field is not None}
+    return value.value if isinstance(value, Enum) else value
+
+
+def _write_attributes(operator: Operator) -> dict[str, Any]:
+    implied = IMPLIED_ATTRIBUTES.get(operator.operator, {})
+    return {name: value for name, value in _write_value(operator).items() if value != implied.get(name)}
+
+
+def _write_node(node: Node) -> dict[str, Any]:
     return {
         "name": node.name,
         "operator": node.operator.operator,
-        "attributes": attributes,
+        "attributes": _write_attributes(node.operator),
         "inputs": dict(node.inputs),
         "outputs": dict(node.outputs),
         "expects": dict(node.expects),
     }
 
 
+def _read_node(stored: dict[str, Any]) -> Node:
+    attributes = IMPLIED_ATTRIBUTES.get(stored["operator"], {}) | stored["attributes"]
+    return Node(
+        stored["name"],
+        OPERATORS[stored["operator"]].model_validate(attributes),
+        stored["inputs"],
+        stored["outputs"],
+        stored["position"],
+        {slot: tuple(shape) for slot, shape in stored["expects"].items()},
+    )
+
+
 def digest_of(graph: Graph, device: str) -> str:
-    """Attributes at their defaults are left out, so that adding one moves no digest. The nodes' order is no part."""
-    nodes = {node.name: _node(node, node.operator.model_dump(exclude_defaults=True)) for node in graph.nodes}
+    """The SHA-256 of what a plan computes, and of its device selector. The order of the nodes does not count."""
     meaning = {
         "device": device,
-        "sources": {name: source.to_json() for name, source in graph.sources.items()},
+        "sources": {name: _write_descriptor(source) for name, source in graph.sources.items()},
         "constants": sorted(graph.constants),
-        "nodes": nodes,
+        "nodes": {node.name: _write_node(node) for node in graph.nodes},
         "outputs": list(graph.outputs.items()),
     }
     digest = hashlib.sha256(json.dumps(meaning, sort_keys=True, separators=(",", ":")).encode())
@@ -54,46 +109,89 @@ def digest_of(graph: Graph, device: str) -> str:
     return digest.hexdigest()
 
 
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def encode(graph: Graph, device: str, digest: str) -> list[bytes | np.ndarray]:
+    """The file in pieces: its header, then a view of each constant."""
     document = {
         "format": FORMAT,
         "digest": digest,
         "device": device,
-        "sources": {name: source.to_json() for name, source in graph.sources.items()},
-        "nodes": [_node(node, node.operator.model_dump()) | {"position": node.position} for node in graph.nodes],
+        "sources": {name: _write_descriptor(source) for name, source in graph.sources.items()},
+        "nodes": [_write_node(node) | {"position": node.position} for node in graph.nodes],
         "outputs": dict(graph.outputs),
     }
-    return safetensors.write(graph.constants, {_KEY: json.dumps(document)})
+    text = json.dumps(document)
+    return safetensors.write(graph.constants, {_DOCUMENT_KEY: text, _CHECKSUM_KEY: _checksum(text)})
 
 
-def decode(stored: bytes) -> tuple[Graph, str, str]:
-    """The graph, the device word, and the digest that the file claims."""
+@contextmanager
+def _errors_as_damage() -> Iterator[None]:
     try:
-        constants, metadata = safetensors.read(np.frombuffer(stored, np.uint8), _STORED_LIMITS)
-        document = json.loads(metadata[_KEY])
-        if document["format"] != FORMAT:
-            raise DamagedPlan(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
-        sources = {
-            name: Descriptor(tuple(source["shape"]), DType(source["dtype"]), Layout(source["layout"]))
-            for name, source in document["sources"].items()
-        }
-        if any(Descriptor.of(array, sources[name].layout) != sources[name] for name, array in constants.items()):
+        yield
+    except (NormserveError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedPlan("it is not a whole plan file") from error
+
+
+def _read_document(metadata: Mapping[str, str]) -> dict[str, Any]:
+    document = json.loads(text := metadata[_DOCUMENT_KEY])
+    if document["format"] != FORMAT:
+        raise DamagedPlan(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
+    if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(text):
+        raise DamagedPlan("its header does not match its checksum")
+    if unknown := [node["operator"] for node in document["nodes"] if node["operator"] not in OPERATORS]:
+        raise DamagedPlan(f"it has the operator {unknown[0]!r:.60}, which this release does not know")
+    return document
+
+
+def _read_graph(document: dict[str, Any], constants: Mapping[str, np.ndarray]) -> Graph:
+    sources = {name: _read_descriptor(source) for name, source in document["sources"].items()}
+    for name, array in constants.items():
+        if (array.shape, DType.of(array)) != (sources[name].shape, sources[name].dtype):
             raise DamagedPlan("a constant differs from its descriptor")
-        nodes = [
-            Node(
-                node["name"],
-                OPERATORS[node["operator"]].model_validate(node["attributes"]),
-                node["inputs"],
-                node["outputs"],
-                node["position"],
-                {slot: tuple(shape) for slot, shape in node["expects"].items()},
-            )
-            for node in document["nodes"]
-        ]
-        problems: list[Problem] = []
-        graph = Graph(sources, constants, tuple(in_order(nodes, problems)), document["outputs"])
+    problems: list[Problem] = []
+    nodes = in_order([_read_node(node) for node in document["nodes"]], problems)
+    return Graph(sources, constants, tuple(nodes), document["outputs"])
+
+
+def decode(stored: bytes | bytearray) -> tuple[Graph, str, str]:
+    """The graph, the device selector and the digest, which is verified. The constants are views of `stored`."""
+    with _errors_as_damage():
+        constants, metadata = safetensors.read(np.frombuffer(stored, np.uint8), _STORED_LIMITS)
+        document = _read_document(metadata)
+        graph = _read_graph(document, constants)
         if digest_of(graph, document["device"]) != document["digest"]:
             raise DamagedPlan("its contents do not match its digest")
         return graph, document["device"], document["digest"]
-    except (NormserveError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DamagedPlan("it is not a whole plan file") from error
+
+
+def header_size(start: bytes | bytearray, file_size: int) -> int:
+    """How many bytes of a file `decode_header` needs, given its first eight or more."""
+    size = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if size > file_size:
+        raise DamagedPlan("it is not a whole plan file")
+    return size
+
+
+def decode_header(start: bytes | bytearray, file_size: int) -> tuple[Graph, str, str]:
+    """Like `decode`, from the start of a file. The digest is only what the file claims.
+
+    The graph can be described but must not be run: its constants are stand-ins with the right shape and dtype, which
+    take no memory.
+    """
+    with _errors_as_damage():
+        size = header_size(start, file_size)
+        header = json.loads(start[_LENGTH_BYTES:size])
+        document = _read_document(header.pop("__metadata__"))
+        constants = {name: _stand_in(_read_descriptor(document["sources"][name])) for name in header}
+        if size + sum(array.nbytes for array in constants.values()) != file_size:
+            raise DamagedPlan("it is not a whole plan file")
+        graph = _read_graph(document, constants)
+        _ = graph.output_descriptors  # raises if a node reads a value that does not exist
+        return graph, document["device"], document["digest"]
+
+
+def _stand_in(descriptor: Descriptor) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), descriptor.dtype.numpy), descriptor.shape)
