@@ -33,8 +33,8 @@ def use_endpoint(monkeypatch, endpoint):
 
 
 @contextmanager
-def fake_endpoint(status, body=b""):
-    """Gives every request one answer."""
+def fake_endpoint(status, body=b"", tls=None):
+    """Gives every request one answer. `tls` is a server's SSL context."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -47,9 +47,11 @@ def fake_endpoint(status, body=b""):
         do_GET = do_HEAD = do_PUT = do_DELETE = answer
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 

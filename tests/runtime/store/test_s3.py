@@ -1,3 +1,5 @@
+import ssl
+import subprocess
 import sys
 
 import pytest
@@ -109,3 +111,54 @@ def test_a_proxys_404_is_not_a_deletion(monkeypatch):
         use_endpoint(monkeypatch, endpoint)
         with pytest.raises(Unavailable):
             open_store("s3://bucket").version("a")
+
+
+def error_body(code, more=""):
+    return f"<Error><Code>{code}</Code><Message>…</Message>{more}</Error>".encode()
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (301, error_body("PermanentRedirect"), "another region; set AWS_REGION"),
+        (400, error_body("AuthorizationHeaderMalformed", "<Region>eu-west-1</Region>"), "AWS_REGION to eu-west-1"),
+        (400, error_body("IllegalLocationConstraintException"), "another region"),
+        (400, error_body("ExpiredToken"), "ExpiredToken: .* token has expired"),
+        (400, error_body("InvalidToken"), "AWS_SESSION_TOKEN is not valid"),
+        (403, error_body("SignatureDoesNotMatch"), "AWS_SECRET_ACCESS_KEY"),
+        (403, error_body("RequestTimeTooSkewed"), "clock"),
+        (403, error_body("AccessDenied"), "AccessDenied: .*ListBucket"),
+        (400, error_body("SomethingNew"), "answers SomethingNew$"),
+        (400, b"<h1>Bad Request</h1>", "answers 400 Bad Request, with no S3 error code"),
+    ],
+)
+def test_every_use_names_the_real_cause_though_head_has_no_body(monkeypatch, status, body, message):
+    pytest.importorskip("obstore")
+    with fake_endpoint(status, body) as endpoint:
+        use_endpoint(monkeypatch, endpoint)
+        store = open_store("s3://bucket")
+        reads = [lambda: store.version("a"), lambda: store.read("a"), lambda: store.read_start("a", 1), store.names]
+        for use in (*reads, lambda: store.delete("a"), lambda: store.create("a", [b"x"])):
+            with pytest.raises(Unavailable, match=message) as caught:
+                use()
+            assert "127.0.0.1" not in caught.value.detail
+
+
+def test_a_refused_connection_is_named():
+    pytest.importorskip("obstore")
+    with pytest.raises(Unavailable, match="refuses connections"):
+        open_store("s3://bucket").version("a")
+
+
+@pytest.mark.slow
+def test_faults_of_tls_are_named(monkeypatch):
+    pytest.importorskip("obstore")
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=s3 -keyout key.pem -out certificate.pem"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    self_signed = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    self_signed.load_cert_chain("certificate.pem", "key.pem")
+    for tls, message in ((self_signed, "certificate that this server does not trust"), (None, "does not speak TLS")):
+        with fake_endpoint(200, tls=tls) as endpoint:
+            use_endpoint(monkeypatch, endpoint.replace("http:", "https:"))
+            with pytest.raises(Unavailable, match=message):
+                open_store("s3://bucket").version("a")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from normserve.errors import StoreFull, Unavailable
 from normserve.runtime.document import DamagedPlan
-from normserve.runtime.store.base import Pieces, Store, file_name, plan_name
+from normserve.runtime.store.base import FileStart, Pieces, Reserve, Store, file_name, plan_name
 
 _TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _ABANDONED_SECONDS = 3600
@@ -26,7 +26,7 @@ class FolderStore(Store):
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
         self._folder, self._read_only = folder, read_only
         self._existed = os.path.isdir(folder)
-        """A read-only server may have no folder, and then has no stored plans."""
+        """Whether the folder has ever been seen. A read-only server may have none, and then has no stored plans."""
         if not (self._existed or read_only):
             try:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ class FolderStore(Store):
 
     @contextmanager
     def _unless_missing(self) -> Iterator[None]:
-        """A missing file is no error, but a missing folder is a store that is down, and not a deletion."""
+        """Leave the block quietly if a file is missing. If the whole folder is, the store is down."""
         with self._translated():
             try:
                 yield
@@ -64,13 +64,14 @@ class FolderStore(Store):
             try:
                 yield path
             except OSError as error:
-                # `is_symlink` raises if it is the folder that is closed to us.
+                # If we lack permission for the folder itself, `is_symlink` raises, and the store counts as down.
                 if path.is_symlink() or error.errno in _FAULTS_OF_ONE_FILE:
                     raise DamagedPlan(f"its file cannot be read ({error.strerror})") from None
                 raise
 
     @contextmanager
     def _staged(self, pieces: Pieces) -> Iterator[tuple[Path, str]]:
+        """A temporary file with these contents, synced to the disk, and its version. The block gives it its name."""
         temporary = self._folder / f".{uuid.uuid4().hex}.tmp"
         with self._translated():
             try:
@@ -99,10 +100,17 @@ class FolderStore(Store):
             temporary.replace(self._folder / file_name(name))
         return version
 
-    def read(self, name: str) -> tuple[bytes, str] | None:
+    def read(self, name: str, reserve: Reserve = lambda _: None) -> tuple[bytes, str] | None:
         with self._reading(name) as path, path.open("rb") as file:
-            version = _version(os.fstat(file.fileno()))  # first, so that an edit in place meanwhile is seen later
-            return file.read(), version
+            status = os.fstat(file.fileno())  # before reading, so that an edit in place meanwhile is a new version
+            reserve(status.st_size)
+            return file.read(status.st_size), _version(status)
+        return None
+
+    def read_start(self, name: str, nbytes: int) -> FileStart | None:
+        with self._reading(name) as path, path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            return FileStart(file.read(min(nbytes, size)), size)
         return None
 
     def version(self, name: str) -> str | None:
@@ -127,7 +135,7 @@ class FolderStore(Store):
         return [name for file in files if (name := plan_name(file))]
 
     def _sweep(self, files: list[str]) -> None:
-        """Remove what writers that were killed have left."""
+        """Remove the temporary files of writers that were killed."""
         for leftover in (self._folder / file for file in files if _TEMPORARY.fullmatch(file)):
             with suppress(OSError):
                 if leftover.stat().st_mtime < time.time() - _ABANDONED_SECONDS:

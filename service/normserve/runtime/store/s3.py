@@ -2,24 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from http import HTTPStatus
 from typing import Literal
 
 import obstore.store
-from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.exceptions import AlreadyExistsError, BaseError
 
-from normserve.errors import Invalid, StoreFull, Unavailable
-from normserve.runtime.store.base import Pieces, Store, file_name, plan_name
+from normserve.errors import Invalid
+from normserve.runtime.store.base import FileStart, Pieces, Reserve, Store, file_name, plan_name
+from normserve.runtime.store.s3_errors import status_of, translated
 
 _SILENT_SECONDS = 3
 _TRANSFER_SECONDS = 25
-# obstore gives the store's reply only as text.
-_CODE = re.compile(r"<Code>(\w{1,64})</Code>")
-_FULL = re.compile(r"507 Insufficient Storage|<Code>\w*(QuotaExceeded|StorageFull)</Code>")
-_FORMS = {
+_CHUNK_BYTES = 2**18
+_VARIABLE_FORMS = {
     r"AWS_ENDPOINT(_URL(_S3|_STS)?)?": (
         r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?(/[\w./~%-]*)?",
         "a URL such as https://s3.example:9000",
@@ -30,29 +29,17 @@ _FORMS = {
 
 
 def _tidy_variables() -> None:
-    """obstore panics at the first request if one is malformed, as by the line break that ends many a Secret."""
+    """Strip and check the AWS_* variables.
+
+    obstore panics at its first request if one is malformed, and a Kubernetes Secret often ends in a line break.
+    """
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         if not (value := os.environ.pop(name).strip()):
             continue
         os.environ[name] = value
-        for names, (form, wanted) in _FORMS.items():
+        for names, (form, wanted) in _VARIABLE_FORMS.items():
             if re.fullmatch(names, name) and not re.fullmatch(form, value, re.ASCII | re.IGNORECASE):
                 raise Invalid(f"{name} must be {wanted}")
-
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    """Callers learn the store's error code. Its address stays in the cause, for the log."""
-    try:
-        yield
-    except (BaseError, OSError) as error:
-        if _FULL.search(str(error)):
-            raise StoreFull("The plan store is full; delete plans, or raise the bucket's quota") from error
-        if code := _CODE.search(str(error)):
-            raise Unavailable(f"The plan store answers {code[1]}") from error
-        if isinstance(error, PermissionDeniedError | UnauthenticatedError):
-            raise Unavailable("The plan store refuses this server's credentials") from error
-        raise Unavailable("The plan store cannot be reached") from error
 
 
 class S3Store(Store):
@@ -62,7 +49,7 @@ class S3Store(Store):
             obstore.store.S3Store,
             bucket,
             prefix="/".join(filter(None, prefix.split("/"))) or None,
-            disable_bulk_delete=True,  # not every store has it
+            disable_bulk_delete=True,  # not every S3-compatible store implements it
             retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=2)},
         )
         options: obstore.store.ClientConfig = {
@@ -72,7 +59,7 @@ class S3Store(Store):
         }
         try:
             self._client = client(client_options={**options, "read_timeout": timedelta(seconds=_SILENT_SECONDS)})
-            # A store is silent for as long as an upload takes.
+            # Uploads have no read timeout, because the store sends nothing until the upload has ended.
             self._uploader = client(client_options=options)
         except (BaseError, ValueError) as error:
             raise Invalid(f"The s3:// store cannot be set up: {str(error).splitlines()[0]}") from None
@@ -82,39 +69,68 @@ class S3Store(Store):
         return self._uploader.put(file_name(name), contents, mode=mode, use_multipart=False)["e_tag"] or ""
 
     def create(self, name: str, pieces: Pieces) -> str | None:
-        with _translated(), suppress(AlreadyExistsError):
+        with translated(), suppress(AlreadyExistsError):
             return self._put(name, pieces, "create")
         return None
 
     def replace(self, name: str, pieces: Pieces) -> str:
-        with _translated():
+        with translated():
             return self._put(name, pieces, "overwrite")
 
-    def read(self, name: str) -> tuple[bytes, str] | None:
-        with _translated():
-            try:
-                reply = self._client.get(file_name(name))
-            except FileNotFoundError as error:
-                # A missing bucket, or a proxy with nothing behind it, is a store that is down, and not a deletion.
-                if "NoSuchKey" in str(error):
-                    return None
+    def _get(self, name: str, options: "obstore.GetOptions") -> "obstore.GetResult | None":
+        try:
+            return self._client.get(file_name(name), options=options)
+        except FileNotFoundError as error:
+            # A missing bucket, or a proxy with nothing behind it, is also 404, but does not mean that the plan is gone.
+            if "NoSuchKey" in str(error):
+                return None
+            raise
+
+    def read(self, name: str, reserve: Reserve = lambda _: None) -> tuple[bytearray, str] | None:
+        with translated():
+            if (reply := self._get(name, {})) is None:
+                return None
+            size, version = reply.meta["size"], reply.meta["e_tag"] or ""
+            reserve(size)
+            contents, filled = bytearray(size), 0
+            for chunk in reply.stream(_CHUNK_BYTES):  # `reply.bytes()` would hold the file twice
+                contents[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+            return contents, version
+
+    def _get_start(self, name: str, nbytes: int) -> "obstore.GetResult | None":
+        try:
+            return self._get(name, {"range": (0, nbytes)})
+        except BaseError as error:
+            if status_of(error) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 raise
-            version = reply.meta["e_tag"] or ""
-            return reply.bytes().to_bytes(), version
+        return self._get(name, {})  # the file is empty
+
+    def read_start(self, name: str, nbytes: int) -> FileStart | None:
+        with translated():
+            if (reply := self._get_start(name, nbytes)) is None:
+                return None
+            size = reply.meta["size"]
+            return FileStart(reply.bytes().to_bytes(), size)
 
     def version(self, name: str) -> str | None:
-        with _translated(), suppress(FileNotFoundError):
-            return self._client.head(file_name(name))["e_tag"] or ""
-        found = self.read(name)  # the reply to HEAD has no body to say what is missing
-        return found[1] if found else None
+        with translated():
+            try:
+                return self._client.head(file_name(name))["e_tag"] or ""
+            except (BaseError, OSError) as error:
+                if status_of(error) is None:
+                    raise
+            # The reply to HEAD has no body. That to GET says whether the plan is missing, or what else is wrong.
+            reply = self._get_start(name, 1)
+            return None if reply is None else reply.meta["e_tag"] or ""
 
     def delete(self, name: str) -> bool:
-        if self.version(name) is None:  # S3 deletes a missing key without a word
+        if self.version(name) is None:  # S3 reports success for a missing key
             return False
-        with _translated(), suppress(FileNotFoundError):
+        with translated(), suppress(FileNotFoundError):
             self._client.delete(file_name(name))
         return True
 
     def names(self) -> list[str]:
-        with _translated():
+        with translated():
             return [name for each in self._client.list_with_delimiter()["objects"] if (name := plan_name(each["path"]))]
