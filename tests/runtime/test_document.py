@@ -12,7 +12,7 @@ import safetensors
 from pydantic import create_model
 
 from normserve.codecs.limits import TensorLimits
-from normserve.graph.build import build_operator
+from normserve.engine.requests.build import build_operator
 from normserve.operators import OPERATORS
 from normserve.runtime import document
 from normserve.runtime.plan import Plan
