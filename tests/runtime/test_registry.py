@@ -13,6 +13,7 @@ from normserve.engine.requests.build import build_operator
 from normserve.errors import Conflict, Forbidden, NotFound, StoreFull, Unavailable
 from normserve.operators import OPERATORS
 from normserve.runtime import registry
+from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.registry import Damaged, Registry, check_name
 from normserve.runtime.store import open_store
@@ -68,9 +69,9 @@ class Watched:
 def replica(tmp_path):
     made = []
 
-    def make(cache_bytes=2**24, max_plans=1000, **options):
+    def make(cache_bytes=2**24, max_plans=1000, memory=None, **options):
         store = Watched(open_store(str(tmp_path)))
-        made.append(Registry(store, cache_bytes=cache_bytes, max_plans=max_plans, **options))
+        made.append(Registry(store, memory or Memory(2**30), cache_bytes=cache_bytes, max_plans=max_plans, **options))
         return made[-1], store
 
     yield make

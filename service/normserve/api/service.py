@@ -24,6 +24,7 @@ class Service:
         self.limits = settings.tensor_limits()
         self.registry = Registry(
             open_store(settings.store, read_only=settings.read_only),
+            memory,
             cache_bytes=settings.memory_budget // 4,
             max_plans=settings.max_plans,
             read_only=settings.read_only,

@@ -43,6 +43,11 @@ class Memory:
                 "split the batch, or raise --memory-budget"
             )
 
+    def charge(self, nbytes: int) -> None:
+        """Count memory that is already allocated, and so cannot be refused. A negative amount gives it back."""
+        with self._lock:
+            self.reserved += nbytes
+
     def has_room(self, more: int, held: int = 0) -> bool:
         # The last sixteenth is for small requests, so that large ones cannot starve them. One that cannot do without
         # it runs when only small ones are beside it.

@@ -17,6 +17,7 @@ from normserve.graph.passes import MAX_FOLDED_ELEMENTS, optimize
 from normserve.graph.reference import DEFINITION_BYTES
 from normserve.kernels import Affine
 from normserve.runtime.document import digest_of
+from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.schedule import TABLE_BYTES, Schedule
 from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 from normserve.tensors import OPEN, DType, Shape, shapes_agree
@@ -34,10 +35,9 @@ def _constant_sizes(graph: Graph) -> dict[str, int]:
     return sizes
 
 
-class Plan:
+class Plan(PlanSummary):
     def __init__(self, graph: Graph, device: str, digest: str | None = None, *, passes: bool = True) -> None:
-        self.graph, self.device = graph, device
-        self.digest = digest or digest_of(graph, device)
+        super().__init__(graph, device, digest or digest_of(graph, device))
         self.optimized, self.rewrites = optimize(graph) if passes else (graph, [])
         self.constant_coefficients: dict[str, np.ndarray | None] = {
             node.name: self.coefficients(node, self.optimized.constants)
@@ -160,12 +160,6 @@ class Plan:
             problems.append(Problem("shape_mismatch", name, message))
         return problems
 
-    @property
-    def single(self) -> Node | None:
-        """Its node, if it was configured as one operator."""
-        nodes = self.graph.nodes
-        return nodes[0] if nodes and nodes[0].position is None else None
-
     def describe_passes(self) -> dict[str, Any]:
         if self.single:
             return {}
@@ -180,16 +174,3 @@ class Plan:
             for visit in self.optimized.walk
         ]
         return {"nodes": nodes, "rewrites": [asdict(rewrite) for rewrite in self.rewrites]}
-
-    def describe(self, name: str) -> dict[str, Any]:
-        graph, single = self.graph, self.single
-        return {
-            "id": name,
-            "digest": self.digest,
-            "operator": single.operator.operator if single else "graph",
-            "attributes": single.operator.model_dump() if single else {},
-            "inputs": {name: tensor.to_json() for name, tensor in graph.inputs.items()},
-            "constants": {name: graph.sources[name].to_json() for name in graph.sources if name in graph.constants},
-            "outputs": {name: tensor.to_json() for name, tensor in graph.output_descriptors.items()},
-            "device": self.device,
-        }

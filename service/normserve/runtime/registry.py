@@ -1,9 +1,10 @@
-"""Plans by name: the store is the truth, and this replica holds only a cache of it."""
+"""Plans by name. The store is the truth; this replica caches plans, and checks their versions against the store."""
 
 import asyncio
 import logging
 import re
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,86 +12,84 @@ from typing import TypeVar
 
 from cachetools import LRUCache
 
-from normserve.errors import Conflict, Forbidden, NotFound, Problem, StoreFull, Unavailable, quoted
-from normserve.graph.model import Graph
-from normserve.runtime import document
+from normserve.errors import Busy, Conflict, Forbidden, NotFound, Problem, StoreFull, TooLarge, Unavailable, quoted
+from normserve.runtime import plan_estimates as estimates
+from normserve.runtime.document import DamagedPlan
 from normserve.runtime.executor import Executor
+from normserve.runtime.memory import Memory, Reservation
 from normserve.runtime.plan import Plan
+from normserve.runtime.plan_cache import Entry, PlanCache
+from normserve.runtime.plan_files import DIGEST_PREFIX, Damaged, PlanFiles, name_from_digest, no_such_plan
+from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.store.base import Store
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
-_DIGEST_PREFIX = "sha256-"
 _RESERVED = "stats"
+"""No plan has this name, so asking for its version tells only whether the store is up."""
 _FRESH_SECONDS = 1.5
-"""A cached plan is used unchecked for this long, and then while a check runs."""
+"""A cached plan is used unchecked for this long. After that, using it starts a check in the background."""
 _STALE_SECONDS = 4
 """Past this age a run waits for the check."""
 _CHECK_SECONDS = 2
-"""If the store is silent for this long, the run goes ahead: cached plans must outlive the store."""
+"""If the store is silent for this long, the run goes ahead with the cached plan."""
 _DOWN_SECONDS = 5
-"""If it is silent for this long, whatever needs it fails."""
+"""If the store is silent for this long, it is down, and whatever needs it fails."""
 _WATCH_SECONDS = 10
-_COUNT_SECONDS = 10
-_ROOM_SHARES = 32
 _TRANSFERS = 4
-_WRITE_ATTEMPTS = 5
+_REMEMBERED_DAMAGE = 1024
 
 
 def check_name(name: str | None) -> Iterator[Problem]:
     if name is not None and not _NAME.fullmatch(name):
         message = f"name {quoted(name)} must be a letter or digit, then those and ._-, 128 characters at most"
         yield Problem("bad_name", "name", message)
-    elif name is not None and (name == _RESERVED or name.startswith(_DIGEST_PREFIX)):
+    elif name is not None and (name == _RESERVED or name.startswith(DIGEST_PREFIX)):
         yield Problem("reserved_name", "name", f"name {quoted(name)} is reserved, as stats and sha256-… are")
 
 
-def _unnamed(digest: str) -> str:
-    return _DIGEST_PREFIX + digest[:32]
-
-
-class Damaged(Conflict):
-    pass
-
-
-@dataclass
-class _Entry:
-    plan: Plan
-    version: str
-    checked: float
-    """When the store last confirmed it, or could not be asked."""
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback holds its functions' variables, here a whole file, long after their reservation has ended."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @dataclass
 class _Lookup:
+    """A check of one name's version, and a load if it has changed. Requests for that name share it."""
+
     task: "asyncio.Task[Plan]"
     began: float
 
 
 class Registry:
-    """Its coroutines run on one event loop."""
+    """Its coroutines run on one event loop. Cached plans may take `cache_bytes` beside the budget of `memory`."""
 
-    def __init__(self, store: Store, *, cache_bytes: int, max_plans: int, read_only: bool = False) -> None:
-        self._store, self._max_plans, self._read_only = store, max_plans, read_only
-        # One plan larger than the cache may still have it to itself.
-        self.cache: LRUCache[str, _Entry] = LRUCache(cache_bytes, lambda entry: min(entry.plan.nbytes, cache_bytes))
+    def __init__(
+        self, store: Store, memory: Memory, *, cache_bytes: int, max_plans: int, read_only: bool = False
+    ) -> None:
+        self._store, self._memory, self._read_only = store, memory, read_only
+        self._files = PlanFiles(store, memory, max_plans)
+        self.cache = PlanCache(memory, cache_bytes)
         self._declared: dict[str, Plan] = {}
         self._lookups: dict[str, _Lookup] = {}
+        self._damaged: LRUCache[str, str | None] = LRUCache(_REMEMBERED_DAMAGE)
+        """The version of each file that failed to load. A header does not show that its tensors are damaged."""
         self._transfers = Executor("store", _TRANSFERS)
         self._checks = Executor("store-checks", 16)
-        """Apart, so that a large plan on its way delays the news of no other."""
-        self._answered = 0.0
+        """Version checks have threads of their own, so that they never wait behind the transfer of a large plan."""
+        self._answered_at = 0.0
         """When the store last answered a check."""
-        self._room, self._counted = 0, 0.0
         self.store_up = True
 
     def close(self) -> None:
         for executor in (self._transfers, self._checks):
             executor.close(lambda: Unavailable("The server is stopping"))
 
-    def _note(self, failure: Unavailable | None) -> None:
+    def _record_health(self, failure: Unavailable | None) -> None:
         if failure and self.store_up:
             cause = str(failure.__cause__ or "").partition("\n")[0]
             log.error("%s; cached plans keep running. %s", failure.detail, cause)
@@ -98,45 +97,51 @@ class Registry:
             log.info("The plan store is back")
         self.store_up = failure is None
 
-    async def _use(self, executor: Executor, work: Callable[[], T]) -> T:
+    async def _use_store(self, executor: Executor, work: Callable[[], T]) -> T:
         try:
             result = await executor.run(work)
-        except Unavailable as failure:
-            self._note(failure)
+        except Exception as error:
+            _clear_frames(error)
+            if isinstance(error, Unavailable):
+                self._record_health(error)
             raise
-        self._note(None)
+        self._record_health(None)
         return result
 
     async def _version(self, name: str) -> str | None:
-        """Asked before any other use, so that requests fail soon and do not queue up behind a store that hangs."""
-        began, check = time.monotonic(), asyncio.ensure_future(self._use(self._checks, lambda: self._peek(name)))
+        """Asked before any transfer, so that requests fail soon and do not queue up behind a store that hangs."""
+
+        def ask() -> str | None:
+            try:
+                version = self._store.version(name)
+            except DamagedPlan:
+                version = None
+            self._answered_at = time.monotonic()
+            return version
+
+        began, check = time.monotonic(), asyncio.ensure_future(self._use_store(self._checks, ask))
         try:
-            if not await self._outwait(check, began, _DOWN_SECONDS):
-                self._note(failure := Unavailable(f"The plan store has not answered for {_DOWN_SECONDS} s"))
+            if not await self._wait_unless_silent(check, began, _DOWN_SECONDS):
+                self._record_health(failure := Unavailable(f"The plan store has not answered for {_DOWN_SECONDS} s"))
                 raise failure
         finally:
             check.cancel()
         return check.result()
 
-    def _peek(self, name: str) -> str | None:
-        try:
-            version = self._store.version(name)
-        except document.DamagedPlan:
-            version = None
-        self._answered = time.monotonic()
-        return version
-
-    async def _outwait(self, task: asyncio.Future, began: float, silence: float) -> bool:
-        """Whether the task ended before the store fell silent. A store that is merely behind is waited for."""
-        while not task.done() and (left := max(began, self._answered) + silence - time.monotonic()) > 0:
+    async def _wait_unless_silent(self, task: asyncio.Future, began: float, seconds: float) -> bool:
+        """Whether the task has ended. The wait goes on until the store has answered no check at all for `seconds`."""
+        while not task.done() and (left := max(began, self._answered_at) + seconds - time.monotonic()) > 0:
             await asyncio.wait([task], timeout=left)
         return task.done()
 
     async def watch(self) -> None:
-        """Keep `store_up` true to life while no request uses the store."""
+        """Runs for ever: keeps `store_up` current while no request uses the store, and frees what idle plans hold."""
         while True:
             with suppress(Unavailable):
                 await self._version(_RESERVED)
+                # Only while the store is up, since the plan could not be loaded again otherwise.
+                self.cache.drop_oversized(unused_since=time.monotonic() - _WATCH_SECONDS)
+            self.cache.collect_garbage()
             await asyncio.sleep(_WATCH_SECONDS)
 
     def cached(self, name: str) -> Plan | None:
@@ -149,15 +154,16 @@ class Registry:
         return entry.plan if age < _STALE_SECONDS else None
 
     async def get(self, name: str) -> Plan:
+        """The plan counts as memory in use for as long as the caller holds it. Loading it may raise `Busy`."""
         if plan := self.cached(name):
             return plan
         if not _NAME.fullmatch(name):
-            raise _missing(name)
+            raise no_such_plan(name)
         asked = time.monotonic()
         while True:
             lookup, entry = self._look_up(name), self.cache.get(name)
             if entry:
-                ended = await self._outwait(lookup.task, lookup.began, _CHECK_SECONDS)
+                ended = await self._wait_unless_silent(lookup.task, lookup.began, _CHECK_SECONDS)
                 if not ended and self.cache.get(name) is entry:
                     return entry.plan
             # A lookup that was already under way may have missed what another replica has since acknowledged.
@@ -172,117 +178,75 @@ class Registry:
 
     def _look_up(self, name: str) -> _Lookup:
         if name not in self._lookups:
-            task = asyncio.create_task(self._load(name))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            task = asyncio.create_task(self._refresh(name))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be waiting for it
             self._lookups[name] = _Lookup(task, time.monotonic())
         return self._lookups[name]
 
-    async def _load(self, name: str) -> Plan:
-        known, entry, began = self.cache.get(name), None, time.monotonic()
+    def _is_current_lookup(self, name: str) -> bool:
+        """False once this replica has changed the name, since the lookup may have read what was there before."""
+        return name in self._lookups and self._lookups[name].task is asyncio.current_task()
 
-        def owns_name() -> bool:
-            """A change made here meanwhile disowns this load, which may have read what came before."""
-            return name in self._lookups and self._lookups[name].task is asyncio.current_task()
-
+    async def _refresh(self, name: str) -> Plan:
+        began, reservation = time.monotonic(), Reservation(self._memory)
         try:
             try:
                 version = await self._version(name)
             except Unavailable:
-                if not known:
+                if name not in self.cache:
                     raise
-                version, began = known.version, time.monotonic()  # cached plans outlive the store
-            if known and version == known.version:
-                entry = _Entry(known.plan, version, began)
-            else:
-                if owns_name():
-                    self.cache.pop(name, None)  # it is known to be old, however long the new one takes to load
-                entry = _Entry(*await self._use(self._transfers, lambda: self._read(name)), began)
-            return entry.plan
+                version, began = self.cache[name].version, time.monotonic()  # cached plans outlive the store
+            with reservation:
+                if version is None or (plan := self.cache.find_alive(name, version)) is None:
+                    if self._is_current_lookup(name):
+                        self.cache.pop(name, None)  # it is known to be old, however long the new one takes to load
+                    plan, version = await self._load(name, version, reservation, began)
+                self.cache.add(name, Entry(plan, version, began), keep=self._is_current_lookup(name))
+            return plan
+        except BaseException:
+            if self._is_current_lookup(name):
+                self.cache.pop(name, None)
+            raise
         finally:
-            if owns_name():
-                self._forget(name)
-                if entry:
-                    self.cache[name] = entry
+            if self._is_current_lookup(name):
+                del self._lookups[name]
 
-    def _forget(self, name: str) -> None:
-        self._lookups.pop(name, None)
-        self.cache.pop(name, None)
-
-    def _decode(self, name: str) -> tuple[Graph, str, str, str]:
-        """The stored graph, device word, digest and version."""
+    async def _load(self, name: str, version: str | None, reservation: Reservation, began: float) -> tuple[Plan, str]:
         try:
-            if (found := self._store.read(name)) is None:
-                raise _missing(name)
-            graph, device, digest = document.decode(found[0])
-            if name.startswith(_DIGEST_PREFIX) and name != _unnamed(digest):
-                raise document.DamagedPlan("it holds another plan than its name says")
-        except document.DamagedPlan as error:
-            log.error("The stored plan %s is refused: %s", name, error)
-            message = f"The stored plan '{name}' is refused: {error}. Delete it, or configure it again with replace"
-            raise Damaged.at("id", "damaged_plan", message) from None
-        return graph, device, digest, found[1]
-
-    def _read(self, name: str) -> tuple[Plan, str]:
-        graph, device, digest, version = self._decode(name)
-        return Plan(graph, device, digest), version
+            loaded = await self._use_store(self._transfers, lambda: self._files.load(name, reservation, began))
+        except Damaged:
+            self._damaged[name] = version
+            raise
+        self._damaged.pop(name, None)
+        return loaded
 
     async def _change(self, name: str, work: Callable[[], T]) -> T:
         await self._version(name)
         changed = True
         try:
-            return await self._use(self._transfers, work)
-        except (Unavailable, StoreFull, Conflict):
+            return await self._use_store(self._transfers, work)
+        except (Unavailable, StoreFull, Conflict, Busy, TooLarge):
             changed = False
             raise
         finally:
             if changed:
-                self._forget(name)
+                self._lookups.pop(name, None)
+                self.cache.pop(name, None)
 
     def check_writable(self) -> None:
         if self._read_only:
             raise Forbidden("This server is read-only, so its plans cannot be changed; a one-call run needs no plan")
 
     async def put(self, plan: Plan, name: str | None, *, replace: bool) -> tuple[str, bool]:
-        """The plan's id, and whether the name was new."""
+        """The plan's id, and whether that was new. The caller has reserved the plan, and twice its constants."""
         self.check_writable()
-        key, began = name or _unnamed(plan.digest), time.monotonic()
-        version, created = await self._change(key, lambda: self._write(plan, key, replace or name is None))
-        self.cache[key] = _Entry(plan, version, began)
+        key, began = name or name_from_digest(plan.digest), time.monotonic()
+        version, created = await self._change(key, lambda: self._files.write(plan, key, replace=replace or not name))
+        self.cache.add(key, Entry(plan, version, began))
         return key, created
 
-    def _write(self, plan: Plan, name: str, replace: bool) -> tuple[str, bool]:
-        pieces = document.encode(plan.graph, plan.device, plan.digest)
-        for _ in range(_WRITE_ATTEMPTS):
-            try:
-                held, version = self._decode(name)[2:]
-            except NotFound:
-                self._take_room()
-                if (created := self._store.create(name, pieces)) is not None:
-                    return created, True
-                continue  # another writer came first
-            except Damaged:
-                if not replace:
-                    raise
-                held = version = ""
-            if held == plan.digest:
-                return version, False
-            if not replace:
-                message = f"'{name}' holds another plan (digest {held[:12]}…); rename, or set \"replace\": true"
-                raise Conflict.at("name", "name_taken", message)
-            return self._store.replace(name, pieces), False
-        raise Conflict.at("name", "name_taken", f"'{name}' is being changed by others just now; try again")
-
-    def _take_room(self) -> None:
-        """Counting lists the whole store, so a recent count is good for a share of the room that it showed."""
-        if self._room <= 0 or time.monotonic() > self._counted + _COUNT_SECONDS:
-            free = self._max_plans - len(self._store.names())
-            if free <= 0:
-                raise StoreFull(f"The store holds its limit of {self._max_plans:,} plans; delete some")
-            self._room, self._counted = free // _ROOM_SHARES, time.monotonic()
-        self._room -= 1
-
     async def declare(self, plan: Plan, name: str) -> None:
-        """Serve a plan from the deployment's own files. A read-only server keeps it to itself."""
+        """Serve a plan from the deployment's own files. A read-only server holds it without writing to the store."""
         if self._read_only:
             self._declared[name] = plan
         else:
@@ -291,33 +255,36 @@ class Registry:
     async def delete(self, name: str) -> None:
         self.check_writable()
         if _NAME.fullmatch(name) is None or not await self._change(name, lambda: self._store.delete(name)):
-            raise _missing(name)
+            raise no_such_plan(name)
 
     async def names(self) -> list[str]:
         await self._version(_RESERVED)
-        return sorted({*self._declared, *await self._use(self._transfers, self._store.names)})
+        return sorted({*self._declared, *await self._use_store(self._transfers, self._store.names)})
 
-    async def page(self, names: list[str], describe: Callable[[Plan, str], T]) -> tuple[list[T], list[str]]:
-        """A description of each plan that opens, and the names of the damaged."""
-        items, damaged = [], []
-        for at in range(0, len(names), _TRANSFERS):
-            batch = names[at : at + _TRANSFERS]
-            found = await asyncio.gather(*map(self._browse, batch), return_exceptions=True)
-            for name, outcome in zip(batch, found, strict=True):
-                if isinstance(outcome, Plan):
-                    items.append(describe(outcome, name))
-                elif isinstance(outcome, Damaged):
-                    damaged.append(name)
-                elif not isinstance(outcome, NotFound):
-                    raise outcome
-        return items, damaged
+    async def page(self, names: list[str], describe: Callable[[PlanSummary, str], T]) -> tuple[list[T], list[str]]:
+        """A description of each plan, and the names of those whose files are refused. No plan is loaded."""
+        items, refused = [], []
+        with Reservation(self._memory) as reservation:
+            for at in range(0, len(names), _TRANSFERS):
+                batch = names[at : at + _TRANSFERS]
+                found = await asyncio.gather(*map(self._summarize, batch), return_exceptions=True)
+                for name, outcome in zip(batch, found, strict=True):
+                    if isinstance(outcome, PlanSummary):
+                        reservation.grow(estimates.description_bytes(outcome.graph))
+                        items.append(describe(outcome, name))
+                    elif outcome is None:
+                        refused.append(name)
+                    elif not isinstance(outcome, NotFound):
+                        raise outcome
+        return items, refused
 
-    async def _browse(self, name: str) -> Plan:
-        """A listing must not push the plans that are in use out of the cache."""
-        if name in self._declared or name in self.cache:
-            return await self.get(name)
-        return (await self._use(self._transfers, lambda: self._read(name)))[0]
-
-
-def _missing(name: str) -> NotFound:
-    return NotFound(f"There is no plan {quoted(name, 128)}; GET /v1/plans lists them, and configure makes one")
+    async def _summarize(self, name: str) -> PlanSummary | None:
+        """None if the plan's file is refused."""
+        if name in self._declared:
+            return self._declared[name]
+        if (damaged := self._damaged.get(name)) is not None and damaged == await self._version(name):
+            return None
+        # A header too large for the whole budget is most likely a damaged length, and must not fail the whole page.
+        with suppress(Damaged, TooLarge):
+            return await self._use_store(self._transfers, lambda: self._files.summarize(name))
+        return None

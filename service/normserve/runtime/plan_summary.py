@@ -1,0 +1,29 @@
+"""What can be said about a plan without the values of its constants, and so from its file's header alone."""
+
+from typing import Any
+
+from normserve.graph.model import Graph, Node
+
+
+class PlanSummary:
+    def __init__(self, graph: Graph, device: str, digest: str) -> None:
+        self.graph, self.device, self.digest = graph, device, digest
+
+    @property
+    def single(self) -> Node | None:
+        """The plan's node, if it was configured as one operator."""
+        nodes = self.graph.nodes
+        return nodes[0] if nodes and nodes[0].position is None else None
+
+    def describe(self, name: str) -> dict[str, Any]:
+        graph, single = self.graph, self.single
+        return {
+            "id": name,
+            "digest": self.digest,
+            "operator": single.operator.operator if single else "graph",
+            "attributes": single.operator.model_dump() if single else {},
+            "inputs": {name: tensor.to_json() for name, tensor in graph.inputs.items()},
+            "constants": {name: graph.sources[name].to_json() for name in graph.sources if name in graph.constants},
+            "outputs": {name: tensor.to_json() for name, tensor in graph.output_descriptors.items()},
+            "device": self.device,
+        }
