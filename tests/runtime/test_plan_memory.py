@@ -35,7 +35,7 @@ PLAN_BYTES = large_plan().nbytes
 
 
 @pytest.fixture
-def replica(tmp_path):
+def replica(tmp_path, monkeypatch):
     """A replica whose cache holds one large plan. The garbage collector is off, as it nearly is in an idle server."""
     made = []
 
@@ -44,6 +44,7 @@ def replica(tmp_path):
         made.append(Registry(store, memory, cache_bytes=cache_bytes, max_plans=100))
         return made[-1], memory, store
 
+    monkeypatch.setattr(plan_files, "_MAPPED_FROM", 2**40)  # tracemalloc sees no mapped memory
     gc.disable()
     yield make
     gc.enable()
@@ -224,3 +225,13 @@ async def test_an_idle_replica_gives_back_what_an_oversized_or_forgotten_plan_ta
         pass
     watching.cancel()
     assert not plans.cache
+
+
+@asynchronous
+async def test_a_large_plan_is_read_into_pages_of_its_own(replica, place, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(plan_files, "_MAPPED_FROM", MIB)
+    await store_plans(replica, "ab", location=place.location)
+    plans = replica(location=place.location)[0]
+    with allocating_less_than(MIB):
+        plan = await plans.get("b")
+    assert (plan.graph.constants["weights"] == 1).all()

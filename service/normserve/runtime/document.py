@@ -156,7 +156,7 @@ def _read_graph(document: dict[str, Any], constants: Mapping[str, np.ndarray]) -
     return Graph(sources, constants, tuple(nodes), document["outputs"])
 
 
-def decode(stored: bytes | bytearray) -> tuple[Graph, str, str]:
+def decode(stored: bytes | bytearray | memoryview) -> tuple[Graph, str, str]:
     """The graph, the device selector and the digest, which is verified. The constants are views of `stored`."""
     with _errors_as_damage():
         constants, metadata = safetensors.read(np.frombuffer(stored, np.uint8), _STORED_LIMITS)
@@ -167,7 +167,7 @@ def decode(stored: bytes | bytearray) -> tuple[Graph, str, str]:
         return graph, document["device"], document["digest"]
 
 
-def header_size(start: bytes | bytearray, file_size: int) -> int:
+def header_size(start: bytes | bytearray | memoryview, file_size: int) -> int:
     """How many bytes of a file `decode_header` needs, given its first eight or more."""
     size = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
     if size > file_size:
@@ -175,7 +175,7 @@ def header_size(start: bytes | bytearray, file_size: int) -> int:
     return size
 
 
-def decode_header(start: bytes | bytearray, file_size: int) -> tuple[Graph, str, str]:
+def decode_header(start: bytes, file_size: int) -> tuple[Graph, str, str]:
     """Like `decode`, from the start of a file. The digest is only what the file claims.
 
     The graph can be described but must not be run: its constants are stand-ins with the right shape and dtype, which

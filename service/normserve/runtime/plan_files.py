@@ -1,6 +1,7 @@
 """Reading plans from a store and writing them to it, within the memory budget. Everything here blocks."""
 
 import logging
+import mmap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from normserve.runtime import plan_estimates as estimates
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
 from normserve.runtime.plan_summary import PlanSummary
-from normserve.runtime.store.base import Store
+from normserve.runtime.store.base import Contents, Store
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -20,6 +21,7 @@ T = TypeVar("T")
 DIGEST_PREFIX = "sha256-"
 _FIRST_READ_BYTES = 2**16
 """Holds the header of all but the largest graphs, and the whole file of most plans."""
+_MAPPED_FROM = 2**18
 _ROOM_SECONDS = 0.8
 """How long a load waits for room in the budget before it is refused."""
 _POLL_SECONDS = 0.005
@@ -75,6 +77,11 @@ def _reserve(name: str, reservation: Reservation, nbytes: int, deadline: float) 
     reservation.grow(nbytes)
 
 
+def _buffer(size: int) -> Contents:
+    """A large one is mapped, so that it returns to the system when it is freed. malloc keeps some for each thread."""
+    return bytearray(size) if size < _MAPPED_FROM else memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+
+
 class PlanFiles:
     def __init__(self, store: Store, memory: Memory, max_plans: int) -> None:
         self._store, self._memory, self._max_plans = store, memory, max_plans
@@ -85,12 +92,13 @@ class PlanFiles:
     def load(self, name: str, reservation: Reservation, asked_at: float) -> tuple[Plan, str]:
         """The plan, verified against its digest, and its file's version. `reservation` grows to cover the plan."""
 
-        def reserve_file(size: int) -> None:
+        def allocate(size: int) -> Contents:
             # Counted from when it was asked for, or a queue of loads would wait one after another.
             _reserve(name, reservation, size, asked_at + _ROOM_SECONDS)
+            return _buffer(size)
 
         with _reporting_damage(name):
-            contents, version = _found(name, self._store.read(name, reserve_file))
+            contents, version = _found(name, self._store.read(name, allocate))
             deadline = time.monotonic() + _ROOM_SECONDS
             _reserve(name, reservation, estimates.header_bytes(document.header_size(contents, len(contents))), deadline)
             graph, device, digest = document.decode(contents)
@@ -142,7 +150,7 @@ class PlanFiles:
     def _version_if_intact(self, name: str, digest: str) -> str | None:
         """Configure must not report success over damaged tensors. None if the name has since got another plan."""
         with _reporting_damage(name):
-            contents, version = _found(name, self._store.read(name))
+            contents, version = _found(name, self._store.read(name, _buffer))
             return version if document.decode(contents)[2] == digest else None
 
     def _take_quota(self) -> None:

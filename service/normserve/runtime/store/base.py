@@ -9,14 +9,15 @@ import numpy as np
 
 Pieces = Sequence[bytes | np.ndarray]
 """A file's contents, to be written one after another."""
-Reserve = Callable[[int], None]
-"""Is told a file's size before the file is read, and raises if there is no memory for it."""
+Contents = bytearray | memoryview
+Allocate = Callable[[int], Contents]
+"""Gives a buffer of a file's size to read it into, or raises if there is no memory for one."""
 
 
 class FileStart(NamedTuple):
     """The first bytes of a stored file."""
 
-    data: bytes | bytearray
+    data: bytes
     file_size: int
 
 
@@ -53,7 +54,7 @@ class Store(ABC):
         """Write a file, whether or not the name is taken. Gives its version."""
 
     @abstractmethod
-    def read(self, name: str, reserve: Reserve = lambda _: None) -> tuple[bytes | bytearray, str] | None:
+    def read(self, name: str, allocate: Allocate = bytearray) -> tuple[Contents, str] | None:
         """The file's contents and version, or None if there is no such file."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from normserve.errors import StoreFull, Unavailable
 from normserve.runtime.document import DamagedPlan
-from normserve.runtime.store.base import FileStart, Pieces, Reserve, Store, file_name, plan_name
+from normserve.runtime.store.base import Allocate, Contents, FileStart, Pieces, Store, file_name, plan_name
 
 _TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _ABANDONED_SECONDS = 3600
@@ -100,11 +100,13 @@ class FolderStore(Store):
             temporary.replace(self._folder / file_name(name))
         return version
 
-    def read(self, name: str, reserve: Reserve = lambda _: None) -> tuple[bytes, str] | None:
+    def read(self, name: str, allocate: Allocate = bytearray) -> tuple[Contents, str] | None:
         with self._reading(name) as path, path.open("rb") as file:
             status = os.fstat(file.fileno())  # before reading, so that an edit in place meanwhile is a new version
-            reserve(status.st_size)
-            return file.read(status.st_size), _version(status)
+            contents = allocate(status.st_size)
+            if file.readinto(contents) != status.st_size:
+                raise DamagedPlan("its file was cut short while it was read")
+            return contents, _version(status)
         return None
 
     def read_start(self, name: str, nbytes: int) -> FileStart | None:

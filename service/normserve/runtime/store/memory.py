@@ -3,7 +3,7 @@
 import itertools
 import threading
 
-from normserve.runtime.store.base import FileStart, Pieces, Reserve, Store
+from normserve.runtime.store.base import Allocate, Contents, FileStart, Pieces, Store
 
 
 class MemoryStore(Store):
@@ -23,10 +23,12 @@ class MemoryStore(Store):
             self._files[name] = b"".join(pieces), version  # type: ignore[arg-type]
             return version
 
-    def read(self, name: str, reserve: Reserve = lambda _: None) -> tuple[bytes, str] | None:
-        if found := self._files.get(name):
-            reserve(len(found[0]))
-        return found
+    def read(self, name: str, allocate: Allocate = bytearray) -> tuple[Contents, str] | None:
+        if (found := self._files.get(name)) is None:
+            return None
+        contents = allocate(len(found[0]))
+        contents[:] = found[0]
+        return contents, found[1]
 
     def read_start(self, name: str, nbytes: int) -> FileStart | None:
         found = self._files.get(name)

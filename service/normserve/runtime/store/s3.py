@@ -12,7 +12,7 @@ import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
 from normserve.errors import Invalid
-from normserve.runtime.store.base import FileStart, Pieces, Reserve, Store, file_name, plan_name
+from normserve.runtime.store.base import Allocate, Contents, FileStart, Pieces, Store, file_name, plan_name
 from normserve.runtime.store.s3_errors import status_of, translated
 
 _SILENT_SECONDS = 3
@@ -86,13 +86,12 @@ class S3Store(Store):
                 return None
             raise
 
-    def read(self, name: str, reserve: Reserve = lambda _: None) -> tuple[bytearray, str] | None:
+    def read(self, name: str, allocate: Allocate = bytearray) -> tuple[Contents, str] | None:
         with translated():
             if (reply := self._get(name, {})) is None:
                 return None
             size, version = reply.meta["size"], reply.meta["e_tag"] or ""
-            reserve(size)
-            contents, filled = bytearray(size), 0
+            contents, filled = allocate(size), 0
             for chunk in reply.stream(_CHUNK_BYTES):  # `reply.bytes()` would hold the file twice
                 contents[filled : filled + len(chunk)] = chunk
                 filled += len(chunk)
