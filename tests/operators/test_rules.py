@@ -53,8 +53,9 @@ BROKEN = [
         {"input": t(32, 13, 6), "mean": t(13), "var": t(13), "beta": t(6)},
         "channel_mismatch",
         "beta",
-        r"\[1, 6, 13, 32\]",
+        r"\[1, 6, 13, 32\] would fit, which is yours reversed, after a batch of 1",
     ),
+    (BATCH, {"input": t(-1, 3, 6), "mean": t(3), "var": t(3), "beta": t(6)}, "channel_mismatch", "beta", "fit$"),
     (
         BATCH,
         {"input": t(2, 5, 7, 6, layout="NHWC"), "mean": t(5)},

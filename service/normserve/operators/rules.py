@@ -86,8 +86,12 @@ def check_channel_vectors(tensors: Mapping[str, Descriptor]) -> Iterator[Problem
     data = tensors["input"]
     axis, other, backwards = data.channel_axis, data.layout.other, data.shape[::-1]
     would_fit = {backwards[axis]: "; " + REVERSED.format(list(backwards))}
-    if data.rank == 3:  # ACL leaves out a batch of 1
-        would_fit.setdefault(backwards[0 if axis == 1 else -1], "; " + REVERSED.format([1, *backwards]))
+    if data.rank == 3 and data.shape[0] != OPEN:  # An open first extent is a batch, so none was left out.
+        hint = (
+            f"; the shape {[1, *backwards]} would fit, which is yours reversed, after a batch of 1 "
+            "(Arm Compute Library writes shapes innermost first, and leaves out such a batch)"
+        )
+        would_fit.setdefault(backwards[0 if axis == 1 else -1], hint)
     swapped = data.shape[other.channel_axis(data.rank)]
     would_fit[swapped] = f'; "layout": "{other}" would fit' + would_fit.get(swapped, "")
     owner = f"input has {data.shape[axis]} channels (axis {axis}, {data.layout})"
