@@ -19,6 +19,7 @@ TWINS = {
     "RMSNormalization": ("rmsnormalization", RMS, ("input", "gamma"), EPSILON),
     "LpNormalization": ("lpnormalization", L2, ("input",), {}),
 }
+FORMER_MODULES = {"batch_normalization": "batchnorm", "instance_normalization": "instancenorm"}  # in onnx 1.20
 RENAMED = {"bias": "kappa", "num_groups": "groups"}
 
 
@@ -29,7 +30,8 @@ def cases():
     attribute_value = import_module("onnx.helper").get_attribute_value
     with np.errstate(invalid="ignore"):
         for module, *_ in TWINS.values():
-            import_module(f"{registry.__name__}.{module}")
+            name = module if find_spec(f"{registry.__name__}.{module}") else FORMER_MODULES[module]
+            import_module(f"{registry.__name__}.{name}")
     for test in registry._NodeTestCases:
         node, *others = test.model.graph.node
         if others or node.op_type not in TWINS:

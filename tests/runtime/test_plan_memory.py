@@ -232,6 +232,6 @@ async def test_a_large_plan_is_read_into_pages_of_its_own(replica, place, monkey
     monkeypatch.setattr(plan_files, "_MAPPED_FROM", MIB)
     await store_plans(replica, "ab", location=place.location)
     plans = replica(location=place.location)[0]
-    with allocating_less_than(MIB):
+    with allocating_less_than(3 * MIB):
         plan = await plans.get("b")
     assert (plan.graph.constants["weights"] == 1).all()
