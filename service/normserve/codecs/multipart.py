@@ -1,4 +1,8 @@
-"""multipart/form-data, with each part as a view of the body."""
+"""multipart/form-data: one parser, for forms that are in memory and for uploads that go to disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from python_multipart.exceptions import FormParserError
@@ -11,17 +15,127 @@ from normserve.errors import Invalid, Malformed, TooLarge, quoted
 
 _CHUNK = 2**18  # the parser wants bytes, and copies of this size stay in the cache
 _MAX_FRAMING = 2**21  # boundaries and headers, which the parser may walk a byte at a time
+_UNCLOSED = "it does not close with the boundary that Content-Type gives"
+
+
+PartWriter = Callable[[bytes, int, int], object]
+"""Is given a part's content piece by piece, each as `data[start:end]`."""
+
+
+class FormParser:
+    """Splits a form that arrives in chunks. `open_part` is called with each part's name, and says where it goes."""
+
+    def __init__(self, content_type: str, open_part: Callable[[str], PartWriter]) -> None:
+        options = parse_options_header(content_type.encode("latin-1", "replace"))[1]
+        if not (boundary := options.get(b"boundary")):
+            raise Malformed("Content-Type: multipart/form-data needs a boundary; let the HTTP client set this header")
+        self.ended = False
+        self._open_part = open_part
+        self._first_bytes = b""
+        self._parts = self._framing = 0
+        self._header, self._value = bytearray(), bytearray()
+        self._name: bytes | None = None
+        try:
+            self._parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
+                    "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+                    "on_header_end": self._end_header,
+                    "on_headers_finished": self._begin_content,
+                    "on_part_data": self._add_content,
+                    "on_end": lambda: setattr(self, "ended", True),
+                },
+            )
+        except FormParserError as error:
+            raise self._unreadable(str(error)) from None
+
+    def write(self, chunk: bytes) -> None:
+        if self.ended:
+            return  # what follows the last boundary means nothing
+        self._first_bytes += chunk[: SIGNATURE_BYTES - len(self._first_bytes)]
+        self._framing += len(chunk)
+        try:
+            self._parser.write(chunk)
+        except FormParserError as error:
+            raise self._unreadable(str(error)) from None
+        if self._framing > _MAX_FRAMING and not self.ended:
+            if not self._parts:
+                raise self._unreadable(_UNCLOSED)
+            raise TooLarge(f"The form's boundaries and headers pass the limit of {_MAX_FRAMING:,} bytes")
+
+    def finish(self) -> None:
+        """Refuses a form that is cut short. Call it after the last chunk."""
+        if not self.ended:
+            raise self._unreadable(_UNCLOSED)
+
+    def _unreadable(self, reason: str) -> Malformed:
+        found = advice(self._first_bytes, "multipart") or f": {reason}"
+        return Malformed(f"The body is not a whole multipart form{found}")
+
+    def _end_header(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._name = parse_options_header(bytes(self._value))[1].get(b"name")
+        self._header.clear()
+        self._value.clear()
+
+    def _begin_content(self) -> None:
+        self._parts += 1
+        if not self._name:
+            raise Malformed(f"Part {self._parts} of the form has no name in a Content-Disposition header")
+        if self._parts > MAX_TENSORS:
+            raise TooLarge(f"The form has more parts than the limit of {MAX_TENSORS:,}")
+        self._write_part = self._open_part(self._name.decode(errors="replace"))
+        self._name = None
+
+    def _add_content(self, data: bytes, start: int, end: int) -> None:
+        self._framing -= end - start
+        self._write_part(data, start, end)
+
+
+def duplicate_part(name: str) -> Invalid:
+    return Invalid.at(name[:200], "duplicate_part", f"The form has two parts named {quoted(name)}")
 
 
 def read(buffer: np.ndarray, content_type: str) -> dict[str, np.ndarray]:
-    """Each part's bytes by its field's name."""
-    options = parse_options_header(content_type.encode("latin-1", "replace"))[1]
-    if not (boundary := options.get(b"boundary")):
-        raise Malformed("Content-Type: multipart/form-data needs a boundary; let the HTTP client set this header")
-    try:
-        return _Form(buffer).read(boundary)
-    except FormParserError as error:
-        raise _unreadable(buffer, str(error)) from None
+    """Each part's bytes by its field's name, as a view of `buffer`."""
+    spans: dict[str, _Span] = {}
+    chunk, offset = b"", 0
+
+    def extend(span: _Span, data: bytes, start: int, end: int) -> None:
+        if span.start is None and data is chunk:
+            span.start = offset + start - span.size
+        elif span.start is None:
+            span.held += data[start:end]
+        span.size += end - start
+
+    def open_part(name: str) -> PartWriter:
+        if name in spans:
+            raise duplicate_part(name)
+        return partial(extend, spans.setdefault(name, _Span()))
+
+    parser = FormParser(content_type, open_part)
+    while offset < buffer.size and not parser.ended:
+        chunk = buffer[offset : offset + _CHUNK].tobytes()
+        parser.write(chunk)
+        offset += _CHUNK
+    parser.finish()
+    return {name: span.of(buffer) for name, span in spans.items()}
+
+
+@dataclass
+class _Span:
+    """Where a part lies in the body."""
+
+    start: int | None = None
+    size: int = 0
+    held: bytes = b""
+    """Bytes that looked like a boundary come from the parser's own copy of it, so they do not tell `start`."""
+
+    def of(self, buffer: np.ndarray) -> np.ndarray:
+        if self.start is None:
+            return np.frombuffer(bytearray(self.held), np.uint8)
+        return buffer[self.start : self.start + self.size]
 
 
 def read_file(part: np.ndarray, limits: TensorLimits, field: str, reserve: Reserve) -> np.ndarray:
@@ -37,81 +151,3 @@ def read_file(part: np.ndarray, limits: TensorLimits, field: str, reserve: Reser
         message = f"{field} is a safetensors file of {len(tensors):,} tensors; send each in a part of its own"
         raise Invalid.at(field, "wrong_type", message)
     return tensors[0]
-
-
-def _unreadable(buffer: np.ndarray, reason: str) -> Malformed:
-    found = advice(buffer[:SIGNATURE_BYTES].tobytes(), "multipart") or f": {reason}"
-    return Malformed(f"The body is not a whole multipart form{found}")
-
-
-class _Form:
-    """Follows the parser's events to learn where each part lies."""
-
-    def __init__(self, buffer: np.ndarray) -> None:
-        self.buffer = buffer
-        self.parts: dict[str, np.ndarray] = {}
-        self.chunk, self.offset = b"", 0
-        self.payload = 0
-        self.ended = False
-        self.begin_part()
-
-    def read(self, boundary: bytes) -> dict[str, np.ndarray]:
-        parser = MultipartParser(
-            boundary,
-            {
-                "on_part_begin": self.begin_part,
-                "on_header_field": lambda data, start, end: self.header.extend(data[start:end]),
-                "on_header_value": lambda data, start, end: self.value.extend(data[start:end]),
-                "on_header_end": self.end_header,
-                "on_part_data": self.add_data,
-                "on_part_end": self.end_part,
-                "on_end": self.end,
-            },
-        )
-        for offset in range(0, self.buffer.size, _CHUNK):
-            self.chunk, self.offset = self.buffer[offset : offset + _CHUNK].tobytes(), offset
-            parser.write(self.chunk)
-            if self.ended:
-                return self.parts
-            if offset - self.payload > _MAX_FRAMING:
-                if not self.parts:
-                    break
-                raise TooLarge(f"The form's boundaries and headers pass the limit of {_MAX_FRAMING:,} bytes")
-        raise _unreadable(self.buffer, "it does not close with the boundary that Content-Type gives")
-
-    def begin_part(self) -> None:
-        self.header, self.value = bytearray(), bytearray()
-        self.name: bytes | None = None
-        self.start: int | None = None
-        self.size = 0
-        self.held = b""
-
-    def end_header(self) -> None:
-        if self.header.lower() == b"content-disposition":
-            self.name = parse_options_header(bytes(self.value))[1].get(b"name")
-        self.header.clear()
-        self.value.clear()
-
-    def add_data(self, data: bytes, start: int, end: int) -> None:
-        if self.start is None and data is self.chunk:
-            self.start = self.offset + start - self.size
-        elif self.start is None:  # bytes that looked like a boundary come from the parser's own copy of it
-            self.held += data[start:end]
-        self.size += end - start
-        self.payload += end - start
-
-    def end_part(self) -> None:
-        if not self.name:
-            raise Malformed(f"Part {len(self.parts) + 1} of the form has no name in a Content-Disposition header")
-        name = self.name.decode(errors="replace")
-        if name in self.parts:
-            raise Invalid.at(name[:200], "duplicate_part", f"The form has two parts named {quoted(name)}")
-        if len(self.parts) == MAX_TENSORS:
-            raise TooLarge(f"The form has more parts than the limit of {MAX_TENSORS:,}")
-        if self.start is None:
-            self.parts[name] = np.frombuffer(bytearray(self.held), np.uint8)
-        else:
-            self.parts[name] = self.buffer[self.start : self.start + self.size]
-
-    def end(self) -> None:
-        self.ended = True

@@ -91,15 +91,35 @@ def _entry(name: str, fields: object, limits: TensorLimits) -> _Entry:
     return _Entry(begin, end, name, dtype, shape)
 
 
-def write(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None) -> list[bytes | np.ndarray]:
-    """The file in pieces: its header, and a view of each tensor's memory. Equal contents give equal bytes."""
+class Stored(NamedTuple):
+    """What a header says of one tensor."""
+
+    dtype: str
+    """The format's own code, such as F32."""
+    shape: Shape
+    nbytes: int
+
+    @property
+    def itemsize(self) -> float:
+        known = BY_SAFETENSORS.get(self.dtype)
+        return known.itemsize if known else self.nbytes / max(1, math.prod(self.shape))
+
+
+def lay_out(tensors: Mapping[str, Stored], metadata: Mapping[str, str] | None) -> tuple[bytes, list[str]]:
+    """The file's first bytes, and the order in which the tensors' bytes must follow them."""
     header: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
-    views, position = [], 0
-    # The format allows no padding between tensors, so the widest go first to keep all aligned.
-    for name, array in sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        offsets = [position, position := position + array.nbytes]
-        header[name] = {"dtype": DType.of(array).safetensors, "shape": array.shape, "data_offsets": offsets}
-        views.append(raw_bytes(np.ascontiguousarray(array)))
+    # The format allows no padding between tensors, so the widest elements go first to keep all aligned.
+    order, position = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0
+    for name in order:
+        offsets = [position, position := position + tensors[name].nbytes]
+        header[name] = {"dtype": tensors[name].dtype, "shape": tensors[name].shape, "data_offsets": offsets}
     text = orjson.dumps(header)
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
-    return [len(text).to_bytes(8, "little") + text, *views]
+    return len(text).to_bytes(8, "little") + text, order
+
+
+def write(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None) -> list[bytes | np.ndarray]:
+    """The file in pieces: its header, and a view of each tensor's memory. Equal contents give equal bytes."""
+    described = {name: Stored(DType.of(each).safetensors, each.shape, each.nbytes) for name, each in tensors.items()}
+    header, order = lay_out(described, metadata)
+    return [header, *(raw_bytes(np.ascontiguousarray(tensors[name])) for name in order)]
