@@ -10,6 +10,7 @@ from normserve.cli.devices import devices
 from normserve.cli.fold import fold
 from normserve.cli.serve import serve
 from normserve.errors import NormserveError
+from normserve.models.option_names import options_as_flags
 
 app = typer.Typer(
     help="Normalization layers of neural networks, as a service.",
@@ -41,6 +42,7 @@ app.command()(fold)
 
 def run() -> None:
     try:
-        app(prog_name="normserve")
+        with options_as_flags():
+            app(prog_name="normserve")
     except NormserveError as error:
         sys.exit(f"normserve: {error.detail}")

@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from normserve.errors import Invalid, Problem, quoted
+from normserve.models.option_names import option
 
 
 class JobOptions(BaseModel):
@@ -23,11 +24,15 @@ class JobOptions(BaseModel):
     def _problem(cls, error: Any) -> Problem:
         path = error["loc"]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{quoted(part)[1:-1]}" for part in path)[1:]
+        spelled = field and option(str(path[0])) + field.removeprefix(str(path[0]))
         if error["type"] == "extra_forbidden":
-            return Problem("unknown_field", field, f"{field} is unknown; the fields are {', '.join(cls._fields(path))}")
+            known = ", ".join(cls._fields(path))
+            return Problem(
+                "unknown_field", field, f"{spelled if path[1:] else field} is unknown; the fields are {known}"
+            )
         code = "missing_field" if error["type"] == "missing" else "invalid_value"
         why = error["msg"].removeprefix("Value error, ")
-        return Problem(code, field, f"{field}: {why}" if field else why)
+        return Problem(code, field, f"{spelled}: {why}" if field else why)
 
     @classmethod
     def _fields(cls, path: tuple[int | str, ...]) -> list[str]:

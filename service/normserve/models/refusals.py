@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from normserve.errors import Invalid, quoted
+from normserve.models.option_names import option
 
 
 class CannotRewrite(Exception):
@@ -13,4 +14,6 @@ class CannotRewrite(Exception):
 def unknown_name(field: str, name: str, what: str, known: Iterable[str]) -> Invalid:
     """The error for an option that names something the model lacks, with the nearest name that it has."""
     hint = "".join(f"; did you mean {quoted(near, 200)}?" for near in get_close_matches(name[:200], known, 1))
-    return Invalid.at(field, "unknown_name", f"{field}: the model has no {what} named {quoted(name, 200)}{hint}")
+    return Invalid.at(
+        field, "unknown_name", f"{option(field)}: the model has no {what} named {quoted(name, 200)}{hint}"
+    )

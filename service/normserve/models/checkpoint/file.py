@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from normserve import tensors
+from normserve.codecs.safetensors import Stored, lay_out
 from normserve.errors import Malformed
 from normserve.models.progress import Progress
-from normserve.tensors import DType, Shape, raw_bytes
+from normserve.tensors import Shape, raw_bytes
 
-FLOATS = {"F16": DType.FLOAT16, "BF16": DType.BFLOAT16, "F32": DType.FLOAT32, "F64": DType.FLOAT64}
+FLOATS = {dtype.safetensors: dtype for dtype in tensors.FLOATS}
 _NUMPY_TYPES = {code: dtype.numpy for code, dtype in FLOATS.items()} | {
     "BOOL": np.dtype(bool),
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
@@ -28,7 +30,7 @@ class Entry:
     shape: Shape
     nbytes: int
     load: Callable[[], np.ndarray]
-    """Gives the bytes."""
+    """Reads or computes the tensor's bytes."""
 
     def values(self) -> np.ndarray:
         if self.dtype not in _NUMPY_TYPES:
@@ -61,17 +63,10 @@ def read(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:
 
 
 def write(path: Path, entries: Mapping[str, Entry], metadata: dict[str, str] | None, progress: Progress) -> None:
-    # With the widest elements first, every tensor is aligned without padding, which the format forbids.
-    keys = sorted(entries, key=lambda key: -entries[key].nbytes / max(1, math.prod(entries[key].shape)))
-    header: dict[str, object] = {} if metadata is None else {_METADATA: metadata}
-    end = 0
-    for key in keys:
-        entry = entries[key]
-        header[key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (end, end := end + entry.nbytes)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    described = {key: Stored(entry.dtype, entry.shape, entry.nbytes) for key, entry in entries.items()}
+    header, keys = lay_out(described, metadata)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(header)
         for done, key in enumerate(keys):
             progress("Writing", done, len(keys))
             file.write(entries[key].load().data)

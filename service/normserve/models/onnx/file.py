@@ -1,4 +1,4 @@
-"""Reading and writing model files, with external data from the model's own folder only."""
+"""Reads an ONNX file, refusing a damaged one in one line, and writes a model one tensor at a time."""
 
 import logging
 import shutil
@@ -14,7 +14,10 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import uses_external_data
 
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
+from normserve.models.onnx import external_data
 from normserve.models.onnx.graph import operands
+from normserve.models.onnx.runtime import Source
+from normserve.models.onnx.stand_ins import StandIns
 from normserve.models.workspace import DATA_SUFFIX, Workspace
 
 _MAX_PROTO_BYTES = 2**31 - 1
@@ -35,8 +38,9 @@ class ModelFile:
     proto: onnx.ModelProto
     external_bytes: int | None
     """None if the model is one file."""
-    maps: dict[str, bytes]
-    """The types that onnx-ir cannot hold, by the names of their values. Classifiers return them."""
+    data_folder: Path
+    """What the locations of external data are relative to. It is not the model's folder where links lead elsewhere."""
+    stand_ins: StandIns
 
     @classmethod
     def read(cls, workspace: Workspace) -> "ModelFile":
@@ -53,17 +57,17 @@ class ModelFile:
         if proto.training_info:
             raise Invalid("the model holds a training step, which changes its weights; export it for inference")
         external = [(tensor, stays) for tensor, stays in _tensors(proto) if uses_external_data(tensor)]
-        sizes = [_check_external(workspace, tensor) for tensor, _ in external]
+        if external and workspace.self_contained:
+            why = "but an upload may refer to no file; save the model as one file, or use the normserve command"
+            raise external_data.refusal(external[0][0], why)
+        data = external_data.locate(workspace.source, [tensor for tensor, _ in external])
+        for path in data.files:
+            workspace.protect(path)
         for tensor, stays in external:
             if not stays:
-                stored = ir.serde.deserialize_tensor(tensor, workspace.source.absolute().parent)
+                stored = ir.serde.deserialize_tensor(tensor, data.folder)
                 tensor.CopyFrom(ir.serde.serialize_tensor(ir.external_data.convert_tensors_from_external([stored])[0]))
-        maps = {}
-        for info in _descriptions(proto.graph):
-            if _holds_map(info.type):
-                maps[info.name] = info.type.SerializeToString()
-                info.ClearField("type")
-        return cls(workspace, proto, sum(sizes) if external else None, maps)
+        return cls(workspace, proto, data.nbytes if external else None, data.folder, StandIns(proto))
 
     @property
     def nbytes(self) -> int:
@@ -86,8 +90,18 @@ class ModelFile:
             for value in (*graph.outputs, *(value for node in graph for value in operands(node))):
                 if not (value.producer() or value.is_graph_input() or value.is_initializer() or value.name in sparse):
                     raise Malformed(f"the ONNX model is invalid: nothing in its graph defines {quoted(value.name)}")
-        ir.external_data.set_base_dir(model.graph, self.workspace.source.absolute().parent)
+        ir.external_data.set_base_dir(model.graph, self.data_folder)
         return model
+
+    def runnable(self) -> Source:
+        """The model as it was read, for ONNX Runtime. The runtime would not follow every link that `read` does."""
+        if self.external_bytes is None:
+            return Source(self.workspace.source)
+        path = self.workspace.scratch / "original.onnx"
+        proto = onnx.ModelProto.FromString(self.proto.SerializeToString())
+        self.stand_ins.restore(proto)
+        path.write_bytes(proto.SerializeToString())
+        return Source(path, self.data_folder)
 
     def write_unchanged(self) -> None:
         if self.external_bytes is None:
@@ -99,7 +113,7 @@ class ModelFile:
         if self.external_bytes is None and self._write_whole(model):
             return
         if self.workspace.self_contained:
-            raise TooLarge("the folded model passes the 2 GiB that one ONNX file can hold; use normserve fold")
+            raise TooLarge("the new model passes the 2 GiB that one ONNX file can hold; use the normserve command")
         staged = self.workspace.staged
         ir.external_data.unload_from_model(
             model,
@@ -111,7 +125,7 @@ class ModelFile:
         if not any(isinstance(t, ir.ExternalTensor) for graph in model.graphs() for t in graph.initializers.tensors()):
             staged.with_name(staged.name + DATA_SUFFIX).unlink()
         if not self._write_whole(model):
-            raise TooLarge("the folded model passes 2 GiB even with its initializers in external data")
+            raise TooLarge("the new model passes 2 GiB even with its initializers in external data")
 
     def _write_whole(self, model: ir.Model) -> bool:
         """Writes the model if it fits in one message.
@@ -154,21 +168,8 @@ class ModelFile:
         proto.graph.ClearField("value_info")
         proto.graph.value_info.extend(described)
         proto.graph.sparse_initializer.extend(self.proto.graph.sparse_initializer)
-        for info in _descriptions(proto.graph):
-            if info.name in self.maps:
-                info.type.ParseFromString(self.maps[info.name])
+        self.stand_ins.restore(proto)
         return proto
-
-
-def _descriptions(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    return [*graph.input, *graph.output, *graph.value_info]
-
-
-def _holds_map(kind: onnx.TypeProto) -> bool:
-    which = kind.WhichOneof("value")
-    if which in ("sequence_type", "optional_type"):
-        return _holds_map(getattr(kind, which).elem_type)
-    return which == "map_type"
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
@@ -217,8 +218,6 @@ def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
     pending: list[tuple[Any, str, bool]] = [(proto, "model", False)]
     while pending:
         message, role, in_function = pending.pop()
-        if role in ("g", "graphs") and message.sparse_initializer:
-            raise Invalid(f"subgraph {quoted(message.name)} has sparse initializers; make them dense first")
         if isinstance(message, onnx.AttributeProto) and not (message.type or message.ref_attr_name):
             raise Malformed(f"the ONNX model is invalid: attribute {quoted(message.name)} has no type")
         if isinstance(message, onnx.OperatorSetIdProto) and abs(message.version) >= 2**31:
@@ -236,33 +235,3 @@ def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
                 pending += [(item, field.name, in_function or field.name == "functions") for item in items]
             elif field.type == field.TYPE_STRING and not all(isinstance(item, str) for item in items):
                 raise Malformed(f"the file is damaged: the {field.name} of some {role} is not UTF-8")
-
-
-def _check_external(workspace: Workspace, tensor: onnx.TensorProto) -> int:
-    """The size of the tensor's data, if that is where it may be."""
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-
-    def refusal(why: str) -> Invalid:
-        message = f"tensor {quoted(tensor.name)} keeps its data in {quoted(location, 200)}, {why}"
-        return Invalid.at("model", "external_data", message)
-
-    if workspace.self_contained:
-        raise refusal("but an upload may refer to no file; save the model as one file, or use normserve fold")
-    folder = workspace.source.absolute().parent.resolve()
-    try:
-        path = (folder / location).resolve()
-        size = ir.serde.deserialize_tensor(tensor).nbytes
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-    except (ValueError, TypeError, RuntimeError):
-        raise refusal("but its type, path, offset or length cannot be read") from None
-    if Path(location).is_absolute() or not path.is_relative_to(folder):
-        raise refusal("which leaves the model's folder; copy the file there")
-    if not path.is_file():
-        raise refusal("which is missing from the model's folder")
-    if path.stat().st_nlink > 1:
-        raise refusal("which is a hard link and may lead out of the model's folder; replace it with a copy")
-    if length != size or not 0 <= offset <= path.stat().st_size - size:
-        raise refusal(f"which is truncated or does not hold its {size:,} bytes at offset {offset:,}")
-    workspace.protect(path)
-    return size

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
 from normserve.models.onnx.runtime import Feed, Unrunnable
+from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
 
@@ -38,7 +39,7 @@ def with_shapes(inputs: Mapping[str, InputType], shapes: Mapping[str, Sequence[i
         if name not in inputs:
             raise unknown_name("input_shape", name, "input", inputs)
         if not inputs[name].has_shape(tuple(extents)):
-            message = f"input_shape gives {quoted(name)} the extents {list(extents)}, but it has {inputs[name]}"
+            message = f"{option('input_shape')} gives {quoted(name)} {list(extents)}, but it has {inputs[name]}"
             raise Invalid.at("input_shape", "shape_mismatch", message)
     return {**inputs, **{name: InputType(inputs[name].dtype, tuple(extents)) for name, extents in shapes.items()}}
 

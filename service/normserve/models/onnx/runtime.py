@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,15 @@ class Unrunnable(Exception):
     """The model cannot be loaded or run. The message says why, in one line."""
 
 
-def open_session(model: Path | bytes, threads: int = _MAX_THREADS) -> Any:
+class Source(NamedTuple):
+    """A model to run."""
+
+    model: Path | bytes
+    data_folder: Path | None = None
+    """What the locations of its external data are relative to, unless that is the folder of its file."""
+
+
+def open_session(source: Source | Path | bytes, threads: int = _MAX_THREADS) -> Any:
     """A session on the CPU that runs the graph as it is written: optimizations would rewrite what we want to see."""
     import onnxruntime  # only in the child, whose environment switches its telemetry off
 
@@ -28,6 +36,10 @@ def open_session(model: Path | bytes, threads: int = _MAX_THREADS) -> Any:
     options.log_severity_level = 4
     options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    model, data_folder = source if isinstance(source, Source) else Source(source)
+    if data_folder:
+        model = model.read_bytes() if isinstance(model, Path) else model
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
     try:
         return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its errors have no other common base

@@ -1,5 +1,7 @@
 """Model files, good and bad, and their external data."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +10,7 @@ from normserve.errors import Invalid, Malformed, NormserveError, TooLarge
 from normserve.models.fold import Options, fold_file
 from normserve.models.onnx import file
 from tests.models.fold.onnx.cases import CASES
-from tests.models.onnx.models import Net, assert_equivalent
+from tests.models.onnx.models import Net, assert_equivalent, error_between
 
 UNCHECKED = Options(no_verify=True)
 
@@ -190,3 +192,57 @@ def test_no_empty_data_file_is_written(tmp_path):
     fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED)
     assert [path.name for path in tmp_path.glob("out*")] == ["out.onnx"]
     assert_equivalent(CASES["matmul"].model(), onnx.load(tmp_path / "out.onnx"), 1e-5)
+
+
+@pytest.mark.parametrize("nested", ["", "onnx/"])
+def test_a_model_in_the_hugging_face_cache_folds(source, tmp_path, nested):
+    snapshot = tmp_path / "cache/snapshots/abc" / nested
+    snapshot.mkdir(parents=True)
+    (tmp_path / "cache/blobs").mkdir()
+    for index, path in enumerate(list(source.parent.iterdir())):
+        (snapshot / path.name).symlink_to(os.path.relpath(path.rename(tmp_path / f"cache/blobs/{index}"), snapshot))
+    assert fold_file(snapshot / "model.onnx", tmp_path / "out.onnx").verified == "model"
+    assert_equivalent(wide_model(), onnx.load(tmp_path / "out.onnx"), 1e-5)
+
+    (snapshot / "weights.bin").resolve().rename(tmp_path / "elsewhere")
+    (snapshot / "weights.bin").unlink()
+    (snapshot / "weights.bin").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(Invalid, match="leaves the model's folder"):
+        fold_file(snapshot / "model.onnx", tmp_path / "out.onnx")
+
+
+def sparse(dense, name="", coordinates=False):
+    indices = np.argwhere(dense) if coordinates else np.flatnonzero(dense)
+    values = onnx.numpy_helper.from_array(dense[dense != 0], name)
+    return onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(indices), dense.shape)
+
+
+@pytest.mark.parametrize("coordinates", [False, True])
+def test_sparse_constants_fold_and_the_others_stay_sparse(fold, coordinates):
+    def build(constant):
+        net = Net()
+        weights, other = (constant(net, np.triu(net.normal(4, 4))) for _ in range(2))
+        return net.model(net.MatMul(net.Relu(net.bn(net.Gemm(net.input(2, 4), weights), 4)), other), ranks=2)
+
+    original = build(lambda net, dense: net.Constant(sparse_value=sparse(dense, coordinates=coordinates)))
+    report, folded = fold(original, verify=True)
+    assert (report.folded, report.verified) == (1, "model")
+    assert [node for node in folded.graph.node if node.op_type == "Constant"] == [original.graph.node[1]]
+    assert error_between(build(Net.constant), folded) < 1e-5
+
+
+def test_a_sparse_initializer_is_a_constant(fold):
+    original = CASES["matmul"].model()
+    weights = original.graph.initializer.pop(0)
+    original.graph.sparse_initializer.append(sparse(onnx.numpy_helper.to_array(weights), weights.name))
+    report, folded = fold(original)
+    assert (report.folded, len(folded.graph.sparse_initializer)) == (1, 0)
+    assert error_between(CASES["matmul"].model(), folded) < 1e-5
+
+
+@pytest.mark.parametrize(("dims", "error"), [([2, 2], Malformed), ([2**20, 2**20], TooLarge)])
+def test_a_sparse_constant_that_cannot_be_made_dense_is_refused(fold, dims, error):
+    net, tensor = Net(), sparse(np.eye(4, dtype=np.float32))
+    tensor.dims[:] = dims
+    with pytest.raises(error, match="sparse"):
+        fold(net.model(net.Add(net.input(1), net.Constant(sparse_value=tensor))))

@@ -33,7 +33,7 @@ def verify(file: ModelFile, editor: Editor, excerpts: list[Excerpt], options: Op
 
     workspace.progress("Verifying", 0, None)
     inferred = {value.name or "": editor.shapes[value] for value in editor.model.graph.inputs if value in editor.shapes}
-    [whole] = compare([(workspace.source, workspace.staged)], inferred | options.input_shape, share=0.5)
+    [whole] = compare([(file.runnable(), workspace.staged)], inferred | options.input_shape, share=0.5)
 
     singly = [excerpt for excerpt in excerpts if isinstance(whole, str) or excerpt.nested]
     scratch = workspace.staged.parent.parent

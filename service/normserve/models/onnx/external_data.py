@@ -1,0 +1,78 @@
+"""Finds the files that hold a model's external data, and refuses a model that points at any other file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from normserve.errors import Invalid, quoted
+
+
+@dataclass(frozen=True)
+class ExternalData:
+    folder: Path
+    """What the tensors' locations are now relative to."""
+    files: frozenset[Path]
+    nbytes: int
+
+
+def locate(source: Path, tensors: Sequence[onnx.TensorProto]) -> ExternalData:
+    """Checks where each tensor's data lies, and rewrites its location so that the path holds no link.
+
+    Data may lie in the model's folder or, if the model is itself a link, in the folder that this link leads to. That
+    is how the Hugging Face cache stores a model: each file of a snapshot is a link into one folder of blobs.
+    """
+    homes = source.absolute().parent.resolve(), source.resolve().parent
+    resolved: dict[str, Path] = {}
+    paths, nbytes = [], 0
+    for tensor in tensors:
+        location = _entries(tensor).get("location", "")
+        if location not in resolved:
+            resolved[location] = _resolve(tensor, location, homes)
+        paths.append(resolved[location])
+        nbytes += _checked_size(tensor, paths[-1])
+    folder = Path(os.path.commonpath([homes[0], *(path.parent for path in resolved.values())]))
+    for tensor, path in zip(tensors, paths, strict=True):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = path.relative_to(folder).as_posix()
+    return ExternalData(folder, frozenset(paths), nbytes)
+
+
+def refusal(tensor: onnx.TensorProto, why: str) -> Invalid:
+    location = quoted(_entries(tensor).get("location", ""), 200)
+    return Invalid.at("model", "external_data", f"tensor {quoted(tensor.name)} keeps its data in {location}, {why}")
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _resolve(tensor: onnx.TensorProto, location: str, homes: Sequence[Path]) -> Path:
+    try:
+        paths = [(home / location).resolve() for home in homes]
+    except (ValueError, RuntimeError):
+        raise refusal(tensor, "but that path cannot be read") from None
+    path = next((path for path in paths if path.exists()), paths[0])
+    if Path(location).is_absolute() or not any(map(path.is_relative_to, homes)):
+        raise refusal(tensor, "which leaves the model's folder; copy the file there")
+    if not path.is_file():
+        raise refusal(tensor, "which is missing from the model's folder")
+    if path.stat().st_nlink > 1:
+        raise refusal(tensor, "which is a hard link and may lead out of the model's folder; replace it with a copy")
+    return path
+
+
+def _checked_size(tensor: onnx.TensorProto, path: Path) -> int:
+    entries = _entries(tensor)
+    try:
+        size = ir.serde.deserialize_tensor(tensor).nbytes
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    except (ValueError, TypeError, RuntimeError):
+        raise refusal(tensor, "but its type, offset or length cannot be read") from None
+    if length != size or not 0 <= offset <= path.stat().st_size - size:
+        raise refusal(tensor, f"which is truncated or does not hold its {size:,} bytes at offset {offset:,}")
+    return size
