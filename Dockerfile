@@ -7,8 +7,8 @@ FROM debian:bookworm-slim AS base
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates python3 \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --no-create-home --home-dir /scratch --shell /usr/sbin/nologin normserve \
-    && install -d -m 0777 /data /data/plans /scratch
+    && useradd --uid 10001 --no-create-home --home-dir /cache --shell /usr/sbin/nologin normserve \
+    && install -d -m 0777 /cache /data /data/plans /scratch
 ENV PATH=/opt/normserve/bin:$PATH \
     NUMBA_CACHE_DIR=/opt/normserve/kernels
 
@@ -33,13 +33,14 @@ RUN /opt/pip/bin/pip --python /opt/normserve install --no-cache-dir --no-deps --
 
 
 FROM base AS server
+# Uploaded models go to /scratch and the drivers' caches to /cache, so that a large upload cannot crowd out a compile.
 # PoCL loads libraries from its cache, which therefore cannot be in /tmp: Docker mounts a tmpfs noexec.
 ENV NORMSERVE_HOST=0.0.0.0 \
     NORMSERVE_STORE=/data/plans \
-    HOME=/scratch \
+    HOME=/cache \
     TMPDIR=/scratch \
-    XDG_CACHE_HOME=/scratch
-VOLUME ["/data", "/scratch"]
+    XDG_CACHE_HOME=/cache
+VOLUME ["/cache", "/data", "/scratch"]
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["python3", "-ISc", "import http.client, os; \
 port = os.environ.get('NORMSERVE_PORT', ''); \

@@ -90,7 +90,7 @@ def cuda_copy(adapter, nbytes, burst):
 def gl_copies(device, source, target, nbytes, burst):
     from OpenGL import GLES3 as gl
 
-    from normserve.backends.gles.memory import copy
+    from normserve.backends.gles.buffers import copy
     from normserve.backends.gles.program import Program
 
     on_thread, most = device._context.call, device.limits.tile // 128 * 128 * 16

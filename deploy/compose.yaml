@@ -11,6 +11,8 @@ services:
       NORMSERVE_API_KEYS: ${NORMSERVE_API_KEYS:-}
     volumes:
       - data:/data
+    tmpfs:
+      - /cache:exec,mode=1777,size=256m # the drivers' caches, off the disk that takes uploaded models
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

@@ -76,6 +76,7 @@ spec:
           volumeMounts:
             - {name: store, mountPath: /data}
             - {name: scratch, mountPath: /scratch}
+            - {name: cache, mountPath: /cache}
             - {name: keys, mountPath: /etc/normserve/keys, readOnly: true}
             - {name: plans, mountPath: /etc/normserve/plans, readOnly: true}
       volumes:
@@ -84,6 +85,8 @@ spec:
             claimName: normserve-store
         - name: scratch
           emptyDir: {}
+        - name: cache # for the drivers, off the disk that takes uploaded models
+          emptyDir: {medium: Memory, sizeLimit: 256Mi}
         - name: keys
           secret:
             secretName: normserve-keys

@@ -212,3 +212,13 @@ def test_the_alerts_use_metrics_and_labels_that_exist(metrics):
     for name, selector in used:
         assert set(re.findall(r'(\w+)[=!]~?"', selector)) <= labels[name]
     assert any(sample.labels.get("stage") == "queue" for sample in samples)
+
+
+def test_uploads_and_the_drivers_caches_are_on_different_volumes():
+    image = dict(re.findall(r"(\w+)=(/\w+)", (ROOT / "Dockerfile").read_text()))
+    pod = yaml.safe_load((ROOT / "deploy/kubernetes/deployment.yaml").read_text())["spec"]["template"]["spec"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
+    assert image["HOME"] == image["XDG_CACHE_HOME"]
+    assert mounted[image["XDG_CACHE_HOME"]]["emptyDir"]["medium"] == "Memory"
+    assert mounted[image["TMPDIR"]]["emptyDir"] == {}

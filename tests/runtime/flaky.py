@@ -16,7 +16,8 @@ class Script:
         self.actions, self.calls = {}, Counter()
         self.live_buffers = 0
         self.released = threading.Event()
-        self.wrong = False
+        self.wrong = ()
+        """The dtypes whose results are wrong."""
         self.binds = False
         """Whether a known structure is bound without the step "compile"."""
         self.adapter = Adapter("flaky", lambda: FlakyDevice(self), emulated)
@@ -77,16 +78,16 @@ class FlakyDevice(Device):
 
     def compile(self, kernel):
         self.script.step("compile")
-        return self._launch(self.cpu.compile(kernel))
+        return self._launch(kernel, self.cpu.compile(kernel))
 
     def bind(self, kernel):
         real = self.script.binds and self.cpu.bind(kernel)
-        return self._launch(real) if real else None
+        return self._launch(kernel, real) if real else None
 
-    def _launch(self, real):
+    def _launch(self, kernel, real):
         def launch(inputs, outputs):
             real(*([self.cpu.borrow(buffer.memory) for buffer in buffers] for buffers in (inputs, outputs)))
-            if self.script.wrong:
+            if kernel.dtype in self.script.wrong:
                 outputs[0].memory[-1] ^= 0x40
             self.script.step("launch")
 

@@ -10,12 +10,12 @@ from typing import Self
 
 import numpy as np
 
+from normserve.backends.buffer_pool import BufferPool, size_class
 from normserve.errors import Busy, TooLarge
 
 SMALL_REQUEST = 2**20
 _POOLED_FROM = 2**16
 _PAGE = 4096
-_MAX_BLOCKS = 256
 
 Pin = Callable[[int], np.ndarray | None]
 
@@ -29,12 +29,15 @@ class Memory:
         self.budget = budget
         self.reserved = 0
         self.leased = 0
-        self.pooled = 0
         self._lock = threading.Lock()
-        self._free: list[tuple[np.ndarray, bool]] = []
-        """Blocks and whether each is pinned, the longest unused first."""
+        self._pool: BufferPool[tuple[np.ndarray, bool]] = BufferPool(budget)
+        """Idle blocks, each with whether it is pinned."""
         # Finalizers run wherever the collector does, even under our lock, so they only append here.
         self._returned: deque[tuple[np.ndarray, bool]] = deque()
+
+    @property
+    def pooled(self) -> int:
+        return self._pool.idle_bytes
 
     def check_fits(self, nbytes: int, what: str) -> None:
         if nbytes > self.budget:
@@ -62,14 +65,12 @@ class Memory:
 
     def _collect(self) -> None:
         while self._returned:
-            self._free.append(entry := self._returned.popleft())
-            self.pooled += entry[0].nbytes
-            self.leased -= entry[0].nbytes
+            block, pinned = entry = self._returned.popleft()
+            self._pool.give(entry, block.nbytes, pinned)
+            self.leased -= block.nbytes
 
     def _shrink(self) -> None:
-        room = self.budget - max(self.reserved, self.leased)
-        while self._free and (self.pooled > room or len(self._free) > _MAX_BLOCKS):
-            self.pooled -= self._free.pop(0)[0].nbytes
+        self._pool.shrink(self.budget - max(self.reserved, self.leased))
 
     def tidy(self) -> None:
         """Count the buffers that have come back, and drop those that the budget has no room for."""
@@ -90,17 +91,12 @@ class Memory:
         """
         if nbytes < _POOLED_FROM:
             return np.empty(nbytes, np.uint8)
-        # Eight sizes to an octave, with room for a file's header, so that a body and its output can trade blocks.
-        step = 1 << (nbytes.bit_length() - 4)
-        size = -((_PAGE - nbytes) // step) * step + _PAGE
+        size = size_class(nbytes, spare=_PAGE)  # room for a file's header, so that a body and its output trade blocks
         with self._lock:
             self._collect()
-            fitting = [(pinned, at) for at, (block, pinned) in enumerate(self._free) if block.nbytes == size]
-            entry = self._free.pop(max(fitting)[1]) if fitting and (pin is None or max(fitting)[0]) else None
+            entry = self._pool.take(size, kind=True) or (None if pin else self._pool.take(size, kind=False))
             self.leased += size
-            if entry:
-                self.pooled -= size
-            else:
+            if entry is None:
                 self._shrink()
         try:
             if entry is None:

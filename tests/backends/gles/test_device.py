@@ -2,17 +2,19 @@
 
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from normserve.backends.base import DeviceFault, OutOfDeviceMemory
+from normserve.backends.base import CompileError, DeviceFault, OutOfDeviceMemory
 from normserve.kernels import Affine, Statistic, Statistics, Window
 from normserve.tensors import DType, raw_bytes
 from tests.backends.gles.running import run, upload
@@ -121,7 +123,7 @@ def test_a_host_array_is_not_held_after_a_transfer(device):
 
 
 def test_buffers_are_reused_once_and_the_pool_is_capped(fresh):
-    fresh._memory.cap = 4096
+    fresh._buffers.pool.cap = 4096
     first = fresh.allocate(1000)
     first.release()
     first.release()
@@ -131,9 +133,9 @@ def test_buffers_are_reused_once_and_the_pool_is_capped(fresh):
     buffers = [fresh.allocate(nbytes) for nbytes in [1024] * 10 + [5000]]
     del buffers
     fresh.finish()
-    assert [block.capacity for block in fresh._memory.idle] == [1024] * 4
+    assert [idle.size for idle in fresh._buffers.pool._idle] == [1024] * 4
     fresh.trim()
-    assert not fresh._memory.idle
+    assert not fresh._buffers.pool.idle_bytes
 
 
 def test_little_of_the_hosts_memory_is_kept_idle(adapter, fresh):
@@ -142,7 +144,7 @@ def test_little_of_the_hosts_memory_is_kept_idle(adapter, fresh):
     for buffer in [fresh.allocate(2**25) for _ in range(4)]:
         buffer.release()
     fresh.finish()
-    assert 0 < sum(block.capacity for block in fresh._memory.idle) <= 2**26
+    assert 0 < fresh._buffers.pool.idle_bytes <= 2**26
 
 
 def test_running_out_of_memory_is_no_fault(device, fresh):
@@ -155,8 +157,47 @@ def test_running_out_of_memory_is_no_fault(device, fresh):
 def test_a_failed_compile_gives_the_log(fresh, monkeypatch):
     glsl = module("device").glsl
     monkeypatch.setattr(module("device"), "glsl", lambda shader: glsl(shader).replace("= channel_of", "= mistyped"))
-    with pytest.raises(DeviceFault, match=r"(?s)affine\.comp.*mistyped"):
+    with pytest.raises(CompileError, match=r"(?s)affine\.comp.*mistyped"):
         assert_works(fresh)
+    monkeypatch.undo()
+    with pytest.raises(CompileError, match="mistyped"):  # It is not compiled again.
+        assert_works(fresh)
+    assert_works(fresh, 1001)
+
+
+def test_a_job_runs_while_the_compiler_is_busy(fresh):
+    assert_works(fresh)
+    building, finish = threading.Event(), threading.Event()
+    glsl_compile = module("program").gl.glCompileShader
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as threads:
+        patch.setattr(
+            module("program").gl, "glCompileShader", lambda name: (building.set(), finish.wait(20), glsl_compile(name))
+        )
+        slow = threads.submit(fresh.compile, Affine(DType.FLOAT32, 1, 1, 1, 1001))
+        building.wait(20)
+        assert_works(fresh, 2000)
+        assert not slow.done()
+        finish.set()
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+@pytest.mark.parametrize("platform", ["surfaceless", "x11"], ids=["default display", "no default display"])
+def test_a_driver_that_cannot_list_devices_is_found(tmp_path, platform):
+    source = Path(__file__).with_name("no_device_enumeration.c")
+    libraries = "-ldl", "-Wl,--no-as-needed", "-l:libEGL.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "shim.so", source, *libraries], check=True)
+    script = f"""
+import ctypes
+load = ctypes.CDLL.__init__
+shim = {str(tmp_path / "shim.so")!r}
+ctypes.CDLL.__init__ = lambda self, name, *rest, **more: load(self, shim if "libEGL" in name else name, *rest, **more)
+[adapter] = gles.discover(1)
+assert not list(gles.displays.device_displays())
+from tests.backends.gles.test_device import assert_works
+assert_works(adapter.open())"""
+    outcome = python(script, EGL_PLATFORM=platform, DISPLAY="")
+    assert outcome.returncode == 0, outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -199,7 +240,7 @@ def test_numbers_pick_no_program(fresh):
         fresh.compile(Affine(DType.FLOAT32, n, n, n, 4 * n))
         fresh.compile(Window(DType.FLOAT32, n, 1, n, 4 * n, n, n, n, n, n))
         fresh.compile(Statistics(DType.FLOAT32, Statistic.VARIANCE, n, 1, 1, 4 * n, 1, n))
-    assert len(fresh._programs) == 3
+    assert len(fresh._programs._code) == 3
 
 
 def test_a_launch_outlives_its_program_in_the_cache(fresh):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from normserve.backends.gles.steps import BINDINGS, Dispatch, Limits, divisor
+from normserve.backends.gles.commands import BINDINGS, Dispatch, DriverLimits, divisor
 from normserve.kernels import Affine, Statistic, Statistics, Window
 from normserve.operators import OPERATORS
 from normserve.tensors import DType, Layout
@@ -13,7 +13,7 @@ from tests.backends.gles.running import assert_right, lower, run
 
 BATCH_NORM = OPERATORS["batch_normalization"](epsilon=1e-5)
 LAYER_NORM = OPERATORS["layer_normalization"](epsilon=1e-5)
-GUARANTEED = Limits(block_bytes=1 << 27, alignment=256, groups=65535, width=128)
+GUARANTEED = DriverLimits(block_bytes=1 << 27, alignment=256, groups=65535, width=128)
 
 
 def lrn(size, **attributes):
@@ -44,17 +44,17 @@ def with_tile(limits, tile):
 
 
 def assert_within(limits, kernel):
-    from normserve.backends.gles.device import steps_of
+    from normserve.backends.gles.device import commands_of
 
-    for step in steps_of(kernel, limits):
-        if isinstance(step, Dispatch):
-            assert 0 < step.groups <= limits.groups
-            assert step.shader.width <= limits.width
-            for binding, (_, offset, nbytes) in step.ranges.items():
+    for command in commands_of(kernel, limits):
+        if isinstance(command, Dispatch):
+            assert 0 < command.groups <= limits.groups
+            assert command.shader.width <= limits.width
+            for binding, (_, offset, nbytes) in command.ranges.items():
                 assert binding < BINDINGS
                 assert offset % limits.alignment == 0
                 assert 0 < nbytes <= limits.block_bytes
-            numbers = np.hstack([value for value in step.uniforms.values() if not isinstance(value, float)])
+            numbers = np.hstack([value for value in command.uniforms.values() if not isinstance(value, float)])
             assert -(2**31) <= numbers.min() <= numbers.max() < 2**31
 
 

@@ -1,4 +1,4 @@
-"""Limits, memory, threads and faults."""
+"""GroupLimits, memory, threads and faults."""
 
 import gc
 import math
@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -14,10 +15,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normserve.backends.base import DeviceFault, OutOfDeviceMemory
-from normserve.backends.opencl import affine, pool, programs, transfers
-from normserve.backends.opencl.device import plan
-from normserve.backends.opencl.steps import MAX_ELEMENTS, Limits, divisor
+from normserve.backends.base import CompileError, DeviceFault, OutOfDeviceMemory
+from normserve.backends.buffer_pool import size_class
+from normserve.backends.opencl import affine, programs, transfers
+from normserve.backends.opencl.device import dispatches_of
+from normserve.backends.opencl.dispatch import MAX_ELEMENTS, GroupLimits, divisor
 from normserve.kernels import Affine, Statistic, Statistics, Window
 from normserve.tensors import DType, Layout
 from tests.backends.devices import adapter
@@ -47,7 +49,9 @@ def test_extents_do_not_multiply_programs():
                 Statistics(F16, Statistic.VARIANCE, a, b * c, d, 1, 1, 1 / d),
             )
         ]
-        return {step.structure for kernel in kernels for step in plan(kernel, Limits(1024, 49152))}
+        return {
+            dispatch.structure for kernel in kernels for dispatch in dispatches_of(kernel, GroupLimits(1024, 49152))
+        }
 
     assert len(structures(3000)) < 100
 
@@ -63,8 +67,8 @@ def test_the_largest_tensors_keep_every_index_below_what_divides_exactly():
             Window(dtype, *shape, reach, reach, 1, 1, 1),
             Statistics(dtype, Statistic.VARIANCE, *shape, 1, 0),
         ):
-            for step in plan(kernel, Limits(1024, 49152)):
-                assert step.items + step.structure.group <= 2**31, kernel
+            for dispatch in dispatches_of(kernel, GroupLimits(1024, 49152)):
+                assert dispatch.items + dispatch.structure.group <= 2**31, kernel
 
 
 def test_check_names_what_is_too_large(fresh):
@@ -93,7 +97,7 @@ def test_memory_is_reused_within_a_cap(fresh):
     assert again.memory is memory is not other.memory
     for buffer in (again, other, fresh.allocate(4000), fresh.allocate(20_000)):
         buffer.release()
-    assert fresh.pool.idle_bytes == 2 * pool.size_class(4000)
+    assert fresh.pool.idle_bytes == 2 * size_class(4000)
     late = fresh.allocate(100)
     fresh.trim()
     assert fresh.pool.idle_bytes == 0
@@ -179,26 +183,32 @@ def test_threads_that_share_programs_and_scratch_memory_get_their_own_results(fr
 
 
 def test_a_kernel_that_allows_fewer_work_items_than_its_device_is_planned_again(fresh, monkeypatch):
-    prepare, used = programs.Programs.prepare, set()
+    prepare, used = programs.Programs.compile, set()
 
-    def modest(self, step):
-        if step.structure.group <= 4:
-            used.add(step.structure.files[-1])
-            return prepare(self, step)
+    def modest(self, dispatch):
+        if dispatch.structure.group <= 4:
+            used.add(dispatch.structure.files[-1])
+            return prepare(self, dispatch)
+        return SimpleNamespace(fits=False)
 
-    monkeypatch.setattr(programs.Programs, "prepare", modest)
+    monkeypatch.setattr(programs.Programs, "compile", modest)
     for job in (layer((3, 777)), lrn((1, 2, 9, 9), type="in_map_2d")):
         verify(fresh, *job.draw(F16))
     assert used == {"rows", "merge", "window_loop"}
 
 
-def test_a_failed_build_is_a_fault_with_the_compilers_log(fresh, monkeypatch):
+@pytest.mark.parametrize("in_this_process", [False, True])
+def test_a_failed_build_gives_the_compilers_log_and_is_not_repeated(fresh, monkeypatch, in_this_process):
+    if in_this_process:
+        fresh._programs._pocl = None
     kernel = Affine(F32, 1, 1, 1, 1)
-    [step] = affine.steps(kernel, fresh.limits)
-    spoiled = replace(step.structure, macros=("PLANES", "ABS", "look_up=int"))
-    monkeypatch.setattr(affine, "steps", lambda *_: [replace(step, structure=spoiled)])
-    with pytest.raises(DeviceFault, match=r"(?s)compile affine.cl.*error"):
-        fresh.compile(kernel)
+    [dispatch] = affine.dispatches(kernel, fresh.limits)
+    spoiled = replace(dispatch.structure, macros=("PLANES", "ABS", "look_up=int"))
+    monkeypatch.setattr(affine, "dispatches", lambda *_: [replace(dispatch, structure=spoiled)])
+    for attempt in (fresh.compile, fresh.bind):
+        with pytest.raises(CompileError, match=r"(?s)compile affine.cl.*error"):
+            attempt(kernel)
+    verify(fresh, *layer((5, 776)).draw(F32))
 
 
 def test_a_failed_transfer_is_a_fault(fresh):

@@ -46,7 +46,7 @@ def test_each_device_is_listed_once_with_hardware_first(monkeypatch):
 )
 def test_absence_gives_the_cause_and_what_to_install(monkeypatch, platforms, cause):
     monkeypatch.setattr(cl, "get_platforms", platforms)
-    with pytest.raises(BackendAbsent, match=rf"{cause}.*vendor's driver.*normserve\[pocl\]"):
+    with pytest.raises(BackendAbsent, match=rf"{cause}.*vendor's driver.*RUSTICL_ENABLE.*normserve\[pocl\]"):
         discover("opencl", 2)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from normserve.backends import opencl
-from normserve.backends.opencl.device import plan
-from normserve.backends.opencl.steps import Limits
+from normserve.backends.opencl.device import dispatches_of
+from normserve.backends.opencl.dispatch import GroupLimits
 from normserve.tensors import DType
 from tests.backends.opencl.variants import ACTIVATIONS, JOBS
 
@@ -52,9 +52,15 @@ def test_a_faulty_kernel_fills_the_log(tmp_path, statement, finding):
 
 
 def test_the_jobs_reach_every_file_and_every_macro():
-    steps = [step for job in JOBS + ACTIVATIONS for step in plan(job.lower(DType.FLOAT32), Limits(64, 8192))]
+    dispatches = [
+        dispatch
+        for job in JOBS + ACTIVATIONS
+        for dispatch in dispatches_of(job.lower(DType.FLOAT32), GroupLimits(64, 8192))
+    ]
     sources = {path.stem: path.read_text("utf-8") for path in Path(opencl.__file__).parent.glob("*.cl")}
-    assert {name for step in steps for name in step.structure.files} == set(sources) - {"vectors"}
+    assert {name for dispatch in dispatches for name in dispatch.structure.files} == set(sources) - {"vectors"}
     for name in set(sources) - {"vectors"}:
         tested = set(re.findall(r"(?:#ifn?def |defined\()(\w+)", sources[name]))
-        assert tested <= {macro for step in steps if name in step.structure.files for macro in step.structure.macros}
+        assert tested <= {
+            macro for dispatch in dispatches if name in dispatch.structure.files for macro in dispatch.structure.macros
+        }

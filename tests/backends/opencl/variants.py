@@ -151,9 +151,9 @@ def verify(device, operator, values, layout=Layout.NCHW, guard=GUARD):
 
 
 if __name__ == "__main__":
-    from normserve.backends.opencl import pool
+    from normserve.backends.opencl import device as opencl_device
 
-    pool.size_class = lambda nbytes: -(-nbytes // 16) * 16  # Spare room would hide an overrun.
+    opencl_device.size_class = lambda nbytes: -(-nbytes // 16) * 16  # Spare room would hide an overrun.
     [adapter] = discover("opencl", 1)
     device, dtype = adapter.open(), DType(sys.argv[1])
     for job in JOBS + ACTIVATIONS * (dtype is DType.FLOAT32):

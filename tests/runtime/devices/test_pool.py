@@ -142,9 +142,25 @@ def test_a_device_is_probed_back_with_growing_pauses(make_pool, caplog):
 
 def test_a_device_that_gives_wrong_answers_never_serves(make_pool):
     script = Script()
-    script.wrong = True
+    script.wrong = ["float32"]
     with pytest.raises(Unavailable, match="known-answer check"):
         runs_on(make_pool(script), "opencl")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_half_type_that_gives_wrong_answers_is_refused(make_pool, dtype):
+    script = Script()
+    script.wrong = [dtype]
+    pool, halves = make_pool(script), plan_of(graph(bn("y", "x"), inputs={"x": {"shape": [-1, 2], "dtype": dtype}}))
+    assert f"{dtype} is turned off here, since it failed its known-answer" in pool.why_unavailable("opencl", halves)
+    assert runs_on(pool, "opencl") == "opencl:0"
+
+
+@pytest.mark.parametrize(("failures", "state"), [(1, "ready"), (3, "down")])
+def test_a_device_serves_unless_none_of_its_self_test_compiles(make_pool, failures, state):
+    script = Script()
+    script.fail("compile", CompileError, times=failures)
+    assert managed(make_pool(script), "opencl:0").state == state
 
 
 def test_a_lack_of_device_memory_frees_the_caches_and_is_no_fault(make_pool):

@@ -1,10 +1,13 @@
-"""OpenGL ES 3.1 compute shaders, on headless EGL devices."""
+"""OpenGL ES 3.1 compute shaders, on EGL with no window."""
 
 import os
+from collections.abc import Iterable, Iterator
 from functools import partial
 from importlib import import_module
+from itertools import islice
 
 from normserve.backends.base import Adapter, BackendAbsent, DeviceFault
+from normserve.backends.mesa import reserve_cache_index
 
 _SOFTWARE_RENDERERS = ("llvmpipe", "softpipe", "swiftshader", "swrast")
 _INSTALL_DRIVER = "Install the GPU's EGL driver, or Mesa (Debian: libegl-mesa0 libgl1-mesa-dri)."
@@ -13,14 +16,26 @@ _INSTALL_DRIVER = "Install the GPU's EGL driver, or Mesa (Debian: libegl-mesa0 l
 def discover(threads: int) -> list[Adapter]:
     """Every EGL device that offers ES 3.1, hardware first."""
     os.environ.setdefault("LP_NUM_THREADS", str(threads))  # llvmpipe ignores CPU quotas
+    reserve_cache_index()
     _load_bindings()
-    from normserve.backends.gles.context import Context, egl_devices
+    from normserve.backends.gles.displays import default_displays, device_displays
+
+    refusals: list[str] = []
+    adapters = list(_adapters(device_displays(), refusals)) or list(islice(_adapters(default_displays(), refusals), 1))
+    if not adapters:
+        reason = "; ".join(dict.fromkeys(refusals)) or "EGL lists no device"
+        raise BackendAbsent(f"No device offers OpenGL ES 3.1: {reason}. {_INSTALL_DRIVER}")
+    return sorted(adapters, key=lambda adapter: adapter.emulated)
+
+
+def _adapters(displays: Iterable[object], refusals: list[str]) -> Iterator[Adapter]:
+    """One for each display that gives a context. Why each other one did not is added to `refusals`."""
+    from normserve.backends.gles.context import Context
     from normserve.backends.gles.device import GlesDevice
 
-    adapters, refusals = [], []
-    for handle in egl_devices():
+    for display in displays:
         try:
-            context = Context(handle)
+            context = Context(display)
         except DeviceFault as fault:
             refusals.append(str(fault))
             continue
@@ -28,11 +43,7 @@ def discover(threads: int) -> list[Adapter]:
         driver = context.driver
         emulated = any(name in driver.renderer.lower() for name in _SOFTWARE_RENDERERS)
         details = {"vendor": driver.vendor, "version": driver.version}
-        adapters.append(Adapter(driver.renderer, partial(GlesDevice, handle), emulated, details))
-    if not adapters:
-        reason = "; ".join(refusals) or "EGL lists no device"
-        raise BackendAbsent(f"No device offers OpenGL ES 3.1: {reason}. {_INSTALL_DRIVER}")
-    return sorted(adapters, key=lambda adapter: adapter.emulated)
+        yield Adapter(driver.renderer, partial(GlesDevice, display), emulated, details)
 
 
 def _load_bindings() -> None:

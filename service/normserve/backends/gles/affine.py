@@ -1,11 +1,11 @@
-"""The steps of an Affine kernel: one dispatch to a tile."""
+"""The commands of an Affine kernel: one dispatch to a tile."""
 
 from collections.abc import Iterator
 
-from normserve.backends.gles.steps import (
-    Limits,
+from normserve.backends.gles.commands import (
+    Command,
+    DriverLimits,
     Shader,
-    Step,
     channel_uniforms,
     epilogue_uniforms,
     over_tile,
@@ -18,7 +18,7 @@ from normserve.kernels import Affine
 QUADS = 2
 
 
-def affine_steps(kernel: Affine, limits: Limits) -> Iterator[Step]:
+def affine_commands(kernel: Affine, limits: DriverLimits) -> Iterator[Command]:
     flags = (kernel.dtype.name, kernel.epilogue.function.name, table_flag(kernel.inner, kernel.channels))
     shader = Shader("affine", flags, QUADS)
     for tile in tiles((kernel.groups, kernel.outer, kernel.channels, kernel.inner), limits.tile):

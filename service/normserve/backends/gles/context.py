@@ -13,19 +13,17 @@ from typing import Any, TypeVar
 from OpenGL import EGL
 from OpenGL import GLES3 as gl
 from OpenGL.EGL.EXT import create_context_robustness as robustness
-from OpenGL.EGL.EXT.device_base import egl_get_devices
-from OpenGL.EGL.EXT.platform_base import eglGetPlatformDisplayEXT
-from OpenGL.EGL.EXT.platform_device import EGL_PLATFORM_DEVICE_EXT
 from OpenGL.error import Error
 
 from normserve.backends.base import DeviceFault, OutOfDeviceMemory
-from normserve.backends.gles.steps import Limits
+from normserve.backends.gles.commands import DriverLimits
 
 T = TypeVar("T")
+Display = Any
+"""An EGLDisplay."""
 
 OPEN_SECONDS = 30.0
 CLOSE_SECONDS = 2.0
-_MAX_DEVICES = 64
 _GL_CONTEXT_LOST = 0x0507
 _LOST = "the OpenGL ES context was lost"
 
@@ -35,29 +33,24 @@ class Driver:
     renderer: str
     vendor: str
     version: str
-    limits: Limits
-
-
-def egl_devices() -> list[Any]:
-    try:
-        return list(egl_get_devices(_MAX_DEVICES))
-    except Error:  # libEGL with no driver behind it has no eglQueryDevicesEXT
-        return []
+    limits: DriverLimits
 
 
 class Context:
     """Runs jobs in order. The thread is a daemon, so that a driver that hangs cannot keep the process alive."""
 
-    def __init__(self, egl_device: Any) -> None:
+    def __init__(self, display: Display, shares: "Context | None" = None) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future | None] | None] = SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
-        self._display = self._handle = None
+        self._display, self._handle = display, None
         self._reset_status: Callable[[], int] | None = None
         self._thread = threading.Thread(target=self._serve, name="normserve-gles", daemon=True)
         self._thread.start()
         try:
-            self.driver = self.call(lambda: self._create(egl_device), OPEN_SECONDS)
+            self.driver = self.call(
+                lambda: self._create(shares._handle if shares else EGL.EGL_NO_CONTEXT), OPEN_SECONDS
+            )
         except BaseException:
             self.close()
             raise
@@ -83,7 +76,7 @@ class Context:
         return finalizer
 
     def require_alive(self) -> None:
-        """After a reset, waits return and reads succeed as if the work were done. For jobs to call."""
+        """Call this within a job: after a reset, waits return and reads succeed as if the work were done."""
         if self._reset_status and self._reset_status():
             raise DeviceFault(_LOST)
 
@@ -109,7 +102,7 @@ class Context:
                 EGL.eglReleaseThread()
 
     def _run_next(self) -> bool:
-        """A call of its own, so that an idle thread holds nothing of the last job, such as a pooled host array."""
+        """A function of its own, so that an idle thread holds nothing of the last job, such as a pooled host array."""
         if (item := self._jobs.get()) is None:
             return False
         job, result = item
@@ -124,8 +117,8 @@ class Context:
                 result.set_result(value)
         return True
 
-    def _create(self, egl_device: Any) -> Driver:
-        display = self._display = eglGetPlatformDisplayEXT(EGL_PLATFORM_DEVICE_EXT, egl_device, None)
+    def _create(self, shared: Any) -> Driver:
+        display = self._display
         EGL.eglInitialize(display, None, None)
         EGL.eglBindAPI(EGL.EGL_OPENGL_ES_API)
         config, found = EGL.EGLConfig(), EGL.EGLint()
@@ -136,7 +129,7 @@ class Context:
 
         def create(*attributes: int) -> Any:
             version = [EGL.EGL_CONTEXT_MAJOR_VERSION, 3, EGL.EGL_CONTEXT_MINOR_VERSION, 1]
-            return EGL.eglCreateContext(display, config, EGL.EGL_NO_CONTEXT, [*version, *attributes, EGL.EGL_NONE])
+            return EGL.eglCreateContext(display, config, shared, [*version, *attributes, EGL.EGL_NONE])
 
         try:
             self._handle = create(
@@ -153,7 +146,7 @@ class Context:
         return Driver(renderer, vendor, version, _limits())
 
 
-def _limits() -> Limits:
+def _limits() -> DriverLimits:
     def scalar(name: int) -> int:
         value = ctypes.c_int64()
         gl.glGetInteger64v(name, value)
@@ -164,7 +157,7 @@ def _limits() -> Limits:
         gl.glGetIntegeri_v(name, 0, value)
         return value.value
 
-    return Limits(
+    return DriverLimits(
         block_bytes=scalar(gl.GL_MAX_SHADER_STORAGE_BLOCK_SIZE),
         alignment=scalar(gl.GL_SHADER_STORAGE_BUFFER_OFFSET_ALIGNMENT),
         groups=along_x(gl.GL_MAX_COMPUTE_WORK_GROUP_COUNT),

@@ -1,51 +1,49 @@
-"""The GLES device: hands each call to its context's thread, and plays a kernel's steps there."""
+"""The GLES device: hands each call to its context's thread, and runs a kernel's commands there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-from cachetools import LRUCache
 from OpenGL import GLES3 as gl
 from OpenGL.error import Error
 
 from normserve.backends.base import Buffer, Device, DeviceFault, Launch
-from normserve.backends.gles.affine import affine_steps
-from normserve.backends.gles.context import Context, translate
-from normserve.backends.gles.memory import Block, Memory, copy
+from normserve.backends.compiled import CompiledCode
+from normserve.backends.gles.affine import affine_commands
+from normserve.backends.gles.buffers import Block, Buffers, copy, create
+from normserve.backends.gles.commands import BINDINGS, Command, Copy, Dispatch, DriverLimits, Shader, scratch_sizes
+from normserve.backends.gles.context import Context, Display, translate
 from normserve.backends.gles.program import Program, glsl
-from normserve.backends.gles.statistics import statistics_steps
-from normserve.backends.gles.steps import BINDINGS, Copy, Dispatch, Limits, Shader, Step, scratch_sizes
-from normserve.backends.gles.window import window_steps
+from normserve.backends.gles.statistics import statistics_commands
+from normserve.backends.gles.window import window_commands
 from normserve.kernels import Affine, Kernel, Statistics, Window
 from normserve.tensors import DType
 
-PROGRAMS = 256
 
-
-def steps_of(kernel: Kernel, limits: Limits) -> list[Step]:
+def commands_of(kernel: Kernel, limits: DriverLimits) -> list[Command]:
     match kernel:
         case Affine():
-            return list(affine_steps(kernel, limits))
+            return list(affine_commands(kernel, limits))
         case Window():
-            return list(window_steps(kernel, limits))
+            return list(window_commands(kernel, limits))
         case Statistics():
-            return list(statistics_steps(kernel, limits))
+            return list(statistics_commands(kernel, limits))
     raise NotImplementedError(kernel)
 
 
 class GlesBuffer(Buffer):
-    def __init__(self, context: Context, memory: Memory, nbytes: int) -> None:
-        self._context, self._memory = context, memory
-        self.block = context.call(partial(memory.take, nbytes))
-        self._give_back = context.post_when_dropped(self, partial(memory.give, self.block))
+    def __init__(self, context: Context, buffers: Buffers, nbytes: int) -> None:
+        self._context, self._buffers = context, buffers
+        self.block = context.call(partial(buffers.take, nbytes))
+        self._give_back = context.post_when_dropped(self, partial(buffers.give, self.block))
 
     def write(self, host: np.ndarray) -> None:
-        self._context.call(partial(self._memory.write, self.block, host))
+        self._context.call(partial(self._buffers.write, self.block, host))
 
     def read(self, host: np.ndarray) -> None:
         def job() -> None:
-            self._memory.read(self.block, host)
+            self._buffers.read(self.block, host)
             self._context.require_alive()
 
         self._context.call(job)
@@ -55,10 +53,18 @@ class GlesBuffer(Buffer):
 
 
 class GlesDevice(Device):
-    def __init__(self, egl_device: Any) -> None:
-        self._context = Context(egl_device)
-        self._memory = Memory(self._context.driver.renderer)
-        self._programs: LRUCache[Shader, Program] = LRUCache(PROGRAMS)
+    """A second context, which shares its objects with the first, compiles, so that no job waits for a compile."""
+
+    def __init__(self, display: Display) -> None:
+        self._context = Context(display)
+        try:
+            self._compiler = Context(display, shares=self._context)
+            self._placeholder = self._compiler.call(partial(create, 256))
+        except BaseException:
+            self._context.close()
+            raise
+        self._buffers = Buffers(self._context.driver.renderer)
+        self._programs: CompiledCode[Shader, Program] = CompiledCode()
         self.limits = self._context.driver.limits
 
     def check(self, kernel: Kernel) -> str | None:
@@ -69,20 +75,30 @@ class GlesDevice(Device):
         return None
 
     def compile(self, kernel: Kernel) -> Launch:
-        steps = steps_of(kernel, self.limits)
-        scratch = scratch_sizes(steps)
-        shaders = {step.shader for step in steps if isinstance(step, Dispatch)}
-        programs = {shader: self._context.call(partial(self._program, shader)) for shader in shaders}
+        launch = self._launch_of(kernel, lambda shader: self._programs.get(shader, partial(self._build, shader)))
+        assert launch is not None
+        return launch
+
+    def bind(self, kernel: Kernel) -> Launch | None:
+        return self._launch_of(kernel, self._programs.find)
+
+    def _launch_of(self, kernel: Kernel, program_of: Callable[[Shader], Program | None]) -> Launch | None:
+        commands = commands_of(kernel, self.limits)
+        scratch = scratch_sizes(commands)
+        shaders = {command.shader for command in commands if isinstance(command, Dispatch)}
+        programs = {shader: program for shader in shaders if (program := program_of(shader))}
+        if len(programs) < len(shaders):
+            return None
 
         def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
             given = {"source": inputs[0], "target": outputs[0], "table": inputs[-1] if kernel.coefficients else None}
             blocks = {role: cast(GlesBuffer, buffer).block for role, buffer in given.items() if buffer}
-            self._context.call(partial(self._run, steps, programs, blocks, scratch))
+            self._context.call(partial(self._run, commands, programs, blocks, scratch))
 
         return launch
 
     def allocate(self, nbytes: int) -> Buffer:
-        return GlesBuffer(self._context, self._memory, nbytes)
+        return GlesBuffer(self._context, self._buffers, nbytes)
 
     def finish(self) -> None:
         def job() -> None:
@@ -92,28 +108,32 @@ class GlesDevice(Device):
         self._context.call(job)
 
     def trim(self) -> None:
-        self._context.call(self._memory.trim)
+        self._context.call(self._buffers.pool.shrink)
 
     def close(self) -> None:
+        self._compiler.close()
         self._context.close()
 
-    def _program(self, shader: Shader) -> Program:
-        if shader not in self._programs:
-            program = Program(f"{shader.name}.comp ({', '.join(shader.flags)})", glsl(shader))
-            # A launch keeps its programs when the cache drops them.
-            self._context.post_when_dropped(program, partial(gl.glDeleteProgram, program.name))
-            # Drivers generate code at the first dispatch. With its uniforms still 0, a shader has no elements.
-            block = self._memory.take(1)
-            for binding in range(BINDINGS):
-                gl.glBindBufferBase(gl.GL_SHADER_STORAGE_BUFFER, binding, block.name)
-            program.dispatch(1, {})
-            self._memory.give(block)
-            self._programs[shader] = program
-        return self._programs[shader]
+    def _build(self, shader: Shader) -> Program:
+        label = f"{shader.name}.comp ({', '.join(shader.flags)})"
+        program = self._compiler.call(partial(Program, label, glsl(shader)))
+        # Deleted with its last reference, since a launch keeps its programs when the cache drops them.
+        self._context.post_when_dropped(program, partial(gl.glDeleteProgram, program.name))
+        # llvmpipe generates code for each context. The second time it finds that code in its cache.
+        for context in (self._compiler, self._context):
+            context.call(partial(self._warm_up, program))
+        return program
+
+    def _warm_up(self, program: Program) -> None:
+        """Drivers generate code at the first dispatch. With its uniforms still 0, a shader has no elements."""
+        for binding in range(BINDINGS):
+            gl.glBindBufferBase(gl.GL_SHADER_STORAGE_BUFFER, binding, self._placeholder.name)
+        program.dispatch(1, {})
+        gl.glFinish()  # Another context is only sure to see an object once the commands on it have completed.
 
     def _run(
         self,
-        steps: Sequence[Step],
+        commands: Sequence[Command],
         programs: Mapping[Shader, Program],
         given: Mapping[str, Block],
         scratch: Mapping[str, int],
@@ -121,23 +141,23 @@ class GlesDevice(Device):
         taken: dict[str, Block] = {}
         try:
             for role, nbytes in scratch.items():
-                taken[role] = self._memory.take(nbytes)
-            _play(steps, programs, {**given, **taken})
+                taken[role] = self._buffers.take(nbytes)
+            _issue(commands, programs, {**given, **taken})
         finally:
             for block in taken.values():
-                self._memory.give(block)
+                self._buffers.give(block)
 
 
-def _play(steps: Sequence[Step], programs: Mapping[Shader, Program], blocks: Mapping[str, Block]) -> None:
+def _issue(commands: Sequence[Command], programs: Mapping[Shader, Program], blocks: Mapping[str, Block]) -> None:
     try:
-        for step in steps:
-            if isinstance(step, Copy):
-                source, target = step
+        for command in commands:
+            if isinstance(command, Copy):
+                source, target = command
                 copy(blocks[source.role], source.offset, blocks[target.role], target.offset, source.nbytes)
                 continue
-            for binding, (role, offset, nbytes) in step.ranges.items():
+            for binding, (role, offset, nbytes) in command.ranges.items():
                 gl.glBindBufferRange(gl.GL_SHADER_STORAGE_BUFFER, binding, blocks[role].name, offset, nbytes)
-            programs[step.shader].dispatch(step.groups, step.uniforms)
+            programs[command.shader].dispatch(command.groups, command.uniforms)
         gl.glFlush()
     except Error as error:
         # A fault even if memory ran out: a kernel in place may have overwritten part of its input.

@@ -1,4 +1,4 @@
-"""Compiles shaders and dispatches them. All but `glsl` runs on the context's thread."""
+"""Compiles shaders and dispatches them. All but `glsl` runs on a context's thread."""
 
 import re
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from importlib.resources import files
 
 from OpenGL import GLES3 as gl
 
-from normserve.backends.base import DeviceFault
-from normserve.backends.gles.steps import Shader, Uniform
+from normserve.backends.base import CompileError
+from normserve.backends.gles.commands import Shader, Uniform
 
 _SHADERS = files(__package__) / "shaders"
 
@@ -43,7 +43,7 @@ class Program:
             logs = gl.glGetShaderInfoLog(stage), gl.glGetProgramInfoLog(self.name)
             log = "\n".join(part.decode(errors="replace") for part in logs if part)
             gl.glDeleteProgram(self.name)
-            raise DeviceFault(f"{label} did not compile:\n{log}")
+            raise CompileError(f"{label} did not compile:\n{log}")
         self._locations: dict[str, int] = {}
 
     def dispatch(self, groups: int, uniforms: Mapping[str, Uniform]) -> None:

@@ -1,19 +1,19 @@
-"""The steps of a Statistics kernel.
+"""The commands of a Statistics kernel.
 
-A row that a work group can hold in registers takes one pass. Anything else is folded into moments, along the rows and
+A row that a work group can hold in registers takes one pass. Anything else is partials into moments, along the rows and
 then along the columns, and normalized in a second pass.
 """
 
 from collections.abc import Iterator
 
-from normserve.backends.gles.steps import (
+from normserve.backends.gles.commands import (
     WIDTH,
+    Command,
     Copy,
     Dispatch,
-    Limits,
+    DriverLimits,
     Range,
     Shader,
-    Step,
     Tile,
     Uniform,
     ceil_div,
@@ -32,26 +32,26 @@ ROW_QUADS = 4
 WIDEST_GROUP = 1024
 REDUCE_QUADS = 2
 NORMALIZE_QUADS = 2
-FOLD = 64
+REDUCED_AT_ONCE = 64
 """The most items that one invocation reduces."""
 
 _MOMENTS_BYTES = 16
 
 
-def statistics_steps(kernel: Statistics, limits: Limits) -> Iterator[Step]:
+def statistics_commands(kernel: Statistics, limits: DriverLimits) -> Iterator[Command]:
     widest = min(WIDEST_GROUP, 1 << limits.width.bit_length() - 1)
     if kernel.rows == 1 and kernel.columns % 4 == 0 and kernel.columns <= min(4 * ROW_QUADS * widest, limits.tile):
         yield from _in_registers(kernel, limits)
         return
     items = "source"
-    for level, view in enumerate(_folds(kernel)):
-        folded = f"moments {level % 2}"
-        yield from _fold(kernel, view, items, folded, limits)
-        items = folded
+    for level, view in enumerate(_reductions(kernel)):
+        partials = f"moments {level % 2}"
+        yield from _reduce(kernel, view, items, partials, limits)
+        items = partials
     yield from _normalize(kernel, items, limits)
 
 
-def _in_registers(kernel: Statistics, limits: Limits) -> Iterator[Step]:
+def _in_registers(kernel: Statistics, limits: DriverLimits) -> Iterator[Command]:
     row_quads = kernel.columns // 4
     team_bits = max(1, (ceil_div(row_quads, ROW_QUADS) - 1).bit_length())
     shader = Shader("rows", _output_flags(kernel, limits), ROW_QUADS, max(WIDTH, 1 << team_bits))
@@ -64,7 +64,7 @@ def _in_registers(kernel: Statistics, limits: Limits) -> Iterator[Step]:
         yield dispatch._replace(groups=ceil_div(rows, shader.width >> team_bits))
 
 
-def _folds(kernel: Statistics) -> list[tuple[int, int, int]]:
+def _reductions(kernel: Statistics) -> list[tuple[int, int, int]]:
     """Views `[outer, length, inner]`, each of the last one's result, that end with one set of moments a statistic."""
     views = []
     over_rows = (kernel.outer, kernel.rows, kernel.kept * kernel.columns)
@@ -72,11 +72,13 @@ def _folds(kernel: Statistics) -> list[tuple[int, int, int]]:
     for outer, length, inner in (over_rows, over_columns):
         while length > 1:
             views.append((outer, length, inner))
-            length = ceil_div(length, FOLD)
+            length = ceil_div(length, REDUCED_AT_ONCE)
     return views or [over_columns]
 
 
-def _fold(kernel: Statistics, view: tuple[int, int, int], items: str, folded: str, limits: Limits) -> Iterator[Step]:
+def _reduce(
+    kernel: Statistics, view: tuple[int, int, int], items: str, partials: str, limits: DriverLimits
+) -> Iterator[Command]:
     if items == "source":
         centred = ("VARIANCE",) if kernel.statistic is Statistic.VARIANCE else ()
         shader = Shader("reduce", (kernel.dtype.name, "RAGGED", *centred), REDUCE_QUADS)
@@ -84,50 +86,50 @@ def _fold(kernel: Statistics, view: tuple[int, int, int], items: str, folded: st
     else:
         shader, itemsize = Shader("reduce", ("MERGE",)), _MOMENTS_BYTES
     outer, length, inner = view
-    plane, lanes = length * inner, ceil_div(length, FOLD) * inner
-    # A plane is laid out in turns of `lanes` items, of which the last may be short.
-    for tile in tiles((outer, ceil_div(plane, lanes), lanes), limits.tile):
-        (first_plane, turn, lane), (planes, turns, tile_lanes) = tile.origin, tile.shape
-        offset = turn * lanes + lane
-        span = min(turns * tile_lanes, plane - offset)
+    plane, slots = length * inner, ceil_div(length, REDUCED_AT_ONCE) * inner
+    # A plane is laid out in turns of `slots` items, of which the last may be short.
+    for tile in tiles((outer, ceil_div(plane, slots), slots), limits.tile):
+        (first_plane, turn, slot), (planes, turns, tile_slots) = tile.origin, tile.shape
+        offset = turn * slots + slot
+        span = min(turns * tile_slots, plane - offset)
         if span <= 0:
             continue
-        start, first, count = first_plane * plane + offset, first_plane * lanes + lane, planes * tile_lanes
+        start, first, count = first_plane * plane + offset, first_plane * slots + slot, planes * tile_slots
         ranges = {
             0: limits.range(items, start, planes * span, itemsize),
-            1: limits.range(folded, first, count, _MOMENTS_BYTES),
+            1: limits.range(partials, first, count, _MOMENTS_BYTES),
         }
         uniforms: dict[str, Uniform] = {
             "items_lead": limits.lead(start),
-            "folded_lead": limits.lead(first),
-            "folded_count": count,
+            "partial_lead": limits.lead(first),
+            "partial_count": count,
             "plane": span,
-            "lanes": divisor(tile_lanes),
+            "slots": divisor(tile_slots),
             "resume": turn > 0,
         }
         yield Dispatch(shader, ceil_div(count, shader.width), ranges, uniforms)
 
 
-def _normalize(kernel: Statistics, folded: str, limits: Limits) -> Iterator[Step]:
+def _normalize(kernel: Statistics, partials: str, limits: DriverLimits) -> Iterator[Command]:
     aligned = ("ALIGNED",) if kernel.columns % 4 == 0 else ()
     shader = Shader("normalize", (*_output_flags(kernel, limits), *aligned), NORMALIZE_QUADS)
     for tile in _tiles(kernel, limits):
         (first_outer, _, first_kept, _, _), (outer, rows, kept, entries, repeat) = tile.origin, tile.shape
         first = first_outer * kernel.kept + first_kept
         copies, table, uniforms = _output_arguments(kernel, tile, limits)
-        uniforms |= channel_uniforms(rows, kept, entries * repeat) | {"folded_lead": limits.lead(first)}
-        ranges = {2: table, 3: limits.range(folded, first, outer * kept, _MOMENTS_BYTES)}
+        uniforms |= channel_uniforms(rows, kept, entries * repeat) | {"partial_lead": limits.lead(first)}
+        ranges = {2: table, 3: limits.range(partials, first, outer * kept, _MOMENTS_BYTES)}
         yield from copies
         yield over_tile(shader, tile, kernel.dtype.itemsize, limits, ranges, uniforms)
 
 
-def _tiles(kernel: Statistics, limits: Limits) -> Iterator[Tile]:
+def _tiles(kernel: Statistics, limits: DriverLimits) -> Iterator[Tile]:
     """The columns are viewed as `[entries, repeat]`, so that a tile begins with a table entry or lies within one."""
     repeat = min(kernel.repeat, kernel.columns)
     return tiles((kernel.outer, kernel.rows, kernel.kept, kernel.columns // repeat, repeat), limits.tile)
 
 
-def _output_flags(kernel: Statistics, limits: Limits) -> tuple[str, ...]:
+def _output_flags(kernel: Statistics, limits: DriverLimits) -> tuple[str, ...]:
     length = kernel.kept * kernel.columns // kernel.repeat
     # A tile may begin at any kept slice if it cannot hold them all.
     period = kernel.kept * kernel.columns if kernel.kept * kernel.columns <= limits.tile else kernel.columns
@@ -135,7 +137,9 @@ def _output_flags(kernel: Statistics, limits: Limits) -> tuple[str, ...]:
     return kernel.dtype.name, kernel.statistic.name, kernel.epilogue.function.name, table
 
 
-def _output_arguments(kernel: Statistics, tile: Tile, limits: Limits) -> tuple[list[Copy], Range, dict[str, Uniform]]:
+def _output_arguments(
+    kernel: Statistics, tile: Tile, limits: DriverLimits
+) -> tuple[list[Copy], Range, dict[str, Uniform]]:
     """For table.glsl, epilogue.glsl and normalized.glsl."""
     (_, _, first_kept, first_entry, _), (_, _, kept, entries, repeat) = tile.origin, tile.shape
     length = kernel.kept * kernel.columns // kernel.repeat

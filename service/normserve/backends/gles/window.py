@@ -1,4 +1,4 @@
-"""The steps of a Window kernel.
+"""The commands of a Window kernel.
 
 One pass does it, unless the window is 2-D and large: that is summed along the width and then along the height.
 Taps that lie too far apart for one range are summed a run at a time.
@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from normserve.backends.gles.steps import (
-    Limits,
+from normserve.backends.gles.commands import (
+    Command,
+    DriverLimits,
     Shader,
-    Step,
     Tile,
     Uniform,
     divisor,
@@ -25,7 +25,7 @@ MOST_PLANAR_TAPS = 25
 _HEIGHT, _WIDTH = 1, 2
 
 
-def window_steps(kernel: Window, limits: Limits) -> Iterator[Step]:
+def window_commands(kernel: Window, limits: DriverLimits) -> Iterator[Command]:
     along_width = replace(kernel, outer=kernel.outer * kernel.height, height=1)
     along_height = replace(kernel, height=1, width=kernel.height, inner=kernel.width * kernel.inner)
     size = kernel.before + kernel.after + 1
@@ -40,14 +40,14 @@ def window_steps(kernel: Window, limits: Limits) -> Iterator[Step]:
         yield from _pass(along_height, limits, terms="lines")
 
 
-def _reach(limits: Limits) -> int:
+def _reach(limits: DriverLimits) -> int:
     """How far apart the taps of one dispatch may lie: what a range of floats holds beside a tile."""
     return 3 * limits.tile
 
 
 def _pass(
-    kernel: Window, limits: Limits, *, terms: str = "source", sums: str = "sums", finish: bool = True
-) -> Iterator[Step]:
+    kernel: Window, limits: DriverLimits, *, terms: str = "source", sums: str = "sums", finish: bool = True
+) -> Iterator[Command]:
     view = (kernel.outer, kernel.height, kernel.width, kernel.inner)
     line = kernel.width * kernel.inner
     run = _reach(limits) // kernel.inner + 1

@@ -7,22 +7,26 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from normserve.backends.base import Adapter, BackendAbsent
+from normserve.backends.mesa import reserve_cache_index
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
 _INSTALL = (
     "For a GPU, install its vendor's driver (NVIDIA's includes OpenCL; intel-opencl-icd; rocm-opencl-runtime; "
-    "mesa-opencl-icd) and check that /etc/OpenCL/vendors lists it. To run OpenCL on the CPU, "
+    "mesa-opencl-icd) and check that /etc/OpenCL/vendors lists it. Mesa lists no device unless RUSTICL_ENABLE names "
+    "its driver, such as iris, radeonsi or panfrost. To run OpenCL on the CPU, "
     "pip install 'normserve[pocl]' or install pocl-opencl-icd."
 )
 
 
 def discover(threads: int) -> list[Adapter]:
-    # Both are read once, as the library loads. Drivers cache their own builds, and pyopencl's cache raises where no
-    # folder is writable.
+    # Drivers cache their own builds, and pyopencl's cache raises where no folder is writable.
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(threads))
+    # PoCL would compile again for each size class of a launch, and in this process, which pocl.py is there to prevent.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    reserve_cache_index()
     try:
         import pyopencl as cl
 
@@ -55,6 +59,7 @@ def _usable(device: "cl.Device") -> bool:
 def _adapter(device: "cl.Device", threads: int) -> Adapter:
     import pyopencl as cl
 
+    from normserve.backends.opencl import pocl
     from normserve.backends.opencl.device import OpenCLDevice
 
     emulated = bool(device.type & cl.device_type.CPU)
@@ -64,4 +69,5 @@ def _adapter(device: "cl.Device", threads: int) -> Adapter:
         "compute_units": device.max_compute_units,
         "memory_bytes": device.global_mem_size,
     }
-    return Adapter(device.name.strip(), partial(OpenCLDevice, device, threads, emulated), emulated, details)
+    compiler = pocl.PoclCompiler(device.name) if device.platform.name == pocl.PLATFORM else None
+    return Adapter(device.name.strip(), partial(OpenCLDevice, device, threads, emulated, compiler), emulated, details)

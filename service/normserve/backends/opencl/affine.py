@@ -2,11 +2,11 @@
 
 import math
 
-from normserve.backends.opencl.steps import (
+from normserve.backends.opencl.dispatch import (
     Arguments,
-    Limits,
-    Operand,
-    Step,
+    Dispatch,
+    GroupLimits,
+    Role,
     Structure,
     ceil_div,
     divisor,
@@ -23,7 +23,7 @@ CACHE_LINE = 8
 """In vectors."""
 
 
-def steps(kernel: Affine, limits: Limits) -> list[Step]:
+def dispatches(kernel: Affine, limits: GroupLimits) -> list[Dispatch]:
     lanes, group = lanes_dividing(kernel.dtype), min(limits.group, GROUP)
     vectors, depth = ceil_div(kernel.size, lanes), DEPTH[lanes]
     outer, inner = (1, kernel.outer * kernel.inner) if kernel.channels == 1 else (kernel.outer, kernel.inner)
@@ -39,9 +39,9 @@ def steps(kernel: Affine, limits: Limits) -> list[Step]:
     epilogue = kernel.epilogue
     structure = Structure(("epilogue", "affine"), (mode, epilogue.function.name), kernel.dtype, lanes, group, depth)
     arguments: Arguments = (
-        *(Operand.SOURCE, Operand.TARGET, Operand.TABLE),
+        *(Role.SOURCE, Role.TARGET, Role.TABLE),
         *map(uint, (kernel.size, kernel.groups * kernel.channels)),
         *map(divisor, (inner, kernel.channels, outer * period, stride)),
         *map(floats, (epilogue.a, epilogue.b)),
     )
-    return [Step(structure, ceil_div(vectors, stride * depth) * stride, arguments)]
+    return [Dispatch(structure, ceil_div(vectors, stride * depth) * stride, arguments)]

@@ -25,7 +25,7 @@ KERNEL columns(global const packed *source, global packed *target, global const 
 #ifdef VARIANCE
     floatn first = unpack(held ? *source : (packed)0);
     EACH_HELD(d) sum.all += unpack(x[d]) - first;
-    centre.all = first + fold(sum.all, id, width, terms) * (1.0f / held);
+    centre.all = first + reduce(sum.all, id, width, terms) * (1.0f / held);
     sum.all = 0.0f;
 #endif
     EACH_HELD(d) {
@@ -34,9 +34,9 @@ KERNEL columns(global const packed *source, global packed *target, global const 
         squares.all += centred * centred;
     }
 #ifdef VARIANCE
-    sum.all = fold(sum.all, id, width, terms);
+    sum.all = reduce(sum.all, id, width, terms);
 #endif
-    squares.all = fold(squares.all, id, width, terms);
+    squares.all = reduce(squares.all, id, width, terms);
 #define MOMENTS(l) moments_about(centre.lane[l], sum.lane[l], squares.lane[l], held)
 #endif
     if (member >= held) return;

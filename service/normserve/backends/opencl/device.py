@@ -1,42 +1,50 @@
 """An open OpenCL device."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
-from normserve.backends.base import Buffer, Device, DeviceFault, Launch, OutOfDeviceMemory
+from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
+from normserve.backends.buffer_pool import MAX_IDLE_HOST_BYTES, BufferPool, size_class
 from normserve.backends.opencl import affine, statistics, window
-from normserve.backends.opencl.faults import translated
-from normserve.backends.opencl.pool import Pool
+from normserve.backends.opencl.dispatch import (
+    MAX_ELEMENTS,
+    VECTOR_BYTES,
+    Dispatch,
+    GroupLimits,
+    Role,
+    power_of_two_within,
+)
+from normserve.backends.opencl.errors import translated
+from normserve.backends.opencl.pocl import PoclCompiler
 from normserve.backends.opencl.programs import Program, Programs
-from normserve.backends.opencl.steps import MAX_ELEMENTS, VECTOR_BYTES, Limits, Operand, Step, power_of_two_within
 from normserve.backends.opencl.transfers import Transfers
 from normserve.kernels import Affine, Kernel, Statistics, Window
 from normserve.tensors import DType
 
 MAX_IDLE_BYTES = 4 * 2**30
-MAX_IDLE_HOST_BYTES = 64 * 2**20
-"""For a device whose memory is the host's, where the server's budget does not count it."""
+
+ProgramOf = Callable[[Dispatch], Program | None]
 
 
-def plan(kernel: Kernel, limits: Limits) -> list[Step]:
+def dispatches_of(kernel: Kernel, limits: GroupLimits) -> list[Dispatch]:
     match kernel:
         case Affine():
-            return affine.steps(kernel, limits)
+            return affine.dispatches(kernel, limits)
         case Window():
-            return window.steps(kernel, limits)
+            return window.dispatches(kernel, limits)
         case Statistics():
-            return statistics.steps(kernel, limits)
+            return statistics.dispatches(kernel, limits)
     raise NotImplementedError(kernel)
 
 
 class OpenCLBuffer(Buffer):
-    def __init__(self, device: "OpenCLDevice", memory: cl.Buffer) -> None:
-        self._device = device
+    def __init__(self, device: "OpenCLDevice", memory: cl.Buffer, size: int) -> None:
+        self._device, self._size = device, size
         self.memory: cl.Buffer | None = memory
 
     def write(self, host: np.ndarray) -> None:
@@ -54,29 +62,30 @@ class OpenCLBuffer(Buffer):
     def release(self) -> None:
         memory, self.memory = self.memory, None
         if memory is not None:
-            self._device.pool.give(memory)
+            self._device.pool.give(memory, self._size)
 
 
 class OpenCLDevice(Device):
     """Every launch goes through one queue, in order, so memory can return to the pool while it is still in use."""
 
-    def __init__(self, device: cl.Device, threads: int, emulated: bool) -> None:
+    def __init__(self, device: cl.Device, threads: int, emulated: bool, pocl: PoclCompiler | None) -> None:
         with translated("open the device"):
-            context = cl.Context([device])
+            context = self._context = cl.Context([device])
             group = min(device.max_work_group_size, device.max_work_item_sizes[0])
-            self.limits = Limits(power_of_two_within(group), device.local_mem_size)
+            self.limits = GroupLimits(power_of_two_within(group), device.local_mem_size)
             self._largest = device.max_mem_alloc_size // VECTOR_BYTES * VECTOR_BYTES
             shared = emulated or device.host_unified_memory
             cap = min(device.global_mem_size // 4, MAX_IDLE_HOST_BYTES if shared else MAX_IDLE_BYTES)
             self.queue = cl.CommandQueue(context)
-            self.pool = Pool(context, self._largest, cap)
-            self._programs = Programs(context)
+            # The driver frees a buffer that the pool drops once the launches that use it have ended.
+            self.pool: BufferPool[cl.Buffer] = BufferPool(cap)
+            self._programs = Programs(context, pocl)
             self.transfers = Transfers(context, stagers=0 if shared else threads)
         self.workers = 1 if shared else 3  # One job uploads and another downloads while a third computes.
         self._emulated = emulated
         self._launching = threading.Lock()
         self.events: list[cl.Event] = []
-        """Those of the latest launch."""
+        """The events of the latest launch."""
 
     def check(self, kernel: Kernel) -> str | None:
         if kernel.dtype is DType.FLOAT64:
@@ -85,15 +94,24 @@ class OpenCLDevice(Device):
             return "OpenCL has no kernels for integers, output_dtype, images or residuals; use cpu"
         if kernel.size > MAX_ELEMENTS:
             return f"{kernel.size:,} elements are more than the {MAX_ELEMENTS:,} that OpenCL kernels index; use cpu"
-        scratch_bytes = max(step.scratch_bytes for step in plan(kernel, self.limits))
+        scratch_bytes = max(dispatch.scratch_bytes for dispatch in dispatches_of(kernel, self.limits))
         needed = max(scratch_bytes, *(operand.nbytes for operand in (*kernel.inputs, *kernel.outputs)))
         if needed > self._largest:
             return f"it needs a buffer of {needed:,} bytes, and this device allows {self._largest:,}; use cpu"
         return None
 
     def compile(self, kernel: Kernel) -> Launch:
-        prepared = self._prepare(kernel)
-        scratch_bytes = max(step.scratch_bytes for step, _ in prepared)
+        launch = self._launch_of(kernel, self._programs.compile)
+        assert launch is not None
+        return launch
+
+    def bind(self, kernel: Kernel) -> Launch | None:
+        return self._launch_of(kernel, self._programs.find)
+
+    def _launch_of(self, kernel: Kernel, program_of: ProgramOf) -> Launch | None:
+        if (prepared := self._prepare(kernel, program_of)) is None:
+            return None
+        scratch_bytes = max(dispatch.scratch_bytes for dispatch, _ in prepared)
 
         def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
             source, target, table = inputs[0], outputs[0], inputs[-1] if kernel.coefficients else None
@@ -102,10 +120,10 @@ class OpenCLDevice(Device):
             try:
                 with self._launching, translated("launch a kernel"):
                     events: list[cl.Event] = []
-                    for step, program in prepared:
-                        arguments = [operands[each] if isinstance(each, Operand) else each for each in step.arguments]
-                        # Recorded step by step, so that `finish` covers a launch that fails halfway.
-                        self.events = events = [*events, program.enqueue(self.queue, step.items, arguments)]
+                    for dispatch, program in prepared:
+                        arguments = [operands[each] if isinstance(each, Role) else each for each in dispatch.arguments]
+                        # Recorded after each dispatch, so that `finish` covers a launch that fails halfway.
+                        self.events = events = [*events, program.enqueue(self.queue, dispatch.items, arguments)]
                     self.queue.flush()
             finally:
                 if scratch:
@@ -113,18 +131,21 @@ class OpenCLDevice(Device):
 
         return launch
 
-    def _prepare(self, kernel: Kernel) -> list[tuple[Step, Program]]:
+    def _prepare(self, kernel: Kernel, program_of: ProgramOf) -> list[tuple[Dispatch, Program]] | None:
+        """The dispatches with their programs, for the largest work-groups that the driver allows each program."""
         limits = self.limits
         while limits.group:
             prepared = []
-            for step in plan(kernel, limits):
-                if not (program := self._programs.prepare(step)):
-                    limits = replace(limits, group=step.structure.group // 2)
+            for dispatch in dispatches_of(kernel, limits):
+                if (program := program_of(dispatch)) is None:
+                    return None
+                if not program.fits:
+                    limits = replace(limits, group=dispatch.structure.group // 2)
                     break
-                prepared.append((step, program))
+                prepared.append((dispatch, program))
             else:
                 return prepared
-        raise DeviceFault("the OpenCL driver allows this kernel no work-items at all")
+        raise CompileError("the OpenCL driver allows this kernel no work-items at all")
 
     def allocate(self, nbytes: int) -> Buffer:
         with translated(f"allocate {nbytes:,} bytes"):
@@ -132,7 +153,9 @@ class OpenCLDevice(Device):
                 raise OutOfDeviceMemory(
                     f"{nbytes:,} bytes are more than the {self._largest:,} of this device's buffers"
                 )
-            return OpenCLBuffer(self, self.pool.take(nbytes))
+            size = min(size_class(nbytes), self._largest)  # whole vectors, since kernels load a tensor's end as one
+            memory = self.pool.take(size) or cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+            return OpenCLBuffer(self, memory, size)
 
     def pin(self, nbytes: int) -> np.ndarray | None:
         if not self._emulated:
@@ -146,13 +169,13 @@ class OpenCLDevice(Device):
                 event.wait()
 
     def trim(self) -> None:
-        self.pool.clear()
+        self.pool.shrink()
 
     def close(self) -> None:
         """Waits for nothing, as the device may hang. The context ends with the last buffer or pinned array."""
         self.pool.cap = 0
-        self.pool.clear()
-        self._programs.clear()
+        self.pool.shrink()
+        self._programs.close()
         self.transfers.close()
 
 

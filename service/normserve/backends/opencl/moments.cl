@@ -52,7 +52,7 @@ typedef float2 term;
 
 // Each work-item has its own `slot`, and gets the sum over the slots that equal it modulo `width`, a power of two.
 // The first barrier also keeps any store in place behind every load of a first element.
-INLINE term fold(term value, uint slot, uint width, local term *terms) {
+INLINE term reduce(term value, uint slot, uint width, local term *terms) {
     uint id = get_local_id(0);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     terms[slot] = value;
@@ -96,7 +96,7 @@ INLINE term team_sum(term value, uint order, local term *terms) {
 // The sum over a team: 2^order consecutive work-items.
 INLINE term team_sum(term value, uint order, local term *terms) {
     uint id = get_local_id(0), teams = GROUP >> order;
-    return fold(value, (id & ((1 << order) - 1)) * teams + (id >> order), teams, terms);
+    return reduce(value, (id & ((1 << order) - 1)) * teams + (id >> order), teams, terms);
 }
 
 #endif

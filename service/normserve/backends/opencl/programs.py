@@ -1,46 +1,31 @@
-"""Compiled kernels, by structure."""
+"""Compiled OpenCL kernels, by structure."""
 
 import threading
-import warnings
 from collections.abc import Sequence
-from functools import partial
 from importlib.resources import files
-from operator import attrgetter
 
 import numpy as np
 import pyopencl as cl
-from cachetools import LRUCache, cached
 
-from normserve.backends.opencl.faults import translated
-from normserve.backends.opencl.steps import Operand, Step, ceil_div
-
-MAX_PROGRAMS = 256
-LARGE_GRID = 65536
-"""PoCL compiles one version of a kernel for fewer work-items than this, and another for more."""
-
-# NVIDIA's log of a clean build is a line break, which pyopencl reports as a warning.
-warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+from normserve.backends.base import CompileError
+from normserve.backends.compiled import CompiledCode
+from normserve.backends.opencl.dispatch import Dispatch, Role, Structure, ceil_div
+from normserve.backends.opencl.errors import translated
+from normserve.backends.opencl.pocl import PoclCompiler
+from normserve.backends.opencl.source import ProgramSource
 
 
 class Program:
-    def __init__(self, context: cl.Context, step: Step) -> None:
-        [device], structure = context.devices, step.structure
-        sources = [files(__package__).joinpath(f"{name}.cl") for name in ("vectors", *structure.files)]
-        text = "".join(f'#line 1 "{source.name}"\n{source.read_text("utf-8")}' for source in sources)
-        sizes = f"LANES={structure.lanes}", f"GROUP={structure.group}", f"DEPTH={structure.depth}"
-        macros = *structure.macros, structure.dtype.name, *sizes, f"PTX={_compute_capability(device)}"
-        program = cl.Program(context, text).build(["-cl-std=CL1.2", "-w", *(f"-D{macro}" for macro in macros)])
-        self._kernel = cl.Kernel(program, structure.files[-1])
-        # Without the types, pyopencl tries each in turn, which takes far longer than the launch.
-        types = [None if isinstance(each, Operand) else np.dtype((np.void, each.nbytes)) for each in step.arguments]
-        self._kernel.set_scalar_arg_dtypes(types)
-        self._group = structure.group
+    def __init__(self, source: ProgramSource, built: cl.Program, queue: cl.CommandQueue) -> None:
+        self._kernel, self._group = source.kernel_of(built), source.group
         self._lock = threading.Lock()  # A kernel's arguments are shared state until it is queued.
-        self._rehearsed: set[bool] = set()
         # A kernel that needs many registers may allow fewer work-items than its device. NVIDIA's compiler keeps to
         # the required size instead, while its driver answers 256 for every kernel.
-        allowed = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
-        self.fits = allowed >= structure.group or bool(_compute_capability(device))
+        allowed = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device)
+        self.fits = allowed >= source.group or bool(_compute_capability(queue.device))
+        """False if the kernel must be compiled again, for a smaller work-group."""
+        if self.fits:
+            source.warm_up(self._kernel, queue)
 
     def enqueue(
         self, queue: cl.CommandQueue, items: int, arguments: Sequence[cl.Buffer | np.ndarray | None]
@@ -48,33 +33,48 @@ class Program:
         with self._lock:
             return self._kernel(queue, (ceil_div(items, self._group) * self._group,), (self._group,), *arguments)
 
-    def rehearse(self, queue: cl.CommandQueue, step: Step) -> None:
-        """Launch with nothing to do, because drivers finish compiling at the first launch."""
-        large = step.items > LARGE_GRID - self._group
-        if large not in self._rehearsed:
-            nothing = [None if isinstance(each, Operand) else np.zeros_like(each) for each in step.arguments]
-            self.enqueue(queue, LARGE_GRID if large else 1, nothing).wait()
-            self._rehearsed.add(large)
-
 
 class Programs:
-    def __init__(self, context: cl.Context) -> None:
-        self._queue = cl.CommandQueue(context)
-        # With a condition, threads that want the same structure wait for one build, and others do not wait at all.
-        once = cached(LRUCache(MAX_PROGRAMS), key=attrgetter("structure"), condition=threading.Condition())
-        self._build = once(partial(Program, context))
+    def __init__(self, context: cl.Context, pocl: PoclCompiler | None) -> None:
+        self._queue, self._pocl = cl.CommandQueue(context), pocl
+        self._compiled: CompiledCode[Structure, Program] = CompiledCode()
 
-    def prepare(self, step: Step) -> Program | None:
-        """The step's program, ready to launch, or None if it needs a smaller work-group."""
-        with translated(f"compile {step.structure.files[-1]}.cl"):
-            program = self._build(step)
-            if not program.fits:
-                return None
-            program.rehearse(self._queue, step)
-            return program
+    def find(self, dispatch: Dispatch) -> Program | None:
+        return self._compiled.find(dispatch.structure)
 
-    def clear(self) -> None:
-        self._build.cache_clear()
+    def compile(self, dispatch: Dispatch) -> Program:
+        return self._compiled.get(dispatch.structure, lambda: self._build(dispatch))
+
+    def close(self) -> None:
+        self._compiled.clear()
+        if self._pocl:
+            self._pocl.interrupt()
+
+    def _build(self, dispatch: Dispatch) -> Program:
+        context, device = self._queue.context, self._queue.device
+        source = _source(dispatch, _compute_capability(device))
+        with translated(f"compile {source.entry}.cl"):
+            if self._pocl:
+                built = cl.Program(context, [device], [self._pocl.compile(source)]).build()
+            else:
+                try:
+                    built = source.build(context)
+                except cl.Error as error:
+                    if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
+                        raise
+                    raise CompileError(f"OpenCL could not compile {source.entry}.cl: {error}") from error
+            return Program(source, built, self._queue)
+
+
+def _source(dispatch: Dispatch, compute_capability: int) -> ProgramSource:
+    structure = dispatch.structure
+    parts = [files(__package__).joinpath(f"{name}.cl") for name in ("vectors", *structure.files)]
+    text = "".join(f'#line 1 "{part.name}"\n{part.read_text("utf-8")}' for part in parts)
+    sizes = f"LANES={structure.lanes}", f"GROUP={structure.group}", f"DEPTH={structure.depth}"
+    macros = *structure.macros, structure.dtype.name, *sizes, f"PTX={compute_capability}"
+    options = "-cl-std=CL1.2", "-w", *(f"-D{macro}" for macro in macros)
+    argument_bytes = tuple(None if isinstance(each, Role) else each.nbytes for each in dispatch.arguments)
+    return ProgramSource(text, options, structure.files[-1], structure.group, argument_bytes)
 
 
 def _compute_capability(device: cl.Device) -> int:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from normserve.backends.opencl.steps import (
+from normserve.backends.opencl.dispatch import (
     Arguments,
-    Limits,
-    Operand,
-    Step,
+    Dispatch,
+    GroupLimits,
+    Role,
     Structure,
     ceil_div,
     ceil_log2,
@@ -35,17 +35,17 @@ LINE_BYTES, SECTOR_BYTES = 128, 32
 MERGE_TILE = 1024, 16
 
 
-def steps(kernel: Statistics, limits: Limits) -> list[Step]:
+def dispatches(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
     return _rows(kernel, limits) if kernel.rows == 1 else _columns(kernel, limits)
 
 
-def _rows(kernel: Statistics, limits: Limits) -> list[Step]:
-    lanes, shapes = lanes_dividing(kernel.dtype), _fitting(ROW_TILES, limits, term_bytes=8)
+def _rows(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
+    lanes, choices = lanes_dividing(kernel.dtype), _fitting(ROW_TILES, limits, term_bytes=8)
     # Ragged edges need a work-item for each lane.
-    if kernel.columns < SHORTEST_TEAM * lanes or shapes[0][0] < lanes:
+    if kernel.columns < SHORTEST_TEAM * lanes or choices[0][0] < lanes:
         lanes = lanes_dividing(kernel.dtype, kernel.columns)
     count, (length, ragged) = kernel.outer * kernel.kept, divmod(kernel.columns, lanes)
-    group, depth = next((shape for shape in shapes if shape[0] * shape[1] >= length), shapes[0])
+    group, depth = next((shape for shape in choices if shape[0] * shape[1] >= length), choices[0])
     order = ceil_log2(min(max(ceil_div(length, depth), lanes if ragged else min(length, SHORTEST_TEAM)), group))
     if length <= 2 << order:
         depth = 2
@@ -62,7 +62,7 @@ def _rows(kernel: Statistics, limits: Limits) -> list[Step]:
     return _stages(kernel, limits, structure, count * tiles << order, shape, parts=tiles)
 
 
-def _columns(kernel: Statistics, limits: Limits) -> list[Step]:
+def _columns(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
     lanes = lanes_dividing(kernel.dtype, kernel.kept * kernel.columns)
     line = kernel.kept * kernel.columns // lanes
 
@@ -70,9 +70,9 @@ def _columns(kernel: Statistics, limits: Limits) -> list[Step]:
         """How many work-items can stand above each other in a tile that is `nbytes` wide."""
         return max(1, group >> ceil_log2(min(line, nbytes // (lanes * kernel.dtype.itemsize))))
 
-    shapes = _fitting(COLUMN_TILES[lanes], limits, term_bytes=4 * lanes)
-    whole = [(g, d) for g, d in shapes if kernel.columns == 1 and tallest(g, SECTOR_BYTES) * d >= kernel.rows]
-    group, depth = (whole or shapes)[0]
+    choices = _fitting(COLUMN_TILES[lanes], limits, term_bytes=4 * lanes)
+    whole = [(g, d) for g, d in choices if kernel.columns == 1 and tallest(g, SECTOR_BYTES) * d >= kernel.rows]
+    group, depth = (whole or choices)[0]
     team = min(1 << ceil_log2(ceil_div(kernel.rows, depth)), tallest(group, SECTOR_BYTES if whole else LINE_BYTES))
     tiles = ceil_div(kernel.rows, team * depth)
     structure = Structure(("moments", "epilogue", "columns"), ("COLUMNS",), kernel.dtype, lanes, group, depth)
@@ -83,7 +83,7 @@ def _columns(kernel: Statistics, limits: Limits) -> list[Step]:
     return _stages(kernel, limits, structure, kernel.outer * tiles * line * team, shape, parts=tiles * kernel.columns)
 
 
-def _fitting(tiles: list[tuple[int, int]], limits: Limits, term_bytes: int) -> list[tuple[int, int]]:
+def _fitting(tiles: list[tuple[int, int]], limits: GroupLimits, term_bytes: int) -> list[tuple[int, int]]:
     """The first tile, shrunk if it must be, and those of the others that the device can run."""
     most = limits.group_for(term_bytes)
     (group, depth), *larger = tiles
@@ -91,30 +91,30 @@ def _fitting(tiles: list[tuple[int, int]], limits: Limits, term_bytes: int) -> l
 
 
 def _stages(
-    kernel: Statistics, limits: Limits, structure: Structure, items: int, shape: Arguments, parts: int
-) -> list[Step]:
+    kernel: Statistics, limits: GroupLimits, structure: Structure, items: int, shape: Arguments, parts: int
+) -> list[Dispatch]:
     """One launch if each statistic is in one part, and else three."""
     epsilon = floats(kernel.epsilon)
     arguments = (
-        *Operand,
+        *Role,
         *shape,
         *(divisor(kernel.repeat), uint(kernel.kept * kernel.columns // kernel.repeat)),
         *(epsilon, floats(kernel.epilogue.a), floats(kernel.epilogue.b)),
     )
 
-    def stage(name: str, function: str) -> Step:
+    def stage(name: str, function: str) -> Dispatch:
         macros = *structure.macros, name, kernel.statistic.name, function
-        return Step(replace(structure, macros=macros), items, arguments)
+        return Dispatch(replace(structure, macros=macros), items, arguments)
 
     if parts == 1:
         return [stage("WHOLE", kernel.epilogue.function.name)]
     count, elements = kernel.outer * kernel.kept, kernel.rows * kernel.columns
     [(group, depth)] = _fitting([MERGE_TILE], limits, term_bytes=8)
     order = ceil_log2(min(ceil_div(parts, depth), group))
-    merge = Step(
+    merge = Dispatch(
         Structure(("moments", "merge"), (kernel.statistic.name,), DType.FLOAT32, 1, group, depth),
         count << order,
-        (Operand.SCRATCH, *map(uint, (count, parts, order)), floats(elements), epsilon),
+        (Role.SCRATCH, *map(uint, (count, parts, order)), floats(elements), epsilon),
         scratch_bytes=count * (parts + 1) * MOMENTS_BYTES,
     )
     return [stage("MEASURE", "IDENTITY"), merge, stage("APPLY", kernel.epilogue.function.name)]

@@ -14,7 +14,7 @@ typedef JOIN(float, LANES) floatn;
 #endif
 typedef union { floatn all; float lane[LANES]; } lanes;
 
-// (d, multiplier, shift) from steps.py. Exact below 2^31.
+// (d, multiplier, shift) from dispatch.py. Exact below 2^31.
 typedef uint4 divisor;
 INLINE uint quotient(uint n, divisor d) { return (mul_hi(n, d.y) + n) >> d.z; }
 INLINE uint modulo(uint n, divisor d) { return n - quotient(n, d) * d.x; }

@@ -13,19 +13,19 @@ INLINE float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); 
 __attribute__((noinline)) float over_power(float x, float base, float beta) { return x / pow(base, beta); }
 #endif
 
-// `law` is (kappa, coeff, beta, limit). The error of 2^t grows with |t|, so CAREFUL code calls pow from the limit on,
+// `power` is (kappa, coeff, beta, limit). The error of 2^t grows with |t|, so CAREFUL code calls pow from the limit on,
 // and wherever t is not finite: for a base that is negative, zero, infinite or NaN.
-INLINE floatn respond(floatn x, floatn sum, float4 law) {
-    lanes in = {x}, base = {law.x + law.y * sum}, t, y;
+INLINE floatn divide_by_power(floatn x, floatn sum, float4 power) {
+    lanes in = {x}, base = {power.x + power.y * sum}, t, y;
     EACH(l, LANES) {
-        t.lane[l] = -law.z * quick_log2(base.lane[l]);
+        t.lane[l] = -power.z * quick_log2(base.lane[l]);
         y.lane[l] = in.lane[l] * quick_exp2(t.lane[l]);
     }
 #ifdef CAREFUL
     bool quick = true;
-    EACH(l, LANES) quick &= fabs(t.lane[l]) < law.w;
+    EACH(l, LANES) quick &= fabs(t.lane[l]) < power.w;
     if (!quick) {
-        EACH(l, LANES) if (!(fabs(t.lane[l]) < law.w)) y.lane[l] = over_power(in.lane[l], base.lane[l], law.z);
+        EACH(l, LANES) if (!(fabs(t.lane[l]) < power.w)) y.lane[l] = over_power(in.lane[l], base.lane[l], power.z);
     }
 #endif
     return y.all;

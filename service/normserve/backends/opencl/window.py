@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from normserve.backends.opencl.steps import (
-    Limits,
-    Operand,
-    Step,
+from normserve.backends.opencl.dispatch import (
+    Dispatch,
+    GroupLimits,
+    Role,
     Structure,
     ceil_div,
     divisor,
@@ -32,41 +32,41 @@ GENTLE_BETA = 8
 TINY = float(np.finfo(np.float32).tiny)
 
 
-def steps(kernel: Window, limits: Limits) -> list[Step]:
+def dispatches(kernel: Window, limits: GroupLimits) -> list[Dispatch]:
     group, small = min(limits.group, GROUP), max(kernel.before, kernel.after) <= SMALL_REACH
     if kernel.height == 1:
         if not small:
             return [_loop(kernel, group, kernel.width, kernel.inner)]
         return [(_lines if kernel.inner <= lanes_dividing(kernel.dtype) else _strips)(kernel, group)]
-    if small and (step := _planes(kernel, limits)):
-        return [step]
+    if small and (dispatch := _planes(kernel, limits)):
+        return [dispatch]
     return [
         _loop(kernel, group, kernel.width, kernel.inner, "TO_SUMS"),
         _loop(kernel, group, kernel.height, kernel.width * kernel.inner, "FROM_SUMS"),
     ]
 
 
-def _lines(kernel: Window, group: int) -> Step:
+def _lines(kernel: Window, group: int) -> Dispatch:
     lanes, width = lanes_dividing(kernel.dtype), kernel.width * kernel.inner
     macros = [*_reach(kernel), f"INNER={kernel.inner}"]
     if width % lanes == 0:
         macros.append("ALIGNED")
         width //= lanes
-    arguments = Operand.SOURCE, Operand.TARGET, uint(kernel.size), divisor(width), _law(kernel)
-    return Step(_structure(kernel, "lines", macros, lanes, group), ceil_div(kernel.size, lanes), arguments)
+    arguments = Role.SOURCE, Role.TARGET, uint(kernel.size), divisor(width), _power(kernel)
+    return Dispatch(_structure(kernel, "lines", macros, lanes, group), ceil_div(kernel.size, lanes), arguments)
 
 
-def _strips(kernel: Window, group: int) -> Step:
+def _strips(kernel: Window, group: int) -> Dispatch:
     lanes, block = lanes_dividing(kernel.dtype), kernel.width * kernel.inner
     pitch = (kernel.inner + (lanes - 1) // 2) // lanes
     skew = kernel.inner - pitch * lanes
     strips = ceil_div(block + (lanes - 1 if skew else 0), lanes * pitch * STRIP_DEPTH)
     shape = uint(kernel.outer), uint(block), divisor(strips), divisor(pitch)
     structure = _structure(kernel, "strips", [*_reach(kernel), f"SKEW=({skew})"], lanes, group, STRIP_DEPTH)
-    return Step(structure, kernel.outer * strips * pitch, (Operand.SOURCE, Operand.TARGET, *shape, _law(kernel)))
+    return Dispatch(structure, kernel.outer * strips * pitch, (Role.SOURCE, Role.TARGET, *shape, _power(kernel)))
 
 
-def _planes(kernel: Window, limits: Limits) -> Step | None:
+def _planes(kernel: Window, limits: GroupLimits) -> Dispatch | None:
     """None if the device's work-groups are too small to overlap."""
     macros, width, inner, side = _reach(kernel), kernel.width, kernel.inner, max(kernel.before, kernel.after)
     lanes = lanes_dividing(kernel.dtype, inner if inner > 1 else width)
@@ -84,29 +84,29 @@ def _planes(kernel: Window, limits: Limits) -> Step | None:
     slab = ceil_div(inner, slabs)
     items = kernel.outer * strips * slabs * width * slab
     arguments = (
-        *(Operand.SOURCE, Operand.TARGET, uint(items), uint(kernel.height), divisor(strips), divisor(width)),
-        *(uint(inner), divisor(slabs), divisor(slab), _law(kernel)),
+        *(Role.SOURCE, Role.TARGET, uint(items), uint(kernel.height), divisor(strips), divisor(width)),
+        *(uint(inner), divisor(slabs), divisor(slab), _power(kernel)),
     )
     groups = ceil_div(items, group - 2 * side * slab)
-    return Step(_structure(kernel, "planes", macros, lanes, group, depth), groups * group, arguments)
+    return Dispatch(_structure(kernel, "planes", macros, lanes, group, depth), groups * group, arguments)
 
 
-def _loop(kernel: Window, group: int, length: int, line: int, *stage: str) -> Step:
+def _loop(kernel: Window, group: int, length: int, line: int, *stage: str) -> Dispatch:
     lanes = lanes_dividing(kernel.dtype, line)
     vectors = kernel.size // lanes
     arguments = (
-        *(Operand.SOURCE, Operand.TARGET, Operand.SCRATCH, uint(vectors), divisor(length), divisor(line // lanes)),
-        *(uint(kernel.before), uint(kernel.after), _law(kernel)),
+        *(Role.SOURCE, Role.TARGET, Role.SCRATCH, uint(vectors), divisor(length), divisor(line // lanes)),
+        *(uint(kernel.before), uint(kernel.after), _power(kernel)),
     )
     scratch_bytes = kernel.size * kernel.dtype.compute.itemsize if stage else 0
-    return Step(_structure(kernel, "loop", [*stage], lanes, group), vectors, arguments, scratch_bytes)
+    return Dispatch(_structure(kernel, "loop", [*stage], lanes, group), vectors, arguments, scratch_bytes)
 
 
 def _reach(kernel: Window) -> list[str]:
     return [f"BEFORE={kernel.before}", f"AFTER={kernel.after}"]
 
 
-def _law(kernel: Window) -> np.ndarray:
+def _power(kernel: Window) -> np.ndarray:
     # 2^t is within 4e-6 while |t| is below 16.
     return floats(kernel.kappa, kernel.coeff, kernel.beta, 16 if abs(kernel.beta) <= GENTLE_BETA else 0)
 

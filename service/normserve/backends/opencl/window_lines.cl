@@ -5,7 +5,7 @@
 #define SIDE HALO(REACH * INNER)
 
 KERNEL window_lines(global const packed *restrict source, global packed *restrict target,
-                    uint size, divisor width, float4 law) {
+                    uint size, divisor width, float4 power) {
     uint at = get_global_id(0), vectors = (size + LANES - 1) / LANES;
     if (at >= vectors) return;
 #ifdef ALIGNED
@@ -31,5 +31,5 @@ KERNEL window_lines(global const packed *restrict source, global packed *restric
         position = position + 1 == width.x ? 0 : position + 1;
 #endif
     }
-    store_within(target, at, 0, size, respond(unpack(source[at]), sum.all, law));
+    store_within(target, at, 0, size, divide_by_power(unpack(source[at]), sum.all, power));
 }

@@ -4,7 +4,7 @@
 #define TAPS 16  // Terms are added in blocks, or the rounding of 255 equal ones would add up.
 
 KERNEL window_loop(global const packed *restrict source, global packed *restrict target, global floatn *restrict sums,
-                   uint vectors, divisor length, divisor line, uint before, uint after, float4 law) {
+                   uint vectors, divisor length, divisor line, uint before, uint after, float4 power) {
     uint at = get_global_id(0);
     if (at >= vectors) return;
     uint position = modulo(quotient(at, line), length);
@@ -24,6 +24,6 @@ KERNEL window_loop(global const packed *restrict source, global packed *restrict
 #ifdef TO_SUMS
     sums[at] = sum;
 #else
-    target[at] = pack(respond(unpack(source[at]), sum, law));
+    target[at] = pack(divide_by_power(unpack(source[at]), sum, power));
 #endif
 }

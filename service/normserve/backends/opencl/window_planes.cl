@@ -21,7 +21,7 @@ typedef floatn chunk;
 typedef union { floatn all; chunk part[CHUNKS]; float lane[LANES]; } chunks;
 
 KERNEL window_planes(global const packed *restrict source, global packed *restrict target, uint items, uint height,
-                     divisor strips, divisor width, uint inner, divisor slabs, divisor slab, float4 law) {
+                     divisor strips, divisor width, uint inner, divisor slabs, divisor slab, float4 power) {
     uint id = get_local_id(0), overlap = SIDE * slab.x;
     uint item = get_group_id(0) * (GROUP - 2 * overlap) + id - overlap;
     uint position = modulo(quotient(item, slab), width), rest = quotient(quotient(item, slab), width);
@@ -44,18 +44,18 @@ KERNEL window_planes(global const packed *restrict source, global packed *restri
     EACH(d, DEPTH) {
         lanes sum = {(floatn)0.0f};
         EACH(v, 2 * SIDE + 1) {
-            int step = v - SIDE;
-            local const chunk *neighbour = shared + (id + step * slab.x);
+            int away = v - SIDE;
+            local const chunk *neighbour = shared + (id + away * slab.x);
             chunks down;
             EACH(c, CHUNKS) down.part[c] = neighbour[(d * CHUNKS + c) * GROUP];
-            if (step && position + step >= width.x) continue;
+            if (away && position + away >= width.x) continue;
 #ifdef ADJACENT
-            EACH(l, LANES) EACH(k, LANES) if (WITHIN_REACH(step * LANES + k - l)) sum.lane[l] += down.lane[k];
+            EACH(l, LANES) EACH(k, LANES) if (WITHIN_REACH(away * LANES + k - l)) sum.lane[l] += down.lane[k];
 #else
-            if (WITHIN_REACH(step)) sum.all += down.all;
+            if (WITHIN_REACH(away)) sum.all += down.all;
 #endif
         }
-        packed y = pack(respond(unpack(x[d + BEFORE]), sum.all, law));
+        packed y = pack(divide_by_power(unpack(x[d + BEFORE]), sum.all, power));
         if (start + d < height) target[first + d * pitch] = y;
     }
 }

@@ -15,7 +15,7 @@ INLINE uint4 leading(uint count) {
 }
 
 KERNEL window_strips(global const packed *restrict source, global packed *restrict target,
-                     uint outer, uint block, divisor strips, divisor pitch, float4 law) {
+                     uint outer, uint block, divisor strips, divisor pitch, float4 power) {
     uint id = get_global_id(0), strip = quotient(id, pitch);
     // The block is elements `begin` to `end`, which lie in `vectors` vectors from `origin` on.
     uint begin = quotient(strip, strips) * block, end = begin + block;
@@ -45,7 +45,7 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
             sum.lane[l] = squares[r][SIDE * LANES + l + AFTER * SKEW];
             EACH(w, BEFORE + AFTER) sum.lane[l] += squares[r - w - 1][SIDE * LANES + l + (AFTER - w - 1) * SKEW];
         }
-        floatn y = respond(unpack(x[line][SIDE].all), sum.all, law);
+        floatn y = divide_by_power(unpack(x[line][SIDE].all), sum.all, power);
         if (PLACE(line, SIDE) >= vectors) return;
         if (SKEW) store_within(target, origin + PLACE(line, SIDE), begin, end, y);
         else target[origin + PLACE(line, SIDE)] = pack(y);

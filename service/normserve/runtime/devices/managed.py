@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from normserve.backends.base import Adapter
+from normserve.backends.base import Adapter, CompileError
 from normserve.runtime.devices.costs import Costs
 from normserve.runtime.devices.self_test import check_answers, measure_least_cost
 from normserve.runtime.devices.session import Session
@@ -119,7 +119,8 @@ class ManagedDevice:
             try:
                 check_answers(session)
                 if not self.adapter.emulated:
-                    self.costs = Costs(*measure_least_cost(session))
+                    with suppress(CompileError):  # `auto` then starts from a cost of 0, and learns from its jobs.
+                        self.costs = Costs(*measure_least_cost(session))
             except Exception as error:
                 session.end(str(error) or repr(error))
                 return

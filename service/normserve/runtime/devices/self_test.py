@@ -1,4 +1,4 @@
-"""What a device must do before it serves: give known answers, and show what a job costs on it."""
+"""Before a device serves, its results are checked against the reference, and its least cost is measured."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from normserve.backends.base import DeviceFault
+from normserve.backends.base import CompileError, DeviceFault
 from normserve.graph.model import Graph, Node
 from normserve.graph.reference import verify
 from normserve.operators import OPERATORS
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.session import Session
 from normserve.runtime.plan import Plan
-from normserve.tensors import Descriptor, Layout
+from normserve.tensors import Descriptor, DType, Layout
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,13 @@ class _Case:
         node = Node(self.operator, operator, {slot: slot for slot in sources}, {"output": "output"})
         plan = Plan(Graph(sources, constants, (node,), node.outputs), "auto")
         return Job(plan, plan.schedule({"input": x}, keep_all=keep_all), {"input": x})
+
+    def failure(self, session: Session, dtype: DType) -> str | None:
+        x = np.sin(np.arange(np.prod(_SHAPE), dtype=np.float32)).reshape(_SHAPE) * 4
+        job = self.job(dtype.round(x), keep_all=True)
+        values = session.run(job, session.compile(job.schedule)).values
+        error, passed = verify(job.schedule.asked, job.schedule.graph, values)
+        return None if passed else f"it failed its known-answer check: {self.operator} is off by {error:.3g}"
 
 
 _SHAPE = [2, 6, 9, 11]
@@ -52,14 +59,29 @@ _ALSO_USUAL = [
 
 
 def check_answers(session: Session) -> None:
-    """On the device that `auto` usually picks, this also warms the usual kernels."""
-    x = np.sin(np.arange(np.prod(_SHAPE), dtype=np.float32)).reshape(_SHAPE) * 4
-    for case in _ONE_OF_EACH_FAMILY + (_ALSO_USUAL if session.shares_memory else []):
-        job = case.job(x, keep_all=True)
-        values = session.run(job, session.compile(job.schedule)).values
-        error, passed = verify(job.schedule.asked, job.schedule.graph, values)
-        if not passed:
-            raise DeviceFault(f"it failed its known-answer check: {case.operator} is off by {error:.3g}")
+    """Raises `DeviceFault` for a wrong float32 result. A half type with a wrong result is refused on this device.
+
+    On the CPU, which `auto` usually picks, this also compiles the usual kernels.
+    """
+    cases = _ONE_OF_EACH_FAMILY + (_ALSO_USUAL if session.shares_memory else [])
+    compile_errors = []
+    for case in cases:
+        try:
+            if failure := case.failure(session, DType.FLOAT32):
+                raise DeviceFault(failure)
+        except CompileError as error:  # The session refuses that structure, and the others may serve.
+            compile_errors.append(str(error))
+    if len(compile_errors) == len(cases):
+        raise DeviceFault(f"no kernel compiles: {compile_errors[0]}")
+    if session.shares_memory:
+        return
+    for dtype in (DType.FLOAT16, DType.BFLOAT16):  # Each driver has conversions of its own for these.
+        try:
+            failure = _BATCH_NORM.failure(session, dtype)
+        except CompileError as error:
+            failure = f"its known-answer check did not compile: {error}"
+        if failure:
+            session.refuse(dtype, f"{dtype} is turned off here, since {failure}")
 
 
 def measure_least_cost(session: Session) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
+from normserve.tensors import DType
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Session:
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
         self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
+        self._refused_dtypes: dict[DType, str] = {}
         self._residents: weakref.WeakKeyDictionary[Plan, Resident] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
@@ -58,7 +60,14 @@ class Session:
         for executor in (self.runner, self.compiler):
             executor.close(lambda: DeviceFault(self.fault))
 
+    def refuse(self, dtype: DType, reason: str) -> None:
+        log.error("%s: %s", self.name, reason)
+        self._refused_dtypes[dtype] = reason[:_MAX_LOG_LETTERS]
+
     def why_cannot_run(self, kernel: Kernel) -> str | None:
+        for dtype, reason in self._refused_dtypes.items():
+            if dtype in (kernel.dtype, kernel.output_dtype):
+                return reason
         if self._compile_errors:
             with self._lock:
                 if error := self._compile_errors.get(kernel):

@@ -19,7 +19,7 @@ void main() {
         int quad = first + i * WIDTH;
         if (in_tile(quad)) {
             ivec4 k = channel_of(positions(quad));
-            vec4 centred = settled(decode(held[i]) - coefficients(0, k));
+            vec4 centred = opaque(decode(held[i]) - coefficients(0, k));
             store(quad, epilogue(centred * coefficients(1, k) + coefficients(2, k)));
         }
     }

@@ -7,8 +7,8 @@
 uniform uint unknown_zero;
 
 // x itself, rounded here: no algebra reaches across it.
-float settled(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ unknown_zero); }
-vec4 settled(vec4 x) { return uintBitsToFloat(floatBitsToUint(x) ^ unknown_zero); }
+float opaque(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ unknown_zero); }
+vec4 opaque(vec4 x) { return uintBitsToFloat(floatBitsToUint(x) ^ unknown_zero); }
 
 uvec4 magnitude(vec4 x) { return floatBitsToUint(x) & 0x7FFFFFFFu; }
 bvec4 is_nan(vec4 x) { return greaterThan(magnitude(x), uvec4(0x7F800000u)); }

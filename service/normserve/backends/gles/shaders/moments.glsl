@@ -9,17 +9,17 @@
 
 // All of the mean `near + offset` that fits moves into HIGH, so that an outlier does not stay the point of reference.
 Moments moments_about(float near, float offset, float elements, float sum_of_squares) {
-    float mean = settled(near + offset);
-    return Moments(elements, mean, offset - settled(mean - near), sum_of_squares);
+    float mean = opaque(near + offset);
+    return Moments(elements, mean, offset - opaque(mean - near), sum_of_squares);
 }
 
 // Chan, Golub and LeVeque's update.
 Moments merge(Moments one, Moments other) {
     float elements = one.ELEMENTS + other.ELEMENTS, share = other.ELEMENTS / elements;
-    float gap = settled(settled(other.HIGH - one.HIGH) + settled(other.LOW - one.LOW));
-    float between = settled(gap * share) * settled(gap * one.ELEMENTS);
+    float gap = opaque(opaque(other.HIGH - one.HIGH) + opaque(other.LOW - one.LOW));
+    float between = opaque(gap * share) * opaque(gap * one.ELEMENTS);
     float sum_of_squares = one.SQUARES + other.SQUARES + between;
-    Moments both = moments_about(one.HIGH, settled(one.LOW + gap * share), elements, sum_of_squares);
+    Moments both = moments_about(one.HIGH, opaque(one.LOW + gap * share), elements, sum_of_squares);
     return other.ELEMENTS == 0.0 ? one : one.ELEMENTS == 0.0 ? other : both;
 }
 
@@ -40,13 +40,13 @@ Moments summarize(vec4 x[QUADS], int elements) {
 #ifdef VARIANCE
     near = x[0].x;
     vec4 sum = vec4(0.0);
-    for (int i = 0; i < QUADS; i++) sum += counted(settled(x[i] - near), i, elements);
-    offset = settled(sum_of(sum) / float(elements));
+    for (int i = 0; i < QUADS; i++) sum += counted(opaque(x[i] - near), i, elements);
+    offset = opaque(sum_of(sum) / float(elements));
 #endif
     vec4 sum_of_squares = vec4(0.0);
     for (int i = 0; i < QUADS; i++) {
 #ifdef VARIANCE
-        vec4 centred = counted(settled(x[i] - near) - offset, i, elements);
+        vec4 centred = counted(opaque(x[i] - near) - offset, i, elements);
 #else
         vec4 centred = counted(x[i], i, elements);
 #endif

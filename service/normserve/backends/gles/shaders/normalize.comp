@@ -9,9 +9,9 @@
 #include "moments.glsl"
 #include "normalized.glsl"
 
-layout(std430, binding = 3) readonly buffer Folded { Moments folded[]; };
+layout(std430, binding = 3) readonly buffer Partials { Moments partials[]; };
 
-uniform int folded_lead;
+uniform int partial_lead;
 
 void main() {
     int first = int(gl_WorkGroupID.x) * WIDTH * QUADS + int(gl_LocalInvocationID.x);
@@ -23,12 +23,12 @@ void main() {
     for (int i = 0; i < QUADS; i++) {
         int quad = first + i * WIDTH;
         if (in_tile(quad)) {
-            ivec4 position = positions(quad), k = folded_lead + channel_of(position);
+            ivec4 position = positions(quad), k = partial_lead + channel_of(position);
 #ifdef ALIGNED
             k = k.xxxx;
 #endif
             // The columns of m are the fields of Moments, each for the four elements.
-            mat4 m = transpose(mat4(folded[k.x], folded[k.y], folded[k.z], folded[k.w]));
+            mat4 m = transpose(mat4(partials[k.x], partials[k.y], partials[k.z], partials[k.w]));
             store(quad, output_of(decode(held[i]), position, m[1], m[2], gain(m[0], m[3])));
         }
     }

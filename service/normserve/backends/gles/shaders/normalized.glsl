@@ -14,8 +14,8 @@ vec4 gain(vec4 elements, vec4 sum_of_squares) {
 
 vec4 output_of(vec4 x, ivec4 position, vec4 mean_high, vec4 mean_low, vec4 factor) {
 #ifdef VARIANCE
-    x = settled(settled(x - mean_high) - mean_low);
+    x = opaque(opaque(x - mean_high) - mean_low);
 #endif
     ivec4 j = remainder(quotient(position, repeat), entries);
-    return epilogue(settled(x * factor) * coefficients(0, j) + coefficients(1, j));
+    return epilogue(opaque(x * factor) * coefficients(0, j) + coefficients(1, j));
 }

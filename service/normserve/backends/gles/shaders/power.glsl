@@ -24,10 +24,10 @@ vec4 inverse_power(vec4 base) {
     // |base| = m · 2^e. The whole part of beta · e is kept from the fraction, whose digits it would take.
     ivec4 bits = ivec4(magnitude(base));
     ivec4 e = (bits - 0x3F3504F3) >> 23;
-    vec4 product = settled(beta_high * vec4(e));
-    vec4 rest = settled(beta_low * vec4(e) + beta * logarithm2(intBitsToFloat(bits - (e << 23))));
+    vec4 product = opaque(beta_high * vec4(e));
+    vec4 rest = opaque(beta_low * vec4(e) + beta * logarithm2(intBitsToFloat(bits - (e << 23))));
     vec4 whole = roundEven(product + rest);
-    vec4 fraction = clamp(settled(whole - product) - rest, -1.0, 1.0);
+    vec4 fraction = clamp(opaque(whole - product) - rest, -1.0, 1.0);
     vec4 y = exp2(fraction) * intBitsToFloat((127 - ivec4(clamp(whole, -128.0, 127.0))) << 23);
 
     if (ordinary) return y;

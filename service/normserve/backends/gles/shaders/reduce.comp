@@ -1,17 +1,17 @@
-// Folds each of a tile's planes onto `lanes` moments: lane l takes the items l, l + lanes, l + 2 · lanes and so on, so
+// Folds each of a tile's planes onto `slots` moments: slot l takes the items l, l + slots, l + 2 · slots and so on, so
 // that neighbours read neighbours. The items are the tensor's elements or, with MERGE, the moments of an earlier fold.
 
 #include "arithmetic.glsl"
 #include "moments.glsl"
 
-layout(std430, binding = 1) buffer Folded { Moments folded[]; };
+layout(std430, binding = 1) buffer Partials { Moments partials[]; };
 
 uniform int items_lead;
-uniform int folded_lead;
-uniform int folded_count;
+uniform int partial_lead;
+uniform int partial_count;
 uniform int plane;
-uniform ivec3 lanes;
-// Whether an earlier tile has begun these lanes.
+uniform ivec3 slots;
+// Whether an earlier tile has begun these slots.
 uniform bool resume;
 
 #ifdef MERGE
@@ -23,8 +23,8 @@ layout(std430, binding = 0) readonly buffer Items { Moments items[]; };
 Moments batch(int at, int last) {
     Moments sum = items[at];
     for (int i = 1; i < BATCH; i++) {
-        Moments next = items[min(at + i * lanes.x, last)];
-        sum = merge(sum, at + i * lanes.x <= last ? next : Moments(0.0));
+        Moments next = items[min(at + i * slots.x, last)];
+        sum = merge(sum, at + i * slots.x <= last ? next : Moments(0.0));
     }
     return sum;
 }
@@ -48,23 +48,23 @@ float element(int at) {
 Moments batch(int at, int last) {
     vec4 x[QUADS];
     for (int i = 0; i < QUADS; i++) {
-        ivec4 place = min(at + (4 * i + ivec4(0, 1, 2, 3)) * lanes.x, last);
+        ivec4 place = min(at + (4 * i + ivec4(0, 1, 2, 3)) * slots.x, last);
         x[i] = vec4(element(place.x), element(place.y), element(place.z), element(place.w));
     }
-    return summarize(x, min(quotient(ivec4(last - at), lanes).x + 1, BATCH));
+    return summarize(x, min(quotient(ivec4(last - at), slots).x + 1, BATCH));
 }
 
 #endif
 
 void main() {
     int self = int(gl_GlobalInvocationID.x);
-    if (self >= folded_count) return;
-    int outer = quotient(ivec4(self), lanes).x, start = items_lead + outer * plane;
+    if (self >= partial_count) return;
+    int outer = quotient(ivec4(self), slots).x, start = items_lead + outer * plane;
 
     Moments sum = Moments(0.0);
-    if (resume) sum = folded[folded_lead + self];
-    for (int at = start + self - outer * lanes.x; at < start + plane; at += BATCH * lanes.x) {
+    if (resume) sum = partials[partial_lead + self];
+    for (int at = start + self - outer * slots.x; at < start + plane; at += BATCH * slots.x) {
         sum = merge(sum, batch(at, start + plane - 1));
     }
-    folded[folded_lead + self] = sum;
+    partials[partial_lead + self] = sum;
 }

@@ -107,7 +107,7 @@ void main() {
 #endif
 
 #ifdef FINISH
-    store(quad, x * settled(inverse_power(kappa + coeff * sum)));
+    store(quad, x * opaque(inverse_power(kappa + coeff * sum)));
 #else
     sums[quad] = is_shared(quad) ? mix(sums[quad], sum, own_lanes(quad)) : sum;
 #endif

@@ -1,4 +1,4 @@
-"""Buffer objects: their pool, and transfers. All of it runs on the context's thread."""
+"""Creates buffer objects, and copies to and from them. All of it runs on the context's thread."""
 
 import ctypes
 from typing import NamedTuple
@@ -7,11 +7,9 @@ import numpy as np
 from OpenGL import GLES3 as gl
 
 from normserve.backends.base import DeviceFault
+from normserve.backends.buffer_pool import MAX_IDLE_HOST_BYTES, BufferPool, size_class
 
-POOL_BYTES = 1 << 30
-HOST_POOL_BYTES = 64 << 20
-"""For a device whose memory is the host's, where the server's budget does not count it."""
-POOL_BLOCKS = 64
+MAX_IDLE_BYTES = 2**30
 _STAGING_BYTES = 16 << 20
 _CARD_MAKERS = ("nvidia", "radeon")
 
@@ -21,43 +19,28 @@ class Block(NamedTuple):
     capacity: int
 
 
-class Memory:
+class Buffers:
     def __init__(self, renderer: str) -> None:
         # ES cannot ask whose memory it is. Software renderers, and the GPUs of phones and boards, use the host's.
-        self.cap = POOL_BYTES if any(maker in renderer.lower() for maker in _CARD_MAKERS) else HOST_POOL_BYTES
-        self.idle: list[Block] = []
+        has_own_memory = any(maker in renderer.lower() for maker in _CARD_MAKERS)
+        self.pool = BufferPool(MAX_IDLE_BYTES if has_own_memory else MAX_IDLE_HOST_BYTES, free=_delete)
         self._staging: Block | None = None
 
     def take(self, nbytes: int) -> Block:
-        # Eight sizes to an octave. Each is a whole number of quads, which is how shaders read a tensor's end.
-        step = max(256, 1 << nbytes.bit_length() >> 4)
-        capacity = -(-nbytes // step) * step
-        for block in reversed(self.idle):
-            if block.capacity == capacity:
-                self.idle.remove(block)
-                return block
-        return _create(capacity, gl.GL_STATIC_COPY)
+        capacity = size_class(nbytes)  # whole quads, since shaders load a tensor's end as one
+        return self.pool.take(capacity) or create(capacity)
 
     def give(self, block: Block) -> None:
         """Commands run in order, so the block may be taken again while queued ones still use it."""
-        if block.capacity > self.cap:
-            _delete(block)
-            return
-        self.idle.append(block)
-        while len(self.idle) > POOL_BLOCKS or sum(idle.capacity for idle in self.idle) > self.cap:
-            _delete(self.idle.pop(0))
-
-    def trim(self) -> None:
-        while self.idle:
-            _delete(self.idle.pop())
+        self.pool.give(block, block.capacity)
 
     def write(self, block: Block, host: np.ndarray) -> None:
         gl.glBindBuffer(gl.GL_COPY_WRITE_BUFFER, block.name)
         gl.glBufferSubData(gl.GL_COPY_WRITE_BUFFER, 0, host.nbytes, ctypes.c_void_p(host.ctypes.data))
 
     def read(self, block: Block, host: np.ndarray) -> None:
-        """Through a staging buffer: a driver may move a buffer that is mapped into host memory for good."""
-        self._staging = self._staging or _create(_STAGING_BYTES, gl.GL_STREAM_READ)
+        """Reads through a staging buffer, because a driver may move a mapped buffer to the host's memory for good."""
+        self._staging = self._staging or create(_STAGING_BYTES, gl.GL_STREAM_READ)
         for start in range(0, host.nbytes, _STAGING_BYTES):
             nbytes = min(_STAGING_BYTES, host.nbytes - start)
             copy(block, start, self._staging, 0, nbytes)
@@ -76,7 +59,7 @@ def copy(source: Block, source_offset: int, target: Block, target_offset: int, n
     gl.glCopyBufferSubData(gl.GL_COPY_READ_BUFFER, gl.GL_COPY_WRITE_BUFFER, source_offset, target_offset, nbytes)
 
 
-def _create(capacity: int, usage: int) -> Block:
+def create(capacity: int, usage: int = gl.GL_STATIC_COPY) -> Block:
     block = Block(int(gl.glGenBuffers(1)), capacity)
     try:
         gl.glBindBuffer(gl.GL_COPY_WRITE_BUFFER, block.name)

@@ -1,4 +1,4 @@
-"""The driver's errors as the back-end interface names them."""
+"""Translates the driver's errors into those of the back-end interface."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,6 @@ _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.O
 
 @contextmanager
 def translated(action: str) -> Iterator[None]:
-    """The text of a failed build holds the compiler's log."""
     try:
         yield
     except cl.Error as error:

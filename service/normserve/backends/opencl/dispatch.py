@@ -13,7 +13,7 @@ MAX_ELEMENTS = 2**30
 """Kernels index in 32 bits, divide only below 2^31, and count past a tensor's end."""
 
 
-class Operand(IntEnum):
+class Role(IntEnum):
     """An argument that is a buffer."""
 
     SOURCE = 0
@@ -22,11 +22,11 @@ class Operand(IntEnum):
     SCRATCH = 3
 
 
-Arguments = tuple[Operand | np.ndarray, ...]
+Arguments = tuple[Role | np.ndarray, ...]
 
 
 @dataclass(frozen=True)
-class Limits:
+class GroupLimits:
     group: int
     """The most work-items in a group: a power of two."""
     local_bytes: int
@@ -50,7 +50,7 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Step:
+class Dispatch:
     """One launch. Its kernel touches no memory when every number is 0."""
 
     structure: Structure

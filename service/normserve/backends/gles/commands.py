@@ -32,7 +32,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limits:
+class DriverLimits:
     block_bytes: int
     alignment: int
     groups: int
@@ -82,7 +82,7 @@ class Copy(NamedTuple):
     target: Range
 
 
-Step = Dispatch | Copy
+Command = Dispatch | Copy
 
 
 class Tile(NamedTuple):
@@ -112,7 +112,7 @@ def over_tile(
     shader: Shader,
     tile: Tile,
     itemsize: int,
-    limits: Limits,
+    limits: DriverLimits,
     ranges: Mapping[int, Range],
     uniforms: Mapping[str, Uniform],
 ) -> Dispatch:
@@ -124,7 +124,7 @@ def over_tile(
 
 
 def table_part(
-    sections: int, length: int, first: int, count: int, limits: Limits
+    sections: int, length: int, first: int, count: int, limits: DriverLimits
 ) -> tuple[list[Copy], Range, dict[str, Uniform]]:
     """How table.glsl reaches `count` entries of each section. Of a table past the limit they are copied out."""
     whole = limits.range("table", 0, sections * length, 4)
@@ -153,10 +153,10 @@ def epilogue_uniforms(epilogue: Epilogue) -> dict[str, Uniform]:
     return {"a": single(epilogue.a), "b": single(epilogue.b)}
 
 
-def scratch_sizes(steps: Iterable[Step]) -> dict[str, int]:
+def scratch_sizes(commands: Iterable[Command]) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for step in steps:
-        for role, offset, nbytes in step.ranges.values() if isinstance(step, Dispatch) else step:
+    for command in commands:
+        for role, offset, nbytes in command.ranges.values() if isinstance(command, Dispatch) else command:
             if role not in GIVEN:
                 sizes[role] = max(sizes.get(role, 0), offset + nbytes)
     return sizes
