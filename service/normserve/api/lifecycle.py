@@ -18,9 +18,9 @@ from normserve.engine.requests.build import build_graph, build_operator
 from normserve.engine.requests.parsed import ParsedRequest
 from normserve.engine.requests.schema import CompareOptions, operator_named
 from normserve.errors import Invalid, NormserveError, Problem, TooLarge, Unavailable, Unsupported
-from normserve.graph.reference import DEFINITION_BYTES
 from normserve.operators.base import Operator
 from normserve.operators.compare import compare as compare_results
+from normserve.runtime import estimates
 from normserve.runtime.plan import Plan
 from normserve.runtime.registry import check_name
 from normserve.runtime.schedule import Schedule
@@ -48,7 +48,7 @@ def _draft(service: Service, kind: Kind, reserve: Reserve, body: object, files: 
     else:
         draft = build_graph(body, service.limits, service.settings.max_nodes, files)
     draft.found[:0] = check_name(draft.options.name)
-    reserve(Plan.table_bytes(draft.graph))
+    reserve(estimates.coefficient_bytes(draft.graph))
     return draft
 
 
@@ -68,7 +68,7 @@ def _understand(
     if draft.problems:
         return draft, None
     graph = draft.graph
-    reserve(_PLAN_BYTES * sum(array.nbytes for array in graph.constants.values()) + Plan.folding_bytes(graph))
+    reserve(_PLAN_BYTES * sum(array.nbytes for array in graph.constants.values()) + estimates.folding_bytes(graph))
     # A plan outlives the request's buffer.
     plan = Plan(replace(graph, constants={name: a.copy() for name, a in graph.constants.items()}), draft.options.device)
     draft.problems += plan.problems()
@@ -174,7 +174,7 @@ async def run_once(kind: Kind, call: Call) -> Reply:
         _require_data(draft)
         inputs = {name: draft.graph.constants[name] for name in draft.streamed}
         graph = draft.graph.opened(inputs)
-        call.reservation.grow(Plan.folding_bytes(graph))
+        call.reservation.grow(estimates.folding_bytes(graph))
         plan = Plan(graph, draft.options.device)
         if problems := plan.problems():
             raise Invalid.of(problems)
@@ -200,7 +200,7 @@ async def run_plan(
 async def compare(kind: type[Operator], call: Call) -> Reply:
     def understand(body: object, files: Files) -> ParsedRequest:
         draft = build_operator(kind, body, call.service.limits, files, CompareOptions)
-        call.reservation.grow(Plan.table_bytes(draft.graph))
+        call.reservation.grow(estimates.coefficient_bytes(draft.graph))
         _require_data(draft)
         if not draft.claimed:
             slot = kind.results[0]
@@ -211,6 +211,6 @@ async def compare(kind: type[Operator], call: Call) -> Reply:
     draft = await read_request(call, understand)
     graph, node = draft.graph, draft.graph.nodes[0]
     size, layout = graph.constants[node.data].size, graph.sources[node.data].layout
-    call.reservation.grow(3 * DEFINITION_BYTES * size)
+    call.reservation.grow(3 * estimates.REFERENCE_BYTES * size)
     work = partial(compare_results, node.operator, graph.constants, layout, draft.claimed, draft.options.tolerance)
     return json_reply(await call.compute(work, size, call.service.references))

@@ -9,7 +9,7 @@ import numpy as np
 
 from normserve.errors import Problem
 from normserve.operators.base import Operator
-from normserve.tensors import Descriptor, Shape, shapes_agree
+from normserve.tensors import Descriptor, Layout, Shape, shapes_agree
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +77,19 @@ def in_order(nodes: list[Node], problems: list[Problem]) -> list[Node]:
 
 @dataclass(frozen=True)
 class Visit:
+    """A node with the descriptors of its inputs and outputs, by slot."""
+
     node: Node
     tensors: dict[str, Descriptor]
     results: dict[str, Descriptor]
+
+    @property
+    def data(self) -> Descriptor:
+        return self.tensors[self.node.operator.slots[0].name]
+
+    @property
+    def layout(self) -> Layout:
+        return self.data.layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from normserve.operators.batch_normalization import BatchNormalization, gain
 from normserve.tensors import Descriptor, DType
 
 MAX_FOLDED_ELEMENTS = 2**22
-"""Constant nodes are computed by their float64 definitions, which would make configure slow past this many."""
+"""Constant nodes are computed by their float64 references, which would make configure slow past this many elements."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,32 @@ def drop_dead_nodes(graph: Graph, report: Report) -> Graph:
     return live
 
 
+def constant_nodes(graph: Graph) -> dict[Node, bool]:
+    """The nodes that read only constants, each with whether it is small enough to be computed at configure."""
+    constants, allowance, found = set(graph.constants), MAX_FOLDED_ELEMENTS, {}
+    for node in graph.nodes:
+        if constants.issuperset(node.inputs.values()):
+            size = math.prod(graph.descriptors[node.data].shape)
+            found[node] = size <= allowance
+            if found[node]:
+                allowance -= size
+                constants.update(node.outputs.values())
+    return found
+
+
 def compute_constants(graph: Graph, report: Report) -> Graph:
     sources, constants, kept = dict(graph.sources), dict(graph.constants), []
-    allowance = MAX_FOLDED_ELEMENTS
+    small_enough = constant_nodes(graph)
     for visit in graph.walk:
         node = visit.node
-        if not all(value in constants for value in node.inputs.values()):
+        if node not in small_enough or not all(value in constants for value in node.inputs.values()):
             kept.append(node)
-        elif (size := math.prod(sources[node.data].shape)) > allowance:
-            report((node.name,), False, f"its {size:,} elements are left to the device")
+        elif not small_enough[node]:
+            report((node.name,), False, f"its {math.prod(sources[node.data].shape):,} elements are left to the device")
             kept.append(node)
         elif any(node.operator.check(visit.tensors, {slot: constants[value] for slot, value in node.inputs.items()})):
-            kept.append(node)  # for the plan's problems to find
+            kept.append(node)  # `Plan.problems` reports the broken rule.
         else:
-            allowance -= size
             constants |= reference_node(visit, constants)
             sources |= {node.outputs[slot]: result for slot, result in visit.results.items()}
             report((node.name,), True, "all its inputs are constants")

@@ -1,4 +1,4 @@
-"""A plan: a valid graph with its constants bound, and the device word that it was asked for."""
+"""A plan: a valid graph with its constants bound, and the device selector that it was configured with."""
 
 import threading
 from collections.abc import Mapping
@@ -13,26 +13,14 @@ from cachetools import LRUCache
 
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
 from normserve.graph.model import Graph, Node
-from normserve.graph.passes import MAX_FOLDED_ELEMENTS, optimize
-from normserve.graph.reference import DEFINITION_BYTES
+from normserve.graph.passes import optimize
 from normserve.kernels import Affine
 from normserve.runtime.document import digest_of
+from normserve.runtime.estimates import NODE_BYTES
 from normserve.runtime.plan_summary import PlanSummary
-from normserve.runtime.schedule import TABLE_BYTES, Schedule
+from normserve.runtime.schedule import Schedule
 from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 from normserve.tensors import OPEN, DType, Shape, shapes_agree
-
-_NODE_BYTES = 8192
-"""About what the Python objects of a node and of its schedules take."""
-
-
-def _constant_sizes(graph: Graph) -> dict[str, int]:
-    """The element counts of the constants, and of what nodes make of them."""
-    sizes = {value: array.size for value, array in graph.constants.items()}
-    for node in graph.nodes:
-        if node.data in sizes:
-            sizes |= dict.fromkeys(node.outputs.values(), sizes[node.data])
-    return sizes
 
 
 class Plan(PlanSummary):
@@ -44,23 +32,9 @@ class Plan(PlanSummary):
             for node in self.optimized.nodes
             if all(value in self.optimized.constants for value in node.parameters.values())
         }
-        """The tables that constants decide, by node."""
+        """By node, the coefficients that depend on constants alone and so are derived only once."""
         self._schedules: LRUCache[Any, Schedule] = LRUCache(max(2, 16 // max(1, len(graph.nodes))))
         self._lock = threading.Lock()
-
-    @staticmethod
-    def table_bytes(graph: Graph) -> int:
-        """The most that checking the constant parameters and deriving their tables takes. Nodes share no table."""
-        sizes = _constant_sizes(graph)
-        return TABLE_BYTES * sum(
-            max((sizes.get(value, 0) for value in node.parameters.values()), default=0) for node in graph.nodes
-        )
-
-    @staticmethod
-    def folding_bytes(graph: Graph) -> int:
-        """The most that computing the constant nodes takes."""
-        sizes = _constant_sizes(graph)
-        return DEFINITION_BYTES * min(sum(sizes.get(node.data, 0) for node in graph.nodes), MAX_FOLDED_ELEMENTS)
 
     def problems(self) -> list[Problem]:
         """The rules that are broken by constants which the passes have computed."""
@@ -73,18 +47,21 @@ class Plan(PlanSummary):
 
     @cached_property
     def nbytes(self) -> int:
-        """Its weight in a cache."""
+        """The memory that it holds, which counts against the plan cache."""
         arrays = [*self.optimized.constants.values(), *self.constant_coefficients.values()]
-        return sum(array.nbytes for array in arrays if array is not None) + _NODE_BYTES * (8 + len(self.graph.nodes))
+        return sum(array.nbytes for array in arrays if array is not None) + NODE_BYTES * (8 + len(self.graph.nodes))
 
     @property
     def weight(self) -> int:
-        """The bytes of JSON that take as long to parse as this takes to schedule or describe."""
+        """The cost of scheduling or describing it, as the number of JSON bytes that take as long to parse."""
         return 1024 * len(self.graph.nodes) + 64 * len(self.graph.sources)
 
     @cached_property
     def probes(self) -> list[Affine]:
-        """A kernel for each dtype of its results. A device must take these even if constants leave it no work."""
+        """A trivial kernel for each dtype of its results.
+
+        A device must accept these even if constants leave it no work, so that float64 is refused on a GPU either way.
+        """
         graph = self.graph
         dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}
         return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes)]

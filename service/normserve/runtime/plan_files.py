@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from normserve.errors import Conflict, NotFound, StoreFull, TooLarge, quoted
-from normserve.runtime import document
-from normserve.runtime import plan_estimates as estimates
+from normserve.runtime import document, estimates
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
 from normserve.runtime.plan_summary import PlanSummary

@@ -13,7 +13,7 @@ from typing import TypeVar
 from cachetools import LRUCache
 
 from normserve.errors import Busy, Conflict, Forbidden, NotFound, Problem, StoreFull, TooLarge, Unavailable, quoted
-from normserve.runtime import plan_estimates as estimates
+from normserve.runtime import estimates
 from normserve.runtime.document import DamagedPlan
 from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory, Reservation

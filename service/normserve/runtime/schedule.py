@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from normserve.graph.model import Graph, Node, Visit
-from normserve.graph.reference import DEFINITION_BYTES, reference_node
+from normserve.graph.reference import reference_node
 from normserve.kernels import Affine, Function, Kernel, Statistics, Window
-
-TABLE_BYTES = 80
-"""The float64 temporaries of deriving a table, for each value of a parameter."""
+from normserve.runtime.estimates import COEFFICIENT_BYTES, REFERENCE_BYTES, verification_bytes
 
 
 class Output(NamedTuple):
@@ -75,7 +73,7 @@ class Schedule:
             for node in graph.nodes
             if node.operator.derived or any(value not in graph.constants for value in node.parameters.values())
         )
-        self.host_bytes = DEFINITION_BYTES * computed + TABLE_BYTES * derived
+        self.host_bytes = REFERENCE_BYTES * computed + COEFFICIENT_BYTES * derived
         """What the work on the host takes, beside the kernels' buffers."""
         self.upload_bytes = sum(nbytes[value] for value in self.uploads)
         self.download_bytes = sum(nbytes[value] for value in self.downloads)
@@ -86,8 +84,7 @@ class Schedule:
         self.kind = hash((self.work.bit_length(), *kernels))
         """Schedules of one kind cost about the same for each unit of work."""
         if keep_all:
-            several = len(asked.nodes) > 1
-            self.host_bytes += DEFINITION_BYTES * max(size.values(), default=0) + several * 8 * sum(size.values())
+            self.host_bytes += verification_bytes(asked)
 
     def _step(self, visit: Visit, last_reader: dict[str, Node]) -> Step:
         node = visit.node
