@@ -30,6 +30,10 @@ def server():
         assert "Traceback" not in running.log, running.log
 
 
-@pytest.fixture
-def http(server):
-    return server.http
+@pytest.fixture(scope="session")
+def http():
+    """A client of one app in this process, shared likewise."""
+    from tests.apps import App  # the tests of the kernels run where FastAPI is not installed too
+
+    with App() as app:
+        yield app.http

@@ -17,8 +17,9 @@ import pytest
 from safetensors.numpy import load_file, save, save_file
 
 from normserve import errors
-from normserve.client import Client, _bodies, _transport
+from normserve.client import Client, _bodies, _fields, _retries
 from normserve.codecs import multipart
+from normserve.codecs.limits import TensorLimits
 from tests.codecs.strategies import LIMITS, assert_same, body
 from tests.models.fold.checkpoint.states import resnet, unit
 from tests.servers import Server, wait_for
@@ -28,10 +29,11 @@ DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 RELU = {"activation": "relu"}
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url) as connected:
-        yield connected
+@pytest.fixture(scope="module", params=["http", "in_process"])
+def client(request):
+    is_remote = request.param == "http"
+    with Client(request.getfixturevalue("server").url) if is_remote else Client.in_process(backends="cpu") as opened:
+        yield opened
 
 
 def noise(*shape, dtype=np.float32):
@@ -113,7 +115,7 @@ def test_numpy_scalars_and_non_finite_numbers_keep_their_meaning(client):
 def test_constants_too_large_for_json_and_several_outputs(client):
     weights, statistics = noise(64, 70_000, 1, 1), {"mean": np.ones(64), "var": np.full(64, 4, np.float16)}
     fields = {"weights": weights, "epsilon": 0, "weights_format": "OIHW", **statistics}
-    assert weights.size > client.info()["limits"]["max_json_values"]
+    assert weights.size > TensorLimits().max_json_values
     plan = client.configure("fuse_batch_normalization", **fields | {"mean": {"shape": [64], "dtype": "float64"}})
     for outputs in (client.run(plan, np.ones(64)), client.run_once("fuse_batch_normalization", **fields)):
         assert_same(outputs["fused_weights"], weights / 2)
@@ -157,7 +159,7 @@ def test_bfloat16_is_never_converted(client):
 def test_files_lie_aligned_in_a_form():
     arrays = {"a": noise(3, dtype=np.float16), "weights": noise(5, dtype=np.float64), "é": noise(2, 2)}
     arrays["b"] = noise(3, dtype=ml_dtypes.bfloat16)
-    sent = _bodies.flat_request(arrays)
+    sent = _bodies.form(_fields.flat_request(arrays))
     buffer = body(b"".join(sent))
     parts = list(multipart.read(buffer, sent.headers["content-type"]).values())[1:]
     for part, array in zip(parts, arrays.values(), strict=True):
@@ -260,7 +262,7 @@ def test_keys_and_waiting_for_a_full_server(monkeypatch):
                 hog.close()
                 wait_for(lambda: not server.metric("normserve_memory_reserved_bytes"))
 
-            monkeypatch.setattr(_transport, "time", SimpleNamespace(monotonic=lambda: 0, sleep=make_room))
+            monkeypatch.setattr(_retries, "time", SimpleNamespace(monotonic=lambda: 0, sleep=make_room))
             assert_same(client.run(plan, x)["output"], relu(x))
             assert len(waits) == 1
             with pytest.raises(errors.TooLarge):
@@ -298,7 +300,7 @@ def proxy():
 def test_retries_are_bounded_and_send_the_same_body(proxy, tmp_path, monkeypatch, retry_after, least):
     proxy.reply, waits = (429, {"Retry-After": retry_after}, b'{"detail": "full"}'), []
     (model := tmp_path / "model").write_bytes(b"weights")
-    monkeypatch.setattr(_transport, "time", SimpleNamespace(monotonic=lambda: sum(waits), sleep=waits.append))
+    monkeypatch.setattr(_retries, "time", SimpleNamespace(monotonic=lambda: sum(waits), sleep=waits.append))
     with Client(proxy.url, retry_seconds=5 * least) as client:
         for call in (lambda: client.run("p", noise(2**19)), lambda: client.fold(model)):
             with pytest.raises(errors.Busy, match="full"):

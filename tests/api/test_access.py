@@ -18,6 +18,11 @@ def server():
         yield running
 
 
+@pytest.fixture
+def http(server):
+    return server.http
+
+
 @pytest.mark.parametrize("given", [f"Bearer {KEYS[0]}", f"bearer  {KEYS[1]}"])
 def test_each_key_opens_the_server(http, given):
     assert http.get("/v1/plans", headers={"authorization": given.encode()}).status_code == 200

@@ -1,5 +1,7 @@
 import json
 import signal
+import subprocess
+import sys
 from contextlib import contextmanager
 from http.client import HTTPResponse
 
@@ -100,3 +102,26 @@ def test_a_signal_during_the_start():
     with Server(wait=False) as server:
         server.process.terminate()
         assert ends_well(server)
+
+
+STALLED_START = """
+import sys, time
+class Stall:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            print("importing", flush=True)
+            time.sleep(60)
+sys.meta_path.insert(0, Stall())
+from normserve.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize("module", ["typer", "numpy", "uvicorn"])
+def test_a_signal_before_the_server_has_loaded_ends_it_well(module):
+    """Exit code 0 shows that a handler was in place, without which process 1 would ignore the signal."""
+    command = [sys.executable, "-c", STALLED_START.format(module=module), "serve", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"importing\n"
+        process.terminate()
+        assert process.wait(20) == 0

@@ -29,6 +29,11 @@ def server(spool):
         assert "Traceback" not in running.log, running.log
 
 
+@pytest.fixture
+def http(server):
+    return server.http
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left(server, spool):
     yield

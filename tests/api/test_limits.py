@@ -156,6 +156,14 @@ def test_a_compressed_body_is_inflated(server, encoding, pack, nbytes):
     assert "content-encoding" not in reply.headers
 
 
+@pytest.mark.parametrize("size", [1, 100, 50_000])
+def test_gzip_may_have_several_members(server, size):
+    body = npy(array := tensor(1024 * size if size < 1000 else MIB))
+    members = [gzip.compress(body[at : at + size], 1) for at in range(0, len(body), size)]
+    content = b"".join([*members, gzip.compress(b"")])
+    assert_halved(server.http.post(RUN, content=content, headers=NPY | {"content-encoding": "gzip"}), array)
+
+
 @pytest.mark.parametrize("headers", [NPY, JSON])
 def test_inflating_stops_at_the_limit(server, headers):
     packer = zlib.compressobj(wbits=31)

@@ -14,6 +14,11 @@ def server():
         yield running
 
 
+@pytest.fixture
+def http(server):
+    return server.http
+
+
 def samples(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     return {(s.name, *sorted(s.labels.items())): s.value for family in families for s in family.samples}

@@ -3,6 +3,8 @@ import http.client
 import json
 import socket
 import struct
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -124,6 +126,17 @@ def test_queued_work_is_dropped_when_its_client_leaves(server, gate, send, reset
     assert server.metric("normserve_memory_leased_bytes") >= WORKERS * QUEUED
 
 
+def test_a_client_that_half_closes_gets_its_replies(server, gate, send):
+    gate.touch()
+    connection = send(request(array := tensor(QUEUED)) + request(small := tensor(16)))
+    connection.shutdown(socket.SHUT_WR)
+    wait_for(lambda: gate.stat().st_size)
+    time.sleep(0.8)  # three ticks of the connection's timer
+    gate.unlink()
+    assert_halved(read_reply(connection), array)
+    assert_halved(read_reply(connection), small)
+
+
 def test_the_deadline_gives_504_and_a_late_kernel_spoils_no_other_request(tmp_path):
     with serving("--request-seconds", 1.5, gate=(gate := tmp_path / "gate")) as server, server.connect() as connection:
         gate.touch()
@@ -180,8 +193,11 @@ def test_a_crowd_gets_only_right_answers_and_429(server):
             reply = client.post(RUN, content=npy(array), headers=NPY)
         if reply.status_code != 429 or seed % 3 == 0:
             assert_halved(reply, array)
+            return array.nbytes
 
     with ThreadPoolExecutor(24) as pool:
-        list(pool.map(call, range(72)))
+        served = Counter(pool.map(call, range(72)))
+    # The budget holds four of the largest at once, so a server that refuses them all is not overloaded but broken.
+    assert min(served[3 * MIB], served[12 * MIB]) >= 4
     wait_until_idle(server)
     assert server.metric("normserve_memory_pooled_bytes") <= 64 * MIB

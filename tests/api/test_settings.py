@@ -1,7 +1,16 @@
-import pytest
+import socket
+import sys
+from importlib.metadata import version
 
+import pytest
+from typer.testing import CliRunner
+
+from normserve.api.server import Server
+from normserve.cli import main
+from normserve.cli.commands import app
 from normserve.cli.serve import load_settings
-from normserve.errors import Invalid
+from normserve.errors import Invalid, Unavailable
+from tests.apps import App
 
 
 def test_a_flag_comes_before_its_variable_and_both_are_read_as_people_write_them(monkeypatch):
@@ -24,3 +33,28 @@ def test_a_list_of_no_keys_does_not_leave_the_server_open(monkeypatch, keys):
 def test_a_bad_value_is_named_as_flag_and_variable():
     with pytest.raises(Invalid, match=r"--max-nodes \(NORMSERVE_MAX_NODES\)"):
         load_settings({"max_nodes": "many"})
+
+
+def test_on_windows_serve_says_what_to_use(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["normserve", "serve"])
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="Docker or in WSL"):
+        main()
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"normserve {version('normserve')}\n"
+
+
+@pytest.mark.parametrize("host", ["::", "[::]"])
+def test_the_ipv6_wildcard_asks_for_both_families(monkeypatch, host):
+    """The socket is never bound, since it would be open to other machines."""
+
+    def create_server(address, **options):
+        assert (address[0], options["dualstack_ipv6"]) == ("::", True)
+        raise OSError(0, "as expected")
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: True)
+    with App(host=host) as running, pytest.raises(Unavailable, match="as expected"):
+        Server(running.service)

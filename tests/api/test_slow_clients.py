@@ -1,4 +1,3 @@
-import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from tests.api.traffic import (
     request,
     serving,
     tensor,
+    trickle,
     wait_until_idle,
 )
 from tests.servers import wait_for
@@ -42,12 +42,6 @@ def narrow_connection(server):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
     connection.connect(("127.0.0.1", server.port))
     return connection
-
-
-def trickle(connection, piece):
-    while not select.select([connection], [], [], 0.05)[0]:
-        connection.sendall(piece)
-    return read_reply(connection)
 
 
 @pytest.mark.parametrize(
@@ -141,3 +135,11 @@ def test_slow_readers_each_get_their_own_values():
                 with connection:
                     assert_halved(read_reply(connection), tensor(8 * MIB, seed))
         wait_until_idle(server)
+
+
+def test_an_idle_connection_is_closed_after_its_keep_alive():
+    with serving("--keep-alive-seconds", 0.2) as server, server.connect() as connection:
+        connection.sendall(request(array := tensor(16)))
+        assert_halved(read_reply(connection), array)
+        connection.settimeout(20)
+        assert is_closed(connection)

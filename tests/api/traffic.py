@@ -2,6 +2,8 @@
 
 import http.client
 import io
+import os
+import select
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +22,8 @@ MIB = 2**20
 @contextmanager
 def serving(*flags, gate=None, env=None):
     """A server with the plan `halve`. It has no cycle collector, so what it gives back it gives back at once."""
-    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "GATE": str(gate or "")} | (env or {})
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    env = {"PYTHONPATH": path, "GATE": str(gate or "")} | (env or {})
     with Server(*flags, env=env, command=(sys.executable, "-m", "tests.api.gated")) as server:
         keys = env.get("NORMSERVE_API_KEYS", "").split(",")[0]
         headers = {"authorization": f"Bearer {keys}"} if keys else {}
@@ -93,3 +96,9 @@ def is_closed(connection):
         return connection.recv(1) == b""
     except ConnectionError:
         return True
+
+
+def trickle(connection, piece):
+    while not select.select([connection], [], [], 0.05)[0]:
+        connection.sendall(piece)
+    return read_reply(connection)

@@ -43,7 +43,7 @@ def test_a_request_of_nearly_the_whole_budget_runs_beside_small_ones(memory):
 
 def test_what_was_foreseen_or_is_reused_cannot_be_refused(memory):
     with Reservation(memory) as reservation:
-        reservation.foresee(30 * MIB)
+        reservation.reserve_ahead(30 * MIB)
         Reservation(memory).grow(30 * MIB)
         reservation.grow(25 * MIB)
         reservation.reuse(20 * MIB)
@@ -107,10 +107,10 @@ def test_a_buffer_that_outlives_its_request_overhangs(memory):
     with Reservation(memory) as reservation:
         reservation.grow(2 * MIB, leased=True)
         leased = memory.lease(MIB)
-        assert memory.overhang() == 0
-    assert memory.overhang() >= MIB
+        assert memory.unreserved_bytes() == 0
+    assert memory.unreserved_bytes() >= MIB
     del leased
-    assert memory.overhang() == 0
+    assert memory.unreserved_bytes() == 0
 
 
 def test_a_failed_allocation_is_not_counted(memory):

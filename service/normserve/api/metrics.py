@@ -2,17 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from normserve.runtime.devices.pool import Pool
-from normserve.runtime.executor import Executor
-from normserve.runtime.memory import Memory
-from normserve.runtime.registry import Registry
+from normserve.engine.lifecycle import Engine
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _BOUNDS = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
@@ -33,11 +30,8 @@ class _Durations:
 class Metrics(Collector):
     """Only the event loop counts, so plain numbers do: the library's locked ones took a tenth of a small run."""
 
-    def __init__(
-        self, memory: Memory, pool: Pool, plans: Registry, lanes: Sequence[Executor], in_flight: Callable[[], int]
-    ) -> None:
-        self._memory, self._pool, self._plans = memory, pool, plans
-        self._lanes, self._in_flight = lanes, in_flight
+    def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
+        self._engine, self._in_flight = engine, in_flight
         self._requests: Counter[tuple[str, str, int]] = Counter()
         self._data: Counter[str] = Counter()
         self._latency: defaultdict[str, _Durations] = defaultdict(_Durations)
@@ -75,7 +69,7 @@ class Metrics(Collector):
         yield from (requests, latency, stages, data)
 
     def _state(self) -> Iterator[Metric]:
-        memory, plans = self._memory, self._plans
+        memory, plans = self._engine.memory, self._engine.registry
         memory.tidy()
         for name, about, value in (
             ("in_flight_requests", "Requests under way, the scrape among them.", self._in_flight()),
@@ -89,14 +83,14 @@ class Metrics(Collector):
         ):
             yield GaugeMetricFamily(f"normserve_{name}", about, value)
         host = GaugeMetricFamily("normserve_host_jobs", "Work on the host, queued or running.", labels=["lane"])
-        for lane in self._lanes:
-            host.add_metric([lane.name], lane.jobs)
+        for executor in self._engine.threads.executors:
+            host.add_metric([executor.name], executor.jobs)
         up = GaugeMetricFamily("normserve_device_up", "Whether the device serves.", labels=["device"])
         faults = CounterMetricFamily("normserve_device_faults", "Faults and failed probes.", labels=["device"])
         jobs = GaugeMetricFamily("normserve_queue_jobs", "Jobs queued or running.", labels=["device"])
         queued = GaugeMetricFamily("normserve_queue_bytes", "Their size.", labels=["device"])
         kernels = GaugeMetricFamily("normserve_kernel_cache_kernels", "Kernels ready to launch.", labels=["device"])
-        for device in self._pool.devices:
+        for device in self._engine.pool.devices:
             session, label = device.session, [device.name]
             up.add_metric(label, session is not None)
             faults.add_metric(label, device.faults)

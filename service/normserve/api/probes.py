@@ -3,7 +3,7 @@
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from normserve.api.http.replies import Reply, json_reply
-from normserve.api.http.request import Call
+from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Routes, json_content
 from normserve.api.v1 import messages
 
@@ -12,18 +12,18 @@ _HEALTH = json_content(messages.Health)
 
 
 @routes.add("GET", "/healthz", "service", "Is the process alive?", replies={200: ("It is.", _HEALTH)})
-async def alive(call: Call) -> Reply:
+async def alive(request: HttpRequest) -> Reply:
     return json_reply({"status": "alive"})
 
 
 @routes.add(
     "GET", "/readyz", "service", "Should it get traffic?", replies={200: ("Yes.", _HEALTH), 503: ("No.", _HEALTH)}
 )
-async def ready(call: Call) -> Reply:
-    service = call.service
+async def ready(request: HttpRequest) -> Reply:
+    service = request.service
     if service.ready:
         return json_reply({"status": "ready"})
-    all_down = service.pool.devices and all(device.state == "down" for device in service.pool.devices)
+    all_down = service.engine.pool.devices and all(device.state == "down" for device in service.engine.pool.devices)
     return json_reply({"status": "draining" if service.draining else "no device" if all_down else "starting"}, 503)
 
 
@@ -34,5 +34,5 @@ async def ready(call: Call) -> Reply:
     "Prometheus metrics",
     replies={200: ("Text.", {"text/plain": {"schema": {"type": "string"}}})},
 )
-async def metrics(call: Call) -> Reply:
-    return Reply([generate_latest(call.service.metrics.registry)], CONTENT_TYPE_PLAIN_0_0_4)
+async def metrics(request: HttpRequest) -> Reply:
+    return Reply([generate_latest(request.service.metrics.registry)], CONTENT_TYPE_PLAIN_0_0_4)

@@ -14,18 +14,16 @@ from typing import Any
 
 import uvicorn
 
-from normserve.api import lifecycle
 from normserve.api.app import create_app
 from normserve.api.http.connection import Connection
-from normserve.api.service import VERSION, Service
+from normserve.api.service import Service
 from normserve.api.settings import is_loopback
+from normserve.engine.lifecycle import VERSION
 from normserve.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_KEEP_ALIVE_SECONDS = 75
-"""Longer than load balancers keep an idle connection, so that it is they who close it."""
 
 
 class Server(uvicorn.Server):
@@ -43,7 +41,6 @@ class Server(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=1,
             )
         )
@@ -52,7 +49,8 @@ class Server(uvicorn.Server):
         self._signalled_at = self._refuse_at = self._stop_at = math.inf
         try:
             family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.create_server(address, family=family, backlog=2048)
+            both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
+            self._socket = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
         except OSError as error:
             where = f"{settings.host}:{settings.port}"
             raise Unavailable(f"Cannot listen on {where}: {error.strerror}. Choose another --host or --port") from None
@@ -67,29 +65,23 @@ class Server(uvicorn.Server):
         try:
             self.run([self._socket])
         finally:
-            self._service.close()
+            self._service.engine.close()
         if self._failure:
             raise self._failure
 
     async def main_loop(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            chores = list(map(group.create_task, (self._become_ready(), self._drain(), self._service.registry.watch())))
+        async with self._service.running() as start, asyncio.TaskGroup() as group:
+            chores = group.create_task(self._await_start(start)), group.create_task(self._drain())
             await super().main_loop()
             for chore in chores:
                 chore.cancel()
 
-    async def _become_ready(self) -> None:
-        service = self._service
+    async def _await_start(self, start: asyncio.Task[None]) -> None:
         try:
-            await service.pool.settled("auto")
-            if not service.pool.devices:
-                raise Unavailable("No device: " + "; ".join(f"{b}: {why}" for b, why in service.pool.absent.items()))
-            if service.settings.plans:
-                await lifecycle.declare(service, service.settings.plans)
-                service.declared = True
+            await start
         except Exception as error:
             self._failure, self.should_exit = error, True
-        # What is alive now stays alive, and the collector need not walk it whenever JSON makes many lists.
+        # What is alive now stays alive, so the collector need not walk it whenever JSON makes many lists.
         gc.freeze()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

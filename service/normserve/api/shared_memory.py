@@ -6,21 +6,41 @@ import stat
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
-from normserve.api.v2.messages import Registration, SharedMemoryParameters
+from normserve.engine.requests.schema import Text
 from normserve.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge, quoted
+from normserve.operators.fields import Integer
 
 MAX_REGIONS = 256
 """Each holds a file descriptor, of which a process often has only 1,024."""
 _MAX_NAME = 255
 _KEY = re.compile(r"/?([^/\0]+)")
 
+Count = Annotated[Integer, Field(ge=0), WithJsonSchema({"type": "integer", "minimum": 0})]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class SharedMemoryParameters(_Message):
+    shared_memory_region: Text | None = None
+    shared_memory_byte_size: Count | None = None
+    shared_memory_offset: Count | None = Field(None, description="Added to the region's own offset.")
+
+
+class Registration(_Message):
+    key: Text = Field(description="The name of a POSIX shared memory object, such as /tensors.")
+    offset: Count = 0
+    byte_size: Count
+
 
 class Region:
-    """Its descriptor closes with the last reference, which each request that uses it holds."""
+    """A registered part of a shared memory object. Its file stays open until no request uses it any more."""
 
     def __init__(self, name: str, registration: Registration) -> None:
         self.name, self.key = name, registration.key
@@ -79,7 +99,7 @@ class Span:
 
 
 class Regions:
-    """Those of one replica."""
+    """The regions that are registered with this replica."""
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled = enabled

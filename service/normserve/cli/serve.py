@@ -43,15 +43,11 @@ def serve(**flags: Any) -> None:
     from normserve.api import logs
     from normserve.api.server import Server
     from normserve.api.service import Service
-    from normserve.runtime.devices.pool import Pool
-    from normserve.runtime.memory import Memory
 
     settings = load_settings(flags)
     logs.configure(settings.log_format, settings.log_level)
-    memory = Memory(settings.memory_budget)
-    pool = Pool(memory, threads=settings.threads, queue_bytes=settings.max_queue_bytes, enabled=settings.backends)
     try:
-        Server(Service(settings, memory, pool)).run_until_stopped()
+        Server(Service(settings)).run_until_stopped()
     except NormserveError as error:
         print(f"normserve: {error.detail}", file=sys.stderr)
         leave(1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from normserve.client._bodies import dump
+from normserve.client._fields import dump
 
 _REPORT = "report.json"
 

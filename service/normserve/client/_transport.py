@@ -1,57 +1,53 @@
-"""Sending a request: retries, and failures as the errors of `normserve.errors`."""
+"""How a `Client` reaches an engine: over HTTP, or in its own process."""
 
-import random
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
-import httpx
+import numpy as np
 
-from normserve import errors
-from normserve.errors import Busy, DeadlinePassed, NormserveError, Problem, Unavailable, Unsupported, quoted
+from normserve.client._fields import Request
 
-_ERRORS = {kind.status: kind for kind in NormserveError.__subclasses__() if kind.__module__ == errors.__name__}
+Json = dict[str, Any]
+PlanOrId = str | Mapping[str, Any]
 
 
-@contextmanager
-def exchange(http: httpx.Client, request: httpx.Request, retry_seconds: float) -> Iterator[httpx.Response]:
-    """A successful reply, with its body yet to be read."""
-    give_up = time.monotonic() + retry_seconds
-    try:
-        while True:
-            with closing(http.send(request, stream=True)) as response:
-                if response.is_success:
-                    yield response
-                    return
-                response.read()
-            # The jitter keeps clients that were refused together from coming back together.
-            wait = _retry_after(response) * random.uniform(1, 1.5)
-            if response.status_code != Busy.status or time.monotonic() + wait > give_up:
-                raise _error(response)
-            time.sleep(wait)
-    except httpx.TimeoutException as error:
-        raise DeadlinePassed(f"{_describe(request)} passed the client's timeout") from error
-    except httpx.RequestError as error:
-        raise Unavailable(f"{_describe(request)} failed: {error}") from error
+class Outputs(dict[str, np.ndarray]):
+    """A run's arrays by name, and what the engine says of the run."""
+
+    device: str
+    digest: str
+    timing: dict[str, float]
+    """Milliseconds by stage: queue, upload, kernel, download."""
+    max_error: float | None = None
+    within_tolerance: bool | None = None
+    """This and `max_error` need `verify`."""
 
 
-def _describe(request: httpx.Request) -> str:
-    return f"{request.method} {request.url.copy_with(userinfo=b'')}"
+def plan_id(plan: PlanOrId) -> str:
+    return plan if isinstance(plan, str) else plan["id"]
 
 
-def _retry_after(response: httpx.Response) -> float:
-    stated = response.headers.get("retry-after", "")
-    return max(float(stated), 0.1) if stated.isdecimal() else 1
+class Transport(Protocol):
+    """The methods mean what `Client`'s do, and raise the errors of `normserve.errors`."""
 
+    def submit(self, step: Literal["validate", "configure", "compare"], operator: str, request: Request) -> Json: ...
 
-def _error(response: httpx.Response) -> NormserveError:
-    kind = _ERRORS.get(response.status_code, NormserveError)
-    try:
-        problem: Any = response.json()
-        problems = [Problem(each["code"], each["field"], each["message"]) for each in problem.get("problems", [])]
-        if problems and all(each.code == "unsupported" for each in problems):
-            kind = Unsupported
-        return kind(problem["detail"], problems)
-    except (ValueError, TypeError, KeyError, AttributeError):  # a proxy's reply, or another server's
-        return kind(f"HTTP {response.status_code} {response.reason_phrase}: {quoted(response.text, 200)}")
+    def run(self, plan: PlanOrId, inputs: Any, device: str | None, verify: bool) -> Outputs: ...
+
+    def run_once(self, operator: str, request: Request, verify: bool) -> Outputs: ...
+
+    def fold(self, model: Path, output: Path | None, options: Json, timeout: float | None) -> Json: ...
+
+    def plans(self, after: str) -> Json:
+        """One page of the listing."""
+
+    def plan(self, name: str) -> Json: ...
+
+    def delete(self, name: str) -> None: ...
+
+    def devices(self) -> Json: ...
+
+    def info(self) -> Json: ...
+
+    def close(self) -> None: ...

@@ -9,7 +9,7 @@ import numpy as np
 from normserve.codecs.limits import Reserve, TensorLimits
 from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, NotAcceptable, quoted
-from normserve.tensors import BY_NPY, DType, Shape, raw_bytes
+from normserve.tensors import BY_NPY, DType, Shape, as_contiguous, raw_bytes
 
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
@@ -23,6 +23,11 @@ def read(
     buffer: np.ndarray, limits: TensorLimits, field: str = "body", reserve: Reserve = lambda _: None
 ) -> np.ndarray:
     """A view of `buffer`, or a copy if the data is unaligned, in Fortran order or in the other byte order."""
+    return as_contiguous(view(buffer, limits, field), reserve)
+
+
+def view(buffer: np.ndarray, limits: TensorLimits, field: str) -> np.ndarray:
+    """The array as it lies in `buffer`. This takes the same short time at any size."""
 
     def malformed(reason: str) -> Malformed:
         return Malformed.at(field, "malformed_npy", f"{field} {reason}")
@@ -45,16 +50,12 @@ def read(
         message = f"{field} has the npy dtype {quoted(descr)}, not float16, float32 or float64; {fix}"
         raise Invalid.at(field, "unsupported_dtype", message)
     limits.check_shape(field, shape)
-    dtype, data = np.dtype(descr), buffer[offset:]
+    dtype, data = native.numpy if np.dtype(descr).isnative else np.dtype(descr), buffer[offset:]
     if data.size != (needed := math.prod(shape) * dtype.itemsize):
         raise malformed(
             f"has {data.size:,} bytes of data, but its header's {dtype.name} {list(shape)} needs {needed:,}"
         )
-    array = data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
-    if array.flags.c_contiguous and array.flags.aligned and dtype.isnative:
-        return array.view(native.numpy)
-    reserve(array.nbytes)
-    return array.astype(native.numpy, order="C")
+    return data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
 
 
 @lru_cache(maxsize=256)

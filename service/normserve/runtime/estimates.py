@@ -2,6 +2,7 @@
 
 import math
 
+from normserve.codecs.limits import TEXT_BYTES
 from normserve.graph.model import Graph
 from normserve.graph.passes import constant_nodes
 
@@ -61,3 +62,38 @@ def plan_bytes(graph: Graph) -> int:
 def description_bytes(graph: Graph) -> int:
     """What a plan's entry in a listing takes, as Python objects and as JSON."""
     return 1024 * (1 + len(graph.sources) + len(graph.outputs))
+
+
+def configure_bytes(graph: Graph) -> int:
+    """The plan's own copy of the constants, two more while it is written to the store, and its constant nodes."""
+    return 3 * sum(array.nbytes for array in graph.constants.values()) + folding_bytes(graph)
+
+
+def comparison_bytes(size: int) -> int:
+    """For data of `size` elements: the reference, one mistake's result, and the errors of the caller's result."""
+    return 3 * REFERENCE_BYTES * size
+
+
+def any_json_bytes(size: int) -> int:
+    """The most that parsing `size` bytes of JSON takes, whatever they hold."""
+    return TEXT_BYTES * size
+
+
+def json_object_bytes(values: int, lists: int) -> int:
+    """The Python objects of parsed JSON."""
+    return 56 * values + 200 * lists
+
+
+def json_array_bytes(values: int) -> int:
+    """The arrays that are made of them, which are float64 at most."""
+    return 8 * values
+
+
+def json_text_bytes(size: int, *, is_ascii: bool) -> int:
+    """The copies of its text that parsing and an error take. One wide character makes each four times as large."""
+    return (2 if is_ascii else 20) * size
+
+
+def json_reply_bytes(values: int, lists: int) -> int:
+    """A reply's text twice over with the temporaries of writing it, and the tree of lists that orjson builds first."""
+    return 64 * values + 160 * lists

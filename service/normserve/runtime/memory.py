@@ -78,7 +78,7 @@ class Memory:
             self._collect()
             self._shrink()
 
-    def overhang(self) -> int:
+    def unreserved_bytes(self) -> int:
         """What buffers take beyond all reservations: they are rounded up, and may outlive a request by a moment."""
         with self._lock:
             self._collect()
@@ -134,7 +134,7 @@ class Reservation:
         self._used = 0
         self._holders = 0
 
-    def foresee(self, nbytes: int) -> None:
+    def reserve_ahead(self, nbytes: int) -> None:
         """Hold this much in all, for `grow` to draw on."""
         with self.memory._lock:
             self._hold(nbytes)

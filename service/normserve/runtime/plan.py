@@ -14,7 +14,6 @@ from cachetools import LRUCache
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.graph.passes import optimize
-from normserve.kernels import Affine
 from normserve.runtime.document import digest_of
 from normserve.runtime.estimates import NODE_BYTES
 from normserve.runtime.plan_summary import PlanSummary
@@ -55,16 +54,6 @@ class Plan(PlanSummary):
     def weight(self) -> int:
         """The cost of scheduling or describing it, as the number of JSON bytes that take as long to parse."""
         return 1024 * len(self.graph.nodes) + 64 * len(self.graph.sources)
-
-    @cached_property
-    def probes(self) -> list[Affine]:
-        """A trivial kernel for each dtype of its results.
-
-        A device must accept these even if constants leave it no work, so that float64 is refused on a GPU either way.
-        """
-        graph = self.graph
-        dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}
-        return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes)]
 
     def schedule(self, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> Schedule:
         """Checks the inputs against the plan, and the rules that open extents left unchecked."""

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import Cache, LRUCache
 
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
@@ -38,7 +38,7 @@ def _owner(array: np.ndarray) -> np.ndarray:
 
 
 class PlanCache(LRUCache[str, Entry]):
-    """Entries by plan name. It is used on one event loop."""
+    """Entries by plan name. It is used on one event loop, but for `peek`."""
 
     def __init__(self, memory: Memory, allowance: int) -> None:
         # One plan larger than the allowance may still have the cache to itself.
@@ -50,6 +50,13 @@ class PlanCache(LRUCache[str, Entry]):
         self._live_bytes = 0
         self._charged_bytes = 0
         self._freed: deque[int] = deque()
+
+    def peek(self, name: str) -> Entry | None:
+        """Unlike `get`, this leaves the order of use alone, so any thread may call it."""
+        try:
+            return Cache.__getitem__(self, name)
+        except KeyError:
+            return None
 
     def find_alive(self, name: str, version: str) -> Plan | None:
         """The plan, if the cache or some request still holds it. Loading it again would make a second copy."""

@@ -1,8 +1,10 @@
 """What can be said about a plan without the values of its constants, and so from its file's header alone."""
 
+from functools import cached_property
 from typing import Any
 
 from normserve.graph.model import Graph, Node
+from normserve.kernels import Affine
 
 
 class PlanSummary:
@@ -14,6 +16,13 @@ class PlanSummary:
         """The plan's node, if it was configured as one operator."""
         nodes = self.graph.nodes
         return nodes[0] if nodes and nodes[0].position is None else None
+
+    @cached_property
+    def probes(self) -> list[Affine]:
+        """A kernel for each dtype of its results. A device must take these even if constants leave it no work."""
+        graph = self.graph
+        dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}
+        return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes)]
 
     def describe(self, name: str) -> dict[str, Any]:
         graph, single = self.graph, self.single

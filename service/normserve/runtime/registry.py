@@ -144,6 +144,12 @@ class Registry:
             self.cache.collect_garbage()
             await asyncio.sleep(_WATCH_SECONDS)
 
+    def peek(self, name: str) -> Plan | None:
+        """The plan, if it needs no check against the store. Any thread may call this."""
+        entry = self.cache.peek(name)
+        is_fresh = entry and time.monotonic() - entry.checked <= _FRESH_SECONDS
+        return entry.plan if entry and is_fresh else self._declared.get(name)
+
     def cached(self, name: str) -> Plan | None:
         """The plan, if it can be had without waiting."""
         if name in self._declared or (entry := self.cache.get(name)) is None:

@@ -1,5 +1,6 @@
 """Dtypes and descriptors. A tensor's values are a plain NumPy array."""
 
+from normserve.tensors.arrays import as_contiguous, is_contiguous
 from normserve.tensors.choice import Choice
 from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, extents_agree, raw_bytes, shapes_agree, span
 from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, DType
@@ -15,7 +16,9 @@ __all__ = [
     "Descriptor",
     "Layout",
     "Shape",
+    "as_contiguous",
     "extents_agree",
+    "is_contiguous",
     "raw_bytes",
     "shapes_agree",
     "span",

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.api.v2 import models
+from tests.apps import App
 from tests.servers import Server
 
 
@@ -16,9 +17,17 @@ def v2_server():
         assert "Traceback" not in running.log, running.log
 
 
+@pytest.fixture(scope="session")
+def v2_app():
+    with App(shared_memory=True) as app:
+        models.configure(app.http)
+        yield app
+
+
 @pytest.fixture
-def v2(v2_server):
-    return v2_server.http
+def v2(request):
+    """A client of the real server if the test uses that too, and else of the app in this process."""
+    return request.getfixturevalue("v2_server" if "v2_server" in request.fixturenames else "v2_app").http
 
 
 @pytest.fixture

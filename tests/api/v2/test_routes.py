@@ -1,7 +1,14 @@
 import pytest
 
 from normserve.api.v2 import messages
+from normserve.codecs.limits import TensorLimits
+from normserve.engine.requests.build import build_operator
+from normserve.operators.batch_normalization import BatchNormalization
+from normserve.runtime import document
+from normserve.runtime.store.folder import FolderStore
+from tests.api.bodies import X, batch_norm, configure
 from tests.api.v2.models import assert_refused
+from tests.apps import App
 
 
 def test_server_metadata_lists_shared_memory_only_where_it_is_on(v2, http):
@@ -63,3 +70,26 @@ def test_the_docs_examples_work(v2):
         values = {p["name"]: p["example"] for p in paths[path]["post"]["parameters"] if p["in"] == "path"}
         reply = messages.InferResponse(**v2.post(path.format(**values), json=example(path)).json())
         assert reply.outputs[0].data == [value for row in expected[0] for value in row]
+
+
+def test_a_model_is_not_ready_without_its_device(tmp_path):
+    with App(store=str(tmp_path)) as app:
+        http = app.http
+        configure(http, batch_norm(name="here"))
+        # As a replica with a GLES device would have stored it.
+        graph = build_operator(BatchNormalization, batch_norm(), TensorLimits()).graph
+        FolderStore(tmp_path).create("elsewhere", document.encode(graph, "gles", document.digest_of(graph, "gles")))
+        (tmp_path / "damaged.safetensors").write_bytes(b"not a plan")
+        assert http.post("/v1/plans/elsewhere/run", json={"input": X.tolist()}).status_code == 503
+        reply = http.get("/v2/models/elsewhere/ready")
+        assert (reply.status_code, reply.json()) == (503, {"name": "elsewhere", "ready": False})
+        index = {entry["name"]: entry for entry in http.post("/v2/repository/index").json()}
+        assert [entry["state"] for entry in index.values()] == ["UNAVAILABLE", "UNAVAILABLE", "READY"]
+        assert "gles is absent" in index["elsewhere"]["reason"]
+        assert http.post("/v2/repository/index", json={"ready": True}).json() == [index["here"]]
+
+
+def test_an_empty_id_is_echoed(v2):
+    message = {"id": "", "inputs": [{"name": "input", "shape": [1, 2, 3], "datatype": "FP32", "data": X.tolist()}]}
+    configure(v2, batch_norm(name="v2-echo"))
+    assert v2.post("/v2/models/v2-echo/infer", json=message).json()["id"] == ""

@@ -6,8 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from normserve.api.shared_memory import MAX_REGIONS, Regions
-from normserve.api.v2.messages import Registration, SharedMemoryParameters
+from normserve.api.shared_memory import MAX_REGIONS, Regions, Registration, SharedMemoryParameters
 from normserve.errors import Invalid
 from tests.api.v2.models import as_json, assert_equal, assert_refused, describe, normalized, outputs_of, sample
 from tests.servers import wait_for

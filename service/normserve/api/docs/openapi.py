@@ -8,10 +8,10 @@ from pydantic.json_schema import models_json_schema
 
 from normserve.api import examples
 from normserve.api.http.access import needs_key
-from normserve.api.http.replies import JSON, PROBLEM
+from normserve.api.http.media_types import JSON, PROBLEM
 from normserve.api.http.routing import MODELS, ref
-from normserve.api.service import VERSION
 from normserve.api.v1 import messages
+from normserve.engine.lifecycle import VERSION
 from normserve.engine.requests.schema import NodeOptions, request_model
 from normserve.operators import OPERATORS
 

@@ -5,6 +5,7 @@ body three times, and loses the body of a request that offers an Upgrade.
 """
 
 import asyncio
+import socket
 import time
 from typing import Any
 from urllib.parse import unquote
@@ -15,19 +16,18 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from uvicorn.server import ServerState
 
-from normserve.api.http.stream import Wire
+from normserve.api.http.request import EXTENSION, ClientLeft, join_headers
+from normserve.api.http.stream import Stream
 from normserve.api.settings import Settings
-from normserve.errors import DeadlinePassed, Malformed, NormserveError, Stalled, TooLarge
+from normserve.engine.context import deadline_passed
+from normserve.errors import Malformed, NormserveError, Stalled, TooLarge
 
 _LINGER_SECONDS = 5
 _LINGER_BYTES = 2**30
 _GATHERED_BYTES = 2**16
 _PIECES_A_TURN = 256
+_REPLY_START = b"HTTP/1.1 "
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
-
-
-class ClientLeft(NormserveError):
-    status = 499
 
 
 class _Head:
@@ -46,13 +46,6 @@ class _Head:
     def on_headers_complete(self) -> None:
         self.complete = True
 
-    def fields(self) -> dict[str, str]:
-        fields: dict[str, str] = {}
-        for name, value in self.lines:
-            key, text = name.decode("latin-1"), value.decode("latin-1")
-            fields[key] = f"{fields[key]}, {text}" if key in fields else text
-        return fields
-
 
 class _Chunks:
     """The parser's callbacks for a chunked body. Trailers are not kept."""
@@ -66,31 +59,28 @@ class _Chunks:
         self.complete = True
 
 
-class Connection(Wire):
-    """The attributes that follow describe the request under way."""
+class Connection(Stream):
+    """It is also the `Channel` of the request under way, which these attributes describe."""
 
     headers: dict[str, str]
     length: int | None
-    """The body's, unless it is chunked."""
     began: float
     seconds: float
-    """Its deadline, from `began`."""
     stopped: NormserveError | None = None
-    """Why it cannot go on: its head is at fault, or its task was cancelled."""
 
     def __init__(
         self, settings: Settings, config: Config, server_state: ServerState, app_state: Any, _loop: Any = None
     ) -> None:
         super().__init__(_loop or asyncio.get_running_loop())
         self._settings, self._app, self._server = settings, config.loaded_app, server_state
-        self._idle_seconds = config.timeout_keep_alive
         self._period = min(1, settings.stall_seconds, settings.request_seconds) / 4
         self._expires = time.monotonic() + settings.stall_seconds
-        """When a wait between requests is given up."""
-        self._mark, self._quiet = (0, 0), 0.0
+        """When a wait for the next request, or for the rest of its head, is given up."""
+        self._last_progress, self._quiet_seconds = (0, 0), 0.0
         self.serving = self._replying = self._replied = self._keep_alive = self._bodiless = False
-        self._expected = False
-        """Whether the client waits for a 100."""
+        self._awaits_continue = False
+        """Whether the client waits for a 100 Continue before it sends the body."""
+        self._start_sent = False
         self._unread = 0
         """The bytes of the body that are yet to be read; 1 until a chunked one ends."""
         self._chunks: tuple[_Chunks, httptools.HttpRequestParser] | None = None
@@ -104,14 +94,9 @@ class Connection(Wire):
         self._server.tasks.add(self._task)
         self._task.add_done_callback(self._server.tasks.discard)
 
-    def eof_received(self) -> bool:
-        if not (self.waiting or self._replying):
-            self.stop(ClientLeft("The client left"))
-        return super().eof_received()
-
     def connection_lost(self, exc: Exception | None) -> None:
         if not (self.waiting or self._replying):
-            self.stop(ClientLeft("The client left"))
+            self.stop(ClientLeft())
         super().connection_lost(exc)
         self._timer.cancel()
         self._server.connections.discard(self)
@@ -127,16 +112,37 @@ class Connection(Wire):
             self._task.cancel()
 
     def _watch(self) -> None:
+        """Runs on a timer, and enforces the limits on time."""
         self._timer = self.loop.call_later(self._period, self._watch)
-        now, mark = time.monotonic(), (self.moves, self.transport.get_write_buffer_size())
+        now, progress = time.monotonic(), (self.progress, self.transport.get_write_buffer_size())
         # Counted in ticks: while the event loop is held up, it is not the client that stalls.
-        self._mark, self._quiet = mark, self._quiet + self._period if self.waiting and mark == self._mark else 0
-        if self._quiet >= self._settings.stall_seconds if self.serving else now >= self._expires:
+        is_quiet, self._last_progress = self.waiting and progress == self._last_progress, progress
+        self._quiet_seconds = self._quiet_seconds + self._period if is_quiet else 0
+        if self._quiet_seconds >= self._settings.stall_seconds if self.serving else now >= self._expires:
             self.wake(False)
         elif self.serving and now >= self.began + self.seconds:
-            self.stop(DeadlinePassed(f"The request passed its deadline of {self.seconds:g} s; split the batch"))
-        elif self.ended and not self._replying:
-            self.stop(ClientLeft("The client left"))
+            self.stop(deadline_passed(self.seconds))
+        elif self.serving and self.ended and not self._replying:
+            self._probe_client()
+
+    def _probe_client(self) -> None:
+        """Find out whether a client that has stopped sending has left, or has only half-closed and awaits its reply.
+
+        TCP shows the difference only after a write, so the bytes that every reply starts with are sent early. A client
+        that has left answers them with a reset, which the next call sees.
+        """
+        if self.transport.is_closing():
+            self.stop(ClientLeft())
+        elif not self._start_sent:
+            self._start_sent = True
+            self.transport.write(_REPLY_START)
+        elif self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.transport.abort()
+
+    def _unsent_part(self, head: bytes) -> bytes:
+        """A reply's head, without what `_probe_client` has sent of it."""
+        sent, self._start_sent = self._start_sent, False
+        return head.removeprefix(_REPLY_START) if sent else head
 
     async def _serve(self) -> None:
         try:
@@ -150,7 +156,7 @@ class Connection(Wire):
                 if not self._keep_alive:
                     await self._linger()
                     return
-                self._expires = time.monotonic() + self._idle_seconds
+                self._expires = time.monotonic() + self._settings.keep_alive_seconds
                 if self.buffer:
                     await asyncio.sleep(0)  # pipelined requests take turns with other connections
         finally:
@@ -168,7 +174,7 @@ class Connection(Wire):
         self.began, self.seconds = time.monotonic(), self._settings.request_seconds
         self._expires = self.began + min(self.seconds, self._settings.stall_seconds)
         self.stopped, self.headers, self.length, self._chunks, self._unread = None, {}, 0, None, 0
-        self._replying = self._replied = self._keep_alive = self._expected = False
+        self._replying = self._replied = self._keep_alive = self._awaits_continue = False
         head, method, path, query = _Head(), "-", b"", b""
         try:
             method = await self._read_head(head)
@@ -192,7 +198,7 @@ class Connection(Wire):
             "raw_path": path,
             "query_string": query,
             "headers": head.lines,
-            "extensions": {"normserve": self},
+            "extensions": {EXTENSION: self},
         }
         self.serving = True
         try:
@@ -207,34 +213,37 @@ class Connection(Wire):
             while not head.complete and size <= limit:
                 if not (count := await self.parse(parser.feed_data)):
                     if self.ended:
-                        raise ClientLeft("The client left")
+                        raise ClientLeft()
                     raise Stalled(f"The request's headers took more than {self._expires - self.began:g} s to arrive")
                 size += count
         except httptools.HttpParserUpgrade:
-            pass  # an offer, which a server may pass over
+            pass  # a server may ignore an offer to upgrade
         if size > limit:
             raise TooLarge(f"The request's line and headers pass the limit of {limit:,} bytes")
-        self.headers = headers = head.fields()
+        self.headers = headers = join_headers(head.lines)
         if (coding := headers.get("transfer-encoding")) is None:
             self.length = self._unread = int(headers.get("content-length", "").lstrip("0") or 0)
         elif coding.lower() == "chunked" and "content-length" not in headers:
             self.length, self._unread = None, 1
         else:
             raise Malformed("Transfer-Encoding must be chunked, with no Content-Length; compress by Content-Encoding")
-        if parser.get_http_version() == "1.1":
+        is_http_11 = parser.get_http_version() == "1.1"
+        if (hosts := [name for name, _ in head.lines].count(b"host")) > 1 or (is_http_11 and not hosts):
+            raise Malformed(f"A request must have one Host header, and this has {hosts}")
+        if is_http_11:
             self._keep_alive = "close" not in headers.get("connection", "").lower()
-            self._expected = self._unread > 0 and headers.get("expect", "").lower() == "100-continue"
+            self._awaits_continue = self._unread > 0 and headers.get("expect", "").lower() == "100-continue"
         return parser.get_method().decode()
 
     async def _continue(self) -> None:
-        self._expected = False
-        if not await self.write([b"HTTP/1.1 100 Continue\r\n\r\n"]):
-            raise ClientLeft("The client left")
+        self._awaits_continue = False
+        if not await self.write([self._unsent_part(b"HTTP/1.1 100 Continue\r\n\r\n")]):
+            raise ClientLeft()
 
     def _cut_short(self) -> NormserveError:
         self._keep_alive = False
         if self.transport.is_closing():
-            return ClientLeft("The client left")
+            return ClientLeft()
         if self.ended:
             return Malformed(f"The body ends before {'its Content-Length' if self.length else 'its last chunk'}")
         stall = self._settings.stall_seconds
@@ -242,16 +251,16 @@ class Connection(Wire):
 
     async def read_into(self, target: memoryview) -> None:
         """The whole of a body of known length."""
-        if self._expected:
+        if self._awaits_continue:
             await self._continue()
-        keep_alive, self._keep_alive = self._keep_alive, False  # if this is cancelled, we have lost our place
+        keep_alive, self._keep_alive = self._keep_alive, False  # if cancelled, the body is half read
         if not await self.fill(target):
             raise self._cut_short()
         self._unread, self._keep_alive = 0, keep_alive
 
     async def read(self) -> bytes:
         """The next piece of the body; empty at its end."""
-        if self._expected:
+        if self._awaits_continue:
             await self._continue()
         if self.length is None:
             return await self._read_chunks()
@@ -296,7 +305,7 @@ class Connection(Wire):
         text = b"\r\n".join(map(b": ".join, headers))
         if not text.count(b"\n") == text.count(b"\r") == len(headers) - 1:
             raise ValueError("A reply's header has a line break")
-        return b"%b%b\r\n\r\n" % (STATUS_LINE[status], text)
+        return self._unsent_part(b"%b%b\r\n\r\n" % (STATUS_LINE[status], text))
 
     async def _send(self, message: Message) -> None:
         """Small pieces wait for the next, so that a reply leaves in as few writes as it can."""
@@ -310,5 +319,5 @@ class Connection(Wire):
         if last or sum(map(len, self._unsent)) >= _GATHERED_BYTES:
             pieces, self._unsent = self._unsent, []
             if not await self.write(pieces):
-                raise ClientLeft("The client left") if self.transport.is_closing() else Stalled("The reply stalled")
+                raise ClientLeft() if self.transport.is_closing() else Stalled("The reply stalled")
             self._replied = last

@@ -9,10 +9,8 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from normserve.api.http.media_types import JSON, PROBLEM
 from normserve.errors import Busy, NormserveError, Unauthorized, Unavailable
-
-JSON = "application/json"
-PROBLEM = "application/problem+json"
 
 
 class Reply(Response):

@@ -1,4 +1,4 @@
-"""Routes: a handler takes a `Call` and gives a reply, and the docs page learns of it here."""
+"""Routes: a handler takes an `HttpRequest` and gives a reply. Adding one also describes it for the docs page."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -9,11 +9,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 from starlette.routing import compile_path
 
-from normserve.api.http.request import Call
+from normserve.api.http.request import HttpRequest
 
-Handler = Callable[[Call], Awaitable[Response]]
+Handler = Callable[[HttpRequest], Awaitable[Response]]
+DirectRoute = tuple[re.Pattern[str], str, Handler]
+"""A path as a pattern and as a template, and its handler."""
 H = TypeVar("H", bound=Handler)
 
+REQUEST_KEY = "normserve.request"
+"""Where the gateway puts the `HttpRequest` in ASGI's scope."""
+FILE = {"type": "string", "format": "binary"}
 MODELS: dict[str, type[BaseModel]] = {}
 """The models that routes refer to. Their schemas are made when the docs are first asked for, not at start."""
 
@@ -35,8 +40,12 @@ def parameter(name: str, place: str, about: str, schema: dict[str, Any], example
 class Routes:
     def __init__(self) -> None:
         self.router = APIRouter()
-        self.direct: list[tuple[re.Pattern[str], str, Handler]] = []
+        self.direct: list[DirectRoute] = []
         """POST routes that the gateway calls itself: FastAPI's own layers take longer than a small run."""
+        self._methods: list[tuple[re.Pattern[str], str]] = []
+
+    def methods(self, path: str) -> list[str]:
+        return [method for pattern, method in self._methods if pattern.match(path)]
 
     def add(
         self,
@@ -55,7 +64,7 @@ class Routes:
 
         def register(handler: H) -> H:
             async def endpoint(request: Request) -> Response:
-                return await handler(call_of(request))
+                return await handler(request.scope[REQUEST_KEY])
 
             extra: dict[str, Any] = {"parameters": list(parameters)} if parameters else {}
             if body:
@@ -76,12 +85,9 @@ class Routes:
                 },
                 openapi_extra=extra,
             )
+            self._methods.append((pattern := compile_path(path)[0], method))
             if direct:
-                self.direct.append((compile_path(path)[0], path, handler))
+                self.direct.append((pattern, path, handler))
             return handler
 
         return register
-
-
-def call_of(request: Request) -> Call:
-    return request.scope["normserve.call"]

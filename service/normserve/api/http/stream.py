@@ -5,15 +5,15 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, ClassVar
 
-_AHEAD = 2**14
-"""How much is read that nobody has asked for. No budget counts it, and each connection may hold twice this."""
+_READ_AHEAD = 2**14
+"""How much is read before a handler asks for it. No budget counts it, and each connection may hold twice this."""
 _SCRATCH = memoryview(bytearray(2**18))
-_SMALL_SCRATCH = _SCRATCH[:_AHEAD]
-_ROUND, _LEAST_TURN = 2**23, 2**18
-"""Large transfers share this many bytes in a round of the event loop, which a probe or a small request waits for."""
+_SMALL_SCRATCH = _SCRATCH[:_READ_AHEAD]
+_BYTES_A_ROUND, _LEAST_SLICE = 2**23, 2**18
+"""Large transfers share this many bytes in a round of the event loop, which bounds a small request's wait."""
 
 
-class Wire(asyncio.BufferedProtocol):
+class Stream(asyncio.BufferedProtocol):
     """Each wait gives False if it was given up, or the client is gone."""
 
     transport: asyncio.Transport
@@ -22,8 +22,8 @@ class Wire(asyncio.BufferedProtocol):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.buffer = bytearray()
-        self.moves = 0
-        """Reads and writes so far."""
+        self.progress = 0
+        """A count of the reads and writes so far. If it stands still, the client has stalled."""
         self.ended = False
         """Whether the client has sent its last byte."""
         self._window = _SMALL_SCRATCH
@@ -39,14 +39,14 @@ class Wire(asyncio.BufferedProtocol):
         return self._target or self._window
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.moves += 1
+        self.progress += 1
         if self._target:
             self._target = self._target[nbytes:] or None
             if self._target:
                 return
         else:
             self.buffer += _SCRATCH[:nbytes]
-            if len(self.buffer) >= _AHEAD:
+            if len(self.buffer) >= _READ_AHEAD:
                 self.transport.pause_reading()
         if not self._draining:
             self.wake(True)
@@ -55,7 +55,7 @@ class Wire(asyncio.BufferedProtocol):
         self.ended = True
         if not self._draining:
             self.wake(False)
-        return True  # it may still read
+        return True  # keep our side open: the client may still read
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended = True
@@ -67,7 +67,7 @@ class Wire(asyncio.BufferedProtocol):
 
     @property
     def waiting(self) -> bool:
-        """Whether it is the client's turn."""
+        """Whether we are waiting for the client to send or to read."""
         return self._waiter is not None and not self._waiter.done()
 
     def wake(self, success: bool) -> None:
@@ -92,28 +92,28 @@ class Wire(asyncio.BufferedProtocol):
     def take(self, nbytes: int) -> bytearray:
         taken = self.buffer[:nbytes]
         del self.buffer[:nbytes]
-        if len(self.buffer) < _AHEAD and not self.ended:
-            self.transport.resume_reading()  # or we would not see the client leave
+        if len(self.buffer) < _READ_AHEAD and not self.ended:
+            self.transport.resume_reading()  # a paused transport would not notice that the client has left
         return taken
 
     @staticmethod
-    def _turns(data: memoryview) -> Generator[memoryview, None, None]:
-        Wire._transfers += 1
+    def _slices(data: memoryview) -> Generator[memoryview, None, None]:
+        Stream._transfers += 1
         try:
             while data:
-                size = max(_LEAST_TURN, _ROUND // Wire._transfers)
+                size = max(_LEAST_SLICE, _BYTES_A_ROUND // Stream._transfers)
                 yield data[:size]
                 data = data[size:]
         finally:
-            Wire._transfers -= 1
+            Stream._transfers -= 1
 
     async def fill(self, target: memoryview) -> bool:
         """What has not come yet, the kernel copies straight into `target`."""
-        if len(target) <= _LEAST_TURN:
+        if len(target) <= _LEAST_SLICE:
             return await self._fill(target)
-        with closing(self._turns(target)) as turns:
-            for turn in turns:
-                if not await self._fill(turn):
+        with closing(self._slices(target)) as slices:
+            for piece in slices:
+                if not await self._fill(piece):
                     return False
         return True
 
@@ -153,20 +153,20 @@ class Wire(asyncio.BufferedProtocol):
     async def write(self, pieces: Sequence[bytes | memoryview]) -> bool:
         """Returns when the kernel has taken all, so that the sender holds its share of the budget that long."""
         *first, last = pieces or [b""]
-        if len(last) <= _LEAST_TURN:
+        if len(last) <= _LEAST_SLICE:
             return await self._write(pieces)
-        with closing(self._turns(memoryview(last))) as turns:
-            for index, turn in enumerate(turns):
+        with closing(self._slices(memoryview(last))) as slices:
+            for index, piece in enumerate(slices):
                 if index:
                     await asyncio.sleep(0)
-                if not await self._write([turn] if index else [*first, turn]):
+                if not await self._write([piece] if index else [*first, piece]):
                     return False
         return True
 
     async def _write(self, pieces: Sequence[bytes | memoryview]) -> bool:
         if self.transport.is_closing():
             return False
-        self.moves += 1
+        self.progress += 1
         self.transport.writelines(pieces)
         if not self.transport.get_write_buffer_size():
             return True

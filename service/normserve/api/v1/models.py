@@ -16,11 +16,12 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from normserve.api.http.replies import JSON, Reply
-from normserve.api.http.request import Call
+from normserve.api.http.body import stream_body
+from normserve.api.http.media_types import BINARY, JSON, MULTIPART, ZIP, accept_weights
+from normserve.api.http.replies import Reply
+from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Routes, json_content
 from normserve.api.service import Service
-from normserve.api.v1.encoding import MULTIPART, accept_weights
 from normserve.errors import (
     Busy,
     DeadlinePassed,
@@ -42,8 +43,6 @@ from normserve.runtime.memory import mebibytes
 
 routes = Routes()
 
-BINARY, ZIP = "application/octet-stream", "application/zip"
-
 _CHUNK = 2**20
 _MAX_OPTION_BYTES = 2**21
 """For all of a form but its model: the options, the boundaries and the headers."""
@@ -59,12 +58,12 @@ class _Queue:
     """The folds of one replica. Only the event loop touches the counts."""
 
     def __init__(self) -> None:
-        self.lane = Executor("fold", 1)
-        self.spooled: dict[Call, int] = {}
+        self.executor = Executor("fold", 1)
+        self.spooled: dict[HttpRequest, int] = {}
 
-    def admit(self, call: Call, nbytes: int) -> None:
-        self.spooled[call] = nbytes
-        room = _SPOOLED_MODELS * (call.service.settings.max_model_bytes + _MAX_OPTION_BYTES)
+    def admit(self, request: HttpRequest, nbytes: int) -> None:
+        self.spooled[request] = nbytes
+        room = _SPOOLED_MODELS * (request.service.settings.max_model_bytes + _MAX_OPTION_BYTES)
         if len(self.spooled) > _MAX_FOLDS or sum(self.spooled.values()) > room:
             raise Busy("Models are folded one at a time, and too many are waiting; try again shortly")
 
@@ -132,41 +131,41 @@ class _Form:
         return Options.parse(given)
 
 
-async def _receive(call: Call, path: Path) -> Options:
-    service, limit = call.service, call.service.settings.max_model_bytes
-    _queue(service).admit(call, min(call.length or 0, limit))
+async def _receive(request: HttpRequest, path: Path) -> Options:
+    service, limit = request.service, request.service.settings.max_model_bytes
+    _queue(service).admit(request, min(request.length or 0, limit))
     try:
         with path.open("wb") as file:
-            form, batch = _Form(call.headers["content-type"], file, limit), bytearray()
-            async for chunk in call.chunks(limit + _MAX_OPTION_BYTES, "; use normserve fold"):
+            form, batch = _Form(request.headers["content-type"], file, limit), bytearray()
+            async for chunk in stream_body(request, limit + _MAX_OPTION_BYTES, "; use normserve fold"):
                 batch += chunk
                 if len(batch) >= _CHUNK:
-                    _queue(service).admit(call, call.length or form.received + len(batch))
-                    await service.light.run(partial(form.write, bytes(batch)))
+                    _queue(service).admit(request, request.length or form.received + len(batch))
+                    await service.engine.threads.light.run(partial(form.write, bytes(batch)))
                     batch.clear()
-            await service.light.run(partial(form.write, bytes(batch)))
+            await service.engine.threads.light.run(partial(form.write, bytes(batch)))
     except FormParserError as error:
         raise Malformed(f"The body is not a whole multipart form: {error}") from None
-    return await service.light.run(form.options)
+    return await service.engine.threads.light.run(form.options)
 
 
-def _reply_format(call: Call) -> str:
-    weights = accept_weights(accept := call.headers.get("accept") or "*/*")
+def _reply_format(request: HttpRequest) -> str:
+    weights = accept_weights(accept := request.headers.get("accept") or "*/*")
     chosen = max((BINARY, ZIP, JSON), key=lambda name: weights.get(name, 0))
     if weights.get(chosen, weights.get("application/*", weights.get("*/*", 0))) <= 0:
         raise NotAcceptable(f"Accept {quoted(accept)} names no format that is served: {BINARY}, {JSON} or {ZIP}")
     return chosen
 
 
-async def _spool_and_fold(call: Call, deadline: float, archive: bool) -> tuple[Report, BinaryIO | None]:
+async def _spool_and_fold(request: HttpRequest, deadline: float, archive: bool) -> tuple[Report, BinaryIO | None]:
     """The report, and the file to send, which is open so that it outlives its folder."""
-    queue, cancelled = _queue(call.service), threading.Event()
+    queue, cancelled = _queue(request.service), threading.Event()
     folder = tempfile.TemporaryDirectory(prefix="normserve-fold-", ignore_cleanup_errors=True)
     upload = Path(folder.name, "upload")
 
     def work() -> tuple[Report, BinaryIO | None]:
         # The folding process and its checking one live at the same time, beside the server.
-        shares = call.service.settings.memory_budget, min(memory_limit() / 2, sys.maxsize)
+        shares = request.service.settings.memory_budget, min(memory_limit() / 2, sys.maxsize)
         limits = ChildLimits(deadline - time.monotonic() + 1, *(max(int(share), _LEAST_MEMORY) for share in shares))
         with folder:
             try:
@@ -180,30 +179,30 @@ async def _spool_and_fold(call: Call, deadline: float, archive: bool) -> tuple[R
 
     job = None
     try:
-        options = await _receive(call, upload)
-        job = queue.lane.submit(work)
+        options = await _receive(request, upload)
+        job = queue.executor.submit(work)
         return await asyncio.wrap_future(job)
     finally:
         cancelled.set()
-        queue.spooled.pop(call, None)
+        queue.spooled.pop(request, None)
         if job is None or job.cancel():  # a job that has begun cleans up once its child is gone
             folder.cleanup()
 
 
 class _FileReply(Reply):
-    def __init__(self, file: BinaryIO, media_type: str, headers: Mapping[str, str], lane: Executor) -> None:
+    def __init__(self, file: BinaryIO, media_type: str, headers: Mapping[str, str], executor: Executor) -> None:
         described = {
             "content-type": media_type,
             "content-length": str(os.fstat(file.fileno()).st_size),
             "content-disposition": f'attachment; filename="{Path(file.name).name}"',
         }
         super().__init__([], None, headers={**headers, **described})
-        self._file, self._lane = file, lane
+        self._file, self._executor = file, executor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._file:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            while chunk := await self._lane.run(partial(self._file.read, _CHUNK)):
+            while chunk := await self._executor.run(partial(self._file.read, _CHUNK)):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 
@@ -239,18 +238,20 @@ def _form_schema() -> dict[str, Any]:
         )
     },
 )
-async def fold(call: Call) -> Response:
+async def fold(request: HttpRequest) -> Response:
     """Folds every batch norm that can be folded exactly, says why each of the others stays, and checks the result."""
-    service, settings = call.service, call.service.settings
-    call.query()
-    if call.media_type != MULTIPART or call.headers.get("content-encoding", "identity").lower() != "identity":
+    service, settings = request.service, request.service.settings
+    request.query()
+    if request.media_type != MULTIPART or request.headers.get("content-encoding", "identity").lower() != "identity":
         raise UnsupportedMedia(f"Send an uncompressed {MULTIPART} body with the file as model: curl -F model=@FILE")
-    wanted = _reply_format(call)
-    call.allow(settings.fold_seconds + settings.stall_seconds)  # ours passes first, and says what took the time
-    deadline = call.began + settings.fold_seconds
+    wanted = _reply_format(request)
+    request.extend_deadline(
+        settings.fold_seconds + settings.stall_seconds
+    )  # ours passes first, and says what took the time
+    deadline = request.context.began + settings.fold_seconds
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
-            report, file = await _spool_and_fold(call, deadline, archive=wanted == ZIP)
+            report, file = await _spool_and_fold(request, deadline, archive=wanted == ZIP)
     except TimeoutError:
         message = f"The fold passed its deadline of {settings.fold_seconds:g} s; use normserve fold, which has none"
         raise DeadlinePassed(message) from None
@@ -260,7 +261,7 @@ async def fold(call: Call) -> Response:
     summary = {"folded": report.folded, "kept": report.kept, "verified": report.verified, "max-error": report.max_error}
     headers = {f"normserve-{name}": str(value) for name, value in summary.items() if value is not None}
     if file and wanted != JSON:
-        return _FileReply(file, wanted, headers, service.light)
+        return _FileReply(file, wanted, headers, service.engine.threads.light)
     if file:
         file.close()
-    return Reply([(await service.light.run(report.to_json)).encode()], JSON, headers=headers)
+    return Reply([(await service.engine.threads.light.run(report.to_json)).encode()], JSON, headers=headers)

@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, WithJsonSchema
 
+from normserve.api.shared_memory import Count, Registration, SharedMemoryParameters
 from normserve.api.v1.messages import Figure, Shape
 from normserve.codecs.limits import MAX_TENSORS
 from normserve.engine.requests.schema import Text
-from normserve.operators.fields import Flag, Integer
+from normserve.operators.fields import Flag
 from normserve.tensors import Choice, DType
 
 _ELEMENTS = {
@@ -15,7 +16,6 @@ _ELEMENTS = {
     "items": {},
     "description": 'Row-major, flat or nested: numbers, "NaN", "Infinity" and "-Infinity". null is NaN.',
 }
-Count = Annotated[Integer, Field(ge=0), WithJsonSchema({"type": "integer", "minimum": 0})]
 
 
 class Datatype(Choice):
@@ -27,12 +27,6 @@ class Datatype(Choice):
 
 DTYPES = {datatype: DType(datatype) for datatype in Datatype}
 DATATYPES = {dtype: datatype.value for datatype, dtype in DTYPES.items()}
-
-
-class SharedMemoryParameters(Shape):
-    shared_memory_region: Text | None = None
-    shared_memory_byte_size: Count | None = None
-    shared_memory_offset: Count | None = Field(None, description="Added to the region's own offset.")
 
 
 class TensorParameters(SharedMemoryParameters):
@@ -126,17 +120,15 @@ class ModelConfig(Shape):
     output: list[TensorConfig]
 
 
+class IndexRequest(Shape):
+    ready: Flag | None = None
+
+
 class IndexEntry(Shape):
     name: str
     version: str
-    state: Literal["READY"]
+    state: Literal["READY", "UNAVAILABLE"]
     reason: str
-
-
-class Registration(Shape):
-    key: Text = Field(description="The name of a POSIX shared memory object, such as /tensors.")
-    offset: Count = 0
-    byte_size: Count
 
 
 class RegionStatus(Registration):

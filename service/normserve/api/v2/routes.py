@@ -8,14 +8,19 @@ import numpy as np
 from pydantic import BaseModel
 
 from normserve.api import examples
-from normserve.api.http.replies import JSON, Reply, json_reply
-from normserve.api.http.request import Call
-from normserve.api.http.routing import Routes, json_content, parameter, ref
-from normserve.api.service import VERSION as RELEASE
-from normserve.api.v1.routes import PLAN_ID, RUN_PARAMETERS
+from normserve.api.http.body import read_body
+from normserve.api.http.json_bodies import parse_json
+from normserve.api.http.media_types import BINARY, JSON
+from normserve.api.http.replies import Reply, json_reply
+from normserve.api.http.request import HttpRequest
+from normserve.api.http.routing import FILE, Routes, json_content, parameter, ref
+from normserve.api.runs import RUN_PARAMETERS
+from normserve.api.shared_memory import Registration
+from normserve.api.v1.plans import PLAN_ID
 from normserve.api.v2 import messages
-from normserve.api.v2.infer import BINARY, VERSION, infer
+from normserve.api.v2.infer import VERSION, infer
 from normserve.api.v2.inputs import HEADER
+from normserve.engine.lifecycle import VERSION as RELEASE
 from normserve.engine.requests.schema import parse
 from normserve.errors import NotFound, quoted
 from normserve.runtime.plan import Plan
@@ -25,11 +30,11 @@ routes = Routes()
 shared_memory_routes = Routes()
 """They are in the docs only where they are on."""
 
-ModelHandler = Callable[[Call, str, Plan], Awaitable[Reply]]
+ModelHandler = Callable[[HttpRequest, str, Plan], Awaitable[Reply]]
 
 _TAG = "open inference protocol"
 _SMALL_BODY = 2**14
-_FILE = {BINARY: {"schema": {"type": "string", "format": "binary"}}}
+_FILE = {BINARY: {"schema": FILE}}
 _HEALTH = json_content(messages.ServerHealth)
 _EXAMPLE = {
     "inputs": [
@@ -48,22 +53,22 @@ def _list_of(model: type[BaseModel]) -> dict[str, Any]:
 
 
 @routes.add("GET", "/v2", _TAG, "Describe the server", replies={200: ("It.", json_content(messages.ServerMetadata))})
-async def server_metadata(call: Call) -> Reply:
-    shared = ["system_shared_memory"] if call.service.settings.shared_memory else []
+async def server_metadata(request: HttpRequest) -> Reply:
+    shared = ["system_shared_memory"] if request.service.settings.shared_memory else []
     extensions = ["binary_tensor_data", "model_configuration", *shared]
     return json_reply({"name": "normserve", "version": RELEASE, "extensions": extensions})
 
 
 @routes.add("GET", "/v2/health/live", _TAG, "Is the process alive?", replies={200: ("It is.", _HEALTH)})
-async def live(call: Call) -> Reply:
-    return json_reply({"live": True, "ready": call.service.ready})
+async def live(request: HttpRequest) -> Reply:
+    return json_reply({"live": True, "ready": request.service.ready})
 
 
 @routes.add(
     "GET", "/v2/health/ready", _TAG, "Should it get traffic?", replies={200: ("Yes.", _HEALTH), 503: ("No.", _HEALTH)}
 )
-async def ready(call: Call) -> Reply:
-    is_ready = call.service.ready
+async def ready(request: HttpRequest) -> Reply:
+    is_ready = request.service.ready
     return json_reply({"live": True, "ready": is_ready}, 200 if is_ready else 503)
 
 
@@ -73,11 +78,11 @@ def _model_route(
     """Each route of a model is served with and without its version."""
 
     def register(handler: ModelHandler) -> None:
-        async def find(call: Call) -> Reply:
-            plan = await call.service.registry.get(name := call.parameter("id"))
-            if (version := call.scope["path_params"].get("version", VERSION)) != VERSION:
+        async def find(request: HttpRequest) -> Reply:
+            plan = await request.engine.registry.get(name := request.parameter("id"))
+            if (version := request.scope["path_params"].get("version", VERSION)) != VERSION:
                 raise NotFound(f"The plan '{name}' has no version {quoted(version)}; its only one is {VERSION}")
-            return await handler(call, name, plan)
+            return await handler(request, name, plan)
 
         version = parameter("version", "path", "A plan has one.", {"type": "string", "enum": [VERSION]}, VERSION)
         for path, own in (("/v2/models/{id}", [PLAN_ID]), ("/v2/models/{id}/versions/{version}", [PLAN_ID, version])):
@@ -113,13 +118,13 @@ def _model_route(
     },
     direct=True,
 )
-async def run_model(call: Call, name: str, plan: Plan) -> Reply:
+async def run_model(request: HttpRequest, name: str, plan: Plan) -> Reply:
     """The inputs are the tensors that the plan left open."""
-    return await infer(call, name, plan)
+    return await infer(request, name, plan)
 
 
 @_model_route("GET", "", "Describe a plan", replies={200: ("Its tensors.", json_content(messages.ModelMetadata))})
-async def model_metadata(call: Call, name: str, plan: Plan) -> Reply:
+async def model_metadata(request: HttpRequest, name: str, plan: Plan) -> Reply:
     def describe(tensors: Mapping[str, Descriptor]) -> list[dict[str, Any]]:
         return [{"name": key, "datatype": messages.DATATYPES[t.dtype], "shape": t.shape} for key, t in tensors.items()]
 
@@ -127,9 +132,16 @@ async def model_metadata(call: Call, name: str, plan: Plan) -> Reply:
     return json_reply({"name": name, "versions": [VERSION], "platform": "normserve"} | tensors)
 
 
-@_model_route("GET", "/ready", "Can a plan be run?", replies={200: ("Yes.", json_content(messages.ModelReady))})
-async def model_ready(call: Call, name: str, plan: Plan) -> Reply:
-    return json_reply({"name": name, "ready": True})
+@_model_route(
+    "GET",
+    "/ready",
+    "Can a plan be run?",
+    replies={200: ("Yes.", json_content(messages.ModelReady)), 503: ("No.", json_content(messages.ModelReady))},
+)
+async def model_ready(request: HttpRequest, name: str, plan: Plan) -> Reply:
+    """It can if a device that its `device` names is up, and supports its dtypes."""
+    is_ready = request.engine.pool.why_unavailable(plan.device, plan) is None
+    return json_reply({"name": name, "ready": is_ready}, 200 if is_ready else 503)
 
 
 @_model_route(
@@ -138,7 +150,7 @@ async def model_ready(call: Call, name: str, plan: Plan) -> Reply:
     "Describe a plan as Triton does",
     replies={200: ("Its tensors.", json_content(messages.ModelConfig))},
 )
-async def model_config(call: Call, name: str, plan: Plan) -> Reply:
+async def model_config(request: HttpRequest, name: str, plan: Plan) -> Reply:
     def describe(tensors: Mapping[str, Descriptor]) -> list[dict[str, Any]]:
         return [
             {"name": key, "data_type": f"TYPE_{messages.DATATYPES[t.dtype]}", "dims": t.shape}
@@ -152,10 +164,17 @@ async def model_config(call: Call, name: str, plan: Plan) -> Reply:
 @routes.add(
     "POST", "/v2/repository/index", _TAG, "List the plans", replies={200: ("All.", _list_of(messages.IndexEntry))}
 )
-async def repository_index(call: Call) -> Reply:
-    await call.body(_SMALL_BODY)  # it can only ask for the ready ones, which is all
-    names = await call.service.registry.names()
-    return json_reply([{"name": name, "version": VERSION, "state": "READY", "reason": ""} for name in names])
+async def repository_index(request: HttpRequest) -> Reply:
+    """With the body {"ready": true}, only the plans that can be run."""
+    body = await read_body(request, _SMALL_BODY)
+    only_ready = body.size and parse(messages.IndexRequest, parse_json(request, body)).ready
+    return json_reply(
+        [
+            {"name": name, "version": VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason or ""}
+            for name, reason in (await request.engine.plan_obstacles()).items()
+            if not (reason and only_ready)
+        ]
+    )
 
 
 _ALL = "/v2/systemsharedmemory"
@@ -171,34 +190,34 @@ _DONE = {200: ("Done.", {JSON: {"schema": {"type": "object"}}})}
     _TAG,
     "Register a region of shared memory",
     parameters=_REGION,
-    body=json_content(messages.Registration, {"key": "/tensors", "offset": 0, "byte_size": 24}),
+    body=json_content(Registration, {"key": "/tensors", "offset": 0, "byte_size": 24}),
     replies=_DONE,
 )
-async def register_region(call: Call) -> Reply:
+async def register_region(request: HttpRequest) -> Reply:
     """The object must exist on the server's machine. A region belongs to this replica."""
-    body = call.parse_json(await call.body(_SMALL_BODY))
-    call.service.regions.add(call.parameter("region"), parse(messages.Registration, body))
+    body = parse_json(request, await read_body(request, _SMALL_BODY))
+    request.service.regions.add(request.parameter("region"), parse(Registration, body))
     return json_reply({})
 
 
 @shared_memory_routes.add("POST", f"{_ONE}/unregister", _TAG, "Drop a region", parameters=_REGION, replies=_DONE)
-async def unregister_region(call: Call) -> Reply:
+async def unregister_region(request: HttpRequest) -> Reply:
     """Requests under way finish with it. An unknown name is no error."""
-    call.service.regions.registered.pop(call.parameter("region"), None)
+    request.service.regions.registered.pop(request.parameter("region"), None)
     return json_reply({})
 
 
 @shared_memory_routes.add("POST", f"{_ALL}/unregister", _TAG, "Drop all regions", replies=_DONE)
-async def unregister_regions(call: Call) -> Reply:
-    call.service.regions.registered.clear()
+async def unregister_regions(request: HttpRequest) -> Reply:
+    request.service.regions.registered.clear()
     return json_reply({})
 
 
 @shared_memory_routes.add("GET", f"{_ONE}/status", _TAG, "Show a region", parameters=_REGION, replies=_STATUS)
-async def region_status(call: Call) -> Reply:
-    return json_reply([call.service.regions.get(call.parameter("region")).status()])
+async def region_status(request: HttpRequest) -> Reply:
+    return json_reply([request.service.regions.get(request.parameter("region")).status()])
 
 
 @shared_memory_routes.add("GET", f"{_ALL}/status", _TAG, "List the regions", replies=_STATUS)
-async def regions_status(call: Call) -> Reply:
-    return json_reply([region.status() for region in call.service.regions.registered.values()])
+async def regions_status(request: HttpRequest) -> Reply:
+    return json_reply([region.status() for region in request.service.regions.registered.values()])

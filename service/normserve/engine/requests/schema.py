@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from normserve.errors import Invalid, Problem, quoted
+from normserve.errors import Invalid, NotFound, Problem, quoted
 from normserve.kernels import BACKENDS
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
@@ -128,6 +128,14 @@ def request_model(kind: type[Operator], options: type[Fields]) -> type[Fields]:
     fields |= dict.fromkeys(kind.results, (Tensor | None, Field(None, description=about)))
     suffix = {Options: "Request", CompareOptions: "Comparison", NodeOptions: "Node"}[options]
     return create_model(kind.__name__ + suffix, __base__=options, __doc__=kind.__doc__, **fields)
+
+
+def parse_selector(device: object) -> str:
+    return parse(Options, {"device": device}).device
+
+
+def no_such_operator(name: str) -> NotFound:
+    return NotFound(f"There is no operator {quoted(name)}{suggestion(name, OPERATORS) or '; /v1/operators lists them'}")
 
 
 def operator_named(name: object, field: str) -> type[Operator]:

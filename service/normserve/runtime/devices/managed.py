@@ -14,7 +14,7 @@ from normserve.runtime.devices.costs import Costs
 from normserve.runtime.devices.self_test import check_answers, measure_least_cost
 from normserve.runtime.devices.session import Session
 from normserve.runtime.memory import Memory
-from normserve.runtime.plan import Plan
+from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class ManagedDevice:
     def last_fault(self) -> str:
         return (self._session.fault if self._session else "") or self._last_fault
 
-    def why_cannot_run(self, plan: Plan, schedule: Schedule | None) -> str | None:
+    def why_cannot_run(self, plan: PlanSummary, schedule: Schedule | None) -> str | None:
         """Why the device cannot run the plan, or None. With no schedule, only the plan's dtypes are checked."""
         if (session := self.session) is None:
             return f"it is {self.state}" + (f": {self.last_fault}" if self.last_fault else "")

@@ -23,6 +23,7 @@ from normserve.runtime.devices.session import Result, Session
 from normserve.runtime.devices.waiting import Waiting, on_event_loop, on_this_thread
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
+from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -116,7 +117,7 @@ class Pool:
         reasons = {device.name: device.why_cannot_run(plan, schedule) for device in self.devices}
         return [{"id": name, "supported": reason is None, "reason": reason} for name, reason in reasons.items()]
 
-    def why_unavailable(self, selector: str, plan: Plan, schedule: Schedule | None = None) -> str | None:
+    def why_unavailable(self, selector: str, plan: PlanSummary, schedule: Schedule | None = None) -> str | None:
         """Why no selected device is up and able to run the plan, or None if one is. It calls no driver."""
         try:
             self.candidates(selector, plan, schedule)
@@ -125,7 +126,7 @@ class Pool:
         return None
 
     def candidates(
-        self, selector: str, plan: Plan, schedule: Schedule | None, failed: Collection[ManagedDevice] = ()
+        self, selector: str, plan: PlanSummary, schedule: Schedule | None, failed: Collection[ManagedDevice] = ()
     ) -> list[ManagedDevice]:
         """The selected devices that can run this, but for those in `failed`. Emulated ones are a last resort."""
         selected = self._selected(selector)

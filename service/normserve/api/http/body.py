@@ -1,0 +1,86 @@
+"""Reading a request's body within its limit and the memory budget."""
+
+import zlib
+from collections.abc import AsyncIterator
+
+import numpy as np
+
+from normserve.api.http.request import ClientLeft, HttpRequest
+from normserve.engine.admission import ADMITTED_FROM
+from normserve.engine.context import Context
+from normserve.errors import Malformed, TooLarge, UnsupportedMedia, quoted
+from normserve.runtime.memory import mebibytes
+
+_ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
+_ALIGNMENT = 64
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_DEFLATED_PIECE = 2**14
+"""Small, because zlib copies the rest of the piece at the end of each gzip member."""
+_INFLATED_PIECE = 2**18
+
+
+def _check_size(nbytes: int, limit: int, advice: str) -> None:
+    if nbytes > limit:
+        raise TooLarge(f"The body has {nbytes:,} bytes or more, past the limit of {mebibytes(limit)}{advice}")
+
+
+async def stream_body(request: HttpRequest, limit: int, advice: str = "") -> AsyncIterator[bytes]:
+    """The body as it arrives. It counts against `limit`, but not against the budget. `advice` ends a refusal."""
+    _check_size(request.length or 0, limit, advice)
+    received = 0
+    while chunk := await request.channel.read():
+        received += len(chunk)
+        _check_size(received, limit, advice)
+        yield chunk
+
+
+async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align_at: int = 0) -> np.ndarray:
+    """The whole body, inflated, as writeable uint8 in which the byte at `align_at` is aligned."""
+    engine, context, length = request.engine, request.context, request.length
+    encoding = request.headers.get("content-encoding", "").lower() or "identity"
+    if encoding not in _ENCODINGS:
+        raise UnsupportedMedia(f"Content-Encoding {quoted(encoding)} is not served; use gzip, deflate or none")
+    padding = -align_at % _ALIGNMENT
+    if length is None:
+        buffer = bytearray(padding)
+        async for chunk in stream_body(request, limit, advice):
+            context.reserve(len(chunk))
+            buffer += chunk
+        body = np.frombuffer(buffer, np.uint8)[padding:]
+    else:
+        _check_size(length, limit, advice)
+        kind = None
+        if length >= ADMITTED_FROM:
+            formats = request.media_type, request.headers.get("accept"), encoding
+            kind = hash((request.scope["path"], request.scope["query_string"], limit, *formats))
+            await engine.admission.admit(context, kind, length)
+        context.reserve(length, leased=True)
+        body = engine.memory.lease(length + padding)[padding:]
+        await request.channel.read_into(body.data)
+        request.admitted_as = kind
+    if encoding == "identity":
+        return body
+    try:
+        threads = engine.threads
+        return await threads.run_on(threads.bulk, context, lambda: _inflate(context, body, limit, padding), body.size)
+    except zlib.error as error:
+        raise Malformed(f"The body is not the {encoding} it claims: {error}") from None
+
+
+def _inflate(context: Context, body: np.ndarray, limit: int, padding: int) -> np.ndarray:
+    inflater, buffer = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray(padding)
+    for start in range(0, len(body), _DEFLATED_PIECE):
+        pending: bytes | memoryview = body.data[start : start + _DEFLATED_PIECE]
+        while pending:
+            if context.ended:
+                raise ClientLeft
+            if inflater.eof:  # a gzip file may hold several members, one after the other (RFC 1952)
+                inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            piece = inflater.decompress(pending, _INFLATED_PIECE)
+            _check_size(len(buffer) + len(piece) - padding, limit, " once it is inflated")
+            context.reserve(len(piece))
+            buffer += piece
+            pending = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+    if not inflater.eof:
+        raise Malformed("The compressed body is cut short, or has bytes after its end")
+    return np.frombuffer(buffer, np.uint8)[padding:]

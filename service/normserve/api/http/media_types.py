@@ -1,0 +1,23 @@
+"""The media types that are served, and the Accept header."""
+
+from functools import lru_cache
+
+JSON = "application/json"
+PROBLEM = "application/problem+json"
+NPY = "application/x-npy"
+SAFETENSORS = "application/x-safetensors"
+MULTIPART = "multipart/form-data"
+BINARY = "application/octet-stream"
+ZIP = "application/zip"
+
+
+@lru_cache(64)
+def accept_weights(accept: str) -> dict[str, float]:
+    weights = {}
+    for item in accept.lower().split(","):
+        media_type, *options = (word.strip() for word in item.split(";"))
+        try:
+            weights[media_type] = next((float(option[2:]) for option in options if option.startswith("q=")), 1.0)
+        except ValueError:
+            weights[media_type] = 1.0
+    return weights

@@ -1,0 +1,41 @@
+"""What a run has in common under /v1 and /v2: its query parameters, and the headers of its reply."""
+
+import numpy as np
+
+from normserve.api.http.request import HttpRequest
+from normserve.api.http.routing import parameter
+from normserve.engine.lifecycle import RunOptions
+from normserve.engine.requests.schema import DEVICE_PATTERN, parse_selector
+from normserve.errors import Invalid
+from normserve.runtime.devices.execution import Job
+
+RUN_PARAMETERS = [
+    parameter("device", "query", "In place of the plan's device.", {"type": "string", "pattern": DEVICE_PATTERN}),
+    parameter("verify", "query", "Check the result against the float64 definition.", {"type": "boolean"}),
+]
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_DEFAULTS = RunOptions()
+
+
+def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
+    if not (query := request.query("device", "verify", strict=strict)):
+        return _DEFAULTS
+    if (verify := _FLAGS.get(query.get("verify", "false").lower())) is None:
+        raise Invalid.at("verify", "wrong_type", "verify must be true or false")
+    return RunOptions(parse_selector(query["device"]) if "device" in query else None, verify)
+
+
+async def run(request: HttpRequest, job: Job, options: RunOptions) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The outputs, and the headers that describe the run."""
+    outcome = await request.engine.run(request.context, job, options)
+    request.device = outcome.device
+    request.service.metrics.ran(outcome.device, job.schedule.upload_bytes, outcome.seconds)
+    headers = {
+        "normserve-device": outcome.device,
+        "normserve-plan-digest": outcome.digest,
+        "server-timing": ", ".join(f"{stage};dur={seconds * 1e3:.3f}" for stage, seconds in outcome.seconds.items()),
+    }
+    if outcome.max_error is not None:
+        headers["normserve-max-error"] = f"{outcome.max_error:.3g}".replace("inf", "Infinity")
+        headers["normserve-within-tolerance"] = str(outcome.within_tolerance).lower()
+    return outcome.outputs, headers

@@ -1,0 +1,110 @@
+"""Validate, configure, run and compare, for each operator and for graphs. The routes come from their declarations."""
+
+from functools import partial
+from inspect import getdoc
+from typing import Any
+
+from pydantic import BaseModel
+
+from normserve.api import examples, runs
+from normserve.api.http.media_types import MULTIPART
+from normserve.api.http.replies import Reply, json_reply
+from normserve.api.http.request import HttpRequest
+from normserve.api.http.routing import FILE, Routes, json_content
+from normserve.api.v1 import messages
+from normserve.api.v1.decoding import read_fields, request_format
+from normserve.api.v1.encoding import RUN_REPLIES, run_and_reply
+from normserve.engine.planning import Kind, Proposal
+from normserve.engine.requests.schema import CompareOptions, GraphRequest, Options, request_model
+from normserve.operators import OPERATORS
+from normserve.operators.base import Operator
+
+routes = Routes()
+
+
+def _effort(kind: Kind) -> int:
+    """Each hundred bytes of a graph are a node, which is checked, rewritten and perhaps computed."""
+    return 1 if kind else 8
+
+
+async def _read_proposal(kind: Kind, request: HttpRequest) -> Proposal:
+    return await read_fields(request, partial(request.engine.planner.propose, request.context, kind), _effort(kind))
+
+
+async def validate(kind: Kind, request: HttpRequest) -> Reply:
+    request.query()
+    return json_reply(await request.engine.validate(request.context, await _read_proposal(kind, request)))
+
+
+async def configure(kind: Kind, request: HttpRequest) -> Reply:
+    request.query()
+    request.engine.registry.check_writable()
+    plan, created = await request.engine.configure(request.context, await _read_proposal(kind, request))
+    return json_reply(plan, 201, {"location": f"/v1/plans/{plan['id']}"}) if created else json_reply(plan)
+
+
+async def run_once(kind: Kind, request: HttpRequest) -> Reply:
+    options, parse = runs.run_options(request), partial(request.engine.planner.plan_one_run, request.context, kind)
+    plan, inputs = await read_fields(request, parse, _effort(kind))
+    return await run_and_reply(request, plan, inputs, request_format(request, MULTIPART), options)
+
+
+async def compare(kind: type[Operator], request: HttpRequest) -> Reply:
+    request.query()
+    parsed = await read_fields(request, partial(request.engine.planner.parse_comparison, request.context, kind))
+    return json_reply(await request.engine.compare(request.context, parsed))
+
+
+def _body(model: type[BaseModel], example: object, files: list[str]) -> dict[str, Any]:
+    fields = {"request": {"type": "string", "description": "The JSON object."}} | dict.fromkeys(files, FILE)
+    form = {"type": "object", "required": ["request"], "properties": fields}
+    return json_content(model, example) | {MULTIPART: {"schema": form}}
+
+
+def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan: object, run: object) -> None:
+    """`plan` and `run` are the examples for the docs page."""
+    files = [slot.name for slot in kind.slots] if kind else []
+    about = getdoc(kind) if kind else "A graph runs on one device, with one upload and one download."
+    add = partial(routes.add, "POST", tag=tag, description=about)
+    add(
+        f"{base}/validate",
+        summary="List every broken rule",
+        body=_body(model, plan, files),
+        replies={200: ("The verdict, valid or not.", json_content(messages.Verdict))},
+    )(partial(validate, kind))
+    add(
+        f"{base}/configure",
+        summary="Bind the tensors that have data, compile, and store a plan",
+        body=_body(model, plan, files),
+        replies={
+            200: ("The plan existed, or was replaced.", json_content(messages.Plan)),
+            201: ("A new plan.", json_content(messages.Plan)),
+        },
+    )(partial(configure, kind))
+    add(
+        f"{base}/run",
+        summary="Validate, configure and run in one call",
+        body=_body(model, run, files),
+        parameters=runs.RUN_PARAMETERS,
+        replies=RUN_REPLIES,
+    )(partial(run_once, kind))
+
+
+def _add_operator(kind: type[Operator]) -> None:
+    base, tag = f"/v1/operators/{kind.operator}", kind.operator
+    _add_lifecycle(kind, base, tag, request_model(kind, Options), examples.configuration(kind), kind.example)
+    files = [*(slot.name for slot in kind.slots), *kind.results]
+    routes.add(
+        "POST",
+        f"{base}/compare",
+        tag,
+        "Grade a result of your own",
+        description="A one-call run whose outputs carry data. Hints name the usual mistakes that would explain it.",
+        body=_body(request_model(kind, CompareOptions), examples.comparison(kind), files),
+        replies={200: ("The grade.", json_content(messages.Comparison))},
+    )(partial(compare, kind))
+
+
+for _kind in OPERATORS.values():
+    _add_operator(_kind)
+_add_lifecycle(None, "/v1/graphs", "graphs", GraphRequest, examples.GRAPH, examples.GRAPH_RUN)

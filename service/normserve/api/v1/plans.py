@@ -1,0 +1,98 @@
+"""The routes of stored plans: run, list, show, draw and delete."""
+
+from normserve.api import examples, runs
+from normserve.api.http.media_types import JSON, MULTIPART, NPY, SAFETENSORS
+from normserve.api.http.replies import Reply, json_reply
+from normserve.api.http.request import HttpRequest
+from normserve.api.http.routing import FILE, Routes, json_content, parameter, ref
+from normserve.api.v1 import messages
+from normserve.api.v1.decoding import read_inputs, request_format
+from normserve.api.v1.encoding import RUN_REPLIES, run_and_reply
+from normserve.engine.lifecycle import MAX_PAGE
+from normserve.engine.requests.schema import Source
+from normserve.errors import Invalid
+from normserve.graph.dot import to_dot
+
+routes = Routes()
+
+PLAN_ID = parameter("id", "path", "The plan's id.", {"type": "string"}, examples.PLAN)
+
+
+@routes.add(
+    "POST",
+    "/v1/plans/{id}/run",
+    "plans",
+    "Run a plan",
+    parameters=[PLAN_ID, *runs.RUN_PARAMETERS],
+    body={
+        JSON: {"schema": {"type": "object", "additionalProperties": ref(Source)}, "example": {"input": examples.INPUT}},
+        NPY: {"schema": FILE},
+        SAFETENSORS: {"schema": FILE},
+    },
+    replies=RUN_REPLIES,
+    direct=True,
+)
+async def run_plan(request: HttpRequest) -> Reply:
+    """The body holds the tensors that the plan left open: by name, or the only one as an npy file."""
+    options, media_type = runs.run_options(request), request_format(request, NPY, SAFETENSORS, MULTIPART)
+    plan = await request.engine.registry.get(request.parameter("id"))
+    return await run_and_reply(request, plan, await read_inputs(request, plan, media_type), media_type, options)
+
+
+@routes.add(
+    "GET",
+    "/v1/plans",
+    "plans",
+    "List the plans",
+    parameters=[
+        parameter(
+            "limit",
+            "query",
+            "The page's size.",
+            {"type": "integer", "minimum": 1, "maximum": MAX_PAGE, "default": 100},
+        ),
+        parameter("after", "query", "The last page's next.", {"type": "string"}),
+    ],
+    replies={200: ("A page, in the order of the ids.", json_content(messages.Plans))},
+)
+async def list_plans(request: HttpRequest) -> Reply:
+    query = request.query("limit", "after")
+    text = query.get("limit", "100")
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and 1 <= (limit := int(text)) <= MAX_PAGE):
+        raise Invalid.at("limit", "out_of_range", f"limit must be a whole number from 1 to {MAX_PAGE}")
+    return json_reply(await request.engine.list_plans(limit, query.get("after", "")))
+
+
+@routes.add(
+    "GET",
+    "/v1/plans/{id}",
+    "plans",
+    "Show a plan",
+    parameters=[PLAN_ID],
+    replies={200: ("The plan.", json_content(messages.Plan))},
+)
+async def show_plan(request: HttpRequest) -> Reply:
+    engine, name = request.engine, request.parameter("id")
+    return json_reply(await engine.describe(request.context, await engine.registry.get(name), name))
+
+
+@routes.add(
+    "GET",
+    "/v1/plans/{id}/graph",
+    "plans",
+    "Draw a plan",
+    parameters=[PLAN_ID],
+    replies={200: ("The graph after its passes, for Graphviz.", {"text/vnd.graphviz": {"schema": {"type": "string"}}})},
+)
+async def draw_plan(request: HttpRequest) -> Reply:
+    plan = await request.engine.registry.get(name := request.parameter("id"))
+    dot = await request.engine.threads.compute(request.context, lambda: to_dot(plan.optimized, name), plan.weight)
+    return Reply([dot.encode()], "text/vnd.graphviz; charset=utf-8")
+
+
+@routes.add(
+    "DELETE", "/v1/plans/{id}", "plans", "Delete a plan", parameters=[PLAN_ID], replies={204: ("Deleted.", None)}
+)
+async def delete_plan(request: HttpRequest) -> Reply:
+    await request.engine.registry.delete(request.parameter("id"))
+    return Reply([], None, 204)

@@ -1,0 +1,224 @@
+"""The transport to an engine in the caller's process.
+
+Runs and the parsing of requests happen on the caller's thread. All else goes to an event loop on a thread of its own.
+"""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import CancelledError
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+from pydantic import ValidationError
+
+from normserve.client import _fields, _fold
+from normserve.client._fields import Request
+from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
+from normserve.codecs import json
+from normserve.engine import startup
+from normserve.engine.context import Context, deadline_passed
+from normserve.engine.lifecycle import MAX_PAGE, Engine, RunOptions
+from normserve.engine.planning import Arrays
+from normserve.engine.requests.schema import no_such_operator, parse_selector
+from normserve.engine.settings import EngineSettings
+from normserve.errors import Busy, Invalid, Problem, Unavailable
+from normserve.operators import OPERATORS
+from normserve.operators.base import Operator
+from normserve.runtime.plan import Plan
+from normserve.suggestions import suggestion
+from normserve.tensors import as_contiguous
+
+T = TypeVar("T")
+
+_BUSY_PAUSE = 0.005
+_START_SECONDS = 600
+
+
+class InProcessTransport:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._engine = engine = Engine(_parse_settings(settings))
+        self._process, self._loop = os.getpid(), asyncio.new_event_loop()
+        threading.Thread(target=_run_loop, args=(self._loop, engine), name="normserve", daemon=True).start()
+        # This also runs at exit, so that no driver is unloaded while a thread still compiles in it.
+        self._close = weakref.finalize(self, _shut_down, engine, self._loop, self._process)
+        try:
+            self._wait(lambda: startup.start(engine), _START_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._close()
+
+    def _check_open(self) -> None:
+        if not self._close.alive:
+            raise Unavailable("This client is closed")
+        if os.getpid() != self._process:
+            raise Unavailable("An engine's threads do not survive a fork; call Client.in_process in the child")
+
+    def _wait(self, start: Callable[[], Coroutine[Any, Any, T]], seconds: float | None = None) -> T:
+        """Run a coroutine on the engine's loop."""
+        self._check_open()
+        seconds = seconds or self._engine.settings.request_seconds
+        future = asyncio.run_coroutine_threadsafe(start(), self._loop)
+        try:
+            return future.result(seconds)
+        except TimeoutError:
+            raise deadline_passed(seconds) from None
+        except CancelledError:
+            raise Unavailable("This client is closed") from None
+        finally:
+            future.cancel()
+
+    def _attempt(self, work: Callable[[Context], T]) -> T:
+        """While other threads fill the memory budget, try again until the deadline, as the HTTP client does."""
+        self._check_open()
+        context = self._engine.context()
+        while True:
+            try:
+                with context.reservation:
+                    return work(context)
+            except Busy:
+                if time.monotonic() + _BUSY_PAUSE > context.deadline:
+                    raise
+            time.sleep(_BUSY_PAUSE)
+
+    def _borrow(self, context: Context, arrays: Arrays) -> Arrays:
+        """The caller's arrays as the engine may use them. It writes to none that is read-only."""
+        borrowed = {}
+        for name, array in arrays.items():
+            self._engine.limits.check_shape(name, array.shape)
+            view = array.view()
+            view.flags.writeable = False
+            borrowed[name] = as_contiguous(view, context.reserve)
+        return borrowed
+
+    def _unpack(self, context: Context, request: Request) -> tuple[object, Arrays]:
+        return json.parse(request.text, self._engine.limits), self._borrow(context, request.arrays)
+
+    def submit(self, step: str, operator: str, request: Request) -> Json:
+        engine = self._engine
+
+        def work(context: Context) -> Json:
+            if step == "compare":
+                parsed = engine.planner.parse_comparison(context, _operator(operator), *self._unpack(context, request))
+                return self._wait(lambda: engine.compare(context, parsed))
+            kind = None if operator == "graph" else _operator(operator)
+            if step == "configure":
+                engine.registry.check_writable()
+            proposal = engine.planner.propose(context, kind, *self._unpack(context, request))
+            if step == "validate":
+                return self._wait(lambda: engine.validate(context, proposal))
+            return self._wait(lambda: engine.configure(context, proposal))[0]
+
+        return _as_json(self._attempt(work))
+
+    def run(self, plan: PlanOrId, inputs: Any, device: str | None, verify: bool) -> Outputs:
+        options, registry = RunOptions(parse_selector(device) if device else None, verify), self._engine.registry
+
+        def work(context: Context) -> Outputs:
+            name = plan_id(plan)
+            found = registry.peek(name) or self._wait(lambda: registry.get(name))
+            named = inputs if isinstance(inputs, Mapping) else {_fields.only_name(found.graph.inputs): inputs}
+            if (arrays := _fields.all_floats(named)) is not None:
+                return self._run(context, found, self._borrow(context, arrays), options)
+            given = self._unpack(context, _fields.flat_request(named))
+            return self._run(context, found, self._engine.planner.parse_inputs(found, *given), options)
+
+        return self._attempt(work)
+
+    def run_once(self, operator: str, request: Request, verify: bool) -> Outputs:
+        kind = None if operator == "graph" else _operator(operator)
+
+        def work(context: Context) -> Outputs:
+            plan, inputs = self._engine.planner.plan_one_run(context, kind, *self._unpack(context, request))
+            return self._run(context, plan, inputs, RunOptions(verify=verify))
+
+        return self._attempt(work)
+
+    def _run(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Outputs:
+        outcome = self._engine.run_blocking(context, plan, inputs, options)
+        outputs, graph = Outputs(), plan.optimized
+        taken = set(graph.sources)
+        for name, value in graph.outputs.items():
+            # An output may be an input, one of the plan's constants, or another output under a second name.
+            outputs[name] = np.array(outcome.outputs[name], copy=True if value in taken else None)
+            taken.add(value)
+        outputs.device, outputs.digest = outcome.device, outcome.digest
+        outputs.timing = {stage: seconds * 1e3 for stage, seconds in outcome.seconds.items()}
+        outputs.max_error, outputs.within_tolerance = outcome.max_error, outcome.within_tolerance
+        return outputs
+
+    def fold(self, model: Path, output: Path | None, options: Json, timeout: float | None) -> Json:
+        from normserve.models.fold import Options, fold_file
+
+        parsed = Options.parse(_fold.form_fields(options) | ({} if output else {"dry_run": True}))
+        if output is None or parsed.dry_run:
+            return orjson.loads(fold_file(model, None, parsed).to_json())
+        with TemporaryDirectory(prefix=".normserve-", dir=output.parent) as folder:  # `output` may be `model` itself
+            report = fold_file(model, Path(folder, output.name), parsed)
+            for file in Path(folder).iterdir():
+                file.replace(output.with_name(file.name))
+        return orjson.loads(report.to_json())
+
+    def plans(self, after: str) -> Json:
+        return _as_json(self._wait(lambda: self._engine.list_plans(MAX_PAGE, after)))
+
+    def plan(self, name: str) -> Json:
+        engine = self._engine
+        plan = self._wait(lambda: engine.registry.get(name))
+        return _as_json(self._attempt(lambda context: self._wait(lambda: engine.describe(context, plan, name))))
+
+    def delete(self, name: str) -> None:
+        self._wait(lambda: self._engine.registry.delete(name))
+
+    def devices(self) -> Json:
+        return _as_json(self._wait(self._engine.list_devices))
+
+    def info(self) -> Json:
+        return _as_json(self._engine.info())
+
+
+def _parse_settings(given: Mapping[str, Any]) -> EngineSettings:
+    try:
+        return EngineSettings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        problems, known = [], EngineSettings.model_fields
+        for detail in error.errors():
+            if (name := str(detail["loc"][0])) in known:
+                problems.append(Problem("wrong_type", name, f"{name}: {detail['msg'].removeprefix('Value error, ')}"))
+            else:
+                hint = suggestion(name, known) or f"; those are {', '.join(known)}"
+                problems.append(Problem("unknown_field", name, f"{name} is not a setting of the engine{hint}"))
+        raise Invalid.of(problems) from None
+
+
+def _operator(name: str) -> type[Operator]:
+    if name not in OPERATORS:
+        raise no_such_operator(name)
+    return OPERATORS[name]
+
+
+def _as_json(description: Json) -> Json:
+    """Plain lists, dicts and strings, as a server's reply has, and none that the engine still holds."""
+    return orjson.loads(orjson.dumps(description))
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop, engine: Engine) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop):  # leaving it cancels what is under way, and closes the loop
+        watch = loop.create_task(engine.registry.watch())
+        loop.run_forever()
+        watch.cancel()
+
+
+def _shut_down(engine: Engine, loop: asyncio.AbstractEventLoop, process: int) -> None:
+    if os.getpid() == process:
+        engine.close()
+        loop.call_soon_threadsafe(loop.stop)

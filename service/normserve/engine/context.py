@@ -1,0 +1,37 @@
+"""What the engine knows of the request that it works for."""
+
+import time
+
+from normserve.errors import DeadlinePassed
+from normserve.runtime.memory import Memory, Reservation
+
+
+def deadline_passed(seconds: float) -> DeadlinePassed:
+    return DeadlinePassed(f"The request passed its deadline of {seconds:g} s; split the batch")
+
+
+class Context:
+    """A request's deadline and its share of the memory budget. Hold `reservation` in a `with` block while it runs."""
+
+    def __init__(self, memory: Memory, seconds: float, began: float | None = None) -> None:
+        self.reservation = Reservation(memory)
+        self.reserve = self.reservation.grow
+        self.began, self.seconds = began or time.monotonic(), seconds
+        self.ended = False
+        """Set when nobody waits for the result any more, so that long work on a thread can stop."""
+        self._temporary_bytes = 0
+
+    @property
+    def deadline(self) -> float:
+        """On the clock of `time.monotonic`."""
+        return self.began + self.seconds
+
+    def reserve_temporary(self, nbytes: int) -> None:
+        """Reserve for objects that die before `release_temporaries`, such as the lists of parsed JSON."""
+        self.reserve(nbytes)
+        self._temporary_bytes += nbytes
+
+    def release_temporaries(self) -> None:
+        """The room stays with this request, whose reply can then use it without being refused."""
+        self.reservation.reuse(self._temporary_bytes)
+        self._temporary_bytes = 0

@@ -1,0 +1,189 @@
+"""The engine: validate, configure, run and compare, with the same steps for an operator and for a graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from normserve.engine.admission import Admission
+from normserve.engine.context import Context
+from normserve.engine.planning import Arrays, Planner, Proposal
+from normserve.engine.requests.parsed import ParsedRequest
+from normserve.engine.settings import EngineSettings
+from normserve.engine.threads import HostThreads
+from normserve.errors import Invalid, Problem, TooLarge, Unavailable, Unsupported
+from normserve.graph import reference
+from normserve.operators.compare import compare
+from normserve.runtime import estimates
+from normserve.runtime.devices.execution import Job
+from normserve.runtime.devices.pool import Pool
+from normserve.runtime.devices.session import Result
+from normserve.runtime.memory import Memory
+from normserve.runtime.plan import Plan
+from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.registry import Registry
+from normserve.runtime.store import open_store
+from normserve.runtime.store.memory import MemoryStore
+
+VERSION = version("normserve")
+MAX_PAGE = 1000
+"""The most plans in one page of a listing."""
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    device: str | None = None
+    """A device selector to use in place of the plan's."""
+    verify: bool = False
+
+
+@dataclass
+class Outcome:
+    """The result of a run."""
+
+    outputs: dict[str, np.ndarray]
+    device: str
+    digest: str
+    seconds: Mapping[str, float]
+    """By stage: queue, upload, kernel, download."""
+    max_error: float | None = None
+    within_tolerance: bool | None = None
+    """This and `max_error` are set only if the run was verified."""
+
+
+class Engine:
+    """Its coroutines run on one event loop. `planner` and `run_blocking` may be used from any thread."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings, self.limits = settings, settings.tensor_limits()
+        self.memory = Memory(settings.memory_budget)
+        self.registry = Registry(
+            open_store(settings.store, read_only=settings.read_only) if settings.store else MemoryStore(),
+            self.memory,
+            cache_bytes=settings.memory_budget // 4,
+            max_plans=settings.max_plans,
+            read_only=settings.read_only,
+        )
+        self.pool = Pool(
+            self.memory, threads=settings.threads, queue_bytes=settings.max_queue_bytes, enabled=settings.backends
+        )
+        self.planner = Planner(settings)
+        self.threads = HostThreads()
+        self.admission = Admission(self.memory)
+
+    def close(self) -> None:
+        self.threads.close()
+        self.registry.close()
+        self.pool.close()
+
+    def context(self, began: float | None = None) -> Context:
+        return Context(self.memory, self.settings.request_seconds, began)
+
+    async def validate(self, context: Context, proposal: Proposal) -> Json:
+        if not (plan := proposal.plan):
+            return _rejection(proposal.problems)
+        await self.pool.settled()
+        devices = self.pool.support(plan, proposal.typical)
+        try:
+            self.memory.check_fits(proposal.least_bytes, "A run")
+            self.pool.candidates(plan.device, plan, proposal.typical)
+        except Unsupported as error:
+            return _rejection(error.problems)
+        except TooLarge as error:
+            devices = [device | {"supported": False, "reason": error.detail} for device in devices]
+        except Unavailable:
+            pass  # the request is not at fault, and the list of devices shows what is
+        outputs = {name: tensor.to_json() for name, tensor in plan.graph.output_descriptors.items()}
+        verdict = {"valid": True, "problems": [], "outputs": outputs, "devices": devices}
+        return verdict | await self.threads.compute(context, plan.describe_passes, plan.weight)
+
+    async def compile(self, proposal: Proposal) -> Plan:
+        """The proposal's plan, once it is known to fit the budget and its kernels are ready on a device."""
+        if not (plan := proposal.plan):
+            raise Invalid.of(proposal.problems)
+        self.memory.check_fits(proposal.least_bytes, "A run of this plan")
+        await self.pool.prepare(plan.device, plan, proposal.typical)
+        return plan
+
+    async def configure(self, context: Context, proposal: Proposal) -> tuple[Json, bool]:
+        """The stored plan's description, and whether its name was new."""
+        plan, options = await self.compile(proposal), proposal.options
+        name, created = await self.registry.put(plan, options.name, replace=options.replace)
+        return await self.describe(context, plan, name), created
+
+    async def describe(self, context: Context, plan: Plan, name: str) -> Json:
+        return await self.threads.compute(context, lambda: plan.describe(name) | plan.describe_passes(), plan.weight)
+
+    async def schedule(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Job:
+        """Checks the inputs. The job's schedule then describes the outputs, so a caller can refuse before any work."""
+        threads = self.threads
+        schedule = await threads.compute(context, lambda: plan.schedule(inputs, keep_all=options.verify), plan.weight)
+        return Job(plan, schedule, inputs)
+
+    async def run(self, context: Context, job: Job, options: RunOptions) -> Outcome:
+        """The run may overwrite those of the job's inputs that are writeable."""
+        result = await self.pool.run(options.device or job.plan.device, job, context.reservation)
+        if not options.verify:
+            return _outcome(job, result, verify=False)
+        verified = partial(_outcome, job, result, verify=True)
+        return await self.threads.run_on(self.threads.references, context, verified, job.schedule.upload_bytes)
+
+    def run_blocking(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Outcome:
+        """`schedule` and `run` on the caller's thread, since a trip to the event loop costs more than a small run."""
+        job = Job(plan, plan.schedule(inputs, keep_all=options.verify), inputs)
+        # No body was reserved, and an output that would have taken a read-only input's memory needs its own.
+        context.reserve(job.schedule.upload_bytes, leased=True)
+        result = self.pool.run_sync(options.device or plan.device, job, context.reservation, context.deadline)
+        return _outcome(job, result, verify=options.verify)
+
+    async def compare(self, context: Context, parsed: ParsedRequest) -> Json:
+        graph, node = parsed.graph, parsed.graph.nodes[0]
+        size, layout = graph.constants[node.data].size, graph.sources[node.data].layout
+        context.reserve(estimates.comparison_bytes(size))
+        work = partial(compare, node.operator, graph.constants, layout, parsed.claimed, parsed.options.tolerance)
+        return await self.threads.run_on(self.threads.references, context, work, size)
+
+    async def list_plans(self, limit: int, after: str = "") -> Json:
+        """A page of plans, in the order of their ids."""
+        names = [name for name in await self.registry.names() if name > after]
+        items, damaged = await self.registry.page(names[:limit], PlanSummary.describe)
+        return {"items": items, "next": names[limit - 1] if len(names) > limit else None, "damaged": damaged}
+
+    async def plan_obstacles(self) -> dict[str, str | None]:
+        """For each plan's id, why it cannot be run just now, or None if it can."""
+
+        def obstacle(plan: PlanSummary, name: str) -> tuple[str, str | None]:
+            return name, self.pool.why_unavailable(plan.device, plan)
+
+        names, obstacles = await self.registry.names(), dict[str, str | None]()
+        for at in range(0, len(names), MAX_PAGE):
+            found, damaged = await self.registry.page(names[at : at + MAX_PAGE], obstacle)
+            obstacles |= dict(found) | dict.fromkeys(damaged, "Its stored file is damaged")
+        return dict(sorted(obstacles.items()))
+
+    async def list_devices(self) -> Json:
+        await self.pool.settled()
+        return {"items": [device.describe() for device in self.pool.devices], "next": None, "absent": self.pool.absent}
+
+    def info(self) -> Json:
+        settings = self.settings
+        about = {"name": "normserve", "version": VERSION, "read_only": settings.read_only, "threads": settings.threads}
+        return about | {"limits": settings.limits()}
+
+
+def _rejection(problems: list[Problem]) -> Json:
+    return {"valid": False, "problems": problems, "outputs": {}, "devices": []}
+
+
+def _outcome(job: Job, result: Result, *, verify: bool) -> Outcome:
+    schedule = job.schedule
+    outputs = {name: result.values[value] for name, value in schedule.graph.outputs.items()}
+    outcome = Outcome(outputs, result.device, job.plan.digest, result.seconds)
+    if verify:
+        outcome.max_error, outcome.within_tolerance = reference.verify(schedule.asked, schedule.graph, result.values)
+    return outcome

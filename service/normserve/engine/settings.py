@@ -1,0 +1,82 @@
+"""The settings that an engine needs, whether it serves HTTP or runs in the caller's process."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+from pydantic_settings import NoDecode
+
+from normserve.backends import BACKENDS
+from normserve.codecs.limits import TensorLimits
+from normserve.runtime.host import memory_limit, usable_processors
+
+_MIB = 2**20
+
+
+def split_list(value: object) -> object:
+    return [word.strip() for word in re.split(r"[,\r\n]", value) if word.strip()] if isinstance(value, str) else value
+
+
+def lower_case(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(lower_case, value))
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _default_budget() -> int:
+    # The memory outside the budget holds the idle process, its drivers and the plan cache.
+    return int(min(2048 * _MIB, max(64 * _MIB, (memory_limit() - 384 * _MIB) * 0.6)))
+
+
+Words = Annotated[list[str], NoDecode, BeforeValidator(split_list)]
+LowerWords = Annotated[Words, BeforeValidator(lower_case)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+def setting(default: object, description: str) -> Any:
+    if callable(default):
+        return Field(default_factory=default, description=description)
+    return Field(default, description=description)
+
+
+class EngineSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_default=True, hide_input_in_errors=True)
+
+    store: Annotated[str | None, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)] = None
+    """A folder or s3://bucket/prefix for plans. With none they are kept in memory."""
+    plans: Path | None = setting(None, "A folder whose NAME.json files are configured at start.")
+    read_only: bool = setting(False, "Refuse changes to plans.")
+    backends: LowerWords = setting(",".join(BACKENDS), "The back ends to look for.")
+    threads: PositiveInt = setting(usable_processors, "CPU threads; by default the affinity or cgroup quota.")
+
+    memory_budget: Size = setting(_default_budget, "For all requests together; 2GiB, or less in a smaller cgroup.")
+    max_queue_bytes: Size = setting("1GiB", "The data that may wait for one device.")
+    max_rank: Annotated[int, Field(ge=1, le=32)] = setting(6, "The limit on a tensor's rank.")
+    max_nodes: PositiveInt = setting(1024, "The limit on a graph's nodes.")
+    max_plans: PositiveInt = setting(10_000, "The limit on stored plans.")
+    request_seconds: PositiveFloat = setting(30, "A request's deadline, from its first byte.")
+
+    @field_validator("backends")
+    @classmethod
+    def _known_backends(cls, names: list[str]) -> list[str]:
+        if not names or not set(names) <= set(BACKENDS):
+            raise ValueError(f"list one or more of {', '.join(BACKENDS)}")
+        return names
+
+    def tensor_limits(self) -> TensorLimits:
+        return TensorLimits(max_rank=self.max_rank)
+
+    def limits(self) -> dict[str, float]:
+        """The settings that a caller can run into."""
+        sizes = [name for name in type(self).model_fields if name.startswith("max_")]
+        return self.model_dump(include={*sizes, "memory_budget", "request_seconds", "fold_seconds", "stall_seconds"})

@@ -1,0 +1,50 @@
+"""What an engine does before it is ready: find a device, and configure the plans that are declared in a folder."""
+
+import math
+import sys
+from functools import partial
+from pathlib import Path
+
+from normserve.codecs import json
+from normserve.engine.context import Context
+from normserve.engine.lifecycle import Engine
+from normserve.engine.planning import Proposal
+from normserve.engine.requests.schema import operator_named
+from normserve.errors import Invalid, NormserveError, Unavailable
+from normserve.runtime.memory import Memory
+
+
+async def start(engine: Engine) -> None:
+    await engine.pool.settled("auto")
+    if not engine.pool.devices:
+        raise Unavailable("No device: " + "; ".join(f"{name}: {why}" for name, why in engine.pool.absent.items()))
+    if engine.settings.plans:
+        await _declare_plans(engine, engine.settings.plans)
+
+
+def _read_proposal(engine: Engine, file: Path) -> Proposal:
+    fields = json.parse(file.read_bytes(), engine.limits)
+    if not isinstance(fields, dict):
+        raise Invalid("it must hold a JSON object: a configure body with operator, or a graph")
+    if fields.get("name") not in (None, file.stem):
+        raise Invalid("its name differs from the file's; leave name out")
+    kind = None if "nodes" in fields else operator_named(fields.get("operator"), "operator")
+    # Outside the budget, so that requests which come during the start cannot make it fail.
+    context = Context(Memory(sys.maxsize), math.inf)
+    return engine.planner.propose(context, kind, fields | {"name": file.stem}, {})
+
+
+async def _declare_plans(engine: Engine, folder: Path) -> None:
+    """Configure each NAME.json in a folder. All are checked before any is stored."""
+    plans, file = {}, folder
+    try:
+        # A ConfigMap's folder also holds hidden entries of Kubernetes's own.
+        for file in sorted(f for f in folder.iterdir() if f.suffix.lower() == ".json" and not f.name.startswith(".")):
+            plans[file] = await engine.compile(await engine.threads.heavy.run(partial(_read_proposal, engine, file)))
+        for file, plan in plans.items():
+            await engine.registry.declare(plan, file.stem)
+    except NormserveError as error:
+        details = "; ".join(problem.message for problem in error.problems) or error.detail
+        raise Invalid(f"{file}: {details}") from None
+    except OSError as error:
+        raise Invalid(f"{file}: {error.strerror}") from None

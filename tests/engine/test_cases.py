@@ -1,0 +1,29 @@
+"""The case list through the engine: parsing, passes, schedule and device, where tests/backends has only the kernel."""
+
+import pytest
+
+from normserve.backends import BACKENDS
+from normserve.client import Client
+from normserve.tensors import DType
+from tests.backends.devices import adapter
+from tests.cases import CASES
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def client(request):
+    adapter(f"{request.param}:0")
+    with Client.in_process(backends=request.param, request_seconds=600, max_rank=8) as opened:
+        yield opened
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_case(client, case):
+    values = case.values()
+    fields = case.request(values, data=False)
+    fields |= {slot: fields[slot] | {"data": array} for slot, array in values.items()}
+    if case.dtype is DType.FLOAT64 and not (verdict := client.validate(case.operator, **fields))["valid"]:
+        assert client.devices()[0]["backend"] != "cpu"
+        assert [problem["code"] for problem in verdict["problems"]] == ["unsupported"]
+    else:
+        case.check(values, client.run_once(case.operator, **fields))
