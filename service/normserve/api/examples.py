@@ -18,7 +18,7 @@ def configuration(kind: type[Operator]) -> dict[str, Any]:
     _, *rest = shape = np.shape(kind.example[data])
     descriptor = {"shape": [-1, *rest] if data == "input" else list(shape), "dtype": "float32"}
     name = PLAN if kind is BatchNormalization else f"{PLAN}-{kind.operator}"
-    return kind.example | {data: descriptor, "name": name, "replace": True}
+    return kind.example | {data: descriptor, "name": name}
 
 
 def comparison(kind: type[Operator]) -> dict[str, Any]:
@@ -38,4 +38,4 @@ GRAPH_RUN = {
     ],
     "outputs": ["act"],
 }
-GRAPH = GRAPH_RUN | {"inputs": {"x": {"shape": [-1, 2, 3]}}, "name": f"{PLAN}-graph", "replace": True}
+GRAPH = GRAPH_RUN | {"inputs": {"x": {"shape": [-1, 2, 3]}}, "name": f"{PLAN}-graph"}

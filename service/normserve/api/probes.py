@@ -2,10 +2,10 @@
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from normserve import messages
 from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Routes, json_content
-from normserve.api.v1 import messages
 
 routes = Routes()
 _HEALTH = json_content(messages.Health)
@@ -13,7 +13,7 @@ _HEALTH = json_content(messages.Health)
 
 @routes.add("GET", "/healthz", "service", "Is the process alive?", replies={200: ("It is.", _HEALTH)})
 async def alive(request: HttpRequest) -> Reply:
-    return json_reply({"status": "alive"})
+    return json_reply(messages.Health(status="alive"))
 
 
 @routes.add(
@@ -22,9 +22,10 @@ async def alive(request: HttpRequest) -> Reply:
 async def ready(request: HttpRequest) -> Reply:
     service = request.service
     if service.ready:
-        return json_reply({"status": "ready"})
+        return json_reply(messages.Health(status="ready"))
     all_down = service.engine.pool.devices and all(device.state == "down" for device in service.engine.pool.devices)
-    return json_reply({"status": "draining" if service.draining else "no device" if all_down else "starting"}, 503)
+    health = messages.Health(status="draining" if service.draining else "no device" if all_down else "starting")
+    return json_reply(health, 503)
 
 
 @routes.add(

@@ -6,10 +6,11 @@ import stat
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from typing_extensions import TypedDict
 
 from normserve.engine.requests.schema import Text
 from normserve.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge, quoted
@@ -39,6 +40,13 @@ class Registration(_Message):
     byte_size: Count
 
 
+class RegionStatus(TypedDict):
+    name: str
+    key: str
+    offset: int
+    byte_size: int
+
+
 class Region:
     """A registered part of a shared memory object. Its file stays open until no request uses it any more."""
 
@@ -63,7 +71,7 @@ class Region:
             raise Invalid(f"offset and byte_size reach byte {end:,}, but the object {key} has {status.st_size:,}")
         self.identity = status.st_ino
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> RegionStatus:
         return {"name": self.name, "key": self.key, "offset": self.offset, "byte_size": self.nbytes}
 
 

@@ -106,7 +106,7 @@ class InProcessTransport:
     def submit(self, step: str, operator: str, request: Request) -> Json:
         engine = self._engine
 
-        def work(context: Context) -> Json:
+        def work(context: Context) -> Mapping[str, object]:
             if step == "compare":
                 parsed = engine.planner.parse_comparison(context, _operator(operator), *self._unpack(context, request))
                 return self._wait(lambda: engine.compare(context, parsed))
@@ -206,7 +206,7 @@ def _operator(name: str) -> type[Operator]:
     return OPERATORS[name]
 
 
-def _as_json(description: Json) -> Json:
+def _as_json(description: Mapping[str, object]) -> Json:
     """Plain lists, dicts and strings, as a server's reply has, and none that the engine still holds."""
     return orjson.loads(orjson.dumps(description))
 

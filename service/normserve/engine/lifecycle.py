@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 
+from normserve import messages
 from normserve.engine.admission import Admission
 from normserve.engine.context import Context
 from normserve.engine.planning import Arrays, Planner, Proposal
@@ -31,8 +31,6 @@ from normserve.runtime.store.memory import MemoryStore
 VERSION = version("normserve")
 MAX_PAGE = 1000
 """The most plans in one page of a listing."""
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Engine:
     def context(self, began: float | None = None) -> Context:
         return Context(self.memory, self.settings.request_seconds, began)
 
-    async def validate(self, context: Context, proposal: Proposal) -> Json:
+    async def validate(self, context: Context, proposal: Proposal) -> messages.Verdict:
         if not (plan := proposal.plan):
             return _rejection(proposal.problems)
         await self.pool.settled()
@@ -95,12 +93,12 @@ class Engine:
         except Unsupported as error:
             return _rejection(error.problems)
         except TooLarge as error:
-            devices = [device | {"supported": False, "reason": error.detail} for device in devices]
+            devices = [{**device, "supported": False, "reason": error.detail} for device in devices]
         except Unavailable:
             pass  # the request is not at fault, and the list of devices shows what is
         outputs = {name: tensor.to_json() for name, tensor in plan.graph.output_descriptors.items()}
-        verdict = {"valid": True, "problems": [], "outputs": outputs, "devices": devices}
-        return verdict | await self.threads.compute(context, plan.describe_passes, plan.weight)
+        passes = await self.threads.compute(context, plan.describe_passes, plan.weight)
+        return {"valid": True, "problems": [], "outputs": outputs, "devices": devices, **passes}
 
     async def compile(self, proposal: Proposal) -> Plan:
         """The proposal's plan, once it is known to fit the budget and its kernels are ready on a device."""
@@ -110,14 +108,16 @@ class Engine:
         await self.pool.prepare(plan.device, plan, proposal.typical)
         return plan
 
-    async def configure(self, context: Context, proposal: Proposal) -> tuple[Json, bool]:
+    async def configure(self, context: Context, proposal: Proposal) -> tuple[messages.Plan, bool]:
         """The stored plan's description, and whether its name was new."""
         plan, options = await self.compile(proposal), proposal.options
         name, created = await self.registry.put(plan, options.name, replace=options.replace)
         return await self.describe(context, plan, name), created
 
-    async def describe(self, context: Context, plan: Plan, name: str) -> Json:
-        return await self.threads.compute(context, lambda: plan.describe(name) | plan.describe_passes(), plan.weight)
+    async def describe(self, context: Context, plan: Plan, name: str) -> messages.Plan:
+        return await self.threads.compute(
+            context, lambda: {**plan.describe(name), **plan.describe_passes()}, plan.weight
+        )
 
     async def schedule(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Job:
         """Checks the inputs. The job's schedule then describes the outputs, so a caller can refuse before any work."""
@@ -141,14 +141,14 @@ class Engine:
         result = self.pool.run_sync(options.device or plan.device, job, context.reservation, context.deadline)
         return _outcome(job, result, verify=options.verify)
 
-    async def compare(self, context: Context, parsed: ParsedRequest) -> Json:
+    async def compare(self, context: Context, parsed: ParsedRequest) -> messages.Comparison:
         graph, node = parsed.graph, parsed.graph.nodes[0]
         size, layout = graph.constants[node.data].size, graph.sources[node.data].layout
         context.reserve(estimates.comparison_bytes(size))
         work = partial(compare, node.operator, graph.constants, layout, parsed.claimed, parsed.options.tolerance)
         return await self.threads.run_on(self.threads.references, context, work, size)
 
-    async def list_plans(self, limit: int, after: str = "") -> Json:
+    async def list_plans(self, limit: int, after: str = "") -> messages.Plans:
         """A page of plans, in the order of their ids."""
         names = [name for name in await self.registry.names() if name > after]
         items, damaged = await self.registry.page(names[:limit], PlanSummary.describe)
@@ -166,17 +166,22 @@ class Engine:
             obstacles |= dict(found) | dict.fromkeys(damaged, "Its stored file is damaged")
         return dict(sorted(obstacles.items()))
 
-    async def list_devices(self) -> Json:
+    async def list_devices(self) -> messages.Devices:
         await self.pool.settled()
         return {"items": [device.describe() for device in self.pool.devices], "next": None, "absent": self.pool.absent}
 
-    def info(self) -> Json:
+    def info(self) -> messages.Info:
         settings = self.settings
-        about = {"name": "normserve", "version": VERSION, "read_only": settings.read_only, "threads": settings.threads}
-        return about | {"limits": settings.limits()}
+        return {
+            "name": "normserve",
+            "version": VERSION,
+            "read_only": settings.read_only,
+            "threads": settings.threads,
+            "limits": settings.limits(),
+        }
 
 
-def _rejection(problems: list[Problem]) -> Json:
+def _rejection(problems: list[Problem]) -> messages.Verdict:
     return {"valid": False, "problems": problems, "outputs": {}, "devices": []}
 
 

@@ -23,7 +23,8 @@ Epsilon = Annotated[
     Number,
     Field(
         description="Use the value that the network was trained with: 1e-5 in PyTorch and ONNX, 1e-3 in Keras. "
-        "There is no default, because the wrong one gives wrong numbers and no error."
+        "There is no default, because the wrong one gives wrong numbers and no error.",
+        json_schema_extra={"minimum": 0},
     ),
 ]
 

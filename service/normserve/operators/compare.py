@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from normserve import messages
 from normserve.operators.accuracy import TOLERANCE, Grade, grade
 from normserve.operators.base import Arrays, Operator
 from normserve.tensors import Layout
@@ -18,7 +19,7 @@ LOOSE_TOLERANCE = 1e-4
 
 def compare(
     operator: Operator, values: Arrays, layout: Layout, claimed: Arrays, tolerance: float | None
-) -> dict[str, Any]:
+) -> messages.Comparison:
     shifts = operator.shifts(values, layout)
 
     def grades(results: Arrays, references: Arrays) -> dict[str, Grade]:
@@ -27,7 +28,7 @@ def compare(
     def fit(results: Arrays, references: Arrays) -> bool:
         return all(verdict.passed for verdict in grades(results, references).values())
 
-    def warnings() -> Iterator[dict[str, str]]:
+    def warnings() -> Iterator[messages.Remark]:
         data, first = values[operator.slots[0].name], operator.results[0]
         copy = grades({first: data}, references)[first]
         if first in claimed and (copy.passed or copy.max_error <= LOOSE_TOLERANCE):
@@ -56,7 +57,7 @@ def compare(
     }
 
 
-def _summary(verdict: Grade, result: np.ndarray, reference: np.ndarray) -> dict[str, Any]:
+def _summary(verdict: Grade, result: np.ndarray, reference: np.ndarray) -> messages.Grade:
     wrong = np.flatnonzero(verdict.wrong)
     worst = wrong[np.argsort(-verdict.errors.ravel()[wrong], kind="stable")[:WORST]]
     return {
@@ -73,6 +74,6 @@ def _summary(verdict: Grade, result: np.ndarray, reference: np.ndarray) -> dict[
     }
 
 
-def _number(value: Any) -> float | str:
-    value = float(value)
-    return {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}.get(repr(value), value)
+def _number(value: Any) -> messages.Figure:
+    words: dict[str, messages.Figure] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+    return words.get(repr(float(value)), float(value))

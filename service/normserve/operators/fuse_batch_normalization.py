@@ -106,7 +106,9 @@ class FuseBatchNormalization(Operator):
         "HWIM (last two: Keras depthwise), IOHW (transposed convolution) or HWOI (Keras's). "
         "There is no default, because square weights in the wrong format pass every rule."
     )
-    groups: Integer = Field(1, description="The groups of a transposed convolution; only for IOHW.")
+    groups: Integer = Field(
+        1, description="The groups of a transposed convolution; only for IOHW.", json_schema_extra={"minimum": 1}
+    )
 
     def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         weights = tensors["weights"]

@@ -21,7 +21,9 @@ class GroupNormalization(OverChannels):
     slots = (Slot("input", "Of rank 2 or more.", streamed=True), GAMMA, BETA)
     example: ClassVar[dict[str, Any]] = {"input": [[[1, 2], [3, 4], [5, 7], [9, 11]]], "groups": 2, "epsilon": 1e-5}
 
-    groups: Integer = Field(description="How many groups the channels are split into.")
+    groups: Integer = Field(
+        description="How many groups the channels are split into.", json_schema_extra={"minimum": 1}
+    )
 
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:
         data = tensors["input"]

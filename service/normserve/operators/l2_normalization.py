@@ -23,7 +23,7 @@ class L2Normalization(Statistical):
     slots = (Slot("input", "Of rank 1 or more.", streamed=True),)
     example: ClassVar[dict[str, Any]] = {"input": [[3, 4], [5, 12]]}
 
-    epsilon: Number = Field(1e-12, description="The least length that is divided by.")
+    epsilon: Number = Field(1e-12, description="The least length that is divided by.", json_schema_extra={"minimum": 0})
     axis: Integer = Field(-1, description="The axis along which the vectors lie; negative counts from the end.")
 
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:

@@ -48,7 +48,10 @@ class LocalResponseNormalization(Operator):
     )
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3, 4]], "size": 3, "alpha": 1, "beta": 1}
 
-    size: Integer = Field(description=f"The window's length, 1 to {MAX_SIZE}; TensorFlow's is 2 · depth_radius + 1.")
+    size: Integer = Field(
+        description=f"The window's length, 1 to {MAX_SIZE}; TensorFlow's is 2 · depth_radius + 1.",
+        json_schema_extra={"minimum": 1, "maximum": MAX_SIZE},
+    )
     alpha: Number = Field(description="The weight of the sum. There is no default, because the frameworks' differ.")
     beta: Number = Field(description="The power. There is no default, because the frameworks' differ.")
     kappa: Number = Field(1.0, description="Added to the weighted sum; called k or bias elsewhere.")

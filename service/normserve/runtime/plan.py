@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
+from normserve import messages
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.graph.passes import optimize
@@ -126,17 +126,21 @@ class Plan(PlanSummary):
             problems.append(Problem("shape_mismatch", name, message))
         return problems
 
-    def describe_passes(self) -> dict[str, Any]:
+    def describe_passes(self) -> messages.Passes:
         if self.single:
             return {}
-        nodes = [
+        nodes: list[messages.PlannedNode] = [
             {
                 "name": visit.node.name,
                 "operator": visit.node.operator.operator,
                 "attributes": visit.node.operator.model_dump(),
-                "inputs": visit.node.inputs,
+                "inputs": dict(visit.node.inputs),
                 "outputs": {visit.node.outputs[slot]: result.to_json() for slot, result in visit.results.items()},
             }
             for visit in self.optimized.walk
         ]
-        return {"nodes": nodes, "rewrites": [asdict(rewrite) for rewrite in self.rewrites]}
+        rewrites: list[messages.Rewrite] = [
+            {"rule": each.rule, "nodes": each.nodes, "applied": each.applied, "reason": each.reason}
+            for each in self.rewrites
+        ]
+        return {"nodes": nodes, "rewrites": rewrites}

@@ -1,8 +1,8 @@
 """What can be said about a plan without the values of its constants, and so from its file's header alone."""
 
 from functools import cached_property
-from typing import Any
 
+from normserve import messages
 from normserve.graph.model import Graph, Node
 from normserve.kernels import Affine
 
@@ -24,7 +24,7 @@ class PlanSummary:
         dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}
         return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes)]
 
-    def describe(self, name: str) -> dict[str, Any]:
+    def describe(self, name: str) -> messages.Plan:
         graph, single = self.graph, self.single
         return {
             "id": name,

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from normserve import messages
 from normserve.tensors.choice import Choice
 from normserve.tensors.dtypes import DType
 
@@ -52,7 +53,7 @@ class Descriptor:
         """The size, or the least that a tensor that is not empty can have while an extent is open."""
         return abs(math.prod(self.shape)) * self.dtype.itemsize
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> messages.Descriptor:
         return {"shape": list(self.shape), "dtype": self.dtype.value, "layout": self.layout.value}
 
 

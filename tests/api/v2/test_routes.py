@@ -1,4 +1,5 @@
 import pytest
+from pydantic import TypeAdapter
 
 from normserve.api.v2 import messages
 from normserve.codecs.limits import TensorLimits
@@ -13,9 +14,9 @@ from tests.apps import App
 
 def test_server_metadata_lists_shared_memory_only_where_it_is_on(v2, http):
     assert http.get("/v2").json()["extensions"] == ["binary_tensor_data", "model_configuration"]
-    about = messages.ServerMetadata(**v2.get("/v2").json())
-    assert (about.name, about.version) == ("normserve", v2.get("/v1/info").json()["version"])
-    assert "system_shared_memory" in about.extensions
+    about = TypeAdapter(messages.ServerMetadata).validate_python(v2.get("/v2").json())
+    assert (about["name"], about["version"]) == ("normserve", v2.get("/v1/info").json()["version"])
+    assert "system_shared_memory" in about["extensions"]
 
 
 @pytest.mark.parametrize("probe", ["live", "ready"])
@@ -68,8 +69,10 @@ def test_the_docs_examples_work(v2):
     expected = v2.post("/v1/plans/example/run", json=example("/v1/plans/{id}/run")).json()["outputs"]["output"]["data"]
     for path in ("/v2/models/{id}/infer", "/v2/models/{id}/versions/{version}/infer"):
         values = {p["name"]: p["example"] for p in paths[path]["post"]["parameters"] if p["in"] == "path"}
-        reply = messages.InferResponse(**v2.post(path.format(**values), json=example(path)).json())
-        assert reply.outputs[0].data == [value for row in expected[0] for value in row]
+        reply = TypeAdapter(messages.InferResponse).validate_python(
+            v2.post(path.format(**values), json=example(path)).json()
+        )
+        assert reply["outputs"][0]["data"] == [value for row in expected[0] for value in row]
 
 
 def test_a_model_is_not_ready_without_its_device(tmp_path):

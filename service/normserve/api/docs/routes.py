@@ -27,9 +27,17 @@ def add_docs(app: FastAPI, service: Service) -> None:
         has_slash = (request.scope.get("raw_path") or b"").endswith(b"/")
         return HTMLResponse(text.replace("<head>", '<head><base href="../">', 1) if has_slash else text)
 
+    def add_asset(name: str, media_type: str) -> None:
+        async def asset(request: Request) -> Response:
+            return Response(files(__package__).joinpath(name).read_bytes(), media_type=media_type)
+
+        app.add_api_route(f"/docs/{name}", asset, include_in_schema=False)
+
     async def home(request: Request) -> Response:
         return RedirectResponse("docs")
 
     app.router.routes = [route for route in app.router.routes if getattr(route, "path", "") != app.openapi_url]
     for path, endpoint in (("/openapi.json", schema), ("/docs", page), ("/", home)):
         app.add_api_route(path, endpoint, include_in_schema=False)
+    add_asset("page.js", "text/javascript")
+    add_asset("page.css", "text/css")

@@ -9,6 +9,7 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from normserve import messages
 from normserve.api.http.media_types import JSON, PROBLEM
 from normserve.errors import Busy, NormserveError, Unauthorized, Unavailable
 
@@ -37,6 +38,11 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": last})
 
 
+def attachment(file_name: str) -> dict[str, str]:
+    """The header that makes a browser save a reply as it is. `file_name` must not come from a request."""
+    return {"content-disposition": f'attachment; filename="{file_name}"'}
+
+
 def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
     return Reply([orjson.dumps(content)], JSON, status, headers)
 
@@ -45,10 +51,14 @@ def error_body(error: NormserveError, path: str, status: int | None = None) -> t
     """RFC 9457, but under /v2 the form that its clients read."""
     status = status or error.status
     if path == "/v2" or path.startswith("/v2/"):
-        messages = [problem.message for problem in error.problems]
-        return JSON, orjson.dumps({"error": "; ".join(messages[:10]) if len(messages) > 1 else error.detail})
-    problem = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": error.detail}
-    return PROBLEM, orjson.dumps(problem | ({"problems": error.problems} if error.problems else {}))
+        texts = [problem.message for problem in error.problems]
+        return JSON, orjson.dumps(
+            messages.ProtocolError(error="; ".join(texts[:10]) if len(texts) > 1 else error.detail)
+        )
+    body = messages.Error(type="about:blank", title=HTTPStatus(status).phrase, status=status, detail=error.detail)
+    if error.problems:
+        body["problems"] = error.problems
+    return PROBLEM, orjson.dumps(body)
 
 
 def error_reply(

@@ -6,7 +6,6 @@ from inspect import getdoc
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
 from starlette.routing import compile_path
 
 from normserve.api.http.request import HttpRequest
@@ -19,16 +18,18 @@ H = TypeVar("H", bound=Handler)
 REQUEST_KEY = "normserve.request"
 """Where the gateway puts the `HttpRequest` in ASGI's scope."""
 FILE = {"type": "string", "format": "binary"}
-MODELS: dict[str, type[BaseModel]] = {}
+MODELS: dict[str, type] = {}
 """The models that routes refer to. Their schemas are made when the docs are first asked for, not at start."""
 
 
-def ref(model: type[BaseModel]) -> dict[str, str]:
-    MODELS[model.__name__] = model
+def ref(model: type) -> dict[str, str]:
+    """A reference to the schema of a pydantic model or a TypedDict."""
+    if MODELS.setdefault(model.__name__, model) is not model:
+        raise ValueError(f"OpenAPI cannot hold two schemas named {model.__name__}")
     return {"$ref": f"#/components/schemas/{model.__name__}"}
 
 
-def json_content(model: type[BaseModel], example: object = None) -> dict[str, Any]:
+def json_content(model: type, example: object = None) -> dict[str, Any]:
     return {"application/json": {"schema": ref(model)} | ({} if example is None else {"example": example})}
 
 

@@ -2,23 +2,20 @@
 
 from inspect import getdoc
 
+from normserve import messages
 from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Routes, json_content
-from normserve.api.v1 import messages
 from normserve.operators import OPERATORS
 
 routes = Routes()
 
 
-@routes.add(
-    "GET", "/v1/operators", "service", "List the operators", replies={200: ("All.", json_content(messages.Operators))}
-)
-async def list_operators(request: HttpRequest) -> Reply:
-    items = [
+def describe_operators() -> messages.Operators:
+    items: list[messages.Operator] = [
         {
             "name": name,
-            "description": getdoc(kind),
+            "description": getdoc(kind) or "",
             "tensors": [{"name": slot.name, "optional": slot.optional} for slot in kind.slots],
             "attributes": [
                 {"name": key, "optional": not info.is_required()} for key, info in kind.model_fields.items()
@@ -27,7 +24,14 @@ async def list_operators(request: HttpRequest) -> Reply:
         }
         for name, kind in OPERATORS.items()
     ]
-    return json_reply({"items": items, "next": None})
+    return {"items": items, "next": None}
+
+
+@routes.add(
+    "GET", "/v1/operators", "service", "List the operators", replies={200: ("All.", json_content(messages.Operators))}
+)
+async def list_operators(request: HttpRequest) -> Reply:
+    return json_reply(describe_operators())
 
 
 @routes.add(

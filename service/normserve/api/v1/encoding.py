@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from normserve import messages
 from normserve.api import runs
 from normserve.api.http.json_bodies import dump_json, reserve_json_reply
 from normserve.api.http.media_types import JSON, MULTIPART, NPY, SAFETENSORS, accept_weights
-from normserve.api.http.replies import Reply
+from normserve.api.http.replies import Reply, attachment
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, json_content
-from normserve.api.v1 import messages
 from normserve.codecs import json, npy, safetensors
 from normserve.engine.lifecycle import RunOptions
 from normserve.engine.planning import Arrays
@@ -52,13 +52,15 @@ async def run_and_reply(request: HttpRequest, plan: Plan, inputs: Arrays, sent: 
         reserve_json_reply(request, descriptors)
     outputs, headers = await runs.run(request, job, options)
     if media_type == NPY:
-        return Reply(npy.write(*outputs.values()), NPY, headers=headers)
+        return Reply(npy.write(*outputs.values()), NPY, headers=headers | attachment("output.npy"))
     if media_type == SAFETENSORS:
-        return Reply(safetensors.write(outputs), SAFETENSORS, headers=headers)
+        return Reply(safetensors.write(outputs), SAFETENSORS, headers=headers | attachment("outputs.safetensors"))
 
     def write() -> bytes:
-        tensors = {name: descriptors[name].to_json() | {"data": json.write_elements(outputs[name])} for name in outputs}
-        return dump_json(request, {"outputs": tensors, "device": request.device})
+        tensors: dict[str, messages.OutputTensor] = {
+            name: {**descriptors[name].to_json(), "data": json.write_elements(outputs[name])} for name in outputs
+        }
+        return dump_json(request, messages.Outputs(outputs=tensors, device=headers["normserve-device"]))
 
     text = await engine.threads.compute(context, write, sum(array.nbytes for array in outputs.values()))
     return Reply([text], JSON, headers=headers)

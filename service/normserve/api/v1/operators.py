@@ -1,23 +1,26 @@
 """Validate, configure, run and compare, for each operator and for graphs. The routes come from their declarations."""
 
+import json
+from collections.abc import Collection, Mapping
 from functools import partial
-from inspect import getdoc
 from typing import Any
 
 from pydantic import BaseModel
 
+from normserve import messages
 from normserve.api import examples, runs
-from normserve.api.http.media_types import MULTIPART
+from normserve.api.http.media_types import JSON, MULTIPART
 from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content
-from normserve.api.v1 import messages
 from normserve.api.v1.decoding import read_fields, request_format
 from normserve.api.v1.encoding import RUN_REPLIES, run_and_reply
 from normserve.engine.planning import Kind, Proposal
 from normserve.engine.requests.schema import CompareOptions, GraphRequest, Options, request_model
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
+
+Json = dict[str, Any]
 
 routes = Routes()
 
@@ -55,27 +58,40 @@ async def compare(kind: type[Operator], request: HttpRequest) -> Reply:
     return json_reply(await request.engine.compare(request.context, parsed))
 
 
-def _body(model: type[BaseModel], example: object, files: list[str]) -> dict[str, Any]:
-    fields = {"request": {"type": "string", "description": "The JSON object."}} | dict.fromkeys(files, FILE)
-    form = {"type": "object", "required": ["request"], "properties": fields}
+def _body(model: type[BaseModel], example: Json, files: Mapping[str, str], uploaded: Collection[str]) -> Json:
+    """JSON, or a form with `files`, by name and description. The form's example leaves the `uploaded` ones out."""
+    request = {
+        "type": "string",
+        "contentMediaType": JSON,
+        "description": "The JSON object, without the tensors that come as files.",
+        "examples": [json.dumps({name: value for name, value in example.items() if name not in uploaded})],
+    }
+    fields = {name: FILE | {"description": f"{text} A .npy file.".strip()} for name, text in files.items()}
+    form = {"type": "object", "required": ["request"], "properties": {"request": request, **fields}}
     return json_content(model, example) | {MULTIPART: {"schema": form}}
 
 
-def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan: object, run: object) -> None:
+def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan: Json, run: Json) -> None:
     """`plan` and `run` are the examples for the docs page."""
-    files = [slot.name for slot in kind.slots] if kind else []
-    about = getdoc(kind) if kind else "A graph runs on one device, with one upload and one download."
-    add = partial(routes.add, "POST", tag=tag, description=about)
+    if kind:
+        files, data = {slot.name: slot.description for slot in kind.slots}, kind.slots[0].name
+    else:
+        files, data = dict.fromkeys(run["inputs"], "The example's input: a part is named after its tensor."), "inputs"
+    add = partial(routes.add, "POST", tag=tag)
     add(
         f"{base}/validate",
         summary="List every broken rule",
-        body=_body(model, plan, files),
+        description="Checks a request, and stores and runs nothing. A tensor needs only its `shape`.",
+        body=_body(model, plan, files, ()),
         replies={200: ("The verdict, valid or not.", json_content(messages.Verdict))},
     )(partial(validate, kind))
     add(
         f"{base}/configure",
         summary="Bind the tensors that have data, compile, and store a plan",
-        body=_body(model, plan, files),
+        description="A tensor with data becomes a constant of the plan. One with only a `shape` comes with each "
+        "[run of the plan](#/plans/post_v1_plans_id_run), and an extent of -1 is chosen then. "
+        'If `name` holds another plan, the answer is 409, unless you add `"replace": true`.',
+        body=_body(model, plan, files, ()),
         replies={
             200: ("The plan existed, or was replaced.", json_content(messages.Plan)),
             201: ("A new plan.", json_content(messages.Plan)),
@@ -84,7 +100,8 @@ def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan
     add(
         f"{base}/run",
         summary="Validate, configure and run in one call",
-        body=_body(model, run, files),
+        description="Every tensor comes with its data, and nothing is stored.",
+        body=_body(model, run, files, [data]),
         parameters=runs.RUN_PARAMETERS,
         replies=RUN_REPLIES,
     )(partial(run_once, kind))
@@ -93,14 +110,16 @@ def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan
 def _add_operator(kind: type[Operator]) -> None:
     base, tag = f"/v1/operators/{kind.operator}", kind.operator
     _add_lifecycle(kind, base, tag, request_model(kind, Options), examples.configuration(kind), kind.example)
-    files = [*(slot.name for slot in kind.slots), *kind.results]
+    files = {slot.name: slot.description for slot in kind.slots} | dict.fromkeys(kind.results, "Your own result.")
+    uploaded = [kind.slots[0].name, *kind.results]
     routes.add(
         "POST",
         f"{base}/compare",
         tag,
         "Grade a result of your own",
-        description="A one-call run whose outputs carry data. Hints name the usual mistakes that would explain it.",
-        body=_body(request_model(kind, CompareOptions), examples.comparison(kind), files),
+        description=f"Send what a run takes, and your own result as `{kind.results[0]}`. It is graded against the "
+        "formula in float64, and hints name the usual mistakes that would explain a wrong one.",
+        body=_body(request_model(kind, CompareOptions), examples.comparison(kind), files, uploaded),
         replies={200: ("The grade.", json_content(messages.Comparison))},
     )(partial(compare, kind))
 

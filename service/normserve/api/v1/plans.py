@@ -1,11 +1,11 @@
 """The routes of stored plans: run, list, show, draw and delete."""
 
+from normserve import messages
 from normserve.api import examples, runs
 from normserve.api.http.media_types import JSON, MULTIPART, NPY, SAFETENSORS
 from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter, ref
-from normserve.api.v1 import messages
 from normserve.api.v1.decoding import read_inputs, request_format
 from normserve.api.v1.encoding import RUN_REPLIES, run_and_reply
 from normserve.engine.lifecycle import MAX_PAGE

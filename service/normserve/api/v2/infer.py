@@ -9,12 +9,12 @@ from normserve.api import runs
 from normserve.api.http.body import read_body
 from normserve.api.http.json_bodies import dump_json, parse_json, reserve_json_reply
 from normserve.api.http.media_types import BINARY, JSON
-from normserve.api.http.replies import Reply
+from normserve.api.http.replies import Reply, attachment
 from normserve.api.http.request import HttpRequest
 from normserve.api.shared_memory import Span
 from normserve.api.v2 import inputs, outputs
 from normserve.api.v2.inputs import HEADER, Located
-from normserve.api.v2.messages import InferParameters, InferRequest
+from normserve.api.v2.messages import InferParameters, InferRequest, InferResponse
 from normserve.engine.requests.schema import parse
 from normserve.engine.threads import COPY_SPEED
 from normserve.errors import Malformed, TooLarge, quoted
@@ -99,15 +99,18 @@ async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
 
     def write() -> Reply:
         described, pieces = outputs.write(wanted, results)
-        about = {
+        reply: InferResponse = {
             "model_name": name,
             "model_version": VERSION,
             "id": secrets.token_hex(16) if request_id is None else request_id,
+            "outputs": described,
         }
-        head = dump_json(request, about | {"outputs": described})
+        head = dump_json(request, reply)
         if not pieces:
             return Reply([head], JSON, headers=headers)
-        return Reply([head, *pieces], BINARY, headers=headers | {HEADER.lower(): str(len(head))})
+        return Reply(
+            [head, *pieces], BINARY, headers=headers | attachment("outputs.bin") | {HEADER.lower(): str(len(head))}
+        )
 
     shared = sum(results[key].nbytes for key, place in wanted.items() if isinstance(place, Span))
     if as_json:

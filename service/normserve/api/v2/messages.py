@@ -1,11 +1,12 @@
-"""The protocol's messages. Requests are read with these, and tests hold the replies to them."""
+"""The protocol's messages. Requests are read by the models, and replies are written as the TypedDicts."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from typing_extensions import TypedDict
 
-from normserve.api.shared_memory import Count, Registration, SharedMemoryParameters
-from normserve.api.v1.messages import Figure, Shape
+from normserve.api.shared_memory import Count, SharedMemoryParameters
 from normserve.codecs.limits import MAX_TENSORS
 from normserve.engine.requests.schema import Text
 from normserve.operators.fields import Flag
@@ -26,14 +27,18 @@ class Datatype(Choice):
 
 
 DTYPES = {datatype: DType(datatype) for datatype in Datatype}
-DATATYPES = {dtype: datatype.value for datatype, dtype in DTYPES.items()}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(defer_build=True)
 
 
 class TensorParameters(SharedMemoryParameters):
     binary_data_size: Count | None = Field(None, description="The tensor's bytes follow the JSON.")
 
 
-class InferInput(Shape):
+class InferInput(_Request):
     name: Text
     shape: list[Count] = Field(max_length=64, fail_fast=True, description="Outermost first.")
     datatype: Datatype
@@ -45,16 +50,16 @@ class OutputParameters(SharedMemoryParameters):
     binary_data: Flag | None = None
 
 
-class RequestedOutput(Shape):
+class RequestedOutput(_Request):
     name: Text
     parameters: OutputParameters | None = None
 
 
-class InferParameters(Shape):
+class InferParameters(_Request):
     binary_data_output: Flag | None = Field(None, description="For the outputs that do not state binary_data.")
 
 
-class InferRequest(Shape):
+class InferRequest(_Request):
     """Unknown fields and parameters are ignored, as clients add their own."""
 
     id: Text | None = None
@@ -65,36 +70,38 @@ class InferRequest(Shape):
     )
 
 
-class TensorMetadata(Shape):
+class TensorMetadata(TypedDict):
     name: str
     datatype: Datatype
-    shape: list[int]
+    shape: Sequence[int]
 
 
 class InferOutput(TensorMetadata):
-    data: list[Figure] = Field([], description="Flat. Absent if the values are binary or in shared memory.")
-    parameters: TensorParameters | None = None
+    data: NotRequired[Any]
+    """A flat list. It is absent if the values are binary or in shared memory."""
+    parameters: NotRequired[dict[str, str | int]]
+    """binary_data_size, or shared_memory_region and shared_memory_byte_size."""
 
 
-class InferResponse(Shape):
+class InferResponse(TypedDict):
     model_name: str
     model_version: str
     id: str
     outputs: list[InferOutput]
 
 
-class ServerMetadata(Shape):
+class ServerMetadata(TypedDict):
     name: str
     version: str
     extensions: list[str]
 
 
-class ServerHealth(Shape):
+class ServerHealth(TypedDict):
     live: bool
     ready: bool
 
 
-class ModelMetadata(Shape):
+class ModelMetadata(TypedDict):
     name: str
     versions: list[str]
     platform: str
@@ -102,34 +109,31 @@ class ModelMetadata(Shape):
     outputs: list[TensorMetadata]
 
 
-class ModelReady(Shape):
+class ModelReady(TypedDict):
     name: str
     ready: bool
 
 
-class TensorConfig(Shape):
+class TensorConfig(TypedDict):
     name: str
-    data_type: Literal["TYPE_FP32", "TYPE_FP16", "TYPE_BF16", "TYPE_FP64"]
-    dims: list[int]
+    data_type: str
+    """TYPE_ and a datatype, as in TYPE_FP32."""
+    dims: Sequence[int]
 
 
-class ModelConfig(Shape):
+class ModelConfig(TypedDict):
     name: str
     max_batch_size: Literal[0]
     input: list[TensorConfig]
     output: list[TensorConfig]
 
 
-class IndexRequest(Shape):
+class IndexRequest(_Request):
     ready: Flag | None = None
 
 
-class IndexEntry(Shape):
+class IndexEntry(TypedDict):
     name: str
     version: str
     state: Literal["READY", "UNAVAILABLE"]
     reason: str
-
-
-class RegionStatus(Registration):
-    name: str

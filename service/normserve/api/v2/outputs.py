@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from normserve.api.shared_memory import Regions, Span
-from normserve.api.v2.messages import DATATYPES, InferRequest, RequestedOutput
+from normserve.api.v2.messages import DATATYPES, InferOutput, InferRequest, RequestedOutput
 from normserve.codecs import json
 from normserve.errors import Invalid, quoted
 from normserve.suggestions import suggestion
@@ -47,12 +47,12 @@ def check_space(wanted: Mapping[str, Destination], outputs: Mapping[str, Descrip
 
 def write(
     wanted: Mapping[str, Destination], outputs: Mapping[str, np.ndarray]
-) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
+) -> tuple[list[InferOutput], list[np.ndarray]]:
     """The reply's `outputs`, and views of the binary ones."""
     described, binary = [], []
     for name, place in wanted.items():
         array = outputs[name]
-        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[DType.of(array)], "shape": array.shape}
+        entry: InferOutput = {"name": name, "datatype": DATATYPES[DType.of(array)], "shape": array.shape}
         if isinstance(place, Span):
             place.write(raw_bytes(array))
             entry["parameters"] = {"shared_memory_region": place.region.name, "shared_memory_byte_size": array.nbytes}

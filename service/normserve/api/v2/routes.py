@@ -5,7 +5,6 @@ from inspect import getdoc
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from normserve.api import examples
 from normserve.api.http.body import read_body
@@ -15,7 +14,7 @@ from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter, ref
 from normserve.api.runs import RUN_PARAMETERS
-from normserve.api.shared_memory import Registration
+from normserve.api.shared_memory import RegionStatus, Registration
 from normserve.api.v1.plans import PLAN_ID
 from normserve.api.v2 import messages
 from normserve.api.v2.infer import VERSION, infer
@@ -48,7 +47,7 @@ _EXAMPLE = {
 }
 
 
-def _list_of(model: type[BaseModel]) -> dict[str, Any]:
+def _list_of(model: type) -> dict[str, Any]:
     return {JSON: {"schema": {"type": "array", "items": ref(model)}}}
 
 
@@ -56,12 +55,12 @@ def _list_of(model: type[BaseModel]) -> dict[str, Any]:
 async def server_metadata(request: HttpRequest) -> Reply:
     shared = ["system_shared_memory"] if request.service.settings.shared_memory else []
     extensions = ["binary_tensor_data", "model_configuration", *shared]
-    return json_reply({"name": "normserve", "version": RELEASE, "extensions": extensions})
+    return json_reply(messages.ServerMetadata(name="normserve", version=RELEASE, extensions=extensions))
 
 
 @routes.add("GET", "/v2/health/live", _TAG, "Is the process alive?", replies={200: ("It is.", _HEALTH)})
 async def live(request: HttpRequest) -> Reply:
-    return json_reply({"live": True, "ready": request.service.ready})
+    return json_reply(messages.ServerHealth(live=True, ready=request.service.ready))
 
 
 @routes.add(
@@ -69,7 +68,7 @@ async def live(request: HttpRequest) -> Reply:
 )
 async def ready(request: HttpRequest) -> Reply:
     is_ready = request.service.ready
-    return json_reply({"live": True, "ready": is_ready}, 200 if is_ready else 503)
+    return json_reply(messages.ServerHealth(live=True, ready=is_ready), 200 if is_ready else 503)
 
 
 def _model_route(
@@ -125,11 +124,13 @@ async def run_model(request: HttpRequest, name: str, plan: Plan) -> Reply:
 
 @_model_route("GET", "", "Describe a plan", replies={200: ("Its tensors.", json_content(messages.ModelMetadata))})
 async def model_metadata(request: HttpRequest, name: str, plan: Plan) -> Reply:
-    def describe(tensors: Mapping[str, Descriptor]) -> list[dict[str, Any]]:
+    def describe(tensors: Mapping[str, Descriptor]) -> list[messages.TensorMetadata]:
         return [{"name": key, "datatype": messages.DATATYPES[t.dtype], "shape": t.shape} for key, t in tensors.items()]
 
-    tensors = {"inputs": describe(plan.graph.inputs), "outputs": describe(plan.graph.output_descriptors)}
-    return json_reply({"name": name, "versions": [VERSION], "platform": "normserve"} | tensors)
+    inputs, outputs = describe(plan.graph.inputs), describe(plan.graph.output_descriptors)
+    return json_reply(
+        messages.ModelMetadata(name=name, versions=[VERSION], platform="normserve", inputs=inputs, outputs=outputs)
+    )
 
 
 @_model_route(
@@ -141,7 +142,7 @@ async def model_metadata(request: HttpRequest, name: str, plan: Plan) -> Reply:
 async def model_ready(request: HttpRequest, name: str, plan: Plan) -> Reply:
     """It can if a device that its `device` names is up, and supports its dtypes."""
     is_ready = request.engine.pool.why_unavailable(plan.device, plan) is None
-    return json_reply({"name": name, "ready": is_ready}, 200 if is_ready else 503)
+    return json_reply(messages.ModelReady(name=name, ready=is_ready), 200 if is_ready else 503)
 
 
 @_model_route(
@@ -151,14 +152,14 @@ async def model_ready(request: HttpRequest, name: str, plan: Plan) -> Reply:
     replies={200: ("Its tensors.", json_content(messages.ModelConfig))},
 )
 async def model_config(request: HttpRequest, name: str, plan: Plan) -> Reply:
-    def describe(tensors: Mapping[str, Descriptor]) -> list[dict[str, Any]]:
+    def describe(tensors: Mapping[str, Descriptor]) -> list[messages.TensorConfig]:
         return [
             {"name": key, "data_type": f"TYPE_{messages.DATATYPES[t.dtype]}", "dims": t.shape}
             for key, t in tensors.items()
         ]
 
-    tensors = {"input": describe(plan.graph.inputs), "output": describe(plan.graph.output_descriptors)}
-    return json_reply({"name": name, "max_batch_size": 0} | tensors)
+    inputs, outputs = describe(plan.graph.inputs), describe(plan.graph.output_descriptors)
+    return json_reply(messages.ModelConfig(name=name, max_batch_size=0, input=inputs, output=outputs))
 
 
 @routes.add(
@@ -168,19 +169,18 @@ async def repository_index(request: HttpRequest) -> Reply:
     """With the body {"ready": true}, only the plans that can be run."""
     body = await read_body(request, _SMALL_BODY)
     only_ready = body.size and parse(messages.IndexRequest, parse_json(request, body)).ready
-    return json_reply(
-        [
-            {"name": name, "version": VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason or ""}
-            for name, reason in (await request.engine.plan_obstacles()).items()
-            if not (reason and only_ready)
-        ]
-    )
+    entries: list[messages.IndexEntry] = [
+        {"name": name, "version": VERSION, "state": "UNAVAILABLE" if reason else "READY", "reason": reason or ""}
+        for name, reason in (await request.engine.plan_obstacles()).items()
+        if not (reason and only_ready)
+    ]
+    return json_reply(entries)
 
 
 _ALL = "/v2/systemsharedmemory"
 _ONE = _ALL + "/region/{region}"
 _REGION = [parameter("region", "path", "A name of your choice.", {"type": "string"}, "tensors")]
-_STATUS = {200: ("As they were registered.", _list_of(messages.RegionStatus))}
+_STATUS = {200: ("As they were registered.", _list_of(RegionStatus))}
 _DONE = {200: ("Done.", {JSON: {"schema": {"type": "object"}}})}
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+from normserve import messages
 from normserve.backends.base import Adapter, CompileError
 from normserve.runtime.devices.costs import Costs
 from normserve.runtime.devices.self_test import check_answers, measure_least_cost
@@ -52,7 +52,7 @@ class ManagedDevice:
         return session if session and not session.ended.is_set() else None
 
     @property
-    def state(self) -> str:
+    def state(self) -> messages.DeviceState:
         return "ready" if self.session else "down" if self.settled.is_set() else "starting"
 
     @property
@@ -66,7 +66,7 @@ class ManagedDevice:
         kernels = [*plan.probes, *(step.kernel for step in schedule.steps)] if schedule else plan.probes
         return next(filter(None, map(session.why_cannot_run, kernels)), None)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> messages.Device:
         session = self.session
         return {
             "id": self.name,

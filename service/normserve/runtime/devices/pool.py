@@ -12,9 +12,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
 
-from normserve import backends
+from normserve import backends, messages
 from normserve.backends.base import Adapter, BackendAbsent, CompileError, DeviceFault, Launch, OutOfDeviceMemory
 from normserve.errors import Busy, DeadlinePassed, Unavailable, Unsupported
 from normserve.runtime.devices.execution import Job
@@ -113,7 +112,7 @@ class Pool:
                 raise DeadlinePassed("The deadline passed while the device was starting")
             time.sleep(_POLL_SECONDS)
 
-    def support(self, plan: Plan, schedule: Schedule | None) -> list[dict[str, Any]]:
+    def support(self, plan: Plan, schedule: Schedule | None) -> list[messages.Support]:
         reasons = {device.name: device.why_cannot_run(plan, schedule) for device in self.devices}
         return [{"id": name, "supported": reason is None, "reason": reason} for name, reason in reasons.items()]
 

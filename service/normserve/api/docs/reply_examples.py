@@ -1,0 +1,91 @@
+"""The example replies of the docs page: for each example request, what the server answers.
+
+Those of operators and graphs are computed from the requests, by the float64 references and with no device or store.
+The others are in recorded_replies.json. The tests compare both kinds with a server's replies.
+"""
+
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import Any
+
+import orjson
+
+from normserve import messages
+from normserve.api import examples
+from normserve.api.v1.about import describe_operators
+from normserve.codecs import json
+from normserve.codecs.limits import TensorLimits
+from normserve.engine.requests.build import build_graph, build_operator
+from normserve.engine.requests.parsed import ParsedRequest
+from normserve.engine.requests.schema import CompareOptions
+from normserve.graph.dot import to_dot
+from normserve.graph.reference import reference_graph
+from normserve.operators import OPERATORS
+from normserve.operators.base import Operator
+from normserve.operators.batch_normalization import BatchNormalization
+from normserve.operators.compare import compare
+from normserve.runtime.plan import Plan
+
+Json = dict[str, Any]
+
+_LIMITS = TensorLimits()
+_DEVICE = "cpu:0"
+
+
+def _parse(kind: type[Operator] | None, body: Json) -> ParsedRequest:
+    return build_operator(kind, body, _LIMITS) if kind else build_graph(body, _LIMITS, len(body["nodes"]))
+
+
+def _outputs(parsed: ParsedRequest) -> dict[str, messages.OutputTensor]:
+    descriptors = parsed.graph.output_descriptors
+    return {
+        name: {**descriptors[name].to_json(), "data": json.write_elements(descriptors[name].dtype.round(result))}
+        for name, result in reference_graph(parsed.graph, {}).items()
+    }
+
+
+def _lifecycle(base: str, kind: type[Operator] | None, configuration: Json, run: Json) -> Iterator[tuple[str, object]]:
+    plan = Plan(_parse(kind, configuration).graph, "auto")
+    described, passes = plan.describe(configuration["name"]), plan.describe_passes()
+    devices = [messages.Support(id=_DEVICE, supported=True, reason=None)]
+    verdict: messages.Verdict = {
+        "valid": True,
+        "problems": [],
+        "outputs": described["outputs"],
+        "devices": devices,
+        **passes,
+    }
+    yield f"{base}/validate", verdict
+    yield f"{base}/configure", {**described, **passes}
+    yield f"{base}/run", messages.Outputs(outputs=_outputs(_parse(kind, run)), device=_DEVICE)
+
+
+def _comparison(kind: type[Operator]) -> messages.Comparison:
+    parsed = build_operator(kind, examples.comparison(kind), _LIMITS, options=CompareOptions)
+    graph, node = parsed.graph, parsed.graph.nodes[0]
+    return compare(node.operator, graph.constants, graph.sources[node.data].layout, parsed.claimed, None)
+
+
+class ReplyExamples:
+    def __init__(self) -> None:
+        self._recorded = orjson.loads(files(__package__).joinpath("recorded_replies.json").read_bytes())
+        self._computed: dict[str, object] = dict(_lifecycle("/v1/graphs", None, examples.GRAPH, examples.GRAPH_RUN))
+        for name, kind in OPERATORS.items():
+            self._computed |= _lifecycle(f"/v1/operators/{name}", kind, examples.configuration(kind), kind.example)
+            self._computed[f"/v1/operators/{name}/compare"] = _comparison(kind)
+        base = f"/v1/operators/{BatchNormalization.operator}"
+        plan = Plan(_parse(BatchNormalization, examples.configuration(BatchNormalization)).graph, "auto")
+        self._computed |= {
+            "/v1/operators": describe_operators(),
+            "/v1/plans": messages.Plans(items=[plan.describe(examples.PLAN)], next=None, damaged=[]),
+            "/v1/plans/{id}": self._computed[f"{base}/configure"],
+            "/v1/plans/{id}/graph": to_dot(plan.optimized, examples.PLAN),
+            "/v1/plans/{id}/run": self._computed[f"{base}/run"],
+        }
+
+    def find(self, path: str, status: str) -> object:
+        """The example for a route's reply, or None. `status` is "default" for its errors."""
+        if status == "default":
+            return self._recorded["/v2 error" if path.startswith("/v2") else "/v1 error"]
+        path = path.replace("/versions/{version}", "")
+        return self._computed.get(path) or self._recorded.get(f"{path} {status}")
