@@ -121,10 +121,13 @@ class Remark(TypedDict):
 
 class Comparison(TypedDict):
     passed: bool
+    """Whether every element is within the tolerance."""
+    verdict: Literal["right", "wrong"]
+    """Whether every element is within what a sound kernel loses to rounding on these values."""
     tolerance: float
     outputs: dict[str, Grade]
     hints: list[Remark]
-    """The usual mistakes that would explain a result that did not pass."""
+    """The usual mistakes that explain a wrong result, or rounding_only for a right one that did not pass."""
     warnings: list[Remark]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from normserve.cli.check import cases, check
 from normserve.cli.devices import devices
 from normserve.cli.fold import fold
 from normserve.cli.serve import serve
@@ -38,6 +39,8 @@ def _options(
 app.command()(serve)
 app.command()(devices)
 app.command()(fold)
+app.command()(check)
+app.command()(cases)
 
 
 def run() -> None:

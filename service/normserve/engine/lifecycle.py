@@ -8,6 +8,7 @@ from importlib.metadata import version
 import numpy as np
 
 from normserve import messages
+from normserve.check.compare import compare
 from normserve.engine.admission import Admission
 from normserve.engine.context import Context
 from normserve.engine.planning import Arrays, Planner, Proposal
@@ -16,7 +17,6 @@ from normserve.engine.settings import EngineSettings
 from normserve.engine.threads import HostThreads
 from normserve.errors import Invalid, Problem, TooLarge, Unavailable, Unsupported
 from normserve.graph import reference
-from normserve.operators.compare import compare
 from normserve.runtime import estimates
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.pool import Pool

@@ -1,9 +1,8 @@
 """What an operator is: a frozen model of its attributes, with its tensors declared as named slots."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from normserve.errors import Problem
 from normserve.kernels import Kernel
 from normserve.operators.activation_functions import IDENTITY, Activation
 from normserve.operators.fields import Fields, Number
+from normserve.operators.mistakes import Mistake
 from normserve.tensors import Descriptor, DType, Layout
 
 Descriptors = Mapping[str, Descriptor]
@@ -38,15 +38,6 @@ class Slot:
     optional: bool = False
     streamed: bool = False
     """Whether the kernel reads it element by element. Otherwise it is a parameter, and goes into the coefficients."""
-
-
-@dataclass(frozen=True)
-class Mistake:
-    """A usual way to get an operator wrong, and what it would give."""
-
-    code: str
-    message: str
-    outputs: Callable[[], Arrays]
 
 
 def widen(values: Arrays) -> dict[str, np.ndarray]:
@@ -109,7 +100,12 @@ class Operator(Fields):
         return {self.results[0]: self.shift(values, layout)}
 
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
+        """The usual ways to get this operator wrong, which `check` and `compare` give as hints."""
         return iter(())
+
+    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        """The outputs for float64 values, by a formula with the changes that some of the `mistakes` make."""
+        raise NotImplementedError
 
     @abstractmethod
     def _reference(self, values: Arrays, layout: Layout) -> Arrays: ...
@@ -123,35 +119,6 @@ class Operator(Fields):
     def replaced(self, **attributes: object) -> Self:
         return self.model_copy(update=attributes)
 
-    def _other_epsilon(self, epsilon: float, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        for other, whose in ((1e-3, "Keras's"), (1e-5, "PyTorch's and ONNX's")):
-            if other != epsilon:
-                message = f"The result fits epsilon {other:g}, {whose} default, in place of {epsilon:g}."
-                yield Mistake("other_epsilon", message, partial(self.replaced(epsilon=other).reference, values, layout))
-
-    def _other_layout(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        """The same memory read in the other layout, with the same shape or with the channel axis moved."""
-        data = values["input"]
-        if data.ndim < 3:
-            return
-        other = layout.other
-        moved = np.moveaxis(data, layout.channel_axis(data.ndim), other.channel_axis(data.ndim)).shape
-
-        def misread(view: Arrays) -> Arrays:
-            return {"output": self.reference(view, other)["output"].reshape(data.shape)}
-
-        def transposed() -> Arrays:
-            right = self.reference(values, layout)["output"]
-            axes = layout.channel_axis(data.ndim), other.channel_axis(data.ndim)
-            return {"output": np.moveaxis(right, *axes).reshape(data.shape)}
-
-        for shape in dict.fromkeys([data.shape, moved]):
-            view = {**values, "input": data.reshape(shape)}
-            if not any(self.check({slot: Descriptor.of(value, other) for slot, value in view.items()}, {})):
-                message = f"The result fits the input's memory read as {other} {list(shape)}, but it is {layout}."
-                yield Mistake("other_layout", message, partial(misread, view))
-        yield Mistake("other_layout", f"The result holds the right values in {other} order, not {layout}.", transposed)
-
 
 class Activated(Operator):
     """An operator whose kernel can end in an activation."""
@@ -164,9 +131,8 @@ class Activated(Operator):
 
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
         if self.activation:
-            bare = self.replaced(activation=None)
             message = f"The result fits the operator without its activation, {self.activation}."
-            yield Mistake("missing_activation", message, partial(bare.reference, values, layout))
+            yield Mistake("missing_activation", message, {"activation": None}, usual="a missing activation")
 
     def _affine_rows(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, dtype: DType) -> np.ndarray:
         scale, shift = self.applied.absorb(scale, shift)

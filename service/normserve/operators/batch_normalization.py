@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +9,8 @@ import numpy as np
 from normserve.errors import Problem
 from normserve.kernels import Affine
 from normserve.operators import rules
-from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, Mistake, Operator, Slot, along_channels
+from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, Operator, Slot, along_channels
+from normserve.operators.mistakes import Mistake, epsilon_mistakes, layout_mistakes, parameter_mistakes
 from normserve.tensors import DType, Layout
 
 MEAN = Slot("mean", "The running mean, one value a channel.")
@@ -18,16 +18,22 @@ VAR = Slot("var", "The running variance, one value a channel.")
 BETA = Slot("beta", "The shift, one value a channel; 0 if absent.", optional=True)
 GAMMA = Slot("gamma", "The scale, one value a channel; 1 if absent.", optional=True)
 
+MEAN_NOT_SUBTRACTED = Mistake(
+    "mean_not_subtracted",
+    "The result fits the formula without the mean.",
+    tensors={"mean": np.zeros_like},
+    usual="a mean that is left in",
+)
+
 
 def gain(var: np.ndarray, epsilon: float, gamma: np.ndarray | None) -> np.ndarray:
     return (1.0 if gamma is None else gamma) / np.sqrt(var + epsilon)
 
 
-def epsilon_outside_root(operator: Operator, epsilon: float, values: Arrays, layout: Layout) -> Mistake:
-    with np.errstate(invalid="ignore"):
-        var = np.square(np.sqrt(values["var"].astype(np.float64)) + epsilon)
-    outputs = partial(operator.replaced(epsilon=0.0).reference, {**values, "var": var}, layout)
-    return Mistake("epsilon_outside_root", "The result fits sqrt(var) + epsilon; add epsilon under the root.", outputs)
+def with_epsilon_outside_root(operator: Operator, epsilon: float, values: Arrays, layout: Layout) -> Arrays:
+    """The outputs of a kernel that divides by sqrt(var) + epsilon."""
+    var = np.square(np.sqrt(values["var"]) + epsilon)
+    return operator.replaced(epsilon=0.0).reference({**values, "var": var}, layout)
 
 
 class BatchNormalization(Activated):
@@ -67,10 +73,14 @@ class BatchNormalization(Activated):
         return along_channels(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
 
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        yield from self._other_epsilon(self.epsilon, values, layout)
-        yield epsilon_outside_root(self, self.epsilon, values, layout)
-        yield from self._other_layout(values, layout)
+        yield from epsilon_mistakes(self.epsilon)
+        yield from parameter_mistakes(values)
+        yield MEAN_NOT_SUBTRACTED
+        yield from layout_mistakes(layout)
         yield from super().mistakes(values, layout)
+
+    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        return with_epsilon_outside_root(self, self.epsilon, values, layout)
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         x = values["input"]

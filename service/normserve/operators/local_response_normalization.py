@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from enum import auto
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,9 +11,10 @@ from pydantic import Field
 from normserve.errors import Problem
 from normserve.kernels import Window
 from normserve.operators import rules
-from normserve.operators.base import Arrays, Descriptors, Mistake, Operator, Slot
+from normserve.operators.base import Arrays, Descriptors, Operator, Slot
 from normserve.operators.fields import Flag, Integer, Number
-from normserve.tensors import Choice, Layout
+from normserve.operators.mistakes import HALF_OVERFLOW, Mistake, layout_mistakes
+from normserve.tensors import Choice, DType, Layout
 
 MAX_SIZE = 255
 
@@ -30,7 +30,7 @@ class EvenWindow(Choice):
     LOW = auto()
 
 
-def _window_sum(squares: np.ndarray, axis: int, before: int, after: int) -> np.ndarray:
+def window_sum(squares: np.ndarray, axis: int, before: int, after: int) -> np.ndarray:
     source = np.moveaxis(squares, axis, 0)
     total, extent = np.zeros_like(source), len(source)
     for offset in range(max(-before, 1 - extent), min(after, extent - 1) + 1):
@@ -72,7 +72,8 @@ class LocalResponseNormalization(Operator):
         short, long = (self.size - 1) // 2, self.size // 2
         return (long, short) if self.even_window is EvenWindow.LOW else (short, long)
 
-    def _axes(self, rank: int, layout: Layout) -> tuple[int, ...]:
+    def axes(self, rank: int, layout: Layout) -> tuple[int, ...]:
+        """The axes along which the window extends."""
         if self.type is WindowType.CROSS_MAP:
             return (layout.channel_axis(rank),)
         width = rank - 1 if layout is Layout.NCHW else rank - 2
@@ -101,27 +102,42 @@ class LocalResponseNormalization(Operator):
 
     def lower(self, tensors: Descriptors) -> Window:
         data = tensors["input"]
-        shape, axes = data.shape, self._axes(data.rank, data.layout)
+        shape, axes = data.shape, self.axes(data.rank, data.layout)
         height = shape[axes[0]] if len(axes) == 2 else 1
         view = math.prod(shape[: axes[0]]), height, shape[axes[-1]], math.prod(shape[axes[-1] + 1 :])
         return Window(data.dtype, *view, *self.reach, self.kappa, self.coeff, self.beta)
 
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        flipped = self.replaced(is_scaled=not self.is_scaled)
-        message = f"The result fits is_scaled: {str(flipped.is_scaled).lower()}, a coefficient of {flipped.coeff:g}."
-        yield Mistake("is_scaled_flipped", message, partial(flipped.reference, values, layout))
-        before, after = self.reach
-        for step, side in ((1, "higher"), (-1, "lower")):
-            message = f"The result fits a window shifted by one towards the {side} index."
-            outputs = partial(self._windowed, values["input"], layout, before - step, after + step)
-            yield Mistake("window_shifted", message, outputs)
-        yield from self._other_layout(values, layout)
+        flipped = not self.is_scaled
+        message = f"The result fits is_scaled: {str(flipped).lower()}, where alpha is{'' if flipped else ' not'} "
+        message += "divided by the window's size."
+        yield Mistake("is_scaled_flipped", message, {"is_scaled": flipped}, usual="alpha scaled the other way")
+        for shift, words in (
+            (1, "shifted by one towards the higher index"),
+            (-1, "shifted by one towards the lower index"),
+            ("forward", "that starts at its own element, where it should be centred"),
+            ("backward", "that ends at its own element, where it should be centred"),
+        ):
+            usual = "a shifted window" if shift == 1 else ""
+            yield Mistake("window_shifted", f"The result fits a window {words}.", formula={"shift": shift}, usual=usual)
+        yield from layout_mistakes(layout)
+        for axis in range(values["input"].ndim if self.type is not WindowType.IN_MAP_2D else 0):
+            # A window along the other layout's channels is `other_layout`.
+            if axis != self.axes(values["input"].ndim, layout.other)[0]:
+                message = f"The result fits a window along axis {axis}."
+                yield Mistake("other_axis", message, formula={"axes": (axis,)}, mixes_items=axis == 0)
+        yield HALF_OVERFLOW
 
-    def _windowed(self, data: np.ndarray, layout: Layout, before: int, after: int) -> Arrays:
-        total = np.square(data, dtype=np.float64)
-        for axis in self._axes(data.ndim, layout):
-            total = _window_sum(total, axis, before, after)
+    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        data, (before, after) = values["input"], self.reach
+        shift = formula.get("shift", 0)
+        shift = {"forward": before, "backward": -after}.get(shift, shift)
+        total = np.square(data)
+        if "half_squares" in formula:
+            total = DType.FLOAT16.round(total).astype(np.float64)
+        for axis in formula.get("axes") or self.axes(data.ndim, layout):
+            total = window_sum(total, axis, before - shift, after + shift)
         return {"output": data / (self.kappa + self.coeff * total) ** self.beta}
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
-        return self._windowed(values["input"], layout, *self.reach)
+        return self.variant(values, layout)

@@ -2,9 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -12,11 +12,18 @@ from pydantic import Field
 from normserve.errors import Problem
 from normserve.kernels import Statistic, Statistics
 from normserve.operators import rules
-from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, Mistake, along_channels, widen
+from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, along_channels
 from normserve.operators.fields import Integer
-from normserve.tensors import Descriptor, DType, Layout, shapes_agree
+from normserve.operators.mistakes import Mistake, layout_mistakes, parameter_mistakes
+from normserve.operators.statistical_mistakes import Grouping, standardize, statistic_mistakes
+from normserve.tensors import Descriptor, DType, Layout, Shape, shapes_agree
 
 View = tuple[int, int, int, int]
+
+
+def _other_axis(words: str, regroup: Callable[..., Grouping], *, mixes_items: bool) -> Mistake:
+    message = f"The result fits statistics taken over {words}."
+    return Mistake("other_axis", message, formula={"regroup": regroup}, mixes_items=mixes_items)
 
 
 class Statistical(Activated):
@@ -53,19 +60,33 @@ class Statistical(Activated):
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         return self._spread(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
 
+    def grouping(self, shape: Shape, layout: Layout) -> Grouping:
+        return Grouping(self._view(Descriptor(shape, layout=layout)), (1, 3))
+
+    def scale(self, values: Arrays, layout: Layout) -> np.ndarray | float:
+        """The gamma tensor, ready to broadcast over the output."""
+        return self._spread(values["gamma"], values["input"].ndim, layout) if "gamma" in values else 1.0
+
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        yield from self._other_epsilon(self.epsilon, values, layout)
-        if self.statistic is Statistic.NORM:
-            code, message = (
-                "epsilon_under_root",
-                "The result fits sqrt(max(Σ x², epsilon)), as Arm Compute Library has.",
-            )
-        else:
-            code, message = "epsilon_outside_root", "The result fits sqrt(var) + epsilon; add epsilon under the root."
-        yield Mistake(code, message, partial(self._normalize, widen(values), layout, misplaced=True))
+        yield from statistic_mistakes(self.statistic, self.epsilon, self.grouping(values["input"].shape, layout).length)
+        yield from parameter_mistakes(values)
+        yield from self._axis_mistakes(values["input"].ndim, layout)
         yield from super().mistakes(values, layout)
 
-    def _normalize(self, values: Arrays, layout: Layout, *, misplaced: bool = False) -> Arrays:
+    def _axis_mistakes(self, rank: int, layout: Layout) -> Iterator[Mistake]:
+        choices = {f"axis {axis}": (axis,) for axis in range(rank)}
+        choices |= {f"the axes from {axis} on": tuple(range(axis, rank)) for axis in range(rank - 1)}
+        for words, axes in choices.items():
+            yield _other_axis(words, lambda _, shape, axes=axes: Grouping(shape, axes), mixes_items=0 in axes)
+
+    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        data, regroup = values["input"], formula.pop("regroup", None)
+        grouping = regroup(self, data.shape) if regroup else self.grouping(data.shape, layout)
+        rows = standardize(grouping.to_rows(data), self.statistic, self.epsilon, **formula)
+        scaled = grouping.from_rows(rows, data.shape) * self.scale(values, layout)
+        return {"output": self.applied.reference(scaled + self.shift(values, layout))}
+
+    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         data = values["input"]
         if data.size == 0:
             return {"output": data}
@@ -75,17 +96,12 @@ class Statistical(Activated):
             x -= x.mean(reduced, keepdims=True)
         if self.statistic is Statistic.NORM:
             total = np.square(x).sum(reduced, keepdims=True)
-            divisor = np.maximum(np.sqrt(total), math.sqrt(self.epsilon) if misplaced else self.epsilon)
+            divisor = np.maximum(np.sqrt(total), self.epsilon)
         else:
             power = np.square(x).mean(reduced, keepdims=True)
-            divisor = np.sqrt(power) + self.epsilon if misplaced else np.sqrt(power + self.epsilon)
-        gamma = self._spread(values["gamma"], data.ndim, layout) if "gamma" in values else 1.0
-        return {
-            "output": self.applied.reference((x / divisor).reshape(data.shape) * gamma + self.shift(values, layout))
-        }
-
-    def _reference(self, values: Arrays, layout: Layout) -> Arrays:
-        return self._normalize(values, layout)
+            divisor = np.sqrt(power + self.epsilon)
+        scaled = (x / divisor).reshape(data.shape) * self.scale(values, layout)
+        return {"output": self.applied.reference(scaled + self.shift(values, layout))}
 
     def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
         gamma, beta = parameters.get("gamma", np.ones(1)), parameters.get("beta", np.zeros(1))
@@ -105,9 +121,28 @@ class OverChannels(Statistical):
     def _spread(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
         return along_channels(parameter, rank, layout)
 
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        yield from super().mistakes(values, layout)
-        yield from self._other_layout(values, layout)
+    def _axis_mistakes(self, rank: int, layout: Layout) -> Iterator[Mistake]:
+        # The data's axes: n items, g groups of k channels, and p positions in lines of w.
+        order = "ngkpw" if layout is Layout.NCHW else "npwgk"
+
+        def regroup(order: str, reduced: str, operator: OverChannels, shape: Shape) -> Grouping:
+            channels, groups = shape[layout.channel_axis(rank)], operator.grouping(shape, layout).view[2]
+            line = shape[-1 if layout is Layout.NCHW else -2] if rank > 2 else 1
+            extents = {"n": shape[0], "g": groups, "k": channels // groups, "w": line}
+            extents["p"] = math.prod(shape) // math.prod(extents.values())
+            return Grouping(tuple(extents[axis] for axis in order), tuple(sorted(map(order.index, reduced))))
+
+        for axes, reduced, words in (
+            (order, "nkpw", "the batch too, as a batch norm does in training"),
+            (order, "gkpw", "all channels of an item"),
+            (order, "pw", "each channel alone"),
+            (order, "gk", "the channels at each position"),
+            (order, "k", "a group's channels at each position"),
+            (order, "w", "each line of an image"),
+            (order.replace("gk", "kg"), "kpw", "interleaved channels, where a group should be a run of neighbours"),
+        ):
+            yield _other_axis(words, partial(regroup, axes, reduced), mixes_items="n" in reduced)
+        yield from layout_mistakes(layout)
 
 
 class OverLastAxes(Statistical):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from normserve.check.compare import compare
 from normserve.operators import OPERATORS
-from normserve.operators.compare import compare
 from tests.cases.case import BATCH, FUSE, L2, LAYER, LRN, NCHW
 
 RNG = np.random.default_rng(0)

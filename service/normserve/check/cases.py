@@ -1,0 +1,239 @@
+"""The cases of an operator: each recipe fitted to the options, and given attributes and seeded values."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from normserve.check.options import Options, problems
+from normserve.check.recipes import Recipe, Values, image_recipes, matrix_recipes
+from normserve.check.values import Draw
+from normserve.errors import Invalid, quoted
+from normserve.operators.activation import ActivationLayer
+from normserve.operators.base import Operator
+from normserve.operators.batch_normalization import BatchNormalization
+from normserve.operators.fuse_batch_normalization import FuseBatchNormalization, WeightsFormat
+from normserve.operators.group_normalization import GroupNormalization
+from normserve.operators.instance_normalization import InstanceNormalization
+from normserve.operators.l2_normalization import L2Normalization
+from normserve.operators.statistical import OverLastAxes, Statistical
+from normserve.suggestions import suggestion
+from normserve.tensors import Descriptor, Layout, Shape
+
+MAX_CASE_ELEMENTS, MAX_TOTAL_ELEMENTS = 2**20, 2**22
+"""Of the data. The default cases are well inside both; many groups or a large `multiple_of` would not be."""
+
+VARIED = ("epsilon", "groups", "size", "alpha", "beta", "kappa")
+"""The attributes that change from case to case unless they are set."""
+
+# The lengths have no common factor, so that the values meet in many combinations.
+_CYCLES: dict[str, Sequence[float]] = {
+    "epsilon": (1e-5, 1e-6, 1e-3),
+    "size": (5, 3, 7, 1, 9, 3, 11),
+    "alpha": (1.0, 0.5, 2.0, 1e-4),
+    "beta": (0.75, 0.5, 1.0, 0.6, 1.25),
+    "kappa": (1.0, 2.0, 0.5),
+}
+_SIZES_WITH_EVEN = (4, 3, 2, 5, 6, 1, 8)
+_EPSILONS = {Values.NEAR_EPSILON: (1e-5, 1e-6, 1e-3, 0.1), Values.TINY: (1e-12, 1e-12), Values.LARGE_MEAN: (1e-5,) * 5}
+_L2_EPSILONS = {Values.NEAR_EPSILON: (0.02, 0.05, 0.5, 4.0), Values.ZEROS: (1e-6,)}
+_AXES_OF_WEIGHTS = {"OIHW": "OIHW", "OHWI": "OHWI", "HWIO": "HWIO", "HWIM": "HWGK", "IOHW": "IKHW", "HWOI": "HWOI"}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    recipe: Recipe
+    operator: Operator
+    attributes: Mapping[str, Any]
+    """Those that were set or are varied, as JSON holds them."""
+    slots: Sequence[str]
+    shape: Shape
+    options: Options
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """Drawn anew at each call, and always the same."""
+        options = self.options
+        random = np.random.RandomState([options.seed, zlib.crc32(self.name.encode())])
+        drawn = Draw(random, self.operator, self.recipe, self.shape, options.dtype, options.layout).tensors()
+        return {slot: np.ascontiguousarray(options.dtype.round(drawn[slot])) for slot in self.slots}
+
+    def descriptors(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Descriptor]:
+        return {slot: Descriptor.of(array, self.options.layout) for slot, array in tensors.items()}
+
+    def outputs(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Descriptor]:
+        return self.operator.infer_outputs(self.descriptors(tensors))
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """What a summary may say of the case's shape, by the plural that it would use."""
+        recipe = self.recipe
+        if len(self.shape) == 2:
+            return {"widths": recipe.width, "row counts": recipe.items, "element counts": recipe.size}
+        is_fuse = isinstance(self.operator, FuseBatchNormalization)
+        extents = {
+            "output channel counts" if is_fuse else "channel counts": recipe.channels,
+            "input channel counts" if is_fuse else "batch sizes": recipe.items,
+            "planes (H · W)": recipe.height * recipe.width,
+            "widths": recipe.width,
+            "heights": recipe.height,
+        }
+        if isinstance(self.operator, GroupNormalization):
+            extents["channels per group"] = recipe.group_size
+            extents["values per group"] = recipe.group_size * recipe.height * recipe.width
+        return extents | {"element counts": recipe.size}
+
+
+def make_cases(kind: type[Operator], options: Options) -> list[Case]:
+    """Raises Invalid if the options suit no case."""
+    slots = options.tensors(kind)
+    # One recipe shows what is wrong with the settings, before anything is sized by them.
+    first = _operator(kind, _attributes(kind, options, Recipe("", 1, 1), 0))
+    recipes = _fit_recipes(first, options)
+    cases = []
+    for index, recipe in recipes:
+        attributes = _attributes(kind, options, recipe, index)
+        operator = _operator(kind, attributes)
+        shape = _shape(operator, recipe, options.layout)
+        cases.append(Case(recipe.title, recipe, operator, attributes, slots, shape, options))
+    if not cases:
+        limit = min(options.max_elements or MAX_CASE_ELEMENTS, MAX_CASE_ELEMENTS)
+        message = f"no case fits in {limit:,} elements with these options; allow more, or a smaller multiple_of"
+        raise Invalid.at("max_elements", "out_of_range", message)
+    _check_rules(min(cases, key=lambda case: case.recipe.size))
+    if options.case is None:
+        return cases
+    if chosen := [case for case in cases if case.name == options.case.lower()]:
+        return chosen
+    hint = suggestion(options.case, [case.name for case in cases])
+    raise Invalid.at("case", "unknown_value", f"with these options there is no case {quoted(options.case)}{hint}")
+
+
+def _operator(kind: type[Operator], attributes: Mapping[str, Any]) -> Operator:
+    try:
+        return kind.model_validate(attributes)
+    except ValidationError as error:
+        raise Invalid.of(problems(error, list(kind.model_fields), "attribute")) from None
+
+
+def _check_rules(case: Case) -> None:
+    if broken := list(
+        case.operator.check({case.slots[0]: Descriptor(case.shape, case.options.dtype, case.options.layout)}, {})
+    ):
+        raise Invalid.of(broken)
+
+
+def is_varied(kind: type[Operator], name: str, settings: Mapping[str, Any]) -> bool:
+    if kind is FuseBatchNormalization and name == "groups":
+        return name not in settings and str(settings.get("weights_format")).upper() == WeightsFormat.IOHW
+    return name in VARIED and name in kind.model_fields and name not in settings
+
+
+def _attributes(kind: type[Operator], options: Options, recipe: Recipe, index: int) -> dict[str, Any]:
+    values = {name: cycle[index % len(cycle)] for name, cycle in _CYCLES.items()} | {"groups": recipe.groups}
+    if options.settings.get("even_window"):
+        values["size"] = _SIZES_WITH_EVEN[index % len(_SIZES_WITH_EVEN)]
+    if kind is L2Normalization:
+        values["epsilon"] = _L2_EPSILONS.get(recipe.values, (1e-12,) * 5)[recipe.level]
+    elif recipe.values in _EPSILONS:
+        values["epsilon"] = _EPSILONS[recipe.values][recipe.level]
+    varied = {name: value for name, value in values.items() if is_varied(kind, name, options.settings)}
+    return varied | options.settings
+
+
+def _fit_recipes(operator: Operator, options: Options) -> list[tuple[int, Recipe]]:
+    """The recipes that suit the operator and the options, each with its place in the full list."""
+    is_matrix = isinstance(operator, OverLastAxes | L2Normalization)
+    adjusted = [
+        (index, *_adjust(recipe, operator, options, is_matrix))
+        for index, recipe in enumerate(matrix_recipes() if is_matrix else image_recipes())
+        if _suits(recipe, operator, options)
+    ]
+    limit = min(options.max_elements or MAX_CASE_ELEMENTS, MAX_CASE_ELEMENTS)
+    while True:
+        by_name: dict[str, tuple[int, Recipe]] = {}
+        for index, recipe, locked in adjusted:
+            if fitted := _shrink(recipe, limit, locked, options.multiple_of):
+                by_name.setdefault(fitted.title, (index, fitted))
+        kept = [(index, recipe) for index, recipe in by_name.values() if _suits(recipe, operator, options)]
+        if sum(recipe.size for _, recipe in kept) <= MAX_TOTAL_ELEMENTS:
+            return kept
+        limit //= 2
+
+
+def _shrink(recipe: Recipe, limit: int, locked: list[str], multiple: int) -> Recipe | None:
+    """The first of the `locked` extents must stay a multiple, so it is shrunk in those units."""
+    last, *fixed = locked
+    unit = multiple // math.gcd(multiple, recipe.groups) if last == "group_size" else multiple
+    if unit > 1 and last == "group_size":
+        fixed.append("groups")
+    in_units = replace(recipe, **{last: -(-getattr(recipe, last) // unit)})
+    shrunk = in_units.shrunk(limit // unit, fixed)
+    return shrunk and replace(shrunk, **{last: getattr(shrunk, last) * unit})
+
+
+def _adjust(recipe: Recipe, operator: Operator, options: Options, is_matrix: bool) -> tuple[Recipe, list[str]]:
+    """The recipe with the groups that the operator needs; and its last axis, followed by the extents that are fixed."""
+    last = "group_size" if options.layout is Layout.NHWC and not is_matrix else "width"
+    locked = []
+    if isinstance(operator, InstanceNormalization):
+        recipe = replace(recipe, groups=1, group_size=recipe.channels)
+    has_groups = isinstance(operator, GroupNormalization | FuseBatchNormalization)
+    groups = getattr(operator, "groups", 1)
+    if has_groups and "groups" in options.settings and groups > 1:
+        # A case about channels keeps about its count of them; any other keeps the size of its groups.
+        size = -(-recipe.channels // groups) if recipe.name.startswith("channels") else recipe.group_size
+        recipe, locked = replace(recipe, groups=groups, group_size=size), ["groups"]
+    elif has_groups and "groups" in options.settings:
+        recipe = replace(recipe, groups=1, group_size=recipe.channels)
+    if isinstance(operator, FuseBatchNormalization):
+        last = {"I": "items", "W": "width"}.get(_AXES_OF_WEIGHTS[operator.weights_format][-1], "group_size")
+        if operator.weights_format is WeightsFormat.IOHW:
+            if recipe.name.startswith("cube") and "groups" not in options.settings:
+                recipe = replace(recipe, groups=1, group_size=recipe.channels)
+            recipe = replace(recipe, items=-(-recipe.items // recipe.groups))
+    return recipe, [last, *locked]
+
+
+def _suits(recipe: Recipe, operator: Operator, options: Options) -> bool:
+    """Whether the case has a defined result, and shows something of this operator."""
+    epsilon = options.settings.get("epsilon", 1) if hasattr(operator, "epsilon") else None
+    if isinstance(operator, Statistical):
+        # PyTorch refuses an image's statistic of one value, and without an epsilon any constant row is 0 / 0.
+        is_image = not isinstance(operator, OverLastAxes | L2Normalization)
+        per_group = recipe.group_size if isinstance(operator, GroupNormalization) else 1
+        if recipe.height * recipe.width * per_group == 1 and (is_image or not epsilon):
+            return False
+    match recipe.values:
+        case Values.SPIKES:
+            return isinstance(operator, Statistical)
+        case Values.NEAR_EPSILON:
+            return epsilon is not None
+        case Values.ZEROS:
+            return epsilon != 0
+        case Values.LARGE_MEAN:
+            return isinstance(operator, Statistical | BatchNormalization) and (
+                recipe.name != "constant" or bool(epsilon)
+            )
+        case Values.NAN:
+            return isinstance(operator, BatchNormalization | ActivationLayer)
+        case _:
+            return True
+
+
+def _shape(operator: Operator, recipe: Recipe, layout: Layout) -> Shape:
+    if isinstance(operator, L2Normalization) and operator.axis in (0, -2):
+        return recipe.width, recipe.items
+    if isinstance(operator, OverLastAxes | L2Normalization):
+        return recipe.items, recipe.width
+    extents = {"H": recipe.height, "W": recipe.width, "G": recipe.groups, "K": recipe.group_size}
+    if not isinstance(operator, FuseBatchNormalization):
+        return tuple((extents | {"N": recipe.items, "C": recipe.channels})[axis] for axis in layout)
+    inputs = recipe.items * (recipe.groups if operator.weights_format is WeightsFormat.IOHW else 1)
+    return tuple(
+        (extents | {"I": inputs, "O": recipe.channels})[axis] for axis in _AXES_OF_WEIGHTS[operator.weights_format]
+    )

@@ -1,0 +1,161 @@
+"""Grades one result of a caller's own, names the mistake behind it, and says what the input could not have shown."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from normserve import messages
+from normserve.check.fitting import ONE_PASS
+from normserve.check.grading import Graded, json_number
+from normserve.check.hints import Evidence, explain, explain_one_pass
+from normserve.check.hypotheses import predict
+from normserve.kernels import Statistic
+from normserve.operators.accuracy import TOLERANCE, Grade, grade
+from normserve.operators.base import Arrays, Operator
+from normserve.operators.mistakes import Mistake
+from normserve.operators.statistical import Statistical
+from normserve.tensors import Layout
+
+WORST = 5
+"""How many mismatches of each output are listed."""
+
+LOOSE_TOLERANCE = 1e-4
+"""What kernel tests commonly allow; an input that a copy passes at this proves little."""
+
+_EXCERPT_ELEMENTS = 2**14
+_ROUNDING_ONLY = (
+    "The result is within what a sound kernel loses to rounding on these values, "
+    "such as sums taken one by one, or a second rounding to a half type."
+)
+
+
+def compare(
+    operator: Operator,
+    values: Arrays,
+    layout: Layout,
+    claimed: Arrays,
+    tolerance: float | None,
+    checkpoint: Callable[[], None] = lambda: None,
+) -> messages.Comparison:
+    """`passed` is by the tolerance, and `verdict` by the bound. `checkpoint` may raise to end a long search."""
+    with np.errstate(all="ignore"):
+        graded = Graded.of(operator, values, layout, claimed)
+        shifts = operator.shifts(graded.values, layout)
+        outputs = {
+            slot: _summary(grade(result, graded.references[slot], shifts[slot], tolerance), graded, slot)
+            for slot, result in claimed.items()
+        }
+        passed = not any(summary["mismatches"] for summary in outputs.values())
+        excerpt = _excerpt(graded)
+        if graded.passed:
+            hints = {} if passed else {"rounding_only": _ROUNDING_ONLY}
+        else:
+            evidence = Evidence([graded], excerpt=excerpt, checkpoint=checkpoint)
+            hints = {each.code: each.message for each in explain(evidence) or explain_one_pass([graded])}
+        warnings = dict(_warnings(graded, excerpt, passed, tolerance))
+    return {
+        "passed": passed,
+        "verdict": "right" if graded.passed else "wrong",
+        "tolerance": TOLERANCE if tolerance is None else tolerance,
+        "outputs": outputs,
+        "hints": [{"code": code, "message": message} for code, message in hints.items()],
+        "warnings": [{"code": code, "message": message} for code, message in warnings.items()],
+    }
+
+
+def _summary(verdict: Grade, graded: Graded, slot: str) -> messages.Grade:
+    result, reference = graded.results[slot], graded.references[slot]
+    wrong = np.flatnonzero(verdict.wrong)
+    worst = wrong[np.argsort(-verdict.errors.ravel()[wrong], kind="stable")[:WORST]]
+    return {
+        "max_error": json_number(verdict.max_error),
+        "mismatches": wrong.size,
+        "worst": [
+            {
+                "index": [int(index) for index in np.unravel_index(at, result.shape)],
+                "expected": json_number(reference.flat[at]),
+                "actual": json_number(result.flat[at]),
+            }
+            for at in worst
+        ],
+    }
+
+
+def _excerpt(graded: Graded) -> Graded | None:
+    """The worst items of a large batch, if the operator treats each item by itself."""
+    data = graded.data
+    if data.size <= 2 * _EXCERPT_ELEMENTS or data.ndim < 2 or "output" not in graded.results:
+        return None
+    if getattr(graded.operator, "axis", 1) % data.ndim == 0:
+        return None
+    count = max(1, _EXCERPT_ELEMENTS * len(data) // data.size)
+    if count == len(data):
+        return None
+    items = np.argsort(-graded.errors["output"].reshape(len(data), -1).max(axis=1))[:count]
+
+    def cut(arrays: Arrays) -> Arrays:
+        return {slot: array[items] if array.shape == data.shape else array for slot, array in arrays.items()}
+
+    fields = ("values", "references", "results", "bounds")
+    return replace(graded, **{name: cut(getattr(graded, name)) for name in fields})  # type: ignore[arg-type]
+
+
+def _warnings(
+    graded: Graded, excerpt: Graded | None, passed: bool, tolerance: float | None
+) -> Iterator[tuple[str, str]]:
+    operator, first = graded.operator, graded.operator.results[0]
+    if passed and not graded.passed:
+        message = (
+            f"The result passes the tolerance, but its error is up to {graded.worst:.3g} times what a sound kernel "
+            "loses on these values. The tolerance is too loose for them."
+        )
+        yield "passed_but_wrong", message
+    if first in graded.results and graded.data.shape == graded.references[first].shape:
+        data = graded.dtypes[first].round(graded.data)
+        copy = grade(data, graded.references[first], operator.shifts(graded.values, graded.layout)[first], tolerance)
+        if copy.passed or copy.max_error <= LOOSE_TOLERANCE:
+            message = (
+                f"A plain copy of the input is within {copy.max_error:.1e} of the reference, so this input can hardly "
+                "tell a right kernel from a copy. Use larger values, or parameters that change them more."
+            )
+            yield "copy_would_pass", message
+            passed = False  # that says more than a list of the mistakes that it hides
+    if passed and (hidden := _hidden_mistakes(graded, excerpt, tolerance)):
+        message = (
+            f"This input could not have shown {_listed(hidden)}. "
+            "`normserve check` chooses inputs that do, as does the operator's cases route."
+        )
+        yield "mistakes_not_shown", message
+    if unchecked := [slot for slot in graded.references if slot not in graded.results]:
+        yield "output_not_checked", f"{unchecked[0]} has no data and was not checked."
+
+
+def _hidden_mistakes(graded: Graded, excerpt: Graded | None, tolerance: float | None) -> list[str]:
+    """The usual mistakes with which a kernel would have passed as well."""
+
+    def would_pass(mistake: Mistake, case: Graded) -> bool:
+        prediction, shifts = predict((mistake,), case), case.operator.shifts(case.values, case.layout)
+        assert prediction
+        return all(
+            grade(dtype.round(prediction[slot]), case.references[slot], shifts[slot], tolerance).passed
+            or case.in_bounds(slot, case.gap(slot, prediction[slot], case.references[slot])).max(initial=0) <= 1
+            for slot, dtype in case.dtypes.items()
+        )
+
+    if graded.data.size == 0:
+        return []
+    operator = graded.operator
+    usual = (each for each in operator.mistakes(graded.values, graded.layout) if each.usual)
+    cases = [excerpt, graded] if excerpt else [graded]
+    hidden = [f"{each.usual} ({each.code})" for each in usual if all(would_pass(each, case) for case in cases)]
+    # Nearly every input hides a one-pass variance, so that alone is no reason to warn.
+    if hidden and isinstance(operator, Statistical) and operator.statistic is Statistic.VARIANCE:
+        rows = operator.grouping(graded.data.shape, graded.layout).to_rows(graded.data)
+        if not (np.abs(rows.mean(axis=1)) > 100 * rows.std(axis=1)).any():
+            hidden.append(f"a one-pass variance ({ONE_PASS.code})")
+    return hidden
+
+
+def _listed(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} or {items[-1]}"

@@ -1,0 +1,93 @@
+"""From the outcomes of all cases to a verdict and its hints."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from normserve.check.grading import Graded
+from normserve.check.hints import (
+    Evidence,
+    explain,
+    explain_half_accumulation,
+    explain_half_overflow,
+    explain_one_pass,
+)
+from normserve.check.hypotheses import Hypothesis, fit, predict
+from normserve.check.outcome import Outcome
+from normserve.check.recipes import Values
+
+_SOILED = {"not_written", "out_of_bounds"}
+"""Findings after which a result holds values that no formula gave."""
+
+
+def verdict(outcomes: Sequence[Outcome]) -> str:
+    if not any(each.failed for each in outcomes):
+        return "right"
+    broken = (each.findings or each.malformed or not each.case.recipe.values.hard for each in outcomes if each.failed)
+    return "wrong" if any(broken) else "fragile"
+
+
+def hints(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> dict[str, str]:
+    """Messages by code, the surest first. `outcomes` come smallest first."""
+    found: dict[str, str] = {}
+    for outcome in outcomes:
+        for code, text in outcome.findings.items():
+            found.setdefault(code, f"The kernel {text}, in the case {outcome.case.name}.")
+    usable = [each for each in outcomes if each.graded and not (each.inaccurate and _SOILED & each.findings.keys())]
+    with np.errstate(all="ignore"):
+        for code, message in _from_values(usable, checkpoint):
+            found.setdefault(code, message)
+    return found
+
+
+def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
+    def graded(failed: bool, *kinds: Values) -> list[Graded]:
+        chosen = (each for each in outcomes if each.case.recipe.values in kinds and each.inaccurate == failed)
+        return [each.graded for each in chosen if each.graded]
+
+    ordinary = [kind for kind in Values if not kind.hard]
+    mistakes: Hypothesis = ()
+    if failing := graded(True, *ordinary):
+        evidence = Evidence(failing, graded(False, *ordinary), checkpoint=checkpoint)
+        mistakes = explain(evidence)
+        if not mistakes and (left := _tail_left_alone(failing)):
+            yield "not_written", f"The wrong elements all lie at the end of a row or of the output, and {left}."
+            return
+        mistakes = mistakes or explain_half_accumulation(evidence)
+        yield from ((each.code, each.message) for each in mistakes)
+
+    # A hard case may fail for a further reason, beside the mistakes that have been found.
+    def unexplained(kind: Values) -> list[Graded]:
+        return [each for each in graded(True, kind) if not (mistakes and fit(each, predict(mistakes, each)).matches)]
+
+    if any(each.code == "half_accumulation" for each in mistakes):
+        return
+    if large := unexplained(Values.LARGE):
+        overflow = explain_half_overflow(Evidence(large, checkpoint=checkpoint), mistakes)
+        yield from ((each.code, each.message) for each in overflow)
+    # Any wrong scale looks like cancellation where the mean is large enough, so no other failure may be unexplained.
+    if (mistakes or not failing) and (cancelling := unexplained(Values.LARGE_MEAN)):
+        yield from ((each.code, each.message) for each in explain_one_pass(cancelling, mistakes))
+
+
+def _tail_left_alone(failing: Sequence[Graded]) -> str:
+    """For a kernel that allocates its own output, where no poison can show what it never wrote."""
+    for words, initial in (("are 0", lambda _: 0), ("equal the input", lambda graded: graded.data)):
+        partly = False
+        for graded in failing:
+            slot = next(iter(graded.results))
+            wrong, untouched = graded.errors[slot] > 1, graded.results[slot] == initial(graded)
+            tails = [_trailing(untouched, axis) for axis in range(wrong.ndim)]
+            if not wrong.any() or not any((wrong <= tail).all() for tail in tails):
+                break
+            partly = partly or not untouched.all()
+        else:
+            if partly:
+                return words
+    return ""
+
+
+def _trailing(mask: np.ndarray, axis: int) -> np.ndarray:
+    """The positions from which `mask` holds to the end of every row, where a row is the axes from `axis` on."""
+    columns = mask.reshape(-1, np.prod(mask.shape[axis:])).all(axis=0)
+    return np.logical_and.accumulate(columns[::-1])[::-1].reshape(mask.shape[axis:])

@@ -1,0 +1,225 @@
+"""Cases and results as files, in a folder or a zip, for a kernel that runs on a board or in another language.
+
+Grading draws the inputs anew from the options in cases.json, so only that file and the results have to come back.
+"""
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from normserve.check.cases import Case, make_cases
+from normserve.check.options import Options
+from normserve.check.outcome import Outcome
+from normserve.errors import Invalid, Malformed, TooLarge, quoted
+from normserve.operators.base import Operator
+from normserve.tensors import Descriptor, DType, raw_bytes
+
+MANIFEST = "cases.json"
+MAX_MANIFEST_BYTES = 2**20
+MAX_ZIP_ENTRIES = 5000
+"""A few times what the cases, their folders and their results come to."""
+_MAX_NPY_HEADER = 4096
+
+Read = Callable[[str, int], bytes | None]
+"""A file's bytes, cut off after one more than so many, or None if there is no such file."""
+
+
+def _path(case: Case, slot: str, raw: bool) -> str:
+    return f"{case.name}/{slot}.{'bin' if raw else 'npy'}"
+
+
+def _encode(array: np.ndarray, raw: bool) -> bytes:
+    if raw:
+        return array.tobytes()
+    file = io.BytesIO()
+    np.save(file, array.view(np.uint16) if DType.of(array) is DType.BFLOAT16 else array)
+    return file.getvalue()
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> int:
+    return zlib.crc32(b"".join(raw_bytes(array).data for array in tensors.values()))
+
+
+def case_files(cases: Sequence[Case], raw: bool) -> Iterator[tuple[str, bytes]]:
+    """Each input's path and bytes, and last the manifest."""
+    entries = []
+    for case in cases:
+        tensors = case.tensors()
+        outputs = case.outputs(tensors)
+        yield from ((_path(case, slot, raw), _encode(array, raw)) for slot, array in tensors.items())
+        described = case.descriptors(tensors) | outputs
+        entries.append(
+            {
+                "name": case.name,
+                "attributes": case.attributes,
+                "tensors": {slot: _path(case, slot, raw) for slot in tensors},
+                "outputs": {slot: _path(case, slot, raw) for slot in outputs},
+                "shapes": {slot: each.shape for slot, each in described.items()},
+                "dtypes": {slot: each.dtype for slot, each in described.items()},
+                "checksum": _checksum(tensors),
+            }
+        )
+    options = cases[0].options.model_dump(mode="json")
+    head = json.dumps({"operator": cases[0].operator.operator, "raw": raw, "options": options})
+    # One case a line, for a shell script.
+    yield MANIFEST, (head[:-1] + ', "cases": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n").encode()
+
+
+def write_folder(folder: Path, cases: Sequence[Case], raw: bool) -> int:
+    """Returns the bytes written. Results of earlier cases are removed, or they would be graded against these."""
+    earlier = folder_reader(folder)(MANIFEST, MAX_MANIFEST_BYTES)
+    if earlier is not None and b'"checksum"' not in earlier:
+        message = f"{quoted(folder / MANIFEST, 200)} was not written by normserve; choose another folder"
+        raise Invalid.at("output", "would_overwrite", message)
+    size = 0
+    for case in cases:
+        (folder / case.name).mkdir(parents=True, exist_ok=True)
+        for slot in case.operator.results:
+            (folder / _path(case, slot, raw)).unlink(missing_ok=True)
+    for path, contents in case_files(cases, raw):
+        size += (folder / path).write_bytes(contents)
+    return size
+
+
+def save_failures(folder: Path, outcomes: Sequence[Outcome]) -> None:
+    """The failing cases as a folder of cases, each with the kernel's result and the reference."""
+    if failing := [each for each in outcomes if each.failed]:
+        write_folder(folder, [each.case for each in failing], raw=False)
+    for outcome in failing:
+        for slot, result in outcome.results.items():
+            assert outcome.graded
+            (folder / _path(outcome.case, slot, False)).write_bytes(_encode(result, raw=False))
+            np.save(folder / _path(outcome.case, f"expected_{slot}", False), outcome.graded.references[slot])
+
+
+def write_zip(cases: Sequence[Case], raw: bool) -> io.BytesIO:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:  # noise does not compress
+        for path, contents in case_files(cases, raw):
+            entry = zipfile.ZipInfo(path)  # with no time in it, equal options give equal bytes
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, contents)
+    return file
+
+
+def folder_reader(folder: Path) -> Read:
+    def read(path: str, most: int) -> bytes | None:
+        if not (folder / path).is_file():
+            return None
+        with (folder / path).open("rb") as file:
+            return file.read(most + 1)
+
+    return read
+
+
+def zip_reader(body: bytes) -> Read:
+    """Reads no entry but those asked for, and no more of them than is asked, so a zip bomb costs nothing."""
+
+    def malformed(why: object) -> Malformed:
+        return Malformed.at("body", "malformed_zip", f"the body is not a readable zip file: {quoted(why, 200)}")
+
+    # zipfile builds an object for every entry of the directory before anything can be counted.
+    if body.count(b"PK\1\2") > MAX_ZIP_ENTRIES:
+        raise TooLarge(f"the zip has more than {MAX_ZIP_ENTRIES:,} entries; send only {MANIFEST} and the results")
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(body))
+    except (zipfile.BadZipFile, ValueError, OSError, NotImplementedError) as error:
+        raise malformed(error) from None
+    entries = {PurePosixPath(each.filename.replace("\\", "/")): each for each in archive.infolist()}
+    # A zip of the folder itself has the folder's name before every path.
+    root = min((path.parent for path in entries if path.name == MANIFEST), key=lambda path: len(path.parts), default="")
+
+    def read(path: str, most: int) -> bytes | None:
+        if (entry := entries.get(PurePosixPath(root, path))) is None:
+            return None
+        # Only zlib can be told to stop at a length.
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise malformed(f"{path} is compressed by another method than deflate")
+        if entry.file_size > most:
+            raise TooLarge(f"{path} unpacks to {entry.file_size:,} bytes, but can need at most {most:,}")
+        try:
+            with archive.open(entry) as file:
+                return file.read(most + 1)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+            raise malformed(error) from None
+
+    return read
+
+
+def read_manifest(kind: type[Operator], read: Read) -> tuple[list[Case], dict[str, Any], bool]:
+    """The cases that the manifest lists, the checksum of each, and whether the files are raw."""
+    if (text := read(MANIFEST, MAX_MANIFEST_BYTES)) is None:
+        message = f"there is no {MANIFEST}; `normserve cases` writes it, and it must stay beside the results"
+        raise Invalid.at(MANIFEST, "missing_data", message)
+    try:
+        manifest = json.loads(text)
+        operator, options, raw = manifest["operator"], dict(manifest["options"]), bool(manifest["raw"])
+        checksums = {entry["name"]: entry["checksum"] for entry in manifest["cases"]}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Invalid.at(MANIFEST, "invalid_value", f"{MANIFEST} is not as `normserve cases` wrote it") from None
+    if operator != kind.operator:
+        raise Invalid.at("operator", "invalid_value", f"the cases are for {quoted(operator)}, not {kind.operator}")
+    cases = [case for case in make_cases(kind, Options.parse(options)) if case.name in checksums]
+    if not cases or len(cases) < len(checksums):
+        raise _outdated()
+    return cases, checksums, raw
+
+
+def _outdated() -> Invalid:
+    message = f"{MANIFEST} was edited, or written by a release with other cases; run `normserve cases` again"
+    return Invalid.at(MANIFEST, "invalid_value", message)
+
+
+def grade_files(
+    kind: type[Operator], read: Read, only: str | None = None, progress: Callable[[str, int, int], None] | None = None
+) -> list[Outcome]:
+    cases, checksums, raw = read_manifest(kind, read)
+    if only is not None and not (cases := [case for case in cases if case.name == only.lower()]):
+        raise Invalid.at("case", "unknown_value", f"{MANIFEST} has no case {quoted(only)}")
+    outcomes: list[Outcome] = []
+    for case in cases:
+        if progress:
+            progress("Checking", len(outcomes), len(cases))
+        outcomes.append(outcome := Outcome(case))
+        tensors = case.tensors()
+        if _checksum(tensors) != checksums[case.name]:
+            raise _outdated()
+        outputs = case.outputs(tensors)
+        paths = {slot: _path(case, slot, raw) for slot in outputs}
+        # Room for float64, so that a result of the wrong dtype is told so.
+        files = {slot: read(paths[slot], 8 * math.prod(each.shape) + _MAX_NPY_HEADER) for slot, each in outputs.items()}
+        if missing := [paths[slot] for slot, contents in files.items() if contents is None]:
+            outcome.skipped = f"there is no result {missing[0]}"
+            continue
+        try:
+            results = {slot: _decode(files[slot] or b"", paths[slot], outputs[slot], raw) for slot in outputs}
+        except ValueError as error:
+            outcome.malformed = str(error)
+        else:
+            outcome.grade(tensors, results)
+    return outcomes
+
+
+def _decode(contents: bytes, path: str, wanted: Descriptor, raw: bool) -> np.ndarray:
+    if raw:
+        if len(contents) != wanted.nbytes:
+            size = f"{len(contents):,}" if len(contents) <= 8 * wanted.nbytes else "too many"
+            raise ValueError(f"wrote {size} bytes to {path}; {wanted.dtype} {list(wanted.shape)} has {wanted.nbytes:,}")
+        return np.frombuffer(contents, wanted.dtype.numpy).reshape(wanted.shape)
+    file, formats = io.BytesIO(contents), np.lib.format
+    try:
+        # np.load would allocate whatever the header claims.
+        header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
+        shape, fortran_order, dtype = header(file, max_header_size=_MAX_NPY_HEADER)
+        return np.frombuffer(contents, dtype, offset=file.tell()).reshape(shape, order="F" if fortran_order else "C")
+    except Exception:  # NumPy's header parser lets errors of Python's tokenizer and compiler through
+        raise ValueError(
+            f"wrote {path}, which is not a whole npy file of {wanted.dtype} {list(wanted.shape)}"
+        ) from None

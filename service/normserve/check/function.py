@@ -1,0 +1,201 @@
+"""Runs the cases through a Python function in a child process, passing it what its signature names."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Self
+
+import numpy as np
+
+from normserve.check import worker
+from normserve.check.cases import VARIED, Case, is_varied, make_cases
+from normserve.check.child import Child, Kernel, Stopped
+from normserve.check.options import ONLY_ON_REQUEST, Options
+from normserve.check.outcome import Outcome
+from normserve.errors import Invalid, quoted
+from normserve.operators.base import Operator
+from normserve.suggestions import suggestion
+
+TIMEOUT = 30.0
+"""Seconds for one call, which may have to compile the kernel. Importing it gets as long, and at least this."""
+_MAX_CRASHES = 4
+"""Each costs a new process. A few show what the crashing cases share."""
+
+
+def _cannot_run(message: str) -> Invalid:
+    return Invalid.at("kernel", "cannot_run", message)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The names that a kernel asks for."""
+
+    named: frozenset[str]
+    required: frozenset[str]
+
+    @classmethod
+    def of(cls, kind: type[Operator], parameters: Sequence[tuple[str, str, bool]]) -> Self:
+        """`parameters` has each one's name, its kind in `inspect`, and whether it lacks a default."""
+        parameters = [each for each in parameters if not each[1].startswith("VAR_")]
+        known = [*(slot.name for slot in kind.slots), *kind.model_fields, *kind.results, "layout"]
+        for name, how, required in parameters:
+            if required and name not in known:
+                hint = suggestion(name, known) or f"; it may name {', '.join(known)}"
+                raise _cannot_run(f"the kernel's parameter {quoted(name)} means nothing for {kind.operator}{hint}")
+            if required and how == "POSITIONAL_ONLY":
+                raise _cannot_run(f"the kernel's parameter {name} is positional only, but it is called by keyword")
+        named = frozenset(name for name, how, _ in parameters if name in known and how != "POSITIONAL_ONLY")
+        if missing := [slot.name for slot in kind.slots if not slot.optional and slot.name not in named]:
+            raise _cannot_run(f"the kernel must have a parameter named {missing[0]}, since it is called by keyword")
+        return cls(named, frozenset(name for name, _, required in parameters if required))
+
+    def complete(self, kind: type[Operator], options: Options) -> Options:
+        """The options with what the signature implies: which tensors are absent, and which attributes stay put."""
+        optional = {slot.name for slot in kind.slots if slot.optional}
+        if unnamed := [name for name in options.with_ if name in optional - self.named]:
+            raise _cannot_run(f"the kernel is to be checked with {unnamed[0]}, but has no parameter of that name")
+        settings = dict(options.settings)
+        for name in VARIED:
+            if name not in self.named and is_varied(kind, name, settings):
+                if kind.model_fields[name].is_required():
+                    message = (
+                        f"the kernel has no parameter {name}; add one, or say what it uses with --set {name}=VALUE"
+                    )
+                    raise Invalid.at(name, "missing_field", message)
+                settings[name] = kind.model_fields[name].default
+        without = sorted({*options.without, *(optional - self.named - {ONLY_ON_REQUEST})})
+        with_ = sorted({*options.with_, *(optional & self.named & {ONLY_ON_REQUEST})})
+        return options.model_copy(update={"settings": settings, "without": tuple(without), "with_": tuple(with_)})
+
+    def arguments(self, case: Case) -> dict[str, Any]:
+        """All but the arrays."""
+        operator = case.operator
+        absent = {slot.name: None for slot in operator.slots if slot.name in self.required - set(case.slots)}
+        attributes = {name: _plain(getattr(operator, name)) for name in type(operator).model_fields}
+        if isinstance(case.attributes.get("activation"), str):
+            attributes["activation"] = attributes["activation"]["function"]
+        named = {name: value for name, value in attributes.items() if name in self.named}
+        return absent | named | ({"layout": case.options.layout.value} if "layout" in self.named else {})
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else value.model_dump() if hasattr(value, "model_dump") else value
+
+
+class Runner:
+    def __init__(self, kind: type[Operator], kernel: Kernel, arrays: str, timeout: float) -> None:
+        self.kind, self.kernel, self.arrays, self.timeout = kind, kernel, arrays.lower(), timeout
+        if not re.fullmatch(r"numpy|torch(:[a-z]+(:\d+)?)?", self.arrays):
+            raise Invalid.at("arrays", "unknown_value", f"arrays is {quoted(arrays)}; use numpy, torch or torch:cuda")
+        if not 0 < timeout < 1e6:
+            raise Invalid.at("timeout", "out_of_range", f"timeout is {timeout:g}; it must be positive, in seconds")
+        if isinstance(kernel, str) and not all(kernel.rpartition(":")):
+            raise _cannot_run(f"{quoted(kernel, 200)} is no folder of cases, and no FILE.py:NAME or module:NAME")
+
+    def _start(self) -> tuple[Child, Signature]:
+        child = Child(self.kernel, self.arrays)
+        name = quoted(self.kernel, 200) if isinstance(self.kernel, str) else "the kernel"
+        try:
+            tag, answer = child.ask(child.greeting, 2 * max(self.timeout, TIMEOUT))
+            if tag != "loaded":
+                raise _cannot_run(f"cannot load {name}: {answer}")
+            return child, Signature.of(self.kind, answer)
+        except BaseException as error:
+            child.close()
+            if isinstance(error, Stopped):
+                raise _cannot_run(f"cannot load {name}: it {error}") from None
+            raise
+
+    def run(self, options: Options, progress: Callable[[str, int, int], None]) -> list[Outcome]:
+        """Every case in turn in one process, so that state kept between calls shows."""
+        child, signature = self._start()
+        outcomes: list[Outcome] = []
+        try:
+            cases = make_cases(self.kind, signature.complete(self.kind, options))
+            crashes, given_up = 0, None
+            for case in cases:
+                progress("Checking", len(outcomes), len(cases))
+                outcomes.append(outcome := Outcome(case, skipped=given_up))
+                if given_up:
+                    continue
+                try:
+                    self._call(child, signature, outcome)
+                except Stopped as stop:
+                    outcome.findings[stop.code], crashes = str(stop), crashes + 1
+                    if stop.code == "hang" or crashes == _MAX_CRASHES or case is cases[-1]:
+                        given_up = f"not run after the {stop.code} in {case.name}"
+                    else:
+                        child = self._start()[0]
+        finally:
+            child.close()
+        return outcomes
+
+    def passes_alone(self, case: Case) -> bool:
+        """Whether a case passes as the first call of a new process."""
+        child, signature = self._start()
+        with child:
+            try:
+                self._call(child, signature, outcome := Outcome(case))
+            except Stopped:
+                return False
+        return outcome.skipped is None and not outcome.failed
+
+    def _call(self, child: Child, signature: Signature, outcome: Outcome) -> None:
+        case = outcome.case
+        tensors = case.tensors()
+        outputs = case.outputs(tensors)
+        to_fill = {slot: (each.shape, each.dtype.numpy) for slot, each in outputs.items() if slot in signature.named}
+        absent = {slot: None for slot in self.kind.results if slot in signature.required and slot not in outputs}
+        tag, answer = child.ask((tensors, signature.arguments(case) | absent, to_fill), self.timeout)
+        if tag == "skipped":
+            outcome.skipped = answer or "the kernel raised NotImplementedError"
+            return
+        if tag == "raised":
+            outcome.findings["crash"] = f"raised {answer}"
+            return
+        returned, filled, overruns, changed = answer
+        if overruns:
+            outcome.findings["out_of_bounds"] = overruns[0]
+        if changed:
+            outcome.findings["input_overwritten"] = f"changed its argument {changed[0]}"
+        try:
+            results = _results(returned, filled, list(outputs))
+        except ValueError as error:
+            outcome.malformed = str(error)
+            return
+        outcome.grade(tensors, results)
+        _trace_fillers(outcome, filled)
+
+
+def _results(returned: Any, filled: Mapping[str, np.ndarray], slots: list[str]) -> dict[str, np.ndarray]:
+    """The outputs by slot. Those that the kernel was given to fill count, whatever else it returns."""
+    wanted = [slot for slot in slots if slot not in filled]
+    if wanted and isinstance(returned, list):
+        if len(returned) not in (len(wanted), len(slots)):
+            only = f"only {returned[0]}" if len(returned) == 1 and isinstance(returned[0], str) else None
+            count = only or f"{len(returned)} value{'s' * (len(returned) != 1)}"
+            raise ValueError(f"returned {count}, where it should return {' and '.join(wanted)}")
+        returned = dict(zip(wanted if len(returned) == len(wanted) else slots, returned, strict=True))
+    for slot in wanted:
+        if slot not in returned:
+            raise ValueError(f"returned a dict without the key {slot}")
+        if isinstance(returned[slot], str):
+            raise ValueError(f"returned {returned[slot]} for {slot}, where it should return an array")
+    return {**{slot: returned[slot] for slot in wanted}, **filled}
+
+
+def _trace_fillers(outcome: Outcome, filled: Mapping[str, np.ndarray]) -> None:
+    """Looks among the wrong elements for the poison of an output, and for the guards around the inputs."""
+    if not (outcome.graded and outcome.inaccurate):
+        return
+    for slot, result in outcome.results.items():
+        wrong = result[outcome.graded.errors[slot] > 1]
+        poison, guard = (worker.filler(result.dtype, mark) for mark in (worker.POISON, worker.INPUT_GUARD))
+        bits = wrong.view(poison.dtype)
+        unwritten = np.count_nonzero(bits == poison) if slot in filled else 0
+        # An integer has no spare bit pattern, so there the poison may be a computed value.
+        if unwritten and (result.itemsize > 1 or unwritten == bits.size > 1):
+            outcome.findings["not_written"] = f"left {unwritten:,} of the {result.size:,} elements of {slot} unwritten"
+        if result.itemsize > 1 and (bits == guard).any():
+            outcome.findings.setdefault("out_of_bounds", f"read outside an input, and carried that into {slot}")

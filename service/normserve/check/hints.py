@@ -1,0 +1,177 @@
+"""Finds the mistakes, up to three together, that explain every failure and that the evidence singles out."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from normserve.check.fitting import ONE_PASS, fitted_epsilons, fitted_tails, predict_one_pass
+from normserve.check.grading import Graded
+from normserve.check.hypotheses import Fit, Hypothesis, fit, predict
+from normserve.operators.mistakes import Mistake, other_epsilon
+
+MAX_HINTS = 3
+_SMALL = 2**15
+"""Elements. The long series of mistakes, and combinations, are tried only if a failing case is no larger."""
+_BEAM = 4
+"""How many of the nearest hypotheses are extended by a further mistake."""
+_CLEAR_LEAD = 1.25
+"""Of two hypotheses that both match, one is singled out if the other's residual is so many times its own."""
+_FITTED = {"other_epsilon"}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    failing: Sequence[Graded]
+    """Smallest first."""
+    passing: Sequence[Graded] = ()
+    excerpt: Graded | None = None
+    """A few items of a large failing case, on which most mistakes can be ruled out cheaply."""
+    checkpoint: Callable[[], None] = lambda: None
+    """Called between steps; it may raise to end the search."""
+
+    @property
+    def smallest(self) -> Graded:
+        return self.excerpt or self.failing[0]
+
+    def mistakes(self) -> list[Mistake]:
+        # The failing cases may differ in rank only if the mistakes don't, so any one of them can list these.
+        graded = self.failing[-1]
+        found = graded.operator.mistakes(graded.values, graded.layout)
+        return [each for each in found if not each.rare or self.smallest.data.size <= 4 * _SMALL]
+
+    def fits(self, hypothesis: Hypothesis) -> list[Fit] | None:
+        """The fit to each failing case, if the hypothesis explains them all."""
+        self.checkpoint()
+        screened = self.excerpt and not any(mistake.mixes_items for mistake in hypothesis)
+        fits: list[Fit] = []
+        for graded in [self.excerpt] * bool(screened) + list(self.failing):
+            assert graded
+            fits.append(found := fit(graded, predict(hypothesis, graded)))
+            if not found.matches:
+                return None
+        return fits if 2 * sum(each.telling for each in fits) >= len(fits) or _is_gross(fits) else None
+
+
+def _is_gross(fits: Iterable[Fit]) -> bool:
+    return any(each.telling and each.error > 10 for each in fits)
+
+
+def explain(evidence: Evidence) -> Hypothesis:
+    """The mistakes in the formula that explain every failing case, or none."""
+    mistakes = [each for each in evidence.mistakes() if each.code not in _FITTED]
+    bases: list[Hypothesis] = [()]
+    for _ in range(MAX_HINTS if evidence.smallest.data.size <= _SMALL else 1):
+        tried = [(*base, each) for base in bases for each in mistakes if _can_join(base, each)]
+        # A fitted number can imitate a plain mistake, so it comes second.
+        for candidates in (tried, _with_fitted(evidence, bases)):
+            if matching := _matching(evidence, candidates):
+                return _singled_out(evidence, matching)
+        bases = _nearest(evidence, tried)
+        mistakes = [each for each in mistakes if each.code != "half_accumulation"]
+    return ()
+
+
+def _can_join(base: Hypothesis, mistake: Mistake) -> bool:
+    return not any(each.changes & mistake.changes or (each.rare and mistake.rare) for each in base)
+
+
+def _with_fitted(evidence: Evidence, bases: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
+    small = [each for each in evidence.failing if each.data.size <= _SMALL] or [evidence.smallest]
+    for base in bases:
+        if hasattr(evidence.smallest.operator, "epsilon"):
+            # Epsilon is read best from the case in which it has the most effect.
+            clearest = max(small, key=_effect_of_epsilon)
+            yield from ((*base, mistake) for mistake in fitted_epsilons(clearest, base))
+        if not base:
+            yield from ((mistake,) for mistake in fitted_tails(evidence.failing))
+
+
+def _effect_of_epsilon(graded: Graded) -> float:
+    doubled = predict((other_epsilon(2 * getattr(graded.operator, "epsilon", 0) + 1e-12),), graded)
+    slot = next(iter(graded.results))
+    assert doubled
+    return float(np.nan_to_num(np.abs(doubled[slot] - graded.references[slot]) / graded.bounds[slot]).mean())
+
+
+def _matching(evidence: Evidence, candidates: Iterable[Hypothesis]) -> list[tuple[Hypothesis, float]]:
+    """The hypotheses that explain every failure, each with its typical residual."""
+    matching: list[tuple[Hypothesis, float]] = []
+    for hypothesis in candidates:
+        if fits := evidence.fits(hypothesis):
+            matching.append((hypothesis, float(np.mean([each.residual for each in fits]))))
+            if hypothesis[-1].code in _FITTED:
+                break  # the roundest value that matches
+    return matching
+
+
+def _singled_out(evidence: Evidence, matching: list[tuple[Hypothesis, float]]) -> Hypothesis:
+    """The mistakes that all of the best hypotheses agree on."""
+    least = min(residual for _, residual in matching)
+    best = [hypothesis for hypothesis, residual in matching if residual <= _CLEAR_LEAD * least + 1e-3]
+    if len(best) > 1:
+        passing = [graded for graded in evidence.passing if graded.data.size <= _SMALL]
+        contradictions = [sum(not fit(each, predict(one, each)).matches for each in passing) for one in best]
+        best = [one for one, count in zip(best, contradictions, strict=True) if count == min(contradictions)]
+    return tuple(each for each in best[0] if all(each.code in {other.code for other in one} for one in best))
+
+
+def _nearest(evidence: Evidence, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
+    """Those that bring the prediction nearest to a few small failures, with no two of the same codes."""
+    small = [each for each in evidence.failing if each.data.size <= _SMALL // 8] or [evidence.smallest]
+    probes = small[:: -(-len(small) // 6)]
+    nearest: dict[frozenset[str], tuple[float, Hypothesis]] = {}
+    for hypothesis in hypotheses:
+        if hypothesis[-1].code == "half_accumulation":
+            continue
+        evidence.checkpoint()
+        score = sum(fit(graded, predict(hypothesis, graded)).remoteness for graded in probes)
+        codes = frozenset(mistake.code for mistake in hypothesis)
+        if codes not in nearest or score < nearest[codes][0]:
+            nearest[codes] = score, hypothesis
+    return [hypothesis for _, hypothesis in sorted(nearest.values(), key=lambda each: each[0])[:_BEAM]]
+
+
+def explain_one_pass(failing: Sequence[Graded], others: Hypothesis = ()) -> Hypothesis:
+    fits = [fit(graded, predict_one_pass(graded, others)) for graded in failing]
+    return (ONE_PASS,) if all(each.matches for each in fits) and any(each.telling for each in fits) else ()
+
+
+def explain_half_overflow(evidence: Evidence, others: Hypothesis = ()) -> Hypothesis:
+    overflow = tuple(each for each in evidence.mistakes() if each.code == "half_overflow")
+    return overflow if overflow and evidence.fits((*others, *overflow)) else ()
+
+
+def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
+    """Sums in a half type, taken in another order than those that `explain` reproduces.
+
+    On short rows the errors of two orders are alike only in size. On long rows a running sum stops growing, or
+    overflows, at about the same place in any order, and that is what tells this mistake from others.
+    """
+    cases = sorted([*evidence.failing, *evidence.passing], key=lambda graded: graded.data.size)
+    cases = cases[:: -(-len(cases) // 40)]
+    for mistake in evidence.mistakes():
+        if mistake.code != "half_accumulation":
+            continue
+        unlike = gross = reproduced = 0
+        for graded in cases:
+            evidence.checkpoint()
+            prediction = predict((mistake,), graded)
+            assert prediction
+            result, reference, predicted = graded.results["output"], graded.references["output"], prediction["output"]
+            effect = _distance(predicted, reference, reference)
+            unlike += not graded.passed and _distance(result, reference, reference) > 5 * effect
+            if effect > 0.05:
+                gross, reproduced = gross + 1, reproduced + (_distance(result, predicted, reference) < effect / 2)
+            if unlike > len(cases) / 8 or gross - reproduced > 2 + reproduced:
+                break
+        else:
+            if reproduced >= max(2, 0.6 * gross):
+                return (mistake,)
+    return ()
+
+
+def _distance(one: np.ndarray, other: np.ndarray, reference: np.ndarray) -> float:
+    """Relative to the reference's length. A NaN counts as a 0, since overflow leads to either."""
+    one, other = (np.nan_to_num(each, posinf=0, neginf=0) for each in (one, other))
+    return float(np.linalg.norm(one - other) / (np.linalg.norm(np.nan_to_num(reference)) or 1))

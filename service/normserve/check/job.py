@@ -1,0 +1,107 @@
+"""One check from start to end: run or read the results, diagnose them, and write what was asked for."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from normserve.check import files
+from normserve.check.cases import make_cases
+from normserve.check.child import Kernel
+from normserve.check.function import TIMEOUT, Runner
+from normserve.check.options import Options, operator_named
+from normserve.check.outcome import Outcome
+from normserve.check.report import Report, make_report, to_junit
+from normserve.errors import Invalid, quoted
+from normserve.operators.base import Operator
+
+FilePath = str | os.PathLike[str]
+
+
+def check(
+    operator: str,
+    function: Kernel | FilePath,
+    *,
+    arrays: str = "numpy",
+    timeout: float = TIMEOUT,
+    save: FilePath | None = None,
+    report: FilePath | None = None,
+    junit: FilePath | None = None,
+    strict: bool = False,
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+    **options: Any,
+) -> Report:
+    """Tests a kernel and returns the report. Raises `Invalid` if it cannot run, or if no case ran.
+
+    `function` is a function, its name as `FILE.py:NAME` or `module:NAME`, or a folder of cases with their results.
+    The keywords are the flags of `normserve check`. An attribute may be given by its own name, as `epsilon=1e-6`.
+    """
+    kind = operator_named(operator)
+    attributes = {name: options.pop(name) for name in kind.model_fields if name in options}
+    parsed = Options.parse(options)
+    if attributes:
+        parsed = parsed.model_copy(update={"settings": parsed.settings | attributes})
+
+    with _file_errors():
+        if not callable(function) and Path(function).is_dir():
+            if save and Path(save).resolve() == Path(function).resolve():
+                raise Invalid.at("save", "would_overwrite", "save must be another folder than the one that is checked")
+            outcomes = _grade_folder(kind, Path(function), parsed, progress)
+            result = make_report(outcomes)
+        else:
+            runner = Runner(kind, function if callable(function) else os.fspath(function), arrays, timeout)
+            outcomes = runner.run(parsed, progress)
+            result = make_report(outcomes)
+            _look_for_state(result, outcomes, runner)
+        if save:
+            files.save_failures(Path(save), outcomes)
+        if report:
+            _write(Path(report), json.dumps(result, indent=2).encode() + b"\n")
+        if junit:
+            _write(Path(junit), to_junit(result, outcomes, strict))
+    return result
+
+
+def write_cases(operator: str, folder: Path, options: Options, raw: bool) -> tuple[int, int]:
+    """Returns how many cases, and how many bytes."""
+    cases = make_cases(operator_named(operator), options)
+    with _file_errors():
+        return len(cases), files.write_folder(folder, cases, raw)
+
+
+def _grade_folder(
+    kind: type[Operator], folder: Path, given: Options, progress: Callable[[str, int, int], None]
+) -> list[Outcome]:
+    read = files.folder_reader(folder)
+    recorded = files.read_manifest(kind, read)[0][0].options
+    for name in given.model_fields_set - {"case"}:
+        if getattr(given, name) != getattr(recorded, name):
+            flag = Options.model_fields[name].alias or name
+            message = f"{flag} differs from what {files.MANIFEST} records; leave it out, or write the cases again"
+            raise Invalid.at(flag, "invalid_value", message)
+    return files.grade_files(kind, read, given.case, progress)
+
+
+def _look_for_state(report: Report, outcomes: list[Outcome], runner: Runner) -> None:
+    """Where nothing else explains a failure, says so if `--case` would not reproduce it."""
+    if report.verdict == "wrong" and not report.hints:
+        case = next(each.case for each in outcomes if each.case.name == report.failures[0]["name"])
+        if case is not outcomes[0].case and runner.passes_alone(case):
+            report["summary"] += (
+                f"; {case.name} passes when run alone, so the kernel keeps state between calls, or races"
+            )
+
+
+def _write(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents)
+
+
+@contextmanager
+def _file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Invalid(f"{quoted(error.filename, 200)}: {error.strerror}" if error.filename else str(error)) from error

@@ -1,0 +1,152 @@
+"""The cases before they have values: a name, extents, and the kind of values that each one takes."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from normserve.tensors import Choice
+
+
+class Values(Choice):
+    """What a case's values are chosen to show."""
+
+    NOISE = "noise"
+    SPIKES = "spikes"
+    NEAR_EPSILON = "variances near epsilon"
+    ZEROS = "zeros"
+    WIDE = "a wide range"
+    LARGE_MEAN = "a large mean"
+    LARGE = "large magnitudes"
+    TINY = "tiny magnitudes"
+    NAN = "NaN"
+
+    @property
+    def hard(self) -> bool:
+        """Whether a kernel that fails only these is `fragile`, where it would otherwise be `wrong`."""
+        return self in (Values.LARGE_MEAN, Values.LARGE, Values.TINY, Values.NAN)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The extents of a case. A matrix is `[items, width]`; an image has `groups · group_size` channels."""
+
+    name: str
+    """A template, which is filled in with the extents once they have been fitted to the options."""
+    items: int
+    width: int
+    height: int = 1
+    groups: int = 1
+    group_size: int = 1
+    values: Values = Values.NOISE
+    level: int = 0
+    """Tells apart the cases with one kind of values, such as the several sizes of a large mean."""
+
+    @property
+    def channels(self) -> int:
+        return self.groups * self.group_size
+
+    @property
+    def size(self) -> int:
+        return self.items * self.channels * self.height * self.width
+
+    @property
+    def title(self) -> str:
+        parity = "odd" if self.width % 2 else "even"
+        return self.name.format(parity=parity, channels=self.channels, **vars(self))
+
+    def shrunk(self, limit: int, locked: Collection[str]) -> "Recipe | None":
+        """The recipe with at most `limit` elements, or None if it would then no longer show what it is for."""
+        # A case about a shape can spare only items. One about values can spare any extent but the `locked` ones.
+        spare = ["items"] if self.values is Values.NOISE else ["items", "height", "width", "groups", "group_size"]
+        recipe, spare = self, [extent for extent in spare if extent not in locked]
+        while recipe.size > limit:
+            extent = max(spare, key=lambda name: getattr(recipe, name))
+            if getattr(recipe, extent) == 1:
+                return None
+            recipe = replace(recipe, **{extent: getattr(recipe, extent) // 2})  # type: ignore[arg-type]
+        return recipe
+
+
+def _around(*limits: int) -> list[int]:
+    return [limit + step for limit in limits for step in (-1, 0, 1)]
+
+
+_SMALL_EXTENTS = (1, 2, 3, 4, 5, 6, *_around(8), 12, *_around(16), 24, *_around(32, 64), 96, 100, *_around(128, 256))
+_WIDTHS = sorted(
+    [
+        *_SMALL_EXTENTS,
+        *_around(512, 1024, 2048, 4096, 8192),
+        *(320, 384, 768, 1000, 1280, 1536, 2560, 3072, 5120, 12288),  # as models have them
+        *(16384, 16385, 32769, 65536, 65537, 100_000),
+    ]
+)
+_CHANNELS = (*_SMALL_EXTENTS, 320, 513, 640, *_around(1024), 2049, 4100)
+_PLANES = (
+    *((1, 2), (1, 3), (2, 2), (1, 5), (7, 1), (2, 4), (3, 3), (3, 5), (4, 4), (1, 17), (1, 31), (4, 8), (3, 11)),
+    *((7, 7), (9, 7), (8, 8), (5, 13), (10, 10), (1, 127), (8, 16), (43, 3), (14, 14), (15, 17), (16, 16), (1, 257)),
+    *((19, 27), (28, 28), (31, 33), (32, 32), (25, 41), (2, 1025), (56, 56), (64, 64), (17, 241)),
+)
+_LONG_PLANES = ((129, 127), (257, 256), (250, 400))
+_BATCHES = (7, 33, 130, 1025)
+_GRID_LIMIT = 65536
+"""One more than a CUDA grid holds along its second and third axes."""
+
+_VALUE_CASES = (
+    *((f"near-epsilon-{level + 1}", Values.NEAR_EPSILON, level) for level in range(4)),
+    ("zeros", Values.ZEROS, 0),
+    ("wide-range", Values.WIDE, 0),
+    *((f"large-mean-{level + 1}", Values.LARGE_MEAN, level) for level in range(4)),
+    ("constant", Values.LARGE_MEAN, 4),
+    *((f"large-{level + 1}", Values.LARGE, level) for level in range(3)),
+    *((f"tiny-{level + 1}", Values.TINY, level) for level in range(2)),
+    ("nan", Values.NAN, 0),
+)
+
+
+def _row_length(values: Values, level: int) -> tuple[int, int]:
+    """Height and width. Long enough to average out rounding, and short enough that a textbook sum stays accurate."""
+    if values is Values.LARGE_MEAN:
+        return ((6, 8), (10, 24), (25, 40), (10, 24), (3, 8))[level]
+    return (16, 32) if values is Values.NEAR_EPSILON else (10, 24)
+
+
+def matrix_recipes() -> Iterator[Recipe]:
+    for width in _WIDTHS:
+        yield Recipe("{parity}-{width}", 1 if width == 3 else 4 if width < 1000 else 3 if width < 4000 else 2, width)
+    for items, width in zip((*_BATCHES, _GRID_LIMIT), (40, 33, 24, 16, 4), strict=True):
+        yield Recipe("rows-{items}", items, width)
+    yield Recipe("one-row", 1, 200)
+    for width in (67, 1031, 4099):
+        yield Recipe("spikes-{width}", 67 if width < 4000 else 24, width, values=Values.SPIKES)
+    for name, values, level in _VALUE_CASES:
+        yield Recipe(name, 12, math.prod(_row_length(values, level)), values=values, level=level)
+    # The shapes of earlier cases once more, with other values: this shows what a kernel keeps between calls.
+    for width in (64, 5):
+        yield Recipe("again-{width}", 4, width)
+
+
+def image_recipes() -> Iterator[Recipe]:
+    splits = cycle(((2, 2, 3), (1, 3, 2), (3, 1, 4), (2, 5, 1), (2, 2, 2)))
+    for (height, width), (items, groups, group_size) in zip(_PLANES, splits, strict=False):
+        yield Recipe("plane-{height}x{width}", items, width, height, groups, group_size)
+    for height, width in _LONG_PLANES:
+        yield Recipe("plane-{height}x{width}", 1, width, height, 2)
+    for channels in _CHANNELS:
+        groups = next((count for count in (32, 3, 4, 5, 2) if channels % count == 0 and count < channels), 1)
+        yield Recipe("channels-{channels}", 2, 3, 2, groups, channels // groups)
+    yield Recipe("one-pixel", 3, 1, 1, 2, 6)
+    # With equal extents, a kernel that takes one axis for another gives wrong numbers where it would otherwise raise.
+    for groups, group_size in ((2, 2), (2, 3), (2, 4)):
+        extent = groups * group_size
+        yield Recipe("cube-{channels}", extent, extent, extent, groups, group_size)
+    for items in _BATCHES:
+        yield Recipe("batch-{items}", items, 3, 2, 2, 2)
+    yield Recipe("batch-{items}", _GRID_LIMIT, 3)
+    for height, width in ((1, 67), (13, 79)):
+        yield Recipe("spikes-{height}x{width}", 17, width, height, 4, values=Values.SPIKES)
+    for name, values, level in _VALUE_CASES:
+        height, width = _row_length(values, level)
+        yield Recipe(name, 2, width // 2, height, 6, 2, values, level)
+    yield Recipe("again-{height}x{width}", 2, 2, 1, 2, 3)
+    yield Recipe("again-{height}x{width}", 2, 8, 8, 2, 3)

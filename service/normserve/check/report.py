@@ -1,0 +1,125 @@
+"""The report of a check, as JSON, as lines for a terminal, and as JUnit XML."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from normserve.check import diagnosis
+from normserve.check.grading import json_number
+from normserve.check.hints import MAX_HINTS
+from normserve.check.outcome import Outcome
+from normserve.check.summary import shared_by_failures
+from normserve.errors import Invalid
+
+
+class Report(dict[str, Any]):
+    """`{verdict, summary, cases, failed, skipped, hints, failures}`. Each key is an attribute too."""
+
+    verdict: str
+    summary: str
+    cases: int
+    failed: int
+    skipped: int
+    hints: list[dict[str, str]]
+    failures: list[dict[str, Any]]
+    """Ordinary cases before hard ones, and smallest first."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(name)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self, rerun: str = "--case {}") -> Iterator[str]:
+        skipped = f"; {self.skipped} skipped" if self.skipped else ""
+        if not self.failures:
+            ran = self.cases - self.skipped
+            yield f"right: {ran} case{'s' * (ran > 1)} within the bound{skipped}"
+            return
+        yield f"{self.verdict}: {self.failed} of {self.cases} cases failed{skipped}"
+        for hint in self.hints:
+            yield f"{hint['code']}: {hint['message'][0].lower()}{hint['message'][1:]}"
+        yield f"What fails: {self.summary}."
+        first = self.failures[0]
+        data, shape = next(iter(first["shapes"].items()))
+        yield f"Smallest failing case: {data} {shape}. Run it again with {rerun.format(first['name'])}."
+        yield f"  {first['message']}"
+
+
+def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = lambda: None) -> Report:
+    skipped = [each.skipped for each in outcomes if each.skipped is not None]
+    if len(skipped) == len(outcomes):
+        raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
+    ordered = sorted(outcomes, key=lambda each: (each.case.recipe.values.hard, each.case.recipe.size))
+    failing = [each for each in ordered if each.failed]
+    hints = list(diagnosis.hints(ordered, checkpoint).items())[:MAX_HINTS] if failing else []
+    summary = shared_by_failures(outcomes) if failing else "every case that ran is within the bound"
+    if malformed := next((each.malformed for each in failing if each.malformed), None):
+        summary += f"; the kernel {malformed}"
+    return Report(
+        verdict=diagnosis.verdict(outcomes),
+        summary=summary,
+        cases=len(outcomes),
+        failed=len(failing),
+        skipped=len(skipped),
+        hints=[{"code": code, "message": message} for code, message in hints],
+        failures=[_failure(each) for each in failing],
+    )
+
+
+def _failure(outcome: Outcome) -> dict[str, Any]:
+    case, graded = outcome.case, outcome.graded
+    sentences = [f"The kernel {text}." for text in (*outcome.findings.values(), outcome.malformed) if text]
+    worst = None
+    if graded and outcome.inaccurate:
+        slot = max(graded.errors, key=lambda name: graded.errors[name].max())
+        errors = graded.errors[slot]
+        index = np.unravel_index(errors.argmax(), errors.shape)
+        expected, actual, bound = (each[slot][index] for each in (graded.references, graded.results, graded.bounds))
+        worst = {"output": slot, "index": [int(each) for each in index]}
+        sentences.append(
+            f"{np.count_nonzero(errors > 1):,} of {errors.size:,} elements are wrong: "
+            f"{slot}{worst['index']} is {actual:.9g}, and should be {expected:.9g} ± {bound:.2g}."
+        )
+        worst |= {"expected": json_number(expected), "actual": json_number(actual), "bound": json_number(bound)}
+    return {
+        "name": case.name,
+        "hard": case.recipe.values.hard,
+        "shapes": {case.slots[0]: list(case.shape)},
+        "attributes": dict(case.attributes),
+        "message": " ".join(sentences),
+        "worst": worst,
+    }
+
+
+def to_junit(report: Report, outcomes: Sequence[Outcome], strict: bool) -> bytes:
+    """One test for each case. It fails as the exit code does: a hard case of a fragile kernel only if `strict`."""
+    operator = outcomes[0].case.operator.operator
+    counts = report.verdict == "wrong" or strict
+    messages = {failure["name"]: _xml_text(failure["message"]) for failure in report.failures}
+    root = ElementTree.Element("testsuites")
+    totals = {"tests": report.cases, "failures": report.failed * counts, "errors": 0, "skipped": report.skipped}
+    suite = ElementTree.SubElement(root, "testsuite", {key: str(count) for key, count in totals.items()}, name=operator)
+    advice = "\n".join(
+        map(_xml_text, [*(f"{hint['code']}: {hint['message']}" for hint in report.hints), report.summary])
+    )
+    for outcome in outcomes:
+        name = outcome.case.name
+        test = ElementTree.SubElement(suite, "testcase", classname=operator, name=name)
+        if outcome.skipped is not None:
+            ElementTree.SubElement(test, "skipped", message=_xml_text(outcome.skipped))
+        elif name in messages and counts:
+            ElementTree.SubElement(test, "failure", message=messages[name]).text = advice
+        elif name in messages:
+            ElementTree.SubElement(test, "system-out").text = f"fragile: {messages[name]}\n{advice}"
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+
+
+def _xml_text(text: str) -> str:
+    """XML 1.0 cannot hold control characters, which a kernel's exception may."""
+    return "".join(each if each.isprintable() else "?" for each in text)

@@ -1,0 +1,199 @@
+"""The child process that calls a kernel. It is run as a script, and imports nothing of normserve, to start quickly.
+
+Messages are pickled tuples. The parent sends a target, then calls; the worker answers each with a tag and its data.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import math
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# Floats are filled with NaNs of three different payloads, so that a NaN that was only copied can be traced.
+INPUT_GUARD, OUTPUT_GUARD, POISON = 0x5A, 0x6B, 0x7C
+_ALIGNMENT = 256
+_MOST_GUARD_BYTES = 2**20
+
+
+def filler(dtype: np.dtype, mark: int) -> np.ndarray:
+    """One element with `mark` in its lowest byte, as bits."""
+    bits = np.dtype(f"u{dtype.itemsize}")
+    quiet_nan = 0 if dtype.itemsize == 1 else int(np.array(np.nan, dtype).view(bits))
+    return np.array(quiet_nan | mark, bits)
+
+
+class Guarded:
+    """An array between two guard zones, each of them long enough to take a row that overruns by its own length."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, mark: int, contents: np.ndarray) -> None:
+        size = math.prod(shape)
+        guard = (min(size * dtype.itemsize, _MOST_GUARD_BYTES) // _ALIGNMENT + 64) * _ALIGNMENT // dtype.itemsize
+        memory = np.empty((size + 2 * guard) * dtype.itemsize + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        self.shape, self.dtype, self.filler = shape, dtype, filler(dtype, mark)
+        self.bits = memory[start : start - _ALIGNMENT].view(self.filler.dtype)
+        self.inside = slice(guard, guard + size)
+        self.bits[:] = self.filler
+        self.bits[self.inside] = contents.view(self.filler.dtype).reshape(-1)
+        self.tensor: Any = None
+
+    def share(self, arrays: str) -> Any:
+        """What the kernel is given."""
+        if arrays == "numpy":
+            return self.array
+        import torch
+
+        self.tensor = torch.from_numpy(self.bits.view(np.uint8)).to(arrays.partition(":")[2] or "cpu")
+        return self.tensor.view(getattr(torch, self.dtype.name))[self.inside].view(self.shape)
+
+    def collect(self) -> None:
+        if self.tensor is not None:
+            self.bits = self.tensor.cpu().numpy().view(self.filler.dtype)
+
+    @property
+    def array(self) -> np.ndarray:
+        return self.bits[self.inside].view(self.dtype).reshape(self.shape)
+
+    def overrun(self, name: str) -> str:
+        before, after = self.bits[: self.inside.start], self.bits[self.inside.stop :]
+        for zone, where in ((after, "past the end"), (before, "before the start")):
+            if count := np.count_nonzero(zone != self.filler):
+                return f"wrote {count:,} element{'s' * (count > 1)} {where} of {name}"
+        return ""
+
+
+def _import_file(path: Path, name: str) -> Any:
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path} is not a Python file")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _find(target: str) -> Any:
+    source, _, name = target.rpartition(":")
+    if source.lower().endswith(".py") or os.sep in source:
+        path = Path(source).resolve()
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no file {source}")
+        sys.path.insert(0, str(path.parent))
+        found = _import_file(path, path.stem + "_" * (path.stem in sys.modules))
+    else:
+        found = importlib.import_module(source)
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def _load(target: Any, search_path: list[str], files: Mapping[str, str]) -> Callable[..., Any]:
+    sys.path[:] = search_path
+    if isinstance(target, bytes):
+        for name, file in files.items():
+            try:
+                importlib.import_module(name)
+            except ModuleNotFoundError:  # pytest can import a test module under a name that nothing else finds
+                _import_file(Path(file), name)
+        target = pickle.loads(target)
+    function = _find(target) if isinstance(target, str) else target
+    if not callable(function):
+        raise TypeError(f"it is a {type(function).__name__}, not a function")
+    return function
+
+
+def _describe(error: BaseException) -> str:
+    """The exception in one line, with the last place in the caller's own code that it passed."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    frames = [frame for frame in frames if not frame.filename.startswith(("<", sys.base_prefix))]
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}{': ' * bool(text)}{text[:300]}{where}"
+
+
+def _to_numpy(value: Any) -> np.ndarray | str:
+    """The array, or else the name of what it is."""
+    if hasattr(value, "detach"):
+        import torch
+
+        value = value.detach().cpu()
+        if value.dtype is torch.bfloat16:
+            return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return value.numpy()
+    if hasattr(value, "__array__") and not (array := np.asarray(value)).dtype.hasobject:
+        return array
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _call(
+    function: Callable[..., Any],
+    arrays: str,
+    tensors: Mapping[str, np.ndarray],
+    others: Mapping[str, Any],
+    to_fill: Mapping[str, tuple[tuple[int, ...], np.dtype]],
+) -> tuple[str, Any]:
+    given = {name: Guarded(array.shape, array.dtype, INPUT_GUARD, array) for name, array in tensors.items()}
+    given |= {name: Guarded(*form, OUTPUT_GUARD, filler(form[1], POISON)) for name, form in to_fill.items()}
+    try:
+        returned = function(**{name: each.share(arrays) for name, each in given.items()}, **others)
+        if isinstance(returned, Mapping):
+            returned = {str(name): _to_numpy(value) for name, value in returned.items()}
+        else:
+            is_several = isinstance(returned, tuple | list) and len(returned) < 8
+            returned = [_to_numpy(value) for value in (returned if is_several else [returned])]
+        for each in given.values():
+            each.collect()  # a GPU reports its faults here
+    except NotImplementedError as error:
+        return "skipped", " ".join(str(error).split())[:300]
+    except BaseException as error:
+        return "raised", _describe(error)
+    overruns = [text for name, each in given.items() if (text := each.overrun(name))]
+    changed = [name for name, array in tensors.items() if given[name].array.tobytes() != array.tobytes()]
+    return "returned", (returned, {name: given[name].array for name in to_fill}, overruns, changed)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def serve(connection: Connection, inherited: Callable[..., Any] | None = None) -> None:
+    """`inherited` is the kernel in a forked child, which needs no target."""
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    with contextlib.suppress(ImportError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    target, search_path, files, arrays = connection.recv()
+    try:
+        function = _load(inherited or target, search_path, files)
+        parameters = inspect.signature(function).parameters.values()
+        if arrays != "numpy":
+            Guarded((1,), np.dtype(np.float32), POISON, np.zeros(1, np.float32)).share(arrays)
+    except BaseException as error:
+        connection.send(("raised", _describe(error)))
+        return
+    connection.send(("loaded", [(each.name, each.kind.name, each.default is each.empty) for each in parameters]))
+    with contextlib.suppress(EOFError):
+        while True:
+            reply = _call(function, arrays, *connection.recv())
+            sys.stdout.flush()
+            connection.send(reply)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
