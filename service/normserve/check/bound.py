@@ -168,7 +168,7 @@ def element_bounds(operator: Operator, terms: Terms, compute: DType, stored: DTy
         if activation.function not in _EXACT:
             error = error + rounding(value)
     if is_integer:
-        return error + (0.5 + _STEP_MARGIN) * step
+        return np.asarray(error + (0.5 + _STEP_MARGIN) * step)
     # The last rounding loses half the spacing at the value, which is as little as half of v · |value|.
     spacing = np.ldexp(roundoff(stored), np.frexp(np.abs(value) + error)[1] - 1)
     return error + np.where(value == 0, 0, spacing) + underflow

@@ -89,5 +89,5 @@ def _tail_left_alone(failing: Sequence[Graded]) -> str:
 
 def _trailing(mask: np.ndarray, axis: int) -> np.ndarray:
     """The positions from which `mask` holds to the end of every row, where a row is the axes from `axis` on."""
-    columns = mask.reshape(-1, np.prod(mask.shape[axis:])).all(axis=0)
+    columns = np.asarray(mask.reshape(-1, np.prod(mask.shape[axis:])).all(axis=0))
     return np.logical_and.accumulate(columns[::-1])[::-1].reshape(mask.shape[axis:])

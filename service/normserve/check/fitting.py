@@ -34,7 +34,7 @@ def fitted_epsilons(graded: Graded, others: Hypothesis) -> Iterator[Mistake]:
 
     def output(epsilon: float) -> np.ndarray | None:
         prediction = predict((*others, other_epsilon(epsilon)), graded)
-        return prediction and prediction[slot]
+        return prediction[slot] if prediction else None
 
     smallest, largest = output(_LEAST_EPSILON), output(_MOST_EPSILON)
     if smallest is None or largest is None:

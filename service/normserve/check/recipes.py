@@ -64,7 +64,7 @@ class Recipe:
             extent = max(spare, key=lambda name: getattr(recipe, name))
             if getattr(recipe, extent) == 1:
                 return None
-            recipe = replace(recipe, **{extent: getattr(recipe, extent) // 2})  # type: ignore[arg-type]
+            recipe = replace(recipe, **{extent: getattr(recipe, extent) // 2})
         return recipe
 
 

@@ -74,7 +74,7 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
 def _failure(outcome: Outcome) -> dict[str, Any]:
     case, graded = outcome.case, outcome.graded
     sentences = [f"The kernel {text}." for text in (*outcome.findings.values(), outcome.malformed) if text]
-    worst = None
+    worst: dict[str, Any] | None = None
     if graded and outcome.inaccurate:
         slot = max(graded.errors, key=lambda name: graded.errors[name].max())
         errors = graded.errors[slot]

@@ -1,14 +1,15 @@
 """Says in words what the failing cases share and the passing ones lack."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from normserve.check.cases import Case
+from normserve.check.cases import VARIED, Case
 from normserve.check.outcome import Outcome
+from normserve.check.recipes import Values
 
-Trait = tuple[str, Callable[[Case], bool]]
-"""A property of a case, and the words that follow "only"."""
+Trait = tuple[str, np.ndarray]
+"""The words that follow "only", and which cases they are true of."""
 
 _MULTIPLES = tuple(2**power for power in range(1, 13))
 
@@ -24,60 +25,52 @@ def shared_by_failures(outcomes: Sequence[Outcome]) -> str:
         # Hard values can fail for a reason of their own, which would hide what the others share.
         ran = [each for each in ran if not each.case.recipe.values.hard]
         failing = [each for each in ran if each.failed]
-        words = _best_traits([each.case for each in failing], [each.case for each in ran if not each.failed])
+        words = _best_traits([each.case for each in ran], np.array([each.failed for each in ran]))
     return "; ".join(filter(None, [words, _places(failing)]))
 
 
-def _best_traits(failing: list[Case], passing: list[Case]) -> str:
+def _best_traits(cases: list[Case], failed: np.ndarray) -> str:
     """One or two traits that every failing case has, chosen to leave the fewest passing cases that have them too."""
-    traits = [trait for trait in _traits(failing, passing) if all(map(trait[1], failing))]
-    chosen, left = [], passing
-    while traits and len(chosen) < 2 and len(left) > len(passing) / 10:
-        words, has = min(traits, key=lambda trait: sum(map(trait[1], left)))
-        if len(rest := list(filter(has, left))) > len(left) / 2:
+    traits = [(words, has) for words, has in _traits(cases, failed) if has[failed].all()]
+    chosen: list[str] = []
+    left, passing = ~failed, np.count_nonzero(~failed)
+    while traits and len(chosen) < 2 and left.sum() > passing / 10:
+        words, has = min(traits, key=lambda trait: (left & trait[1]).sum())
+        if (left & has).sum() > left.sum() / 2:
             break
-        chosen, left = [*chosen, words], rest
-    if chosen and len(left) <= max(3 * len(failing), len(passing) / 10):
+        chosen, left = [*chosen, words], left & has
+    if chosen and left.sum() <= max(3 * failed.sum(), passing / 10):
         return "only " + ", with ".join(chosen)
-    return "nearly every case" if len(passing) < len(failing) / 5 else "cases with no shape or attribute in common"
+    return "nearly every case" if passing < failed.sum() / 5 else "cases with no shape or attribute in common"
 
 
-def _traits(failing: list[Case], passing: list[Case]) -> Iterator[Trait]:
+def _traits(cases: list[Case], failed: np.ndarray) -> Iterator[Trait]:
     """Plainest first, since the first of equals is chosen."""
-    kinds = dict.fromkeys(case.recipe.values for case in failing)
-    if len(kinds) <= 2 and "noise" not in kinds:
-        yield " and ".join(kinds), lambda case: case.recipe.values in kinds
-    for name in failing[0].extents:
-        yield from _extent_traits(name, [case.extents[name] for case in failing], passing)
-    for name in failing[0].attributes:
-        values = [case.attributes[name] for case in failing]
-        others = [value for case in passing if (value := case.attributes[name]) not in values]
-        if others and len(set(others)) == 1:
-            yield f"{name} other than {others[0]:g}", lambda case, n=name, v=others[0]: case.attributes[n] != v
-        elif others and len(set(values)) <= 3:
-            listed = " or ".join(f"{value:g}" for value in sorted(set(values)))
-            yield f"{name} {listed}", lambda case, n=name, v=values: case.attributes[n] in v
-        elif others:
-            least = min(values)
-            yield f"{name} of {least:g} or more", lambda case, n=name, v=least: case.attributes[n] >= v
+    kinds = np.array([case.recipe.values.value for case in cases])
+    if len(failing_kinds := list(dict.fromkeys(kinds[failed]))) <= 2 and Values.NOISE not in failing_kinds:
+        yield " and ".join(failing_kinds), np.isin(kinds, failing_kinds)
+    for name in cases[0].extents:
+        yield from _extent_traits(name, np.array([case.extents[name] for case in cases]), failed)
+    for name in VARIED:
+        values = np.array([case.attributes.get(name, 0) for case in cases])
+        failing = np.unique(values[failed])
+        if len(others := np.setdiff1d(values, failing)) == 1:
+            yield f"{name} other than {others[0]:g}", values != others[0]
+        elif len(failing) <= 3:
+            yield f"{name} {' or '.join(f'{value:g}' for value in failing)}", np.isin(values, failing)
+        else:
+            yield f"{name} of {failing[0]:g} or more", values >= failing[0]
 
 
-def _extent_traits(name: str, failing: list[int], passing: list[Case]) -> Iterator[Trait]:
-    def trait(words: str, test: Callable[[int], bool]) -> Trait:
-        return f"{name} {words}", lambda case: test(case.extents[name])
-
-    least, most = min(failing), max(failing)
-    for multiple in _MULTIPLES:
-        if multiple < 2 * most:
-            yield trait(f"that are no multiple of {multiple}", lambda extent, m=multiple: extent % m != 0)
-    if len(set(failing)) > 2:
-        yield trait("that are no power of 2", lambda extent: extent & (extent - 1) != 0)
-        for multiple in reversed(_MULTIPLES):
-            yield trait(f"that are a multiple of {multiple}", lambda extent, m=multiple: extent % m == 0)
-    below = max((extent for case in passing if (extent := case.extents[name]) < least), default=0)
-    limit = f"above {below:,}" if below == least - 1 else f"of {least:,} or more"
-    yield trait(limit, lambda extent: extent >= least)
-    yield trait(f"up to {most:,}", lambda extent: extent <= most)
+def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterator[Trait]:
+    least, most = extents[failed].min(), extents[failed].max()
+    if len(np.unique(extents[failed])) > 3:
+        yield from ((f"{name} that are no multiple of {each}", extents % each != 0) for each in _MULTIPLES)
+        yield f"{name} that are no power of 2", extents & (extents - 1) != 0
+        yield from ((f"{name} that are a multiple of {each}", extents % each == 0) for each in reversed(_MULTIPLES))
+    limit = f"above {least - 1:,}" if least - 1 in extents else f"of {least:,} or more"
+    yield f"{name} {limit}", extents >= least
+    yield f"{name} up to {most:,}", extents <= most
 
 
 def _places(failing: Sequence[Outcome]) -> str:

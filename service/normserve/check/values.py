@@ -26,8 +26,9 @@ _LARGE_MEANS = {
     DType.BFLOAT16: ((100, 0.25), (240, 0.3), (-1000, 1), (1000, 1)),
 }
 # Deviations. Squares overflow float16 from 256 up, and values from 65,504; none of these squares leaves float32.
-_LARGE = {DType.FLOAT16: (300, 2000, 8000), None: (2000, 1e6, 1e12)}
-_TINY = {DType.FLOAT16: (2e-4, 1e-4), None: (1e-6, 1e-12)}
+_Sizes = dict[DType | None, tuple[float, ...]]
+_LARGE: _Sizes = {DType.FLOAT16: (300, 2000, 8000), None: (2000, 1e6, 1e12)}
+_TINY: _Sizes = {DType.FLOAT16: (2e-4, 1e-4), None: (1e-6, 1e-12)}
 _AROUND_EPSILON = (1, 4, 0.25, 2, 0.5, 8, 1.5, 0.125, 3, 0.75, 16, 1)
 """Deviations of successive rows or channels, in units of the one at which epsilon halves the divisor's square."""
 _TALLEST_SPIKE = 64

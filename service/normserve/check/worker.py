@@ -70,7 +70,7 @@ class Guarded:
     def overrun(self, name: str) -> str:
         before, after = self.bits[: self.inside.start], self.bits[self.inside.stop :]
         for zone, where in ((after, "past the end"), (before, "before the start")):
-            if count := np.count_nonzero(zone != self.filler):
+            if count := int(np.count_nonzero(zone != self.filler)):
                 return f"wrote {count:,} element{'s' * (count > 1)} {where} of {name}"
         return ""
 

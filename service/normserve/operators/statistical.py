@@ -74,7 +74,7 @@ class Statistical(Activated):
         yield from super().mistakes(values, layout)
 
     def _axis_mistakes(self, rank: int, layout: Layout) -> Iterator[Mistake]:
-        choices = {f"axis {axis}": (axis,) for axis in range(rank)}
+        choices: dict[str, tuple[int, ...]] = {f"axis {axis}": (axis,) for axis in range(rank)}
         choices |= {f"the axes from {axis} on": tuple(range(axis, rank)) for axis in range(rank - 1)}
         for words, axes in choices.items():
             yield _other_axis(words, lambda _, shape, axes=axes: Grouping(shape, axes), mixes_items=0 in axes)

@@ -60,7 +60,7 @@ def standardize(
     square_terms: Count = int,
     square_count: Count = int,
     half_squares: bool = False,
-    total: Callable[[np.ndarray], np.ndarray] = partial(np.sum, axis=1, keepdims=True),  # noqa: B008
+    total: Callable[[np.ndarray], np.ndarray] = partial(np.sum, axis=1, keepdims=True),
 ) -> np.ndarray:
     """The rows normalized in float64. Without keywords this is the right formula, and each keyword is a departure.
 
@@ -139,7 +139,7 @@ def _centring_mistakes(statistic: Statistic) -> Iterator[Mistake]:
 def _padding_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     paddings: dict[str, Count] = {str(block): partial(_round_up, block) for block in _BLOCKS}
     paddings["a power of 2"] = lambda n: 1 << (n - 1).bit_length()
-    places = {("square_count",): "a mean taken over"}
+    places: dict[tuple[str, ...], str] = {("square_count",): "a mean taken over"}
     if statistic is Statistic.VARIANCE:
         places = {
             ("mean_count", "square_count"): "a mean and a variance divided by",
@@ -166,7 +166,7 @@ def _tail_mistakes(statistic: Statistic, length: int) -> Iterator[Mistake]:
 
 def tails(statistic: Statistic, words: str, end: Count, usual: str = "") -> Iterator[Mistake]:
     """The ways in which sums can stop at `end`, which `words` describes."""
-    places = {("square_terms",): "a sum of squares that stops"}
+    places: dict[tuple[str, ...], str] = {("square_terms",): "a sum of squares that stops"}
     if statistic is Statistic.VARIANCE:
         places = {
             ("mean_terms", "square_terms"): "sums that stop",
