@@ -48,6 +48,10 @@ Count = Callable[[int], int]
 """A number that a kernel derives from the length of a row."""
 
 
+def _row_sums(rows: np.ndarray) -> np.ndarray:
+    return rows.sum(axis=1, keepdims=True)
+
+
 def standardize(
     rows: np.ndarray,
     statistic: Statistic,
@@ -60,7 +64,7 @@ def standardize(
     square_terms: Count = int,
     square_count: Count = int,
     half_squares: bool = False,
-    total: Callable[[np.ndarray], np.ndarray] = partial(np.sum, axis=1, keepdims=True),
+    total: Callable[[np.ndarray], np.ndarray] = _row_sums,
 ) -> np.ndarray:
     """The rows normalized in float64. Without keywords this is the right formula, and each keyword is a departure.
 

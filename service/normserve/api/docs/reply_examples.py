@@ -13,6 +13,7 @@ import orjson
 from normserve import messages
 from normserve.api import examples
 from normserve.api.v1.about import describe_operators
+from normserve.check.compare import compare
 from normserve.codecs import json
 from normserve.codecs.limits import TensorLimits
 from normserve.engine.requests.build import build_graph, build_operator
@@ -23,7 +24,6 @@ from normserve.graph.reference import reference_graph
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.operators.batch_normalization import BatchNormalization
-from normserve.operators.compare import compare
 from normserve.runtime.plan import Plan
 
 Json = dict[str, Any]

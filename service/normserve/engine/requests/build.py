@@ -14,6 +14,7 @@ from normserve.engine.requests.schema import (
     NodeOptions,
     Options,
     Source,
+    Tensor,
     operator_named,
     parse,
     request_model,
@@ -21,6 +22,7 @@ from normserve.engine.requests.schema import (
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, TooLarge, quoted
 from normserve.graph.model import Node, in_order
 from normserve.operators.base import Operator
+from normserve.tensors import FLOATS, DType
 
 T = TypeVar("T")
 
@@ -66,9 +68,18 @@ def build_operator(
     for slot in outputs:
         if (result := builder.known.get(slot)) and (stated := getattr(request, slot)) and stated.data is not None:
             # Flat data takes the output's shape, and a file must have it.
-            shaped = stated.model_copy(update={"shape": list(result.shape), "dtype": result.dtype})
-            parsed.claimed[slot] = builder.read(slot, shaped, result.dtype)[1]
+            dtype = _graded_dtype(stated, result.dtype)
+            shaped = stated.model_copy(update={"shape": list(result.shape), "dtype": dtype})
+            parsed.claimed[slot] = builder.read(slot, shaped, dtype)[1]
+            if dtype is not result.dtype:
+                parsed.found[:] = [each for each in parsed.found if (each.code, each.field) != ("dtype_mismatch", slot)]
     return parsed
+
+
+def _graded_dtype(stated: Tensor, ours: DType) -> DType:
+    """A caller's own result may have another float dtype than ours, and is then judged in that."""
+    theirs = stated.dtype or (DType.of(stated.data) if isinstance(stated.data, np.ndarray) else ours)
+    return theirs if theirs in FLOATS and ours in FLOATS else ours
 
 
 def build_graph(
