@@ -181,6 +181,21 @@ def test_a_crash_of_the_folding_process_is_an_answer(server, endless):
     assert (reply.result().status_code, "crashed" in reply.result().text) == (422, True)
 
 
+@pytest.mark.slow
+def test_the_upload_of_a_killed_server_is_swept_and_a_live_one_is_not(server, spool):
+    with begin(server, CHECKPOINT, 0.5):
+        wait_for(lambda: list(spool.glob("normserve*")))
+        live = list(spool.glob("normserve*"))
+        with Server(env={"TMPDIR": str(spool)}) as doomed, begin(doomed, bytes(2**22), 0.9):
+            wait_for(lambda: list(spool.glob("normserve*/upload")))
+            assert live[0].exists()
+            psutil.Process(doomed.process.pid).kill()
+            doomed.process.wait()
+        assert len(list(spool.glob("normserve*"))) == 2
+        with Server(env={"TMPDIR": str(spool)}):
+            assert list(spool.glob("normserve*")) == live
+
+
 def test_keys_and_the_deadline_apply(spool):
     with Server("--fold-seconds", 0.05, env={"TMPDIR": str(spool), "NORMSERVE_API_KEYS": "k" * 20}) as hasty:
         assert post(hasty.http).status_code == 401

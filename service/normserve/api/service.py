@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from normserve.api import spool
+from normserve.api.job_queue import JobQueue
 from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
 from normserve.api.shared_memory import Regions
@@ -16,6 +18,7 @@ class Service:
         self.settings, self.engine = settings, Engine(settings)
         self.regions = Regions(enabled=settings.shared_memory)
         self.metrics = Metrics(self.engine, lambda: self.in_flight)
+        self.model_jobs = JobQueue(settings.max_model_bytes)
         self.in_flight = 0
         self.draining = False
         """Whether it has been told to stop. Readiness then says 503."""
@@ -38,5 +41,6 @@ class Service:
                 task.cancel()
 
     async def _start(self) -> None:
+        await asyncio.to_thread(spool.sweep)
         await startup.start(self.engine)
         self._plans_declared = True

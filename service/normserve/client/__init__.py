@@ -1,11 +1,11 @@
 """The Python client: NumPy in and out. docs/client.md describes it."""
 
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 from normserve.client import _fields
 from normserve.client._http import HttpTransport
+from normserve.client._model_jobs import job_request
 from normserve.client._transport import Json, Outputs, PlanOrId, Transport, plan_id
 
 __all__ = ["Client", "Outputs"]
@@ -74,7 +74,11 @@ class Client:
 
     def fold(self, model: _Path, output: _Path | None = None, *, timeout: float | None = 660, **options: Any) -> Json:
         """Fold batch normalization out of a model file, and give the report. With no `output` it is a dry run."""
-        return self._transport.fold(Path(model), None if output is None else Path(output), options, timeout)
+        return self._model_job("fold", model, output, timeout, options if output else options | {"dry_run": True})
+
+    def _model_job(self, name: str, model: _Path, output: _Path | None, timeout: float | None, options: Json) -> Json:
+        with job_request(name, model, output, options) as request:
+            return self._transport.model_job(request, timeout)
 
     def plans(self) -> list[Json]:
         pages = [self._transport.plans("")]

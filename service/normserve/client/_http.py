@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,8 +11,9 @@ import httpx
 import numpy as np
 import orjson
 
-from normserve.client import _bodies, _fields, _fold
+from normserve.client import _bodies, _fields
 from normserve.client._fields import Request
+from normserve.client._model_jobs import JobRequest, unpack
 from normserve.client._retries import exchange
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import safetensors
@@ -68,19 +69,17 @@ class HttpTransport:
     def run_once(self, operator: str, request: Request, verify: bool) -> Outputs:
         return self._run(_step_path(operator, "run"), _bodies.form(request), verify=verify)
 
-    def fold(self, model: Path, output: Path | None, options: Json, timeout: float | None) -> Json:
-        path, fields = "/v1/models/fold", _fold.form_fields(options)
-        with model.open("rb") as file:
-            form = {"files": {"model": file}, "timeout": timeout}
-            if output is None or fields.get("dry_run"):
-                return self._json(
-                    "POST", path, data=fields | {"dry_run": True}, headers={"accept": _bodies.JSON}, **form
-                )
-            with (
-                TemporaryDirectory(prefix=".normserve-", dir=output.parent) as folder,
-                self._send("POST", path, data=fields, headers={"accept": "application/zip"}, **form) as response,
-            ):
-                return _fold.unpack(response.iter_bytes(), Path(folder), output)
+    def model_job(self, request: JobRequest, timeout: float | None) -> Json:
+        path = f"/v1/models/{request.name}"
+        with ExitStack() as stack:
+            files = [("model", request.model), *(("sample", sample) for sample in request.samples)]
+            parts: list[Any] = [(name, (None, part)) for name, each in request.fields.items() for part in each]
+            parts += [(name, stack.enter_context(file.open("rb"))) for name, file in files]
+            if request.output is None:
+                return self._json("POST", path, files=parts, headers={"accept": _bodies.JSON}, timeout=timeout)
+            folder = stack.enter_context(TemporaryDirectory(prefix=".normserve-", dir=request.output.parent))
+            with self._send("POST", path, files=parts, headers={"accept": "application/zip"}, timeout=timeout) as reply:
+                return unpack(reply.iter_bytes(), Path(folder), request.output)
 
     def plans(self, after: str) -> Json:
         return self._json("GET", "/v1/plans", params={"after": after} if after else None)

@@ -4,6 +4,7 @@ Runs and the parsing of requests happen on the caller's thread. All else goes to
 """
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -18,8 +19,9 @@ import numpy as np
 import orjson
 from pydantic import ValidationError
 
-from normserve.client import _fields, _fold
+from normserve.client import _fields
 from normserve.client._fields import Request
+from normserve.client._model_jobs import JobRequest
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import json
 from normserve.engine import startup
@@ -45,6 +47,7 @@ class InProcessTransport:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._engine = engine = Engine(_parse_settings(settings))
         self._process, self._loop = os.getpid(), asyncio.new_event_loop()
+        self._model_turn = threading.Lock()
         threading.Thread(target=_run_loop, args=(self._loop, engine), name="normserve", daemon=True).start()
         # This also runs at exit, so that no driver is unloaded while a thread still compiles in it.
         self._close = weakref.finalize(self, _shut_down, engine, self._loop, self._process)
@@ -156,16 +159,24 @@ class InProcessTransport:
         outputs.max_error, outputs.within_tolerance = outcome.max_error, outcome.within_tolerance
         return outputs
 
-    def fold(self, model: Path, output: Path | None, options: Json, timeout: float | None) -> Json:
-        from normserve.models.fold import Options, fold_file
+    def model_job(self, request: JobRequest, timeout: float | None) -> Json:
+        from normserve.models.jobs import JOBS  # only a caller of these pays for the import
+        from normserve.models.upload import Upload
 
-        parsed = Options.parse(_fold.form_fields(options) | ({} if output else {"dry_run": True}))
-        if output is None or parsed.dry_run:
-            return orjson.loads(fold_file(model, None, parsed).to_json())
-        with TemporaryDirectory(prefix=".normserve-", dir=output.parent) as folder:  # `output` may be `model` itself
-            report = fold_file(model, Path(folder, output.name), parsed)
-            for file in Path(folder).iterdir():
-                file.replace(output.with_name(file.name))
+        self._check_open()
+        for path in (request.model, *request.samples):
+            path.open("rb").close()  # the OSError that an upload of it would give
+        job, output = JOBS[request.name], request.output
+        options = job.options.from_form(request.fields, request.samples)
+        with self._model_turn, TemporaryDirectory(prefix=".normserve-", dir=output and output.parent) as folder:
+            upload = Upload(job, request.model, options, Path(folder))
+            memory = self._engine.settings.memory_budget
+            try:
+                report, result = upload.run(timeout or math.inf, memory, lambda: not self._close.alive)
+            finally:
+                self._check_open()
+            if result and output:
+                result.replace(output)
         return orjson.loads(report.to_json())
 
     def plans(self, after: str) -> Json:

@@ -32,6 +32,8 @@ class Pair(BaseModel):
 
 
 class Options(JobOptions):
+    DOCUMENTS = ("pairs",)
+
     dry_run: bool = Field(default=False, description="Give the report alone.")
     exclude: list[str] = Field(default=[], description="The name of a batch norm to keep.")
     max_error: NotNegative | None = Field(

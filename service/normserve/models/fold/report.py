@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from normserve.errors import Invalid
 from normserve.models.fold.options import Options, Pair
+from normserve.models.job import JobReport
 
 
 class Outcome(BaseModel):
@@ -35,7 +36,7 @@ class Verdict:
 NOT_ASKED = Verdict("none", reason="the check was switched off")
 
 
-class Report(BaseModel):
+class Report(JobReport):
     folded: int
     kept: int
     verified: Literal["model", "layers", "none"] = Field(
@@ -64,9 +65,6 @@ class Report(BaseModel):
             warnings=warnings,
             **optional,
         )
-
-    def to_json(self) -> str:
-        return self.model_dump_json(indent=2, exclude_unset=True) + "\n"
 
 
 def check_failed(why: str) -> Invalid:

@@ -1,0 +1,44 @@
+"""The model jobs of one server: how many may wait, how many bytes they may spool, and that one runs at a time."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from normserve.errors import Busy
+
+MAX_JOBS = 16
+MAX_OPTION_BYTES = 2**21
+"""For all of a job's form but its model and samples: the options, the boundaries and the headers."""
+_SPOOLED_MODELS = 2
+"""The uploads on disk may add up to this many models of the largest size."""
+
+
+class JobQueue:
+    """Only the event loop touches it."""
+
+    def __init__(self, max_model_bytes: int) -> None:
+        self._room = _SPOOLED_MODELS * (max_model_bytes + MAX_OPTION_BYTES)
+        self._spooled: dict[object, int] = {}
+        self._running = asyncio.Lock()
+
+    @asynccontextmanager
+    async def place(self, nbytes: int) -> AsyncIterator[Callable[[int], None]]:
+        """Holds a place for an upload, and gives a function that restates its size. Either may raise Busy."""
+        job = object()
+        try:
+            self._claim(job, nbytes)
+            yield partial(self._claim, job)
+        finally:
+            del self._spooled[job]
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Waits until no other job runs."""
+        async with self._running:
+            yield
+
+    def _claim(self, job: object, nbytes: int) -> None:
+        self._spooled[job] = nbytes
+        if len(self._spooled) > MAX_JOBS or sum(self._spooled.values()) > self._room:
+            raise Busy("Models are worked on one at a time, and too many are waiting; try again shortly")
