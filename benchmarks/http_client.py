@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import orjson
-import psutil
 
 CHANNELS, EPSILON = 64, 1e-5
 _VALUES = np.random.default_rng(0).uniform(0.5, 1.5, (4, CHANNELS)).astype(np.float32)
@@ -131,7 +130,7 @@ def configure(server):
 
 
 def resident(server):
-    return psutil.Process(server.process.pid).memory_info().rss / MIB
+    return sum(process.memory_info().rss for process in server.processes()) / MIB
 
 
 def peak_resident(server):

@@ -1,4 +1,4 @@
-"""The server under traffic that does not behave: python -m benchmarks.load [SECTION ...]
+"""The server under traffic that does not behave: python -m benchmarks.load [--workers N] [SECTION ...]
 
 Each row says whether its promise holds, and the exit code is 1 if one does not. Linux only.
 """
@@ -17,11 +17,11 @@ import time
 import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import orjson
-import psutil
 
 from benchmarks.http_client import (
     CONFIGURE,
@@ -40,7 +40,7 @@ from benchmarks.http_client import (
     tensor,
 )
 from benchmarks.timing import print_table
-from tests.servers import Server
+from tests.servers import DEFAULTS, Server
 
 LRN = {"input": PLAN["input"], "size": 5, "alpha": 1e-4, "beta": 0.75, "name": "lrn"}
 HEALTH = Request("/healthz", {}, b"", "GET")
@@ -77,12 +77,31 @@ def crowd(port, requests, clients, seconds):
         return sum(pool.map(send, range(clients)), Counter())
 
 
+@contextmanager
+def peak_memory(server):
+    """Gives a function for the peak in MiB. Workers peak at different times, so their sum is sampled."""
+    if len(processes := server.processes()) == 1:
+        yield partial(peak_resident, server)
+        return
+    sizes, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(0.005):
+            sizes.append(sum(process.memory_info().rss for process in processes) / MIB)
+
+    threading.Thread(target=sample).start()
+    try:
+        yield partial(max, sizes)
+    finally:
+        done.set()
+
+
 def overload():
     """Ten times as many clients ask as the budget has room for. No two neighbours send the same values."""
 
     def row(label, make, batch, side, fitting, budget):
         tensors = [tensor(batch, side, seed) for seed in range(4)]
-        with Server("--memory-budget", f"{budget}MiB") as server:
+        with Server("--memory-budget", f"{budget}MiB") as server, peak_memory(server) as peak_mib:
             configure(server)
             server.http.post("/v1/operators/local_response_normalization/configure", json=LRN).raise_for_status()
             idle, requests = resident(server), list(map(make, tensors))
@@ -91,7 +110,7 @@ def overload():
                     check(x, output(call(server.port, request), x))
             peak = max(crowd(server.port, requests, clients, 2)["in time"] / 2 for clients in (2, fitting))
             counts = crowd(server.port, requests, 10 * fitting, 5)
-            rate, memory = counts.pop("in time") / 5, peak_resident(server) - idle
+            rate, memory = counts.pop("in time") / 5, peak_mib() - idle
         holds = set(counts) <= {200, 429} and rate >= 0.8 * peak and memory <= budget
         others = sum(counts.values()) - counts[200] - counts[429]
         return [label, peak, rate, rate / peak, counts[200], counts[429], others, memory, budget, verdict(holds)]
@@ -142,14 +161,14 @@ def health():
 
 def flat(title, server, rounds, step):
     """Pages of files are left out: the kernel drops and reloads those of the libraries as it sees fit."""
-    sizes, process = [], psutil.Process(server.process.pid)
+    sizes, processes = [], server.processes()
     with closing(Client(server.port)) as client:
         for index in range(rounds):
             for request, status in step(index):
                 assert client(request)[0] == status, request.path
             if index % (rounds // 100) == 0:
-                memory = process.memory_info()
-                sizes.append((memory.rss - memory.shared) / 2**20)
+                memories = [process.memory_info() for process in processes]
+                sizes.append(sum(memory.rss - memory.shared for memory in memories) / MIB)
     half = sizes[50:]
     row = [f"{rounds:,}", sizes[0], min(half), max(half), verdict(max(half) <= 1.1 * min(half))]
     print_table(title, ["Count", "First MiB", "Second half, least", "Most", "Holds"], [row])
@@ -270,10 +289,10 @@ def limits():
     with Server("--memory-budget", "320MiB", *flags) as server:
         configure(server)
         call(server.port, run_npy(x))
-        process = psutil.Process(server.process.pid)
-        cap = process.memory_info().data + 384 * MIB
-        process.rlimit(resource.RLIMIT_DATA, (cap, cap))
-        title = "Limits, with a budget of 320 MiB and the process capped at 384 MiB above idle"
+        for process in server.processes():
+            cap = process.memory_info().data + 384 * MIB
+            process.rlimit(resource.RLIMIT_DATA, (cap, cap))
+        title = "Limits, with a budget of 320 MiB and each process capped at 384 MiB above idle"
         print_table(title, ["Limit", "Status", "Seconds after it was passed", "Holds"], (row(*c) for c in excesses()))
 
 
@@ -283,7 +302,10 @@ SECTIONS = {section.__name__: section for section in (overload, health, runs, pl
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    chosen = parser.parse_args().sections or list(SECTIONS)
+    parser.add_argument("--workers", default="1", metavar="N")
+    arguments = parser.parse_args()
+    DEFAULTS["NORMSERVE_WORKERS"] = arguments.workers
+    chosen = arguments.sections or list(SECTIONS)
     if unknown := set(chosen) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.servers import Server
+from tests.servers import DEFAULTS, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -37,3 +37,9 @@ def http():
 
     with App() as app:
         yield app.http
+
+
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "workers"])
+def any_workers(request, monkeypatch):
+    """The servers that the test starts are one process each, and then have several workers."""
+    monkeypatch.setitem(DEFAULTS, "NORMSERVE_WORKERS", str(request.param))

@@ -10,6 +10,9 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
+
+DEFAULTS = {"NORMSERVE_PORT": "0", "NORMSERVE_BACKENDS": "cpu", "NORMSERVE_DRAIN_DELAY_SECONDS": "0"}
 
 
 def wait_for(condition, seconds=60, what="the condition"):
@@ -25,15 +28,14 @@ class Server:
     """`normserve serve` in a process of its own, on a free port, and on the CPU alone unless flags say otherwise."""
 
     def __init__(self, *flags, store=None, env=None, command=(sys.executable, "-m", "normserve"), wait=True):
-        self._folder = tempfile.TemporaryDirectory()
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a worker may still write
         self.store = store or Path(self._folder.name, "plans")
         self._log = Path(self._folder.name, "log")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("NORMSERVE_")}
-        defaults = {"NORMSERVE_PORT": "0", "NORMSERVE_BACKENDS": "cpu", "NORMSERVE_DRAIN_DELAY_SECONDS": "0"}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", "--store", str(self.store), *map(str, flags)],
-                env=inherited | defaults | (env or {}),
+                env=inherited | DEFAULTS | (env or {}),
                 stdout=log,
                 stderr=log,
             )
@@ -62,6 +64,11 @@ class Server:
     @property
     def log(self):
         return self._log.read_text()
+
+    def processes(self):
+        """Its own process, and then its workers."""
+        process = psutil.Process(self.process.pid)
+        return [process, *(process.children() if "Worker 0 is process" in self.log else [])]
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=60)

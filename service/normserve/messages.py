@@ -177,5 +177,8 @@ class Info(TypedDict):
     limits: dict[str, float]
 
 
+Status = Literal["alive", "ready", "starting", "draining", "no device"]
+
+
 class Health(TypedDict):
-    status: Literal["alive", "ready", "starting", "draining", "no device"]
+    status: Status

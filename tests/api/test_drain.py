@@ -48,7 +48,7 @@ def refuses_connections(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_request_under_way_finishes_while_new_ones_get_503(number):
+def test_a_request_under_way_finishes_while_new_ones_get_503(number, any_workers):
     with Server("--stall-seconds", 60) as server, under_way(server) as connection:
         server.process.send_signal(number)
         wait_for(lambda: server.http.post(PATH, content=BODY).status_code == 503)
@@ -59,7 +59,7 @@ def test_a_request_under_way_finishes_while_new_ones_get_503(number):
         assert ends_well(server)
 
 
-def test_during_the_delay_requests_are_served_and_then_connections_are_refused():
+def test_during_the_delay_requests_are_served_and_then_connections_are_refused(any_workers):
     with Server("--drain-delay-seconds", 3, "--stall-seconds", 60) as server:
         server.process.terminate()
         wait_for(lambda: server.http.get("/readyz").json() == {"status": "draining"})
@@ -71,7 +71,7 @@ def test_during_the_delay_requests_are_served_and_then_connections_are_refused()
         assert ends_well(server)
 
 
-def test_a_request_that_outlasts_the_drain_is_told_so():
+def test_a_request_that_outlasts_the_drain_is_told_so(any_workers):
     with Server("--drain-seconds", 0.5, "--stall-seconds", 60) as server, under_way(server) as connection:
         server.process.terminate()
         status, problem = reply_on(connection)
@@ -80,7 +80,7 @@ def test_a_request_that_outlasts_the_drain_is_told_so():
         assert "--drain-seconds" in server.log
 
 
-def test_a_second_ctrl_c_ends_the_drain():
+def test_a_second_ctrl_c_ends_the_drain(any_workers):
     with Server("--drain-seconds", 60, "--stall-seconds", 60) as server, under_way(server):
         server.process.send_signal(signal.SIGINT)
         wait_for(lambda: "Draining" in server.log)
@@ -88,7 +88,7 @@ def test_a_second_ctrl_c_ends_the_drain():
         assert ends_well(server)
 
 
-def test_a_large_reply_is_sent_whole_and_idle_connections_hold_nothing_up():
+def test_a_large_reply_is_sent_whole_and_idle_connections_hold_nothing_up(any_workers):
     body = json.dumps({"input": [0.123456] * 1_000_000, "activation": "relu"})
     with Server("--drain-seconds", 60) as server, server.connect():
         with server.http.stream("POST", PATH, content=body) as reply:
@@ -98,7 +98,7 @@ def test_a_large_reply_is_sent_whole_and_idle_connections_hold_nothing_up():
         assert ends_well(server)
 
 
-def test_a_signal_during_the_start():
+def test_a_signal_during_the_start(any_workers):
     with Server(wait=False) as server:
         server.process.terminate()
         assert ends_well(server)

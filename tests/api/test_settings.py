@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
-from normserve.api.server import Server
+from normserve.api.listener import listen
 from normserve.cli import main
 from normserve.cli.commands import app
 from normserve.cli.serve import load_settings
@@ -57,4 +57,22 @@ def test_the_ipv6_wildcard_asks_for_both_families(monkeypatch, host):
     monkeypatch.setattr(socket, "create_server", create_server)
     monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: True)
     with App(host=host) as running, pytest.raises(Unavailable, match="as expected"):
-        Server(running.service)
+        listen(running.service.settings)
+
+
+@pytest.mark.parametrize(
+    ("threads", "limit", "budget", "workers"),
+    [(16, 128, None, 16), (16, 4, None, 4), (16, 1, None, 1), (16, 4, "256MiB", 9), (1, 128, None, 1)],
+)
+def test_auto_workers_fit_the_limits_on_processors_and_memory(monkeypatch, threads, limit, budget, workers):
+    for module in ("api", "engine"):
+        monkeypatch.setattr(f"normserve.{module}.settings.memory_limit", lambda: limit * 2**30)
+    settings = load_settings({"workers": " Auto", "threads": threads, "memory_budget": budget})
+    assert settings.workers == workers
+    assert workers * 384 * 2**20 + 1.25 * settings.memory_budget <= limit * 2**30
+
+
+@pytest.mark.parametrize(("word", "said"), [("many", "a whole number, or auto"), ("0", "greater than or equal to 1")])
+def test_a_wrong_count_of_workers(word, said):
+    with pytest.raises(Invalid, match=f"--workers .*{said}"):
+        load_settings({"workers": word})

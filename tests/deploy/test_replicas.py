@@ -14,6 +14,8 @@ import pytest
 from tests.deploy.programs import daemon, free_port, program
 from tests.servers import Server, wait_for
 
+pytestmark = pytest.mark.usefixtures("any_workers")
+
 CONFIGURE = "/v1/operators/batch_normalization/configure"
 # It retries no request, so a single one that a replica drops or refuses is seen.
 HAPROXY = """
@@ -86,7 +88,7 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet(place, tmp_path):
+def fleet(place, tmp_path, any_workers):
     program("haproxy")
     with ExitStack() as stack:
         yield Fleet(stack, place, tmp_path)
@@ -175,7 +177,8 @@ def test_acknowledged_plans_survive_kill_9_in_the_middle_of_writing(place):
 def test_a_full_disk_gives_507_and_harms_no_plan():
     with Server() as server:
         assert configure(server.http, "kept", 1).status_code == 201
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (2**16, 2**16))
+        for process in server.processes():
+            process.rlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
         for name in ("kept", "new"):
             reply = configure(server.http, name, 2, channels=2**14, replace=True)
             assert (reply.status_code, "is full" in reply.json()["detail"]) == (507, True)

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 from normserve.errors import Busy
+from normserve.runtime.shared_counters import SharedCounters
 
 MAX_JOBS = 16
 MAX_OPTION_BYTES = 2**21
@@ -17,10 +18,13 @@ _SPOOLED_MODELS = 2
 class JobQueue:
     """Only the event loop touches it."""
 
-    def __init__(self, max_model_bytes: int) -> None:
+    def __init__(self, max_model_bytes: int, counters: SharedCounters | None = None) -> None:
+        self._counters = counters or SharedCounters()
         self._room = _SPOOLED_MODELS * (max_model_bytes + MAX_OPTION_BYTES)
         self._spooled: dict[object, int] = {}
-        self._running = asyncio.Lock()
+        running = asyncio.Lock()
+        self.turn: Callable[[], AbstractAsyncContextManager[object]] = lambda: running
+        """Waits until no other job runs. One worker of several waits for the supervisor's lock instead."""
 
     @asynccontextmanager
     async def place(self, nbytes: int) -> AsyncIterator[Callable[[int], None]]:
@@ -31,14 +35,15 @@ class JobQueue:
             yield partial(self._claim, job)
         finally:
             del self._spooled[job]
+            self._publish()
 
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Waits until no other job runs."""
-        async with self._running:
-            yield
+    def _publish(self) -> None:
+        counters = self._counters
+        counters.model_jobs[counters.index] = len(self._spooled)
+        counters.spooled[counters.index] = sum(self._spooled.values())
 
     def _claim(self, job: object, nbytes: int) -> None:
-        self._spooled[job] = nbytes
-        if len(self._spooled) > MAX_JOBS or sum(self._spooled.values()) > self._room:
+        self._spooled[job] = min(nbytes, self._room + 1)  # a counter has 64 bits, and Content-Length may have more
+        self._publish()
+        if sum(self._counters.model_jobs) > MAX_JOBS or sum(self._counters.spooled) > self._room:
             raise Busy("Models are worked on one at a time, and too many are waiting; try again shortly")

@@ -4,15 +4,19 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from types import SimpleNamespace
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from normserve.engine.lifecycle import Engine
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _BOUNDS = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+
+
+def exposition(families: list[Metric]) -> bytes:
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 class _Durations:
@@ -27,7 +31,7 @@ class _Durations:
         family.add_metric(labels, list(zip(_BOUNDS, accumulate(self.counts), strict=True)), self.total)
 
 
-class Metrics(Collector):
+class Metrics:
     """Only the event loop counts, so plain numbers do: the library's locked ones took a tenth of a small run."""
 
     def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
@@ -36,9 +40,7 @@ class Metrics(Collector):
         self._data: Counter[str] = Counter()
         self._latency: defaultdict[str, _Durations] = defaultdict(_Durations)
         self._stages: defaultdict[tuple[str, str], _Durations] = defaultdict(_Durations)
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self.registry.register(self)
+        self._process = ProcessCollector(registry=None)
 
     def answered(self, route: str, method: str, status: int, seconds: float) -> None:
         self._requests[route, method if method in ("GET", "POST", "DELETE") else "other", status] += 1
@@ -50,6 +52,7 @@ class Metrics(Collector):
             self._stages[device, stage].add(duration)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._process.collect()
         yield from self._traffic()
         yield from self._state()
 

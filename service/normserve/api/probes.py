@@ -1,11 +1,12 @@
 """Routes for orchestrators and monitors. They need no key."""
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from normserve import messages
 from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Routes, json_content
+from normserve.api.metrics import exposition
 
 routes = Routes()
 _HEALTH = json_content(messages.Health)
@@ -20,12 +21,8 @@ async def alive(request: HttpRequest) -> Reply:
     "GET", "/readyz", "service", "Should it get traffic?", replies={200: ("Yes.", _HEALTH), 503: ("No.", _HEALTH)}
 )
 async def ready(request: HttpRequest) -> Reply:
-    service = request.service
-    if service.ready:
-        return json_reply(messages.Health(status="ready"))
-    all_down = service.engine.pool.devices and all(device.state == "down" for device in service.engine.pool.devices)
-    health = messages.Health(status="draining" if service.draining else "no device" if all_down else "starting")
-    return json_reply(health, 503)
+    status = request.service.status
+    return json_reply(messages.Health(status=status), 200 if status == "ready" else 503)
 
 
 @routes.add(
@@ -36,4 +33,4 @@ async def ready(request: HttpRequest) -> Reply:
     replies={200: ("Text.", {"text/plain": {"schema": {"type": "string"}}})},
 )
 async def metrics(request: HttpRequest) -> Reply:
-    return Reply([generate_latest(request.service.metrics.registry)], CONTENT_TYPE_PLAIN_0_0_4)
+    return Reply([exposition(await request.service.scrape())], CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,4 +1,4 @@
-"""Listening, starting up and draining."""
+"""The server of one process: starting up and draining."""
 
 import asyncio
 import gc
@@ -17,8 +17,6 @@ import uvicorn
 from normserve.api.app import create_app
 from normserve.api.http.connection import Connection
 from normserve.api.service import Service
-from normserve.api.settings import is_loopback
-from normserve.engine.lifecycle import VERSION
 from normserve.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -47,23 +45,10 @@ class Server(uvicorn.Server):
         self._service = service
         self._failure: Exception | None = None
         self._signalled_at = self._refuse_at = self._stop_at = math.inf
-        try:
-            family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
-            both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
-            self._socket = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
-        except OSError as error:
-            where = f"{settings.host}:{settings.port}"
-            raise Unavailable(f"Cannot listen on {where}: {error.strerror}. Choose another --host or --port") from None
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        self.url = f"http://{host}:{self._socket.getsockname()[1]}"
 
-    def run_until_stopped(self) -> None:
-        settings = self._service.settings
-        log.info("normserve %s listens on %s; its docs are at %s/docs", VERSION, self.url, self.url)
-        if not settings.api_keys and not is_loopback(settings.host):
-            log.warning("Anyone who can reach %s may use it: no API key is set (NORMSERVE_API_KEYS)", self.url)
+    def run_until_stopped(self, listeners: list[socket.socket]) -> None:
         try:
-            self.run([self._socket])
+            self.run(listeners)
         finally:
             self._service.engine.close()
         if self._failure:
@@ -104,12 +89,15 @@ class Server(uvicorn.Server):
             service.refusing = True
             await self._until(lambda: not self._serves_earlier_requests())
         # Every load balancer retries a refused connection, but few a 503, or a POST whose connection was dropped.
-        for listener in self.servers:
-            listener.close()
+        await self.stop_accepting()
         await asyncio.sleep(_TICK_SECONDS)  # for the requests of connections that were just accepted
         await self._until(lambda: not service.in_flight)
         self._cut_short()
         self.should_exit = True
+
+    async def stop_accepting(self) -> None:
+        for listener in self.servers:
+            listener.close()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Waits no longer than the drain may take."""

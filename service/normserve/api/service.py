@@ -4,31 +4,55 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from prometheus_client.core import Metric
+
+from normserve import messages
 from normserve.api import spool
 from normserve.api.job_queue import JobQueue
 from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
-from normserve.api.shared_memory import Regions
+from normserve.api.shared_memory import Regions, Registration
 from normserve.engine import startup
 from normserve.engine.lifecycle import Engine
+from normserve.runtime.shared_counters import SharedCounters
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.engine = settings, Engine(settings)
+    def __init__(self, settings: Settings, counters: SharedCounters | None = None) -> None:
+        self.settings, self.engine = settings, Engine(settings, counters)
         self.regions = Regions(enabled=settings.shared_memory)
         self.metrics = Metrics(self.engine, lambda: self.in_flight)
-        self.model_jobs = JobQueue(settings.max_model_bytes)
+        self.model_jobs = JobQueue(settings.max_model_bytes, counters)
         self.in_flight = 0
         self.draining = False
         """Whether it has been told to stop. Readiness then says 503."""
         self.refusing = False
         """Whether the drain has reached the point where new work gets 503."""
-        self._plans_declared = settings.plans is None
+        self.plans_declared = settings.plans is None
+
+    @property
+    def status(self) -> messages.Status:
+        pool = self.engine.pool
+        if self.draining:
+            return "draining"
+        if pool.ready and self.plans_declared:
+            return "ready"
+        return "no device" if pool.devices and all(device.state == "down" for device in pool.devices) else "starting"
 
     @property
     def ready(self) -> bool:
-        return self.engine.pool.ready and self._plans_declared and not self.draining
+        return self.status == "ready"
+
+    # These are coroutines because one worker of several has to ask the supervisor.
+
+    async def scrape(self) -> list[Metric]:
+        return list(self.metrics.collect())
+
+    async def register_region(self, name: str, registration: Registration) -> None:
+        self.regions.add(name, registration)
+
+    async def unregister_region(self, name: str | None) -> None:
+        self.regions.remove(name)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
@@ -43,4 +67,4 @@ class Service:
     async def _start(self) -> None:
         await asyncio.to_thread(spool.sweep)
         await startup.start(self.engine)
-        self._plans_declared = True
+        self.plans_declared = True

@@ -2,15 +2,38 @@
 
 import ipaddress
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from normserve.codecs.limits import TensorLimits
-from normserve.engine.settings import EngineSettings, LowerWords, Size, Words, lower_case, setting, split_list
+from normserve.engine.settings import (
+    PROCESS_BYTES,
+    EngineSettings,
+    LowerWords,
+    Size,
+    Words,
+    default_budget,
+    lower_case,
+    setting,
+    split_list,
+)
+from normserve.runtime.host import memory_limit
+
+MAX_WORKERS = 128
 
 
 def _without_brackets(host: object) -> object:
@@ -32,6 +55,9 @@ class Settings(BaseSettings, EngineSettings):
         "127.0.0.1", "The address to listen on; :: is every address, IPv4 and IPv6."
     )
     port: Annotated[int, Field(ge=0, lt=2**16)] = setting(8000, "The port; 0 takes a free one.")
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = setting(
+        1, "Processes that answer requests, or auto for as many as the CPU and memory limits allow."
+    )
     store: str = setting(
         lambda: str(platformdirs.user_data_path("normserve") / "plans"),
         "A folder or s3://bucket/prefix for plans; by default in the user's data directory.",
@@ -69,6 +95,26 @@ class Settings(BaseSettings, EngineSettings):
     def _ignore_service_link(cls, value: object) -> object:
         """Kubernetes sets NORMSERVE_PORT=tcp://… in every pod beside a Service called normserve."""
         return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _choose_workers(cls, value: object, info: ValidationInfo) -> object:
+        if (word := lower_case(value)) != "auto":
+            if isinstance(word, str) and not word.lstrip("+-").isdigit():
+                raise ValueError("give a whole number, or auto")
+            return value
+        threads, budget = info.data.get("threads", 1), info.data.get("memory_budget", 0)
+        # A plan cache of a quarter of the budget lies beside it.
+        room = min(memory_limit() - 1.25 * budget, MAX_WORKERS * PROCESS_BYTES)
+        return max(1, min(threads, int(room // PROCESS_BYTES))) if sys.platform == "linux" else 1
+
+    @model_validator(mode="after")
+    def _fit_budget_to_workers(self) -> "Settings":
+        if self.workers > 1 and sys.platform != "linux":
+            raise ValueError("more than one worker needs Linux")
+        if "memory_budget" not in self.model_fields_set:
+            self.memory_budget = ByteSize(default_budget(self.workers))
+        return self
 
     @field_validator("allowed_origins")
     @classmethod

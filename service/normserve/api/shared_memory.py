@@ -6,7 +6,7 @@ import stat
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
@@ -50,29 +50,33 @@ class RegionStatus(TypedDict):
 class Region:
     """A registered part of a shared memory object. Its file stays open until no request uses it any more."""
 
-    def __init__(self, name: str, registration: Registration) -> None:
-        self.name, self.key = name, registration.key
+    def __init__(self, name: str, registration: Registration, descriptor: int) -> None:
+        self.name, self.registration, self.descriptor = name, registration, descriptor
         self.offset, self.nbytes = registration.offset, registration.byte_size
-        key = quoted(self.key)
-        if not (match := _KEY.fullmatch(self.key)):
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.identity = os.fstat(descriptor).st_ino
+
+    @classmethod
+    def open(cls, name: str, registration: Registration) -> Self:
+        key = quoted(registration.key)
+        if not (match := _KEY.fullmatch(registration.key)):
             raise Invalid(f"key {key} must be a POSIX shared memory name, with no slash but one at its start")
         try:
-            self.descriptor = os.open(f"/dev/shm/{match[1]}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+            descriptor = os.open(f"/dev/shm/{match[1]}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
             raise Invalid(
                 f"key {key} cannot be opened: {error.strerror}. The server must share /dev/shm with the client, "
                 "and be allowed to read and write the object, which must not be a link"
             ) from None
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        status = os.fstat(self.descriptor)
+        region, status = cls(name, registration, descriptor), os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
             raise Invalid(f"key {key} is a link or a special file, not a shared memory object")
-        if (end := self.offset + self.nbytes) > status.st_size:
+        if (end := region.offset + region.nbytes) > status.st_size:
             raise Invalid(f"offset and byte_size reach byte {end:,}, but the object {key} has {status.st_size:,}")
-        self.identity = status.st_ino
+        return region
 
     def status(self) -> RegionStatus:
-        return {"name": self.name, "key": self.key, "offset": self.offset, "byte_size": self.nbytes}
+        return {"name": self.name, "key": self.registration.key, "offset": self.offset, "byte_size": self.nbytes}
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,17 @@ class Regions:
             raise Invalid(f"The region's name has {len(name):,} characters; the limit is {_MAX_NAME}")
         if len(self.registered) >= MAX_REGIONS:
             raise TooLarge(f"The limit of {MAX_REGIONS} regions is reached; unregister some, or share one by offsets")
-        self.registered[name] = Region(name, registration)
+        self.registered[name] = Region.open(name, registration)
+
+    def remove(self, name: str | None) -> None:
+        """None removes all. An unknown name is no error."""
+        if name is None:
+            self.registered.clear()
+        else:
+            self.registered.pop(name, None)
+
+    def all(self) -> list[Region]:
+        return list(self._regions.values())
 
     def get(self, name: str) -> Region:
         if (region := self.registered.get(name)) is None:

@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
-from normserve.cli.serve import leave, load_settings
+from normserve.api.process import leave
+from normserve.cli.serve import load_settings
 
 
 def devices() -> None:

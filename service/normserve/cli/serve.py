@@ -1,18 +1,20 @@
 """`normserve serve`, with a flag for each setting."""
 
-import gc
+import asyncio
 import inspect
-import os
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import typer
 from pydantic import ValidationError
 
+from normserve.api import process
+from normserve.api.listener import listen
 from normserve.api.settings import Settings
 from normserve.errors import Invalid, NormserveError
 
 _METAVARS = {
+    "workers": "N|auto",
     "plans": "DIR",
     "store": "DIR_OR_URL",
     "_file": "FILE",
@@ -37,28 +39,30 @@ def load_settings(flags: dict[str, Any]) -> Settings:
 
 def serve(**flags: Any) -> None:
     """Start the server. Each flag is also a variable: --max-rank is NORMSERVE_MAX_RANK."""
-    gc.set_threshold(10_000)  # At the usual 700, the collector takes half the time of parsing JSON of many lists.
-    sys.setswitchinterval(0.001)  # The event loop waits this long for a thread that parses, several times a request.
-    # The other commands do without these, and they take a while to load.
-    from normserve.api import logs
+    settings = load_settings(flags)
+    process.prepare(settings)
+    try:
+        (_supervise if settings.workers > 1 else _serve_alone)(settings)
+    except NormserveError as error:
+        print(f"normserve: {error.detail}", file=sys.stderr)
+        process.leave(1)
+    process.leave(0)
+
+
+# Each imports what it needs: the other commands do without these, and they take a while to load.
+
+
+def _serve_alone(settings: Settings) -> None:
     from normserve.api.server import Server
     from normserve.api.service import Service
 
-    settings = load_settings(flags)
-    logs.configure(settings.log_format, settings.log_level)
-    try:
-        Server(Service(settings)).run_until_stopped()
-    except NormserveError as error:
-        print(f"normserve: {error.detail}", file=sys.stderr)
-        leave(1)
-    leave(0)
+    Server(Service(settings)).run_until_stopped([listen(settings)])
 
 
-def leave(code: int) -> NoReturn:
-    """Exit without unloading the drivers, in which a thread may still be compiling, or be stuck."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+def _supervise(settings: Settings) -> None:
+    from normserve.api.workers.supervisor import Supervisor
+
+    asyncio.run(Supervisor(settings, listen(settings)).run())
 
 
 def _flag(name: str, field: Any) -> inspect.Parameter:

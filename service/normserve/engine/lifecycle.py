@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from normserve.engine.admission import Admission
 from normserve.engine.context import Context
 from normserve.engine.planning import Arrays, Planner, Proposal
 from normserve.engine.requests.parsed import ParsedRequest
-from normserve.engine.settings import EngineSettings
+from normserve.engine.settings import VERSION, EngineSettings
 from normserve.engine.threads import HostThreads
 from normserve.errors import Invalid, Problem, TooLarge, Unavailable, Unsupported
 from normserve.graph import reference
@@ -25,10 +24,10 @@ from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.registry import Registry
+from normserve.runtime.shared_counters import SharedCounters
 from normserve.runtime.store import open_store
 from normserve.runtime.store.memory import MemoryStore
 
-VERSION = version("normserve")
 MAX_PAGE = 1000
 """The most plans in one page of a listing."""
 
@@ -57,18 +56,24 @@ class Outcome:
 class Engine:
     """Its coroutines run on one event loop. `planner` and `run_blocking` may be used from any thread."""
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, counters: SharedCounters | None = None) -> None:
+        """`counters` are given if it is one of a server's several workers."""
+        counters = counters or SharedCounters()
         self.settings, self.limits = settings, settings.tensor_limits()
-        self.memory = Memory(settings.memory_budget)
+        self.memory = Memory(settings.memory_budget, counters)
         self.registry = Registry(
             open_store(settings.store, read_only=settings.read_only) if settings.store else MemoryStore(),
             self.memory,
-            cache_bytes=settings.memory_budget // 4,
+            cache_bytes=settings.memory_budget // 4 // counters.workers,
             max_plans=settings.max_plans,
             read_only=settings.read_only,
+            counters=counters,
         )
         self.pool = Pool(
-            self.memory, threads=settings.threads, queue_bytes=settings.max_queue_bytes, enabled=settings.backends
+            self.memory,
+            threads=settings.threads,
+            queue_bytes=settings.max_queue_bytes // counters.workers,
+            enabled=settings.backends,
         )
         self.planner = Planner(settings)
         self.threads = HostThreads()

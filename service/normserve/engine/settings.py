@@ -1,6 +1,7 @@
 """The settings that an engine needs, whether it serves HTTP or runs in the caller's process."""
 
 import re
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +21,10 @@ from normserve.backends import BACKENDS
 from normserve.codecs.limits import TensorLimits
 from normserve.runtime.host import memory_limit, usable_processors
 
+VERSION = version("normserve")
 _MIB = 2**20
+PROCESS_BYTES = 384 * _MIB
+"""What a process takes outside the memory budget, with its drivers loaded."""
 
 
 def split_list(value: object) -> object:
@@ -33,9 +37,9 @@ def lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _default_budget() -> int:
-    # The memory outside the budget holds the idle process, its drivers and the plan cache.
-    return int(min(2048 * _MIB, max(64 * _MIB, (memory_limit() - 384 * _MIB) * 0.6)))
+def default_budget(processes: int = 1) -> int:
+    # The rest of the limit is for the plan cache, and for what the allocator keeps.
+    return int(min(2048 * _MIB, max(64 * _MIB, (memory_limit() - processes * PROCESS_BYTES) * 0.6)))
 
 
 Words = Annotated[list[str], NoDecode, BeforeValidator(split_list)]
@@ -59,7 +63,7 @@ class EngineSettings(BaseModel):
     backends: LowerWords = setting(",".join(BACKENDS), "The back ends to look for.")
     threads: PositiveInt = setting(usable_processors, "CPU threads; by default the affinity or cgroup quota.")
 
-    memory_budget: Size = setting(_default_budget, "For all requests together; 2GiB, or less in a smaller cgroup.")
+    memory_budget: Size = setting(default_budget, "For all requests together; 2GiB, or less in a smaller cgroup.")
     max_queue_bytes: Size = setting("1GiB", "The data that may wait for one device.")
     max_rank: Annotated[int, Field(ge=1, le=32)] = setting(6, "The limit on a tensor's rank.")
     max_nodes: PositiveInt = setting(1024, "The limit on a graph's nodes.")

@@ -1,4 +1,4 @@
-"""Host memory: one budget over all requests, and a pool of buffers within it."""
+"""Host memory: one budget over all requests of all workers, and a pool of buffers within it."""
 
 import mmap
 import threading
@@ -12,6 +12,7 @@ import numpy as np
 
 from normserve.backends.buffer_pool import BufferPool, size_class
 from normserve.errors import Busy, TooLarge
+from normserve.runtime.shared_counters import SharedCounters
 
 SMALL_REQUEST = 2**20
 _POOLED_FROM = 2**16
@@ -25,15 +26,21 @@ def mebibytes(nbytes: float) -> str:
 
 
 class Memory:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, counters: SharedCounters | None = None) -> None:
         self.budget = budget
-        self.reserved = 0
+        self._counters = counters or SharedCounters()
+        self._reserved, self._index = self._counters.reserved, self._counters.index
         self.leased = 0
         self._lock = threading.Lock()
         self._pool: BufferPool[tuple[np.ndarray, bool]] = BufferPool(budget)
         """Idle blocks, each with whether it is pinned."""
         # Finalizers run wherever the collector does, even under our lock, so they only append here.
         self._returned: deque[tuple[np.ndarray, bool]] = deque()
+
+    @property
+    def reserved(self) -> int:
+        """By this worker, as `leased` and `pooled` are."""
+        return self._reserved[self._index]
 
     @property
     def pooled(self) -> int:
@@ -49,19 +56,24 @@ class Memory:
     def charge(self, nbytes: int) -> None:
         """Count memory that is already allocated, and so cannot be refused. A negative amount gives it back."""
         with self._lock:
-            self.reserved += nbytes
+            self._reserved[self._index] += nbytes
 
     def has_room(self, more: int, held: int = 0) -> bool:
+        return sum(self._reserved) + more <= self._ceiling(held + more)
+
+    def _ceiling(self, request_bytes: int) -> int:
         # The last sixteenth is for small requests, so that large ones cannot starve them. One that cannot do without
         # it runs when only small ones are beside it.
         ceiling = self.budget - self.budget // 16
-        return self.reserved + more <= (ceiling if SMALL_REQUEST < held + more <= ceiling else self.budget)
+        return ceiling if SMALL_REQUEST < request_bytes <= ceiling else self.budget
 
     def _reserve(self, held: int, more: int) -> None:
-        if not self.has_room(more, held):
-            self.check_fits(held + more, "This request")
+        self.check_fits(held + more, "This request")
+        # Counted first and checked second, so that two workers cannot both take the last of the room.
+        self._reserved[self._index] += more
+        if sum(self._reserved) > self._ceiling(held + more):
+            self._reserved[self._index] -= more
             raise Busy(f"The memory budget of {mebibytes(self.budget)} is full just now; try again shortly")
-        self.reserved += more
 
     def _collect(self) -> None:
         while self._returned:
@@ -69,14 +81,30 @@ class Memory:
             self._pool.give(entry, block.nbytes, pinned)
             self.leased -= block.nbytes
 
-    def _shrink(self) -> None:
-        self._pool.shrink(self.budget - max(self.reserved, self.leased))
+    def _shrink(self) -> bool:
+        """Drop the idle buffers that the budget has no room for. False if that is not enough."""
+        counters = self._counters
+        others = sum(counters.held(index) for index in range(counters.workers) if index != self._index)
+        self._pool.shrink(room := self.budget - others - max(self.reserved, self.leased))
+        self._publish()
+        return room >= 0
 
-    def tidy(self) -> None:
-        """Count the buffers that have come back, and drop those that the budget has no room for."""
+    def _publish(self) -> None:
+        self._counters.leased[self._index], self._counters.pooled[self._index] = self.leased, self.pooled
+
+    def tidy(self) -> bool:
+        """Count the buffers that have come back, and drop those that the budget has no room for.
+
+        False if the workers together still hold more than the budget.
+        """
         with self._lock:
             self._collect()
-            self._shrink()
+            return self._shrink()
+
+    def make_room(self) -> None:
+        """For memory that is about to be allocated: idle buffers make way, first this worker's and then the others'."""
+        if not self.tidy():
+            self._counters.wake_others()
 
     def unreserved_bytes(self) -> int:
         """What buffers take beyond all reservations: they are rounded up, and may outlive a request by a moment."""
@@ -96,10 +124,10 @@ class Memory:
             self._collect()
             entry = self._pool.take(size, kind=True) or (None if pin else self._pool.take(size, kind=False))
             self.leased += size
-            if entry is None:
-                self._shrink()
+            self._publish()
         try:
             if entry is None:
+                self.make_room()
                 block = pin(size) if pin else None
                 entry = (_map(size), False) if block is None else (block, True)
         except BaseException:
@@ -152,7 +180,7 @@ class Reservation:
                 self._hold(used)
                 self._used = used
             if not leased and self._used >= SMALL_REQUEST:
-                self.memory.tidy()
+                self.memory.make_room()
 
     def reuse(self, nbytes: int) -> None:
         """This much is no longer in use, and stays held for `grow` to draw on."""
@@ -163,8 +191,11 @@ class Reservation:
         with self.memory._lock:
             nbytes = min(nbytes, self._used)
             self._used -= nbytes
-            self.nbytes -= nbytes
-            self.memory.reserved -= nbytes
+            self._give_back(nbytes)
+
+    def _give_back(self, nbytes: int) -> None:
+        self.nbytes -= nbytes
+        self.memory._reserved[self.memory._index] -= nbytes
 
     def __enter__(self) -> Self:
         with self.memory._lock:
@@ -175,5 +206,5 @@ class Reservation:
         with self.memory._lock:
             self._holders -= 1
             if not self._holders:
-                self.memory.reserved -= self.nbytes
-                self.nbytes = self._used = 0
+                self._give_back(self.nbytes)
+                self._used = 0

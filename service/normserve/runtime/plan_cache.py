@@ -24,6 +24,8 @@ class Entry:
     version: str
     checked: float
     """When the store last confirmed this version, or could not be asked."""
+    stamp: int
+    """The name's stamp in `SharedCounters` before that."""
 
 
 class _Lifetime:

@@ -6,7 +6,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from normserve.runtime.plan import Plan
 from normserve.runtime.plan_cache import Entry, PlanCache
 from normserve.runtime.plan_files import DIGEST_PREFIX, Damaged, PlanFiles, name_from_digest, no_such_plan
 from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.shared_counters import SharedCounters
 from normserve.runtime.store.base import Store
 
 log = logging.getLogger(__name__)
@@ -57,20 +58,42 @@ def _clear_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
+@contextmanager
+def _unless_refused(on_change: Callable[[], None]) -> Iterator[None]:
+    """Call `on_change` after the block, unless its error says that the store was left as it was."""
+    try:
+        yield
+    except (Unavailable, StoreFull, Conflict, Busy, TooLarge):
+        raise
+    except BaseException:
+        on_change()
+        raise
+    on_change()
+
+
 @dataclass
 class _Lookup:
     """A check of one name's version, and a load if it has changed. Requests for that name share it."""
 
     task: "asyncio.Task[Plan]"
     began: float
+    stamp: int
 
 
 class Registry:
     """Its coroutines run on one event loop. Cached plans may take `cache_bytes` beside the budget of `memory`."""
 
     def __init__(
-        self, store: Store, memory: Memory, *, cache_bytes: int, max_plans: int, read_only: bool = False
+        self,
+        store: Store,
+        memory: Memory,
+        *,
+        cache_bytes: int,
+        max_plans: int,
+        read_only: bool = False,
+        counters: SharedCounters | None = None,
     ) -> None:
+        self._counters = counters or SharedCounters()
         self._store, self._memory, self._read_only = store, memory, read_only
         self._files = PlanFiles(store, memory, max_plans)
         self.cache = PlanCache(memory, cache_bytes)
@@ -84,6 +107,8 @@ class Registry:
         self._answered_at = 0.0
         """When the store last answered a check."""
         self.store_up = True
+        self.on_cached: Callable[[str, int], object] = lambda name, nbytes: None
+        """Called when a request has brought a plan into the cache, so that other workers can `preload` it."""
 
     def close(self) -> None:
         for executor in (self._transfers, self._checks):
@@ -154,6 +179,9 @@ class Registry:
         """The plan, if it can be had without waiting."""
         if name in self._declared or (entry := self.cache.get(name)) is None:
             return self._declared.get(name)
+        if entry.stamp != self._counters.stamp(name):  # another worker has changed it
+            del self.cache[name]
+            return None
         age = time.monotonic() - entry.checked
         if age > _FRESH_SECONDS:
             self._look_up(name)
@@ -182,24 +210,30 @@ class Registry:
                 if lookup.began > asked - _STALE_SECONDS:
                     return plan
 
-    def _look_up(self, name: str) -> _Lookup:
-        if name not in self._lookups:
-            task = asyncio.create_task(self._refresh(name))
+    def preload(self, name: str, nbytes: int) -> None:
+        """Cache a plan in the background, if that pushes out no other. It then runs here while the store is down."""
+        if not self.cached(name) and self.cache.currsize + nbytes <= self.cache.maxsize:
+            self._look_up(name, requested=False)
+
+    def _look_up(self, name: str, *, requested: bool = True) -> _Lookup:
+        stamp = self._counters.stamp(name)
+        if name not in self._lookups or self._lookups[name].stamp != stamp:
+            task = asyncio.create_task(self._refresh(name, stamp, requested))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be waiting for it
-            self._lookups[name] = _Lookup(task, time.monotonic())
+            self._lookups[name] = _Lookup(task, time.monotonic(), stamp)
         return self._lookups[name]
 
     def _is_current_lookup(self, name: str) -> bool:
         """False once this replica has changed the name, since the lookup may have read what was there before."""
         return name in self._lookups and self._lookups[name].task is asyncio.current_task()
 
-    async def _refresh(self, name: str) -> Plan:
+    async def _refresh(self, name: str, stamp: int, requested: bool) -> Plan:
         began, reservation = time.monotonic(), Reservation(self._memory)
         try:
             try:
                 version = await self._version(name)
             except Unavailable:
-                if name not in self.cache:
+                if name not in self.cache or self.cache[name].stamp != stamp:
                     raise
                 version, began = self.cache[name].version, time.monotonic()  # cached plans outlive the store
             with reservation:
@@ -207,7 +241,9 @@ class Registry:
                     if self._is_current_lookup(name):
                         self.cache.pop(name, None)  # it is known to be old, however long the new one takes to load
                     plan, version = await self._load(name, version, reservation, began)
-                self.cache.add(name, Entry(plan, version, began), keep=self._is_current_lookup(name))
+                    if requested:
+                        self.on_cached(name, plan.nbytes)
+                self.cache.add(name, Entry(plan, version, began, stamp), keep=self._is_current_lookup(name))
             return plan
         except BaseException:
             if self._is_current_lookup(name):
@@ -227,17 +263,18 @@ class Registry:
         return loaded
 
     async def _change(self, name: str, work: Callable[[], T]) -> T:
+        def work_and_announce() -> T:
+            # On the store's thread, since the change goes through even if its request has been cancelled.
+            with _unless_refused(lambda: self._counters.renew_stamp(name)):
+                return work()
+
+        def forget() -> None:
+            self._lookups.pop(name, None)
+            self.cache.pop(name, None)
+
         await self._version(name)
-        changed = True
-        try:
-            return await self._use_store(self._transfers, work)
-        except (Unavailable, StoreFull, Conflict, Busy, TooLarge):
-            changed = False
-            raise
-        finally:
-            if changed:
-                self._lookups.pop(name, None)
-                self.cache.pop(name, None)
+        with _unless_refused(forget):
+            return await self._use_store(self._transfers, work_and_announce)
 
     def check_writable(self) -> None:
         if self._read_only:
@@ -247,8 +284,10 @@ class Registry:
         """The plan's id, and whether that was new. The caller has reserved the plan, and twice its constants."""
         self.check_writable()
         key, began = name or name_from_digest(plan.digest), time.monotonic()
+        stamp = self._counters.stamp(key)  # With several workers it is old at once: another's write may follow ours.
         version, created = await self._change(key, lambda: self._files.write(plan, key, replace=replace or not name))
-        self.cache.add(key, Entry(plan, version, began))
+        self.cache.add(key, Entry(plan, version, began, stamp))
+        self.on_cached(key, plan.nbytes)
         return key, created
 
     async def declare(self, plan: Plan, name: str) -> None:

@@ -13,8 +13,8 @@ from normserve.api.docs import operator_text, reply_examples
 from normserve.api.http.access import needs_key
 from normserve.api.http.media_types import JSON, PROBLEM
 from normserve.api.http.routing import FILE, MODELS, ref
-from normserve.engine.lifecycle import VERSION
 from normserve.engine.requests.schema import NodeOptions, request_model
+from normserve.engine.settings import VERSION
 from normserve.operators import OPERATORS
 
 Json = dict[str, Any]

@@ -19,8 +19,8 @@ from normserve.api.v1.plans import PLAN_ID
 from normserve.api.v2 import messages
 from normserve.api.v2.infer import VERSION, infer
 from normserve.api.v2.inputs import HEADER
-from normserve.engine.lifecycle import VERSION as RELEASE
 from normserve.engine.requests.schema import parse
+from normserve.engine.settings import VERSION as RELEASE
 from normserve.errors import NotFound, quoted
 from normserve.runtime.plan import Plan
 from normserve.tensors import Descriptor
@@ -196,20 +196,20 @@ _DONE = {200: ("Done.", {JSON: {"schema": {"type": "object"}}})}
 async def register_region(request: HttpRequest) -> Reply:
     """The object must exist on the server's machine. A region belongs to this replica."""
     body = parse_json(request, await read_body(request, _SMALL_BODY))
-    request.service.regions.add(request.parameter("region"), parse(Registration, body))
+    await request.service.register_region(request.parameter("region"), parse(Registration, body))
     return json_reply({})
 
 
 @shared_memory_routes.add("POST", f"{_ONE}/unregister", _TAG, "Drop a region", parameters=_REGION, replies=_DONE)
 async def unregister_region(request: HttpRequest) -> Reply:
     """Requests under way finish with it. An unknown name is no error."""
-    request.service.regions.registered.pop(request.parameter("region"), None)
+    await request.service.unregister_region(request.parameter("region"))
     return json_reply({})
 
 
 @shared_memory_routes.add("POST", f"{_ALL}/unregister", _TAG, "Drop all regions", replies=_DONE)
 async def unregister_regions(request: HttpRequest) -> Reply:
-    request.service.regions.registered.clear()
+    await request.service.unregister_region(None)
     return json_reply({})
 
 

@@ -1,0 +1,49 @@
+"""One set of metrics for all the workers."""
+
+from collections.abc import Callable, Iterable
+from operator import add
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.samples import Sample
+
+_NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
+    "normserve_memory_budget_bytes": max,
+    "normserve_store_up": min,
+    "normserve_device_up": min,
+    "process_start_time_seconds": min,
+}
+
+
+def merge(families: Iterable[Metric]) -> list[Metric]:
+    """Samples with the same name and labels become one."""
+    merged: dict[str, tuple[Metric, dict[object, Sample]]] = {}
+    for family in families:
+        _, samples = merged.setdefault(family.name, (Metric(family.name, family.documentation, family.type), {}))
+        combine = _NOT_SUMMED.get(family.name, add)
+        for sample in family.samples:
+            known = samples.get(key := (sample.name, *sample.labels.items()))
+            samples[key] = known._replace(value=combine(known.value, sample.value)) if known else sample
+    for family, samples in merged.values():
+        family.samples = list(samples.values())
+    return [family for family, _ in merged.values()]
+
+
+class MergedMetrics:
+    def __init__(self) -> None:
+        self.latest: dict[int, list[Metric]] = {}
+        """What each living worker last reported, by its index."""
+        self._of_the_dead: list[Metric] = []
+        self._deaths = 0
+
+    def retire(self, index: int) -> None:
+        """A dead worker's counters stay in the totals, which would otherwise fall."""
+        counters = [family for family in self.latest.pop(index, []) if family.type != "gauge"]
+        self._of_the_dead = merge([*self._of_the_dead, *counters])
+        self._deaths += 1
+
+    def collect(self, ready_workers: int) -> list[Metric]:
+        return [
+            *merge(family for families in (*self.latest.values(), self._of_the_dead) for family in families),
+            GaugeMetricFamily("normserve_workers_ready", "Worker processes that take requests.", ready_workers),
+            CounterMetricFamily("normserve_worker_deaths", "Worker processes that have ended.", self._deaths),
+        ]

@@ -1,0 +1,206 @@
+"""The supervisor: it accepts connections for the workers, replaces those that die, and holds what they share."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from prometheus_client.core import Metric
+
+from normserve.api.settings import Settings
+from normserve.api.shared_memory import Region, Regions, Registration
+from normserve.api.workers.merged_metrics import MergedMetrics
+from normserve.api.workers.rpc import Peer, PeerGone
+from normserve.api.workers.spawn import WorkerProcess
+from normserve.errors import Unavailable
+from normserve.runtime.shared_counters import SharedCounters
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.005
+_SCRAPE_SECONDS = 2
+"""A scrape waits this long for a worker, and then takes what it last reported."""
+_POLL_SECONDS = 2
+_HUNG_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 30
+_EXIT_SECONDS = 4
+"""What a worker has to exit in, after the drain."""
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        self._settings, self._listener = settings, listener
+        self._counters = SharedCounters.create(settings.workers)
+        self._workers: dict[int, WorkerProcess] = {}
+        self._metrics = MergedMetrics()
+        self._regions = Regions(enabled=settings.shared_memory)
+        self._regions_lock = asyncio.Lock()
+        """Held until every worker knows of a change."""
+        self._model_job_lock = asyncio.Lock()
+        self._stopping = asyncio.Event()
+        self._failure: str | None = None
+
+    async def run(self) -> None:
+        """Returns when the workers have drained. Raises if one of the first cannot start."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop, number)
+        self._dispatcher = asyncio.create_task(self._dispatch())
+        await asyncio.gather(*map(self._keep_running, range(self._settings.workers)))
+        if self._failure:
+            raise Unavailable(self._failure)
+
+    def _stop(self, number: int) -> None:
+        self._stopping.set()
+        self._signal_all(number)
+        self._close_port_if_unused()
+        overdue = self._settings.drain_seconds + _EXIT_SECONDS
+        asyncio.get_running_loop().call_later(overdue, self._signal_all, signal.SIGKILL)
+
+    def _signal_all(self, number: int) -> None:
+        for worker in self._workers.values():
+            worker.send_signal(number)
+
+    def _reap(self) -> None:
+        """As a container's process 1, it also inherits the children of dead workers."""
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                for worker in self._workers.values():
+                    if worker.process.pid == child[0]:
+                        worker.process.returncode = os.waitstatus_to_exitcode(child[1])
+                        worker.exited.set()
+
+    # Connections
+
+    async def _dispatch(self) -> None:
+        with self._listener:
+            self._listener.setblocking(False)
+            while True:
+                try:
+                    client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                except OSError:  # the client has already left, or the system is short of descriptors
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                with client:
+                    while not any(worker.hand_over(client) for worker in self._by_preference()):
+                        await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(0)  # `sock_accept` does not yield while connections are waiting
+
+    def _by_preference(self) -> list[WorkerProcess]:
+        """A worker that is not ready gets connections only if none is, so that probes are answered."""
+        accepting = [worker for worker in self._workers.values() if worker.accepting]
+        ready = [worker for worker in accepting if self._counters.ready[worker.index]]
+        return sorted(ready or accepting, key=lambda worker: worker.open_connections)
+
+    def _close_port_if_unused(self) -> None:
+        if self._stopping.is_set() and not self._by_preference():
+            self._dispatcher.cancel()
+
+    # The life of a worker
+
+    async def _keep_running(self, index: int) -> None:
+        settings, pause = self._settings, 0.0
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            reason = await self._run_worker(settings, index)
+            if self._stopping.is_set():
+                return
+            if not self._counters.started[index]:
+                self._failure = reason
+                self._stop(signal.SIGKILL)
+                return
+            if not settings.read_only:  # The declared plans are stored by now, and a client may have changed them.
+                settings = settings.model_copy(update={"plans": None})
+            if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
+                pause = 0.0
+            log.error("%s; it is replaced in %g s", reason, pause)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), pause)
+            pause = min(max(0.25, 2 * pause), _LONGEST_PAUSE_SECONDS)
+
+    async def _run_worker(self, settings: Settings, index: int) -> str:
+        """Gives the reason why it ended."""
+        try:
+            worker = self._workers[index] = WorkerProcess(settings, index, self._counters)
+        except OSError as error:
+            return f"A worker cannot be started: {error.strerror}"
+        log.info("Worker %d is process %d", index, worker.process.pid)
+        procedures: dict[str, Callable[..., object]] = {
+            "join": partial(self._join, worker),
+            "stop_accepting": partial(self._stop_accepting, worker),
+            "scrape": self._scrape,
+            "model_job_turn": lambda: self._model_job_lock,
+            "preload_everywhere": self._preload_everywhere,
+            "register_region": self._register_region,
+            "unregister_region": self._unregister_region,
+        }
+        worker.peer = Peer(await asyncio.open_unix_connection(sock=worker.calls), procedures)
+        watchdog = asyncio.create_task(self._watch(worker))
+        await worker.peer.serve()
+        watchdog.cancel()
+        reason = await worker.end()
+        del self._workers[index]
+        self._counters.clear(index)
+        self._metrics.retire(index)
+        self._close_port_if_unused()
+        return reason
+
+    async def _watch(self, worker: WorkerProcess) -> None:
+        """A liveness probe reaches one worker only, so it is for the supervisor to find one that hangs."""
+        with suppress(TimeoutError):
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                if worker.joined:
+                    await asyncio.wait_for(self._poll(worker), _HUNG_SECONDS)
+        log.error("Worker %d has not answered for %d s, and is killed", worker.index, _HUNG_SECONDS)
+        worker.send_signal(signal.SIGKILL)
+
+    async def _poll(self, worker: WorkerProcess) -> None:
+        with suppress(PeerGone):
+            self._metrics.latest[worker.index] = await worker.peer.call("report_metrics")
+
+    def _joined(self) -> list[WorkerProcess]:
+        return [worker for worker in self._workers.values() if worker.joined]
+
+    # What the workers call
+
+    async def _join(self, worker: WorkerProcess) -> None:
+        async with self._regions_lock:
+            for region in self._regions.all():
+                await self._share(region, worker)
+            worker.joined = worker.accepting = True
+
+    async def _stop_accepting(self, worker: WorkerProcess) -> None:
+        worker.accepting = False
+        self._close_port_if_unused()
+
+    async def _scrape(self) -> list[Metric]:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*map(self._poll, self._joined())), _SCRAPE_SECONDS)
+        return self._metrics.collect(sum(self._counters.ready))
+
+    async def _preload_everywhere(self, name: str, nbytes: int) -> None:
+        for worker in self._joined():
+            worker.peer.tell("preload", name, nbytes)
+
+    async def _register_region(self, name: str, registration: Registration) -> None:
+        async with self._regions_lock:
+            self._regions.add(name, registration)
+            await asyncio.gather(*(self._share(self._regions.get(name), worker) for worker in self._joined()))
+
+    async def _share(self, region: Region, worker: WorkerProcess) -> None:
+        with suppress(PeerGone, ConnectionError):
+            worker.send_region(region.descriptor)
+            await worker.peer.call("add_region", region.name, region.registration)
+
+    async def _unregister_region(self, name: str | None) -> None:
+        async with self._regions_lock:
+            self._regions.remove(name)
+            calls = (worker.peer.call("drop_region", name) for worker in self._joined())
+            await asyncio.gather(*calls, return_exceptions=True)  # a worker that has died holds nothing

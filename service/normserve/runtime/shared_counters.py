@@ -1,0 +1,77 @@
+"""The numbers that the worker processes of one server share, in memory that each of them maps.
+
+Each counter has a slot for every worker, which only that worker writes. So no lock is needed, and a worker that
+is killed leaves none held. A server of one process has the same counters, with one slot.
+"""
+
+import mmap
+import os
+import secrets
+import zlib
+from collections.abc import Sequence
+from typing import Self
+
+_COUNTERS = 8
+_STAMPS = 4096
+"""Plan names are hashed to this many stamps. Two names that share one cost a needless reload, and nothing else."""
+
+
+def _nbytes(workers: int) -> int:
+    return 8 * (_COUNTERS * workers + _STAMPS)
+
+
+def _place(plan_name: str) -> int:
+    return zlib.crc32(plan_name.encode()) % _STAMPS  # `hash` differs from process to process
+
+
+class SharedCounters:
+    def __init__(self, descriptors: Sequence[int] = (), index: int = 0) -> None:
+        """`descriptors` are those of the counters that `create` made, and `index` is this worker's slot."""
+        self.descriptors, self.index, self._wake_ups = descriptors, index, descriptors[1:]
+        self.workers = count = len(self._wake_ups) or 1
+        memory = mmap.mmap(descriptors[0], _nbytes(count)) if descriptors else bytearray(_nbytes(count))
+        words = memoryview(memory).cast("q")
+        counters = (words[at * count : (at + 1) * count] for at in range(_COUNTERS))
+        self.started = next(counters)
+        """Whether a worker has ever come up in this slot. It alone outlives the worker."""
+        self._counters = list(counters)
+        self.reserved, self.leased, self.pooled = self._counters[:3]
+        """Bytes of the memory budget; see `Memory`."""
+        self.model_jobs, self.spooled = self._counters[3:5]
+        """See `JobQueue`."""
+        self.ready, self.closed_connections = self._counters[5:]
+        self._stamps = words[_COUNTERS * count :]
+
+    @classmethod
+    def create(cls, workers: int) -> Self:
+        memory = os.memfd_create("normserve-counters")
+        os.ftruncate(memory, _nbytes(workers))
+        return cls([memory, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(workers))])
+
+    def clear(self, index: int) -> None:
+        """Forget what a worker held, once it has died."""
+        for counter in self._counters:
+            counter[index] = 0
+
+    @property
+    def wake_up(self) -> int:
+        """An eventfd that becomes readable when this worker should give up idle buffers."""
+        return self._wake_ups[self.index]
+
+    def wake_others(self) -> None:
+        """Ask each other worker that holds more than it has reserved to give up idle buffers."""
+        for index, wake_up in enumerate(self._wake_ups):
+            if index != self.index and self.held(index) > self.reserved[index]:
+                os.eventfd_write(wake_up, 1)
+
+    def held(self, index: int) -> int:
+        """What a worker takes of the memory budget, in use and idle."""
+        return max(self.reserved[index], self.leased[index]) + self.pooled[index]
+
+    def stamp(self, plan_name: str) -> int:
+        """It changes whenever a worker has changed that plan in the store."""
+        return self._stamps[_place(plan_name)] if self._wake_ups else 0
+
+    def renew_stamp(self, plan_name: str) -> None:
+        # Any worker may write a stamp. No value comes twice, so the order of their writes does not matter.
+        self._stamps[_place(plan_name)] = secrets.randbits(63)
