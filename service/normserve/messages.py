@@ -30,10 +30,18 @@ class ProtocolError(TypedDict):
     error: str
 
 
+class Quantized(TypedDict):
+    """An integer element q stands for the real value scale · (q − zero_point)."""
+
+    scale: float
+    zero_point: int
+
+
 class Descriptor(TypedDict):
     shape: list[int]
     dtype: str
     layout: str
+    quantization: NotRequired[Quantized]
 
 
 class OutputTensor(Descriptor):

@@ -3,13 +3,14 @@
 import os
 from contextlib import ExitStack
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 import pytest
 
 from normserve.backends import discover
 from normserve.backends.base import BackendAbsent
-from normserve.tensors import raw_bytes
+from normserve.tensors import Descriptor, raw_bytes
 
 # Phones have GLES 3.1, and Mesa would offer 3.2.
 os.environ.setdefault("MESA_GLES_VERSION_OVERRIDE", "3.1")
@@ -79,8 +80,11 @@ def borrows(device):
     return buffer is not None
 
 
-def run(device, launch, data, table, *, in_place=False, lend=False):
-    """The result of one launch, which must leave all but its target as it was."""
+def run_operands(device, launch, inputs, outputs, *, overwrite=(), lend=False):
+    """The results of one launch, which must leave all else as it was.
+
+    `outputs` has a descriptor for each, and `overwrite` the positions at which an output takes its input's memory.
+    """
     with ExitStack() as stack:
 
         def place(contents, writable):
@@ -88,15 +92,56 @@ def run(device, launch, data, table, *, in_place=False, lend=False):
             stack.callback(memory.buffer.release)
             return memory
 
-        source = place(data, in_place)
-        poison = np.full(data.nbytes, POISON, np.uint8).view(data.dtype).reshape(data.shape)
-        target = source if in_place else place(poison, True)
-        coefficients = None if table is None else place(table, False)
-        launch([memory.buffer for memory in (source, coefficients) if memory], [target.buffer])
+        sources = [place(array, position in overwrite) for position, array in enumerate(inputs)]
+        targets = [
+            sources[position] if position in overwrite else place(_poison(output), True)
+            for position, output in enumerate(outputs)
+        ]
+        launch([memory.buffer for memory in sources], [memory.buffer for memory in targets])
         device.finish()
-        for memory in {source, coefficients} - {target, None}:
-            assert same_bits(memory.read(), memory.like), "the kernel changed its source or its table"
-        return target.read()
+        for memory in set(sources) - set(targets):
+            assert same_bits(memory.read(), memory.like), "the kernel changed an input"
+        results = zip(targets, outputs, strict=True)
+        return [raw_bytes(memory.read()).view(output.dtype.numpy).reshape(output.shape) for memory, output in results]
+
+
+def _poison(tensor):
+    return np.full(tensor.nbytes, POISON, np.uint8).view(tensor.dtype.numpy)
+
+
+def run(device, launch, data, table, *, in_place=False, lend=False):
+    """The same for a kernel whose one output is like its data."""
+    inputs = [data] if table is None else [data, table]
+    return run_operands(device, launch, inputs, [Descriptor.of(data)], overwrite=[0] * in_place, lend=lend)[0]
+
+
+def lowered(case):
+    return case.model.lower(case.descriptors(case.tensors))
+
+
+def hold_to(case, device):
+    """Runs a case on the device's own memory, on lent memory, and with each choice of outputs written in place."""
+    values, kernel, model = case.values(), lowered(case), case.model
+    assert device.check(kernel) is None
+    inputs = [values[slot.name] for slot in model.slots if slot.streamed and slot.name in values]
+    parameters = {slot.name: values[slot.name] for slot in model.slots if not slot.streamed and slot.name in values}
+    if (table := model.coefficients(parameters, case.dtype, case.quantization)) is not None:
+        inputs.append(table)
+    derived = {name: case.dtype.compute.round(value) for name, value in model.derive(parameters).items()}
+    outputs = {
+        name: each for name, each in model.infer_outputs(case.descriptors(values)).items() if name not in derived
+    }
+
+    may = [position for position in range(len(outputs)) if kernel.may_overwrite(position)]
+    ways = [{}] + [{"lend": True}] * borrows(device)
+    ways += [{"overwrite": chosen, "lend": True} for count in (1, 2) for chosen in combinations(may, count)]
+    launch, checked = device.compile(kernel), None
+    for way in ways:
+        print(kernel, way)
+        results = run_operands(device, launch, inputs, outputs.values(), **way)
+        if checked is None or not all(map(same_bits, results, checked)):
+            case.check(values, dict(zip(outputs, results, strict=True)) | derived)
+            checked = results
 
 
 def same_bits(one, other):

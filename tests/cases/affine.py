@@ -5,7 +5,7 @@ from math import inf, nan
 
 import numpy as np
 
-from normserve.tensors import DType, Layout
+from normserve.tensors import FLOATS, Layout
 from tests.cases.case import (
     ACTIVATIONS,
     BF16,
@@ -124,14 +124,14 @@ def cases():
         yield from _large_means(layout)
         yield from _odd_parameters(layout)
         yield batch_norm("empty", (0, 3, 4, 5), F32, layout)
-    for shape, dtype, layout in product(SHAPES, DType, Layout):
+    for shape, dtype, layout in product(SHAPES, FLOATS, Layout):
         yield batch_norm("shape", shape, dtype, layout)
     for shape, dtype, layout in product(LONG_SHAPES, (F32, F16), Layout):
         yield batch_norm("long", shape, dtype, layout)
-    for dtype, layout in product(DType, Layout):
+    for dtype, layout in product(FLOATS, Layout):
         fill = sprinkled([nan, inf, -inf, nan, -0.0])
         yield batch_norm("nan-relu", (2, 5, 3, 7), dtype, layout, fill=fill, activation="relu")
-    for (weights_format, shape, groups, channels), dtype in product(WEIGHTS, DType):
+    for (weights_format, shape, groups, channels), dtype in product(WEIGHTS, FLOATS):
         attributes = {"epsilon": 1e-5, "weights_format": weights_format, "groups": groups}
         tensors = {"weights": (shape, normal()), **per_channel(channels, ("bias", "beta", "gamma"))}
         yield Case(f"{weights_format}-groups{groups}", FUSE, attributes, tensors, dtype)

@@ -3,22 +3,23 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from normserve.operators import OPERATORS
 from normserve.operators.accuracy import grade
-from normserve.tensors import Descriptor, DType, Layout
+from normserve.tensors import Descriptor, DType, Layout, Quantization
 
 F32, F16, BF16, F64 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64
+U8, I8 = DType.UINT8, DType.INT8
 NCHW, NHWC = Layout.NCHW, Layout.NHWC
 
 BATCH, FUSE, LRN = "batch_normalization", "fuse_batch_normalization", "local_response_normalization"
 INSTANCE, GROUP, LAYER = "instance_normalization", "group_normalization", "layer_normalization"
-RMS, L2 = "rms_normalization", "l2_normalization"
-FAMILIES = {BATCH: "affine", FUSE: "affine", "activation": "affine", LRN: "window"}
+RMS, L2, IMAGE = "rms_normalization", "l2_normalization", "image_normalization"
+FAMILIES = {BATCH: "affine", FUSE: "affine", "activation": "affine", LRN: "window", IMAGE: "image"}
 
 ACTIVATIONS = [
     *("relu", "soft_relu", "logistic", "hard_swish", "gelu", "abs", "square", "sqrt", "identity"),
@@ -34,7 +35,10 @@ ACTIVATIONS = [
 
 @dataclass(frozen=True)
 class Case:
-    """`tensors` maps each slot to its shape and a filler, which takes a generator and the shape. The data is first."""
+    """`tensors` maps each slot to its shape and a filler, which takes a generator and the shape. The data is first.
+
+    A filler gives real values, which are then rounded or quantized.
+    """
 
     label: str
     operator: str
@@ -48,6 +52,8 @@ class Case:
     published: Mapping[str, object] = field(default_factory=dict)
     """Outputs that others worked out, to be met within `published_within` (relative, absolute) as well."""
     published_within: tuple[float, float] = (0, 1e-6)
+    quantization: Quantization | None = None
+    """That of integer data."""
 
     @property
     def shape(self):
@@ -59,7 +65,7 @@ class Case:
 
     @cached_property
     def id(self):
-        """Starts with the kernel family, for `-k affine`, `-k window` or `-k statistics`."""
+        """Starts with the kernel family, for `-k affine`, `-k window`, `-k statistics` or `-k image`."""
         family, shape = FAMILIES.get(self.operator, "statistics"), "x".join(map(str, self.shape))
         return (
             f"{family}-{self.dtype}-{self.operator.removesuffix('_normalization')}-{self.label}-{self.layout}-{shape}"
@@ -69,17 +75,22 @@ class Case:
     def model(self):
         return OPERATORS[self.operator].model_validate(self.attributes)
 
+    def _descriptor(self, slot):
+        shape = self.tensors[slot][0]
+        if slot in ("input", "weights", "residual"):
+            return Descriptor(shape, self.dtype, NCHW if slot == "weights" else self.layout, self.quantization)
+        return Descriptor(shape, self.parameter_dtype or self.dtype.compute)
+
     def values(self):
         """The arrays by slot, the same at each call."""
         rng = np.random.default_rng(zlib.crc32(self.id.encode()))
-        dtypes = [self.dtype] + [self.parameter_dtype or self.dtype.compute] * (len(self.tensors) - 1)
         return {
-            slot: dtype.round(np.array(fill(rng, shape), np.float64, order="C").reshape(shape))
-            for (slot, (shape, fill)), dtype in zip(self.tensors.items(), dtypes, strict=True)
+            slot: self._descriptor(slot).from_real(np.array(fill(rng, shape), np.float64, order="C").reshape(shape))
+            for slot, (shape, fill) in self.tensors.items()
         }
 
     def descriptors(self, values):
-        return {slot: Descriptor.of(array, self.layout if slot == "input" else NCHW) for slot, array in values.items()}
+        return {slot: self._descriptor(slot) for slot in values}
 
     def request(self, values, *, data=True):
         """The body of a one-call run or, without data, of a validate or configure. It may hold NaN."""
@@ -90,23 +101,52 @@ class Case:
                 body[slot]["data"] = values[slot].astype(np.float64).ravel().tolist()
             if slot == "input":
                 body[slot]["layout"] = self.layout.value
+            if descriptor.quantization:
+                body[slot]["quantization"] = asdict(descriptor.quantization)
         return body
 
     def check(self, values, outputs):
         """Asserts that `outputs`, arrays by name, are right for `values`."""
-        references = self.model.reference(values, self.layout)
+        tensors = self.descriptors(values)
+        values = {slot: tensors[slot].to_real(array) for slot, array in values.items()}
+        references, shifts = self.model.reference(values, self.layout), self.model.shifts(values, self.layout)
         assert outputs.keys() == references.keys()
         for name, reference in references.items():
-            result, dtype = outputs[name], self.dtype.compute if name == "fused_bias" else self.dtype
-            assert (result.shape, result.dtype) == (reference.shape, dtype.numpy)
-            if self.tolerance == 0:
-                reference = dtype.round(reference).astype(np.float64)
-            tolerance = 1e-9 if self.dtype is F64 else self.tolerance  # a step in float32 would show
-            found = grade(result, reference, self.model.shift(values, self.layout), tolerance)
-            assert found.passed, _report(name, found, result, reference, values)
+            result, wanted = outputs[name], self._output(name, reference)
+            assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype.numpy)
+            tolerance = 0 if name == "sum" else self.tolerance
+            if tolerance == 0:
+                reference = wanted.to_real(wanted.from_real(reference)).astype(np.float64)
+            tolerance = 1e-9 if self.dtype is F64 else tolerance  # a step in float32 would show
+            found = grade(result, reference, shifts[name], tolerance, wanted.quantization)
+            assert found.passed, _report(name, found, wanted.to_real(result), reference, values)
         for name, expected in self.published.items():
             actual = outputs[name].astype(np.float64).ravel()
             np.testing.assert_allclose(actual, np.ravel(expected).astype(np.float64), *self.published_within)
+
+    def _output(self, name, reference):
+        """What an output must be, by the manual's rules and not by the operator's own inference."""
+        if name != "output":
+            return Descriptor(reference.shape, self.dtype.compute if name == "fused_bias" else self.dtype)
+        quantization = self.attributes.get("output_quantization")
+        default = F32 if self.dtype.is_integer and not quantization else self.dtype
+        dtype = DType(self.attributes.get("output_dtype", default))
+        return Descriptor(reference.shape, dtype, quantization=quantization and Quantization(**quantization))
+
+    def converting(self, dtype, scale=None, zero_point=0):
+        """The same case with an output of `dtype`."""
+        attributes = {**self.attributes, "output_dtype": dtype.value}
+        if scale:
+            attributes["output_quantization"] = {"scale": scale, "zero_point": zero_point}
+        return replace(self, label=f"{self.label}-to_{dtype}", attributes=attributes)
+
+    def quantized(self, dtype, scale, zero_point=0):
+        """The same case with integer data."""
+        return replace(self, dtype=dtype, quantization=Quantization(scale, zero_point))
+
+    def with_residual(self, fill=None):
+        tensors = {**self.tensors, "residual": (self.shape, fill or normal(0.25, 3))}
+        return replace(self, label=f"{self.label}-residual", tensors=tensors)
 
 
 def _report(name, found, result, reference, values):
@@ -179,9 +219,22 @@ def statistical(label, operator, shape, dtype=F32, layout=NCHW, *, fill=None, sl
         shape, parameter_shape = arranged(shape, layout), (shape[1],)
     else:
         parameter_shape = shape[attributes.get("axis", -1) :]
-    offered = [slot.name for slot in OPERATORS[operator].slots[1:]]
+    offered = [slot.name for slot in OPERATORS[operator].slots if not slot.streamed]
     parameters = {slot: (parameter_shape, uniform(-2, 2)) for slot in offered if slots is None or slot in slots}
     label += "".join(f"-{name}{attributes[name]}" for name in ("axis", "groups") if name in attributes)
     attributes = attributes if operator == L2 else {"epsilon": 1e-5, **attributes}
     tensors = {"input": (shape, fill or normal(0.5, 2)), **parameters}
     return Case(label, operator, attributes, tensors, dtype, layout, **options or {})
+
+
+def activation(label, shape, function, dtype=F32, *, fill=None, **options):
+    tensors = {"input": (shape, fill or normal(0, 2))}
+    return Case(f"{label}-{named(function)}", "activation", {"activation": function}, tensors, dtype, **options)
+
+
+def image(label, shape, dtype=U8, layout=NHWC, *, fill=None, **attributes):
+    """`shape` is channels first."""
+    vectors = {"mean": ((shape[1],), uniform(0.3, 0.6)), "std": ((shape[1],), uniform(0.2, 0.3))}
+    tensors = {"input": (arranged(shape, layout), fill or uniform(0, 255)), **vectors}
+    label += f"-to_{attributes.get('output_layout', layout)}" + "-reversed" * attributes.get("reverse_channels", False)
+    return Case(label, IMAGE, {"rescale": 1 / 255, **attributes}, tensors, dtype, layout)

@@ -3,7 +3,7 @@
 import math
 from random import Random
 
-from normserve.tensors import DType, Layout
+from normserve.tensors import FLOATS, Layout
 from tests.cases.case import GROUP, INSTANCE, L2, LAYER, RMS, batch_norm, lrn, statistical
 
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 129, 255, 257, 513]
@@ -13,7 +13,7 @@ def _tensor(random, least_rank, most_rank=6):
     rank = random.randint(least_rank, most_rank)
     while math.prod(shape := tuple(random.choices(EXTENTS, k=rank))) > 100_000:
         pass
-    return shape, random.choice(list(DType)), random.choice(list(Layout))
+    return shape, random.choice(FLOATS), random.choice(list(Layout))
 
 
 def cases():

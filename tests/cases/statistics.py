@@ -5,7 +5,7 @@ from math import inf, nan
 
 import numpy as np
 
-from normserve.tensors import DType, Layout
+from normserve.tensors import FLOATS, Layout
 from tests.cases.case import (
     ACTIVATIONS,
     F16,
@@ -64,7 +64,7 @@ def _ramp(rng, shape):
 
 
 def _shapes():
-    for dtype in DType:
+    for dtype in FLOATS:
         for shape, layout in product(INSTANCE_SHAPES, Layout):
             yield statistical("shape", INSTANCE, shape, dtype, layout)
         for (shape, groups), layout in product(GROUP_SHAPES, Layout):

@@ -3,7 +3,7 @@
 from itertools import product
 from math import inf, nan
 
-from normserve.tensors import DType, Layout
+from normserve.tensors import FLOATS, Layout
 from tests.cases.case import BF16, F16, F32, lrn, normal, sprinkled, uniform
 
 TYPES = ("cross_map", "in_map_1d", "in_map_2d")
@@ -37,7 +37,7 @@ POWERS = {
 def cases():
     for kind, layout in product(TYPES, Layout):
         shape, tensor = (2, 13, 11, 19), ((2, 13, 11, 19), F32, layout)
-        for dtype, extents in product(DType, MAPS + OTHER_RANKS.get(kind, [])):
+        for dtype, extents in product(FLOATS, MAPS + OTHER_RANKS.get(kind, [])):
             yield lrn("shape", extents, dtype, layout, type=kind)
         for extents in LONG[kind]:
             yield lrn("long", extents, F32, layout, type=kind)

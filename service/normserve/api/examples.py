@@ -13,10 +13,16 @@ PLAN = "example"
 INPUT = BatchNormalization.example["input"]
 
 
+def _tensor(given: object) -> dict[str, Any]:
+    """A tensor of an example in its long form."""
+    return given if isinstance(given, dict) else {"data": given}
+
+
 def configuration(kind: type[Operator]) -> dict[str, Any]:
     data = kind.slots[0].name
-    _, *rest = shape = np.shape(kind.example[data])
-    descriptor = {"shape": [-1, *rest] if data == "input" else list(shape), "dtype": "float32"}
+    stated = dict(_tensor(kind.example[data]))
+    _, *rest = shape = np.shape(stated.pop("data"))
+    descriptor = {"shape": [-1, *rest] if data == "input" else list(shape), "dtype": "float32"} | stated
     name = PLAN if kind is BatchNormalization else f"{PLAN}-{kind.operator}"
     return kind.example | {data: descriptor, "name": name}
 
@@ -24,10 +30,10 @@ def configuration(kind: type[Operator]) -> dict[str, Any]:
 def comparison(kind: type[Operator]) -> dict[str, Any]:
     slots = {slot.name for slot in kind.slots}
     operator = kind.model_validate({name: value for name, value in kind.example.items() if name not in slots})
-    values = {name: np.array(value, float) for name, value in kind.example.items() if name in slots}
-    return kind.example | {
-        slot: result.round(6).tolist() for slot, result in operator.reference(values, Layout.NCHW).items()
-    }
+    tensors = {name: _tensor(value) for name, value in kind.example.items() if name in slots}
+    values = {name: np.array(tensor["data"], float) for name, tensor in tensors.items()}
+    results = operator.reference(values, Layout(tensors[kind.slots[0].name].get("layout", Layout.NCHW)))
+    return kind.example | {slot: result.round(6).tolist() for slot, result in results.items()}
 
 
 GRAPH_RUN = {

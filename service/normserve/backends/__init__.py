@@ -1,5 +1,6 @@
 """The back ends. Each loads its driver only when it is asked for."""
 
+from collections.abc import Callable
 from importlib import import_module
 
 from normserve.backends.base import Adapter
@@ -8,6 +9,10 @@ from normserve.kernels import BACKENDS
 __all__ = ["BACKENDS", "discover"]
 
 
-def discover(backend: str, threads: int) -> list[Adapter]:
-    """The back end's devices, or `BackendAbsent`. `threads` is how many of the host's processors one may use."""
-    return import_module(f"{__name__}.{backend}").discover(threads)
+def discover(backend: str, threads: int, threads_now: Callable[[], int] | None = None) -> list[Adapter]:
+    """The back end's devices, or `BackendAbsent`.
+
+    `threads` is how many of the host's processors one may use. `threads_now` is for `CpuDevice` alone.
+    """
+    module = import_module(f"{__name__}.{backend}")
+    return module.discover(threads, threads_now) if backend == "cpu" else module.discover(threads)

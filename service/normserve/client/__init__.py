@@ -14,7 +14,7 @@ _Path = str | PathLike[str]
 
 
 def _request(operator: str, fields: Json) -> _fields.Request:
-    return _fields.graph_request(fields) if operator == "graph" else _fields.flat_request(fields)
+    return _fields.graph_request(fields) if operator == "graph" else _fields.flat_request(fields, operator)
 
 
 class Client:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from normserve.client._fields import Request, all_floats, flat_request, floats
+from normserve.client._fields import Request, bare_arrays, flat_request, floats
 from normserve.codecs import npy, safetensors
 from normserve.tensors import DType
 
@@ -58,7 +58,7 @@ def form(request: Request) -> Body:
 
 
 def named_inputs(inputs: Mapping[str, Any]) -> Body:
-    arrays = all_floats(inputs)
+    arrays = bare_arrays(inputs)
     return form(flat_request(inputs)) if arrays is None else Body(SAFETENSORS, safetensors.write(arrays))
 
 

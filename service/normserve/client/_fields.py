@@ -1,7 +1,7 @@
 """Splits a caller's keyword arguments into JSON and arrays, which is the form that the engine takes."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import orjson
 
 from normserve.codecs import json
 from normserve.errors import Invalid
-from normserve.tensors import FLOATS
+from normserve.tensors import FLOATS, DType
 
 _FLOAT_TYPES = {dtype.numpy.type for dtype in FLOATS}
 
@@ -29,9 +29,76 @@ def floats(value: object) -> np.ndarray | None:
     return array.astype(array.dtype.type, copy=False) if array.ndim and array.dtype.type in _FLOAT_TYPES else None
 
 
-def all_floats(inputs: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
-    arrays = {name: array for name, value in inputs.items() if (array := floats(value)) is not None}
-    return arrays if len(arrays) == len(inputs) else None
+def _integers(value: object) -> np.ndarray | None:
+    if not hasattr(value, "__array__") or isinstance(value, type):
+        return None
+    array = np.asarray(value)
+    return array if array.ndim and array.dtype.kind in "iu" else None
+
+
+def _as_tensor(value: object) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else {"data": value}
+
+
+def _integer_dtype(stated: object) -> DType | None:
+    try:
+        dtype = DType(_plain(stated))
+    except (ValueError, TypeError):
+        return None
+    return dtype if dtype.is_integer else None
+
+
+def _binary_data(tensor: Mapping[str, Any], *, image: bool = False) -> np.ndarray | None:
+    """The tensor's data, if it can go as it is. What cannot goes as JSON numbers, which are floats by default.
+
+    An integer array goes as it is only where integers are plainly meant: by a dtype, a quantization, or as an `image`.
+    """
+    if (array := _integers(tensor.get("data"))) is None:
+        return floats(tensor.get("data"))
+    stated = tensor.get("dtype")
+    if stated is None and (image or tensor.get("quantization") is not None):
+        stated = array.dtype
+    if (dtype := _integer_dtype(stated)) is None:
+        return None
+    if array.dtype == dtype.numpy:
+        return array
+    fits = not array.size or dtype.lowest <= array.min() <= array.max() <= dtype.highest
+    return array.astype(dtype.numpy) if fits else None  # If it does not fit, the server names the element.
+
+
+def for_plan(inputs: Mapping[str, Any], dtypes: Callable[[], Mapping[str, str]]) -> Mapping[str, Any]:
+    """A run's inputs, with the plan's dtype for each integer array that states none. Only those call `dtypes`."""
+    typed, wanted = inputs, None
+    for name, value in inputs.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":  # the usual case, and a run may be short
+            continue
+        tensor = _as_tensor(value)
+        if (array := _integers(tensor.get("data"))) is None or tensor.get("dtype") is not None:
+            continue
+        wanted = dtypes() if wanted is None else wanted
+        if name not in wanted:
+            continue
+        if (dtype := DType(wanted[name])).is_integer:
+            typed = {**typed, name: tensor | {"dtype": dtype.value}}
+        elif array.itemsize == 1 and len(tensor) == 1:  # Every float type holds these exactly, so JSON adds nothing.
+            typed = {**typed, name: array.astype(dtype.numpy)}
+    return typed
+
+
+def bare_arrays(inputs: Mapping[str, Any]) -> dict[str, np.ndarray] | None:
+    """A run's inputs as arrays, if that loses nothing that they state."""
+    arrays = {}
+    for name, value in inputs.items():
+        if not isinstance(value, Mapping):
+            array = floats(value)
+        elif value.keys() == {"data", "dtype"} and _integers(value["data"]) is not None:
+            array = _binary_data(value)
+        else:
+            return None
+        if array is None:
+            return None
+        arrays[name] = array
+    return arrays
 
 
 def only_name(open_tensors: Collection[str]) -> str:
@@ -59,15 +126,19 @@ def dump(value: object) -> bytes:
     return orjson.dumps(_plain(value))
 
 
-def _detach(fields: Any, arrays: dict[str, np.ndarray], prefix: str | None = "") -> Any:
-    """`fields` with each array's data moved to `arrays`, under `prefix` and its name. With None it goes into JSON."""
+def _detach(fields: Any, arrays: dict[str, np.ndarray], prefix: str | None = "", images: Collection[str] = ()) -> Any:
+    """`fields` with each array's data moved to `arrays`, under `prefix` and its name. With None it goes into JSON.
+
+    `images` names the fields that are the input of `image_normalization`.
+    """
     if not isinstance(fields, Mapping):
         return fields
     detached = dict(fields)
     for name, value in fields.items():
-        stated = dict(value) if isinstance(value, Mapping) else {"data": value}
-        if (array := floats(stated.pop("data", None))) is None:
+        stated = _as_tensor(value)
+        if (array := _binary_data(stated, image=name in images)) is None:
             continue
+        del stated["data"]
         detached[name] = {"shape": array.shape, "dtype": array.dtype} | stated
         if prefix is None or prefix + name == "request":  # a form has its JSON under that name
             detached[name]["data"] = json.write_elements(array, flat=True)
@@ -76,20 +147,26 @@ def _detach(fields: Any, arrays: dict[str, np.ndarray], prefix: str | None = "")
     return detached
 
 
-def flat_request(fields: Mapping[str, Any]) -> Request:
+def _image_slots(operator: object) -> tuple[str, ...]:
+    return ("input",) if isinstance(operator, str) and operator.lower() == "image_normalization" else ()
+
+
+def flat_request(fields: Mapping[str, Any], operator: str | None = None) -> Request:
     """For an operator, or for a plan's inputs."""
     arrays: dict[str, np.ndarray] = {}
-    return Request(dump(_detach(fields, arrays)), arrays)
+    return Request(dump(_detach(fields, arrays, images=_image_slots(operator))), arrays)
 
 
 def graph_request(fields: Mapping[str, Any]) -> Request:
     arrays: dict[str, np.ndarray] = {}
-    request = dict(fields)
-    for section in {"inputs", "constants"}.intersection(request):
-        request[section] = _detach(request[section], arrays)
+    request, images = dict(fields), set()
     if isinstance(nodes := request.get("nodes"), list | tuple):
-        request["nodes"] = [
-            _detach(node, arrays, f"{node['name']}:" if isinstance(node, Mapping) and "name" in node else None)
-            for node in nodes
-        ]
+        request["nodes"] = nodes = list(nodes)
+        for at, node in enumerate(nodes):
+            if isinstance(node, Mapping):
+                slots = _image_slots(node.get("operator"))
+                images |= {node[slot] for slot in slots if isinstance(node.get(slot), str)}
+                nodes[at] = _detach(node, arrays, f"{node['name']}:" if "name" in node else None, slots)
+    for section in {"inputs", "constants"}.intersection(request):
+        request[section] = _detach(request[section], arrays, images=images)
     return Request(dump(request), arrays)

@@ -58,13 +58,17 @@ class HttpTransport:
 
     def run(self, plan: PlanOrId, inputs: Any, device: str | None, verify: bool) -> Outputs:
         if isinstance(inputs, Mapping):
-            body = _bodies.named_inputs(inputs)
+            body = _bodies.named_inputs(_fields.for_plan(inputs, lambda: self._input_dtypes(plan)))
         elif only := _bodies.only_input(inputs):
             body = only
         else:
-            described = self.plan(plan) if isinstance(plan, str) else plan
-            body = _bodies.named_inputs({_fields.only_name(described["inputs"]): inputs})
+            dtypes = self._input_dtypes(plan)
+            body = _bodies.named_inputs(_fields.for_plan({_fields.only_name(dtypes): inputs}, lambda: dtypes))
         return self._run(_plan_path(plan_id(plan)) + "/run", body, device=device, verify=verify)
+
+    def _input_dtypes(self, plan: PlanOrId) -> dict[str, str]:
+        described = self.plan(plan_id(plan)) if isinstance(plan, str) or "inputs" not in plan else plan
+        return {name: tensor["dtype"] for name, tensor in described["inputs"].items()}
 
     def run_once(self, operator: str, request: Request, verify: bool) -> Outputs:
         return self._run(_step_path(operator, "run"), _bodies.form(request), verify=verify)

@@ -130,7 +130,8 @@ class InProcessTransport:
             name = plan_id(plan)
             found = registry.peek(name) or self._wait(lambda: registry.get(name))
             named = inputs if isinstance(inputs, Mapping) else {_fields.only_name(found.graph.inputs): inputs}
-            if (arrays := _fields.all_floats(named)) is not None:
+            named = _fields.for_plan(named, lambda: {key: tensor.dtype for key, tensor in found.graph.inputs.items()})
+            if (arrays := _fields.bare_arrays(named)) is not None:
                 return self._run(context, found, self._borrow(context, arrays), options)
             given = self._unpack(context, _fields.flat_request(named))
             return self._run(context, found, self._engine.planner.parse_inputs(found, *given), options)

@@ -9,7 +9,6 @@ from functools import cache, reduce
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import orjson
 import pydantic_core
@@ -34,8 +33,8 @@ def parse(body: bytes, limits: TensorLimits) -> object:
     except orjson.JSONDecodeError as error:
         if b"NaN" not in body and b"Infinity" not in body:
             raise _parse_error(body, error) from None
-    # pydantic reads the bare words, but takes 1e999 for one of them. So orjson checks all else first; it builds
-    # nothing for a text that it refuses, hence the stray mark at the end.
+    # pydantic reads the bare words, but also reads 1e999 as Infinity. So orjson first checks the text with the words
+    # blanked out. The "?" makes it fail at the very end, which spares it from building the objects.
     try:
         orjson.loads(body.replace(b"NaN", b"0  ").replace(b"Infinity", b"0       ") + b"?")
     except orjson.JSONDecodeError as error:
@@ -48,7 +47,7 @@ def parse(body: bytes, limits: TensorLimits) -> object:
 
 
 def check_text(text: bytes, limits: TensorLimits) -> None:
-    """Bounds what parsing would build, in a small part of the time. Marks inside strings count too."""
+    """Refuses text that would parse into too many objects, by counting its commas and brackets, in strings too."""
     size, values, lists = len(text), 0, 0
     if min(limits.max_json_values, limits.max_json_lists) <= size <= limits.max_json_bytes:
         marks = np.frombuffer(text, np.uint8)
@@ -118,11 +117,23 @@ def read_elements(
     elements = [] if isinstance(first, Numbers) else _flatten(field, data, found)
     if shape is not None:
         _check_stated_shape(field, shape, found, limits)
-    values = first.values if isinstance(first, Numbers) else _numbers(field, elements, found, null_is_nan)
+    values = first.values if isinstance(first, Numbers) else _numbers(field, elements, found, dtype, null_is_nan)
+    return _convert(field, values, found, dtype).reshape(found if shape is None else shape)
+
+
+def _convert(field: str, values: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
+    """Flat float64 values as `dtype`. A float type rounds them, and an integer type must hold them exactly."""
+    if dtype.is_integer:
+        with np.errstate(invalid="ignore"):
+            array = values.astype(dtype.numpy)  # What does not fit becomes some other number.
+        if (unfit := array != values).any():
+            at = int(unfit.argmax())
+            raise _not_an_integer(field, at, shape, dtype, repr(float(values[at])).removesuffix(".0"))
+        return array
     array = dtype.round(values)
     if array is not values and (overflowed := np.isinf(array) & np.isfinite(values)).any():
-        raise _too_large(field, int(overflowed.argmax()), found, dtype)
-    return array.reshape(found if shape is None else shape)
+        raise _too_large(field, int(overflowed.argmax()), shape, dtype)
+    return array
 
 
 def _flatten(field: str, data: object, shape: Shape) -> list[Any]:
@@ -150,10 +161,10 @@ def _check_stated_shape(field: str, shape: Shape, found: Shape, limits: TensorLi
         raise Invalid.at(field, "data_shape_mismatch", message)
 
 
-def _numbers(field: str, elements: list[Any], shape: Shape, null_is_nan: bool) -> np.ndarray:
+def _numbers(field: str, elements: list[Any], shape: Shape, dtype: DType, null_is_nan: bool) -> np.ndarray:
     values = np.empty(len(elements))
     try:
-        # The fastest conversion there is, and of what is no number it takes only booleans, as 0 and 1.
+        # struct converts fastest. It refuses all that is not a number, except booleans, which become 0 and 1.
         struct.Struct(f"{len(elements)}d").pack_into(values.data, 0, *elements)
         if not ((values == 0) | (values == 1)).any() or bool not in set(map(type, elements)):
             return values
@@ -167,22 +178,32 @@ def _numbers(field: str, elements: list[Any], shape: Shape, null_is_nan: bool) -
             try:
                 numbers.append(float(element))
             except OverflowError:
-                raise _too_large(field, at, shape, DType.FLOAT64) from None
+                raise _too_large(field, at, shape, dtype if dtype.is_integer else DType.FLOAT64) from None
         elif kind is list:
             message = f"{_path(field, at, shape)} is a list, but {_path(field, 0, shape)} is not"
             raise Invalid.at(field, "ragged_data", message)
         elif kind is not dict and element in words:
             numbers.append(words[element])
         else:
-            allowed = 'a number, "NaN", "Infinity" or "-Infinity"'
+            allowed = _range(dtype) if dtype.is_integer else 'a number, "NaN", "Infinity" or "-Infinity"'
             message = f"{_path(field, at, shape)} must be {allowed}, but is {_KINDS[kind]}"
             raise Invalid.at(field, "not_a_number", message)
     return np.array(numbers, np.float64)
 
 
+def _range(dtype: DType) -> str:
+    return f"a whole number from {dtype.lowest:g} to {dtype.highest:g}, as {dtype} holds"
+
+
+def _not_an_integer(field: str, at: int, shape: Shape, dtype: DType, found: str) -> Invalid:
+    message = f"{_path(field, at, shape)} must be {_range(dtype)}, but is {found}"
+    return Invalid.at(field, "number_out_of_range", message)
+
+
 def _too_large(field: str, at: int, shape: Shape, dtype: DType) -> Invalid:
-    largest = float(ml_dtypes.finfo(dtype.numpy).max)
-    message = f"{_path(field, at, shape)} is too large for {dtype}, which ends at ±{largest:.6g}"
+    if dtype.is_integer:
+        return _not_an_integer(field, at, shape, dtype, "far larger")
+    message = f"{_path(field, at, shape)} is too large for {dtype}, which ends at ±{dtype.highest:.6g}"
     return Invalid.at(field, "number_out_of_range", message)
 
 

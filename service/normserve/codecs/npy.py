@@ -14,7 +14,7 @@ from normserve.tensors import BY_NPY, DType, Shape, as_contiguous, raw_bytes
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
 _MAX_HEADER = 10_000  # as in NumPy
-_MAX_TEXT = 512  # without padding: no float tensor needs more, and a form may have thousands to parse
+_MAX_TEXT = 512  # without padding: no tensor of ours needs more, and a form may have thousands to parse
 _ALIGNMENT = 64
 _BYTE_ORDERS = ("<", ">", "=", "|")
 
@@ -47,7 +47,7 @@ def view(buffer: np.ndarray, limits: TensorLimits, field: str) -> np.ndarray:
     descr, fortran_order, shape = header
     if (native := BY_NPY.get(descr[1:] if descr.startswith(_BYTE_ORDERS) else descr)) is None:
         fix = "npy has no bfloat16, so use safetensors" if descr[1:] == "V2" else "convert it with astype('float32')"
-        message = f"{field} has the npy dtype {quoted(descr)}, not float16, float32 or float64; {fix}"
+        message = f"{field} has the npy dtype {quoted(descr)}, not one of {', '.join(BY_NPY.values())}; {fix}"
         raise Invalid.at(field, "unsupported_dtype", message)
     limits.check_shape(field, shape)
     dtype, data = native.numpy if np.dtype(descr).isnative else np.dtype(descr), buffer[offset:]
@@ -60,9 +60,8 @@ def view(buffer: np.ndarray, limits: TensorLimits, field: str) -> np.ndarray:
 
 @lru_cache(maxsize=256)
 def _parse_header(text: bytes) -> tuple[str, bool, Shape] | None:
-    if (
-        len(text.rstrip()) > _MAX_TEXT or b"\\" in text
-    ):  # no float's header has an escape, and Python warns of a bad one
+    # No supported header has an escape, and Python would print a warning for a bad one.
+    if len(text.rstrip()) > _MAX_TEXT or b"\\" in text:
         return None
     try:
         header = ast.literal_eval(text.decode("latin-1"))

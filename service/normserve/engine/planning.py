@@ -17,6 +17,7 @@ from normserve.runtime import estimates
 from normserve.runtime.plan import Plan
 from normserve.runtime.registry import check_name
 from normserve.runtime.schedule import Schedule
+from normserve.tensors import UNSCALED
 
 Kind = type[Operator] | None
 """What a request asks for: an operator, or with None a graph."""
@@ -114,6 +115,9 @@ class Planner:
                 if found.layout is not wanted.layout:
                     message = f"{name} is {found.layout}, but the plan takes {wanted.layout}; transpose it"
                     raise Invalid.at(name, "layout_mismatch", message)
+                if found.quantization not in (None, bound := wanted.quantization or UNSCALED):
+                    message = f"{name} has the {found.quantization}, but the plan has the {bound}; configure another"
+                    raise Invalid.at(f"{name}.quantization", "quantization_mismatch", message)
             except Invalid as error:
                 problems += error.problems[:MAX_PROBLEMS]
         if problems:

@@ -10,7 +10,8 @@ def _text(*lines: str) -> str:
 
 
 def _type(tensor: Descriptor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}" + (f" {tensor.layout}" if tensor.rank > 2 else "")
+    text = f"{tensor.dtype} {list(tensor.shape)}" + (f" {tensor.layout}" if tensor.rank > 2 else "")
+    return f"{text}, {tensor.quantization}" if tensor.quantization else text
 
 
 def to_dot(graph: Graph, title: str) -> str:

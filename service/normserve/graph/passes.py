@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from normserve.graph.model import Graph, Node
+from normserve.graph.model import Graph, Node, Visit
 from normserve.graph.reference import reference_node
 from normserve.operators.activation import ActivationLayer
-from normserve.operators.base import Activated, widen
+from normserve.operators.base import Activated, Operator, widen
 from normserve.operators.batch_normalization import BatchNormalization, gain
+from normserve.operators.fields import QuantizationFields
 from normserve.tensors import Descriptor, DType
 
 MAX_FOLDED_ELEMENTS = 2**22
@@ -73,7 +75,7 @@ def compute_constants(graph: Graph, report: Report) -> Graph:
 def _join_pairs(
     graph: Graph, report: Report, matches: Callable[[Node, Node], bool], join: Callable[[Node, Node], Node | str]
 ) -> tuple[Node, ...]:
-    """Let `join` make one node of each matching producer and consumer, or say why not."""
+    """The graph's nodes, with matching producers and consumers joined. `join` returns the one node, or why not."""
     nodes: list[Node] = []
     places: dict[str, int] = {}
     outputs = set(graph.outputs.values())
@@ -97,6 +99,14 @@ def _join_pairs(
     return tuple(nodes)
 
 
+def _with_output(operator: Operator, graph: Graph, data: str, result: str) -> Any:
+    """The operator of a joined node, set to turn the value `data` into the type of the value `result`."""
+    source, target = graph.descriptors[data], graph.descriptors[result]
+    quantization = target.quantization and QuantizationFields(**asdict(target.quantization))
+    output_dtype = None if target.dtype is source.dtype else target.dtype
+    return operator.replaced(output_dtype=output_dtype, output_quantization=quantization)
+
+
 def merge_batch_norms(graph: Graph, report: Report) -> Graph:
     """((x − m₁) · s₁ + b₁ − m₂) · s₂ + b₂ = (x − m₁) · s₁s₂ + ((b₁ − m₂) · s₂ + b₂)"""
     sources, constants = dict(graph.sources), dict(graph.constants)
@@ -108,7 +118,9 @@ def merge_batch_norms(graph: Graph, report: Report) -> Graph:
         return given["mean"], scale, given.get("beta", np.zeros_like(scale))
 
     def join(first: Node, second: Node) -> Node | str:
-        dtype = graph.descriptors[first.data].dtype
+        dtype = graph.descriptors[second.data].dtype
+        if "residual" in first.inputs or "residual" in second.inputs:
+            return "a residual is added"
         if isinstance(first.operator, Activated) and first.operator.activation:
             return f"{first.name}'s activation comes between them"
         if not all(value in constants for node in (first, second) for value in node.parameters.values()):
@@ -128,7 +140,8 @@ def merge_batch_norms(graph: Graph, report: Report) -> Graph:
         for slot, values in (("mean", mean), ("var", np.ones_like(mean)), ("beta", beta), ("gamma", scale)):
             inputs[slot] = name = f"{second.name}:merged_{slot}"
             sources[name], constants[name] = Descriptor(values.shape, DType.FLOAT64), values
-        return replace(second, operator=second.operator.replaced(epsilon=0.0), inputs=inputs)
+        operator = _with_output(second.operator.replaced(epsilon=0.0), graph, first.data, second.result)
+        return replace(second, operator=operator, inputs=inputs)
 
     def matches(first: Node, second: Node) -> bool:
         return isinstance(first.operator, BatchNormalization) and isinstance(second.operator, BatchNormalization)
@@ -144,8 +157,13 @@ def fuse_activations(graph: Graph, report: Report) -> Graph:
             return f"{producer.operator.operator} takes no activation"
         if producer.operator.activation:
             return f"{producer.name} already ends in {producer.operator.activation}"
+        between, result = graph.descriptors[node.data].dtype, graph.descriptors[node.result].dtype
+        # A half type that is also the output's is rounded to once at the end, which stays within that type's bound.
+        if between.is_integer or between not in (between.compute, result):
+            return f"rounding to {between} between them is part of the result"
         operator = producer.operator.replaced(activation=node.operator.activation)
-        return replace(producer, operator=operator, outputs=node.outputs)
+        operator = _with_output(operator, graph, producer.data, node.result)
+        return replace(producer, operator=operator, outputs={**producer.outputs, **node.outputs})
 
     nodes = _join_pairs(graph, report, lambda _, node: isinstance(node.operator, ActivationLayer), join)
     return replace(graph, nodes=nodes)
@@ -155,9 +173,9 @@ def plan_buffers(graph: Graph, report: Report) -> Graph:
     """Marks the streamed inputs that a node may write over. A run still keeps what it must verify or may retry."""
     outputs, nodes = set(graph.outputs.values()), []
 
-    def why_not(node: Node, source: str, result: str) -> str:
-        last_reader = graph.readers[source][-1]
-        if not node.operator.family.in_place:
+    def why_not(visit: Visit, source: str, result: str) -> str:
+        node, last_reader = visit.node, graph.readers[source][-1]
+        if not node.operator.in_place(visit.tensors):
             return "its kernel reads neighbouring elements"
         if graph.descriptors[source].dtype.itemsize != graph.descriptors[result].dtype.itemsize:
             return f"{source} and {result} differ in size"
@@ -169,10 +187,10 @@ def plan_buffers(graph: Graph, report: Report) -> Graph:
             return f"{last_reader.name} reads {source} later"
         return f"it reads {source} twice" if node.streamed.count(source) > 1 else ""
 
-    for node in graph.nodes:
-        overwrites = set()
+    for visit in graph.walk:
+        node, overwrites = visit.node, set()
         for source, result in zip(node.streamed, node.written, strict=True):
-            reason = why_not(node, source, result)
+            reason = why_not(visit, source, result)
             report((node.name,), not reason, reason or f"it writes over {source}, which nothing needs again")
             if not reason:
                 overwrites.add(source)

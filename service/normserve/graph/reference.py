@@ -8,42 +8,57 @@ import numpy as np
 from normserve.graph.model import Graph, Node, Visit
 from normserve.operators.accuracy import summarize
 from normserve.operators.activation import ActivationLayer
-from normserve.tensors import raw_bytes
+from normserve.tensors import Descriptor, DType, raw_bytes
 
 Values = Mapping[str, np.ndarray]
 
 
 def _operands(visit: Visit, values: Values) -> dict[str, np.ndarray]:
-    return {slot: values[value] for slot, value in visit.node.inputs.items()}
+    """The node's inputs by slot, as real values. A float array already holds those, whatever the value's dtype."""
+    return {slot: _real(visit.tensors[slot], values[value]) for slot, value in visit.node.inputs.items()}
+
+
+def _real(tensor: Descriptor, array: np.ndarray) -> np.ndarray:
+    return tensor.to_real(array) if DType.of(array).is_integer else array
+
+
+def _passed_on(tensor: Descriptor, reference: np.ndarray) -> np.ndarray:
+    """What later nodes read. Rounding to a float type is an error to measure, but quantizing is what was asked for."""
+    return tensor.from_real(reference) if tensor.dtype.is_integer else reference
 
 
 def _reference(visit: Visit, values: Values) -> Values:
     return visit.node.operator.reference(_operands(visit, values), visit.layout)
 
 
-def _forget_unneeded(graph: Graph, node: Node, values: dict[str, np.ndarray], needed: set[str]) -> None:
+def _forget_unneeded(graph: Graph, node: Node, values: dict[str, np.ndarray]) -> None:
     """Drop the values that no node after `node` reads."""
     for value in (*node.inputs.values(), *node.outputs.values()):
-        if (graph.readers[value] or [node])[-1] is node and value not in needed:
+        if (graph.readers[value] or [node])[-1] is node:
             values.pop(value, None)
 
 
 def reference_node(visit: Visit, values: Values) -> dict[str, np.ndarray]:
     """A node's outputs by value name, each rounded once to its dtype, in memory of their own."""
     return {
-        visit.node.outputs[slot]: np.array(visit.results[slot].dtype.round(result), order="C")
+        visit.node.outputs[slot]: np.array(visit.results[slot].from_real(result), order="C")
         for slot, result in _reference(visit, values).items()
     }
 
 
 def reference_graph(graph: Graph, inputs: Values) -> dict[str, np.ndarray]:
-    """The graph's outputs with no rounding anywhere."""
+    """The real values of the graph's outputs. Only integer tensors that nodes read, and sums, are rounded."""
     graph = graph.live()
-    values, outputs = {**graph.constants, **inputs}, set(graph.outputs.values())
+    values, wanted = {**graph.constants, **inputs}, set(graph.outputs.values())
+    found = {value: _real(graph.descriptors[value], values[value]) for value in wanted & values.keys()}
     for visit in graph.walk:
-        values |= {visit.node.outputs[slot]: result for slot, result in _reference(visit, values).items()}
-        _forget_unneeded(graph, visit.node, values, outputs)
-    return {name: np.asarray(values[value], np.float64) for name, value in graph.outputs.items()}
+        for slot, result in _reference(visit, values).items():
+            value = visit.node.outputs[slot]
+            values[value] = _passed_on(visit.results[slot], result)
+            if value in wanted:
+                found[value] = result
+        _forget_unneeded(graph, visit.node, values)
+    return {name: np.asarray(found[value], np.float64) for name, value in graph.outputs.items()}
 
 
 def verify(asked: Graph, ran: Graph, values: Values) -> tuple[float, bool]:
@@ -61,8 +76,11 @@ def verify(asked: Graph, ran: Graph, values: Values) -> tuple[float, bool]:
     for value in returned.keys() & sources.keys():
         passed = passed and np.array_equal(raw_bytes(returned[value]), raw_bytes(sources[value]))
     if len(asked.nodes) > 1:
-        references = reference_graph(asked, inputs)
-        largest = max(summarize(returned[asked.outputs[name]], expected)[0] for name, expected in references.items())
+        references, tensors = reference_graph(asked, inputs), asked.output_descriptors
+        largest = max(
+            summarize(returned[value], references[name], quantization=tensors[name].quantization)[0]
+            for name, value in asked.outputs.items()
+        )
     return largest, passed
 
 
@@ -76,18 +94,19 @@ def _grade_nodes(graph: Graph, sources: Values, computed: Values) -> tuple[float
     joined_shifts: dict[str, np.ndarray | float] = {}
     for visit in graph.walk:
         node = visit.node
-        shifts = node.operator.shifts(_operands(visit, known), visit.layout)
+        operands = _operands(visit, known)
+        shifts = node.operator.shifts(operands, visit.layout)
         if isinstance(node.operator, ActivationLayer) and node.data in joined_shifts:
             shifts = {"output": joined_shifts[node.data]}  # A fused activation shares its producer's bound.
-        for slot, reference in _reference(visit, known).items():
+        for slot, reference in node.operator.reference(operands, visit.layout).items():
             value = node.outputs[slot]
             if value not in computed:
-                known[value], joined_shifts[value] = reference, shifts[slot]
+                known[value], joined_shifts[value] = _passed_on(visit.results[slot], reference), shifts[slot]
                 continue
             known[value] = computed[value]
             if known[value].shape != reference.shape:
                 return math.inf, False
-            error, within = summarize(known[value], reference, shifts[slot])
+            error, within = summarize(known[value], reference, shifts[slot], visit.results[slot].quantization)
             largest, passed = max(largest, error), passed and within
-        _forget_unneeded(graph, node, known, set())
+        _forget_unneeded(graph, node, known)
     return largest, passed

@@ -5,6 +5,7 @@ from normserve.operators.base import Operator
 from normserve.operators.batch_normalization import BatchNormalization
 from normserve.operators.fuse_batch_normalization import FuseBatchNormalization
 from normserve.operators.group_normalization import GroupNormalization
+from normserve.operators.image_normalization import ImageNormalization
 from normserve.operators.instance_normalization import InstanceNormalization
 from normserve.operators.l2_normalization import L2Normalization
 from normserve.operators.layer_normalization import LayerNormalization
@@ -21,5 +22,6 @@ _ALL: tuple[type[Operator], ...] = (
     LayerNormalization,
     RmsNormalization,
     L2Normalization,
+    ImageNormalization,
 )
 OPERATORS = {kind.operator: kind for kind in _ALL}

@@ -6,9 +6,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from normserve.tensors import DType
+from normserve.tensors import UNSCALED, DType, Quantization
 
 TOLERANCE = 1e-5
+STEP_TOLERANCE = 0.51
+"""For an integer result, in steps of its scale: half a step of rounding, and a margin for float32 arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,19 @@ class Grade:
 
 
 def grade(
-    result: np.ndarray, reference: np.ndarray, shift: np.ndarray | float = 0.0, tolerance: float | None = None
+    result: np.ndarray,
+    reference: np.ndarray,
+    shift: np.ndarray | float = 0.0,
+    tolerance: float | None = None,
+    quantization: Quantization | None = None,
 ) -> Grade:
-    """The bound is `tolerance`, or else 1e-5 · max(1, |reference|, |shift|), plus a last place of a half type."""
+    """The bound is `tolerance`, or else 1e-5 · max(1, |reference|, |shift|), plus a last place of a half type.
+
+    The reference holds real values. `quantization` says which of those an integer result stands for.
+    """
     dtype = DType.of(result)
+    if dtype.is_integer:
+        return _grade_integers(result, reference, tolerance or 0.0, quantization or UNSCALED)
     info = ml_dtypes.finfo(dtype.numpy)
     with np.errstate(all="ignore"):
         actual = result.astype(np.float64)
@@ -53,11 +64,21 @@ def grade(
         return Grade(errors, np.isinf(errors) | (errors > bound / size))
 
 
-def summarize(result: np.ndarray, reference: np.ndarray, shift: np.ndarray | float = 0.0) -> tuple[float, bool]:
+def _grade_integers(result: np.ndarray, reference: np.ndarray, tolerance: float, quantization: Quantization) -> Grade:
+    """The reference is clamped to what the dtype holds. No tolerance can ask for less than the rounding itself."""
+    exact = quantization.steps(reference, DType.of(result))
+    steps = np.abs(result.astype(np.float64) - quantization.zero_point - exact)
+    errors = np.asarray(steps * quantization.scale / np.maximum(1, np.abs(exact) * quantization.scale))
+    return Grade(errors, (steps > STEP_TOLERANCE) & (errors > tolerance))
+
+
+def summarize(
+    result: np.ndarray, reference: np.ndarray, shift: np.ndarray | float = 0.0, quantization: Quantization | None = None
+) -> tuple[float, bool]:
     """The largest error and the verdict, graded in pieces that stay in the cache."""
     largest, passed = 0.0, True
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     for actual, expected, beta in np.nditer([result, reference, np.asarray(shift)], flags, buffersize=2**14):
-        verdict = grade(actual, expected, beta)
+        verdict = grade(actual, expected, beta, quantization=quantization)
         largest, passed = max(largest, verdict.max_error), passed and verdict.passed
     return largest, passed

@@ -1,6 +1,5 @@
 """output = f(input)"""
 
-import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -8,10 +7,10 @@ import numpy as np
 from pydantic import Field
 
 from normserve.errors import Problem
-from normserve.kernels import Affine
+from normserve.kernels import Affine, Lookup
 from normserve.operators.activation_functions import Activation
 from normserve.operators.base import Activated, Arrays, Descriptors, Slot
-from normserve.tensors import DType, Layout
+from normserve.tensors import Descriptor, DType, Layout
 
 
 class ActivationLayer(Activated):
@@ -27,15 +26,25 @@ class ActivationLayer(Activated):
 
     activation: Activation = Field(description='A name such as "relu", or {"function": name} with its parameters.')
 
-    def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+    def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         return self.activation.check(tensors["input"].dtype)
 
-    def lower(self, tensors: Descriptors) -> Affine:
+    def _looks_up(self, dtype: DType) -> bool:
+        """From 8 bits to 8 bits there are only 256 answers, so the host works them all out."""
+        return dtype.is_integer and self.result_dtype(dtype).is_integer
+
+    def lower(self, tensors: Descriptors) -> Affine | Lookup:
         data = tensors["input"]
-        return Affine(data.dtype, 1, 1, 1, math.prod(data.shape), self.activation.epilogue(data.dtype))
+        conversion = self._conversion(data.dtype)
+        if self._looks_up(data.dtype):
+            return Lookup(data.dtype, data.size, conversion=conversion)
+        return Affine(data.dtype, 1, 1, 1, data.size, self.activation.epilogue(data.dtype), conversion=conversion)
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         return {"output": self.applied.reference(values["input"])}
 
-    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
-        return self._affine_rows(np.zeros(1), np.ones(1), -np.zeros(1), dtype)
+    def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
+        if self._looks_up(data.dtype):
+            every_value = data.to_real(np.arange(256, dtype=np.uint8).view(data.dtype.numpy))
+            return self.infer_outputs({"input": data})["output"].from_real(self.applied.reference(every_value))
+        return self._activated_rows(np.zeros(1), np.ones(1), -np.zeros(1), data)

@@ -1,19 +1,20 @@
 """What an operator is: a frozen model of its attributes, with its tensors declared as named slots."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
 
 from normserve.errors import Problem
-from normserve.kernels import Kernel
+from normserve.kernels import Conversion, Kernel
+from normserve.operators import rules
 from normserve.operators.activation_functions import IDENTITY, Activation
-from normserve.operators.fields import Fields, Number
+from normserve.operators.fields import Fields, Number, QuantizationFields
 from normserve.operators.mistakes import Mistake
-from normserve.tensors import Descriptor, DType, Layout
+from normserve.tensors import BY_NUMPY, UNSCALED, Descriptor, DType, Layout, Quantization
 
 Descriptors = Mapping[str, Descriptor]
 Arrays = Mapping[str, np.ndarray]
@@ -40,8 +41,22 @@ class Slot:
     """Whether the kernel reads it element by element. Otherwise it is a parameter, and goes into the coefficients."""
 
 
+RESIDUAL = Slot(
+    "residual",
+    "Added to the input first; of the input's shape, layout and float dtype. The rounded sum is returned as sum.",
+    optional=True,
+    streamed=True,
+)
+
+
 def widen(values: Arrays) -> dict[str, np.ndarray]:
     return {slot: np.asarray(value, np.float64) for slot, value in values.items()}
+
+
+def rounded_sum(data: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """`data + residual` in float64, rounded to the dtype that both have."""
+    total = np.asarray(np.add(data, residual, dtype=np.float64))
+    return BY_NUMPY[data.dtype].round(total).astype(np.float64, copy=False) if data.dtype == residual.dtype else total
 
 
 def along_channels(vector: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
@@ -58,14 +73,33 @@ class Operator(Fields):
     family: ClassVar[type[Kernel]]
     slots: ClassVar[tuple[Slot, ...]]
     results: ClassVar[tuple[str, ...]] = ("output",)
+    """All that it can return. `sum` comes only with a residual."""
     derived: ClassVar[tuple[str, ...]] = ()
     """The results that depend on the parameters alone, which the host computes with `derive`."""
+    takes_integers: ClassVar[bool] = False
     example: ClassVar[dict[str, Any]]
     """A one-call run, for the docs page."""
 
-    @abstractmethod
+    @classmethod
+    def results_for(cls, slots: Collection[str]) -> tuple[str, ...]:
+        """What it returns when it is given these tensors."""
+        return tuple(result for result in cls.results if result != "sum" or "residual" in slots)
+
     def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         """Every broken rule. `constants` has the values that are known; a rule that needs an open extent passes."""
+        others = {slot: tensor for slot, tensor in tensors.items() if slot != "residual"}
+        for slot, tensor in others.items():
+            if slot != self.slots[0].name:
+                yield from rules.check_float(slot, tensor, "parameters are floats")
+            elif not self.takes_integers:
+                yield from rules.check_float(slot, tensor, f"{self.operator} takes floats only")
+        yield from self._check(others, constants)
+        if "residual" in tensors:
+            yield from rules.check_residual(tensors["input"], tensors["residual"])
+
+    def in_place(self, tensors: Descriptors) -> bool:
+        """Whether its kernel writes each result where the element was, so that outputs may overwrite inputs."""
+        return self.family.in_place
 
     def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
         """The outputs' descriptors. Must not fail where a rule is broken."""
@@ -76,15 +110,26 @@ class Operator(Fields):
         """The kernel for tensors that pass `check`, with no extent open or 0."""
 
     def reference(self, values: Arrays, layout: Layout) -> Arrays:
-        """The outputs in float64: the definition that every back end is held to."""
-        with np.errstate(all="ignore"):
-            return self._reference(widen(values), layout)
+        """The outputs in float64: the definition that every back end is held to.
 
-    def coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray | None:
+        It maps real values to real values: see `Descriptor.to_real` and `from_real` for quantized tensors.
+        """
+        with np.errstate(all="ignore"):
+            if "residual" not in values:
+                return self._reference(widen(values), layout)
+            total = rounded_sum(values["input"], values["residual"])
+            others = {slot: value for slot, value in values.items() if slot != "residual"}
+            return {**self._reference(widen(others | {"input": total}), layout), "sum": total}
+
+    def coefficients(
+        self, parameters: Arrays, dtype: DType, quantization: Quantization | None = None
+    ) -> np.ndarray | None:
         """The kernel's coefficients for data of `dtype`, derived in float64. They depend on no extent of the data."""
         with np.errstate(all="ignore"):
-            table = self._coefficients(widen(parameters), dtype)
-            return None if table is None else table.astype(dtype.compute.numpy, order="C")
+            table = self._coefficients(widen(parameters), Descriptor((), dtype, quantization=quantization))
+            if table is None or table.dtype != np.float64:  # A lookup table is in its final type already.
+                return table
+            return table.astype(dtype.compute.numpy, order="C")
 
     def derive(self, parameters: Arrays) -> Arrays:
         """The `derived` results, in float64."""
@@ -97,7 +142,7 @@ class Operator(Fields):
 
     def shifts(self, values: Arrays, layout: Layout) -> Mapping[str, np.ndarray | float]:
         """The same for each output."""
-        return {self.results[0]: self.shift(values, layout)}
+        return dict.fromkeys(self.results, 0.0) | {self.results[0]: self.shift(values, layout)}
 
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
         """The usual ways to get this operator wrong, which `check` and `compare` give as hints."""
@@ -108,9 +153,13 @@ class Operator(Fields):
         raise NotImplementedError
 
     @abstractmethod
+    def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+        """The operator's own rules, on all tensors but the residual."""
+
+    @abstractmethod
     def _reference(self, values: Arrays, layout: Layout) -> Arrays: ...
 
-    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray | None:
+    def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray | None:
         return None
 
     def _derive(self, parameters: Arrays) -> Arrays:
@@ -120,7 +169,72 @@ class Operator(Fields):
         return self.model_copy(update=attributes)
 
 
-class Activated(Operator):
+def _is_absent(value: object) -> bool:
+    return value is None
+
+
+class Converting(Operator):
+    """An operator whose data may be integer, and whose output may have another dtype than its data."""
+
+    takes_integers = True
+
+    output_dtype: DType | None = Field(
+        default=None,
+        exclude_if=_is_absent,
+        description="The input's by default, but float32 for an integer input with no output_quantization. "
+        "float64 is for float64 input, and that has no other.",
+    )
+    output_quantization: QuantizationFields | None = Field(
+        default=None, exclude_if=_is_absent, description="Required for an integer output, and refused for a float one."
+    )
+
+    def result_dtype(self, dtype: DType) -> DType:
+        """The output's dtype for data of `dtype`."""
+        return self.output_dtype or (DType.FLOAT32 if dtype.is_integer and not self.output_quantization else dtype)
+
+    def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+        yield from super().check(tensors, constants)
+        dtype, quantization = tensors["input"].dtype, self.output_quantization
+        yield from rules.check_conversion(dtype, self.result_dtype(dtype), quantization.value if quantization else None)
+
+    def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
+        data = tensors["input"]
+        dtype, stated = self.result_dtype(data.dtype), self.output_quantization
+        output = replace(data, dtype=dtype, quantization=stated.value if stated and dtype.is_integer else None)
+        return {"output": output, "sum": data} if "residual" in tensors else {"output": output}
+
+    def _conversion(self, dtype: DType) -> Conversion | None:
+        result = self.result_dtype(dtype)
+        if quantization := self.output_quantization:
+            return Conversion(result, 1 / quantization.scale, quantization.zero_point)
+        return None if result is dtype else Conversion(result)
+
+    def _affine_rows(
+        self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, data: Descriptor, *, amplified: bool = False
+    ) -> np.ndarray:
+        """The coefficients that give `(x − centre) · scale + shift`, where x is the real value of an element.
+
+        `amplified` says that an activation follows which magnifies the rounding errors of small results.
+        """
+        compute = data.dtype.compute
+        if compute is DType.FLOAT32 and (amplified or self.output_quantization):
+            # Centred on its own zero, the line cancels no digits, so even its smallest values are right to 7 places.
+            # An integer output needs that where the shift is so many steps that its rounding error would show.
+            zero, step = centre - shift / scale, self.output_quantization.scale if self.output_quantization else 1
+            moved = (np.abs(zero) < 1e30) & (amplified | (np.abs(shift) > 1e3 * step))
+            centre, shift = np.where(moved, zero, centre), np.where(moved, -0.0, shift)
+        if data.dtype.is_integer:
+            # The kernel sees the element q, and x = s · (q − z). A centre outside q's range moves to the nearest end.
+            quantization = data.quantization or UNSCALED
+            exact, scale = centre / quantization.scale + quantization.zero_point, scale * quantization.scale
+            centre = np.clip(exact, data.dtype.lowest, data.dtype.highest)
+            shift = np.where(centre == exact, shift, shift + (centre - exact) * scale)
+        # What rounding takes from the centre goes into the shift.
+        residue = (compute.round(centre) - centre) * scale
+        return np.stack([centre, scale, np.where(np.isfinite(residue) & (residue != 0), shift + residue, shift)])
+
+
+class Activated(Converting):
     """An operator whose kernel can end in an activation."""
 
     activation: Activation | None = Field(None, description="Applied to the result, in the same pass over memory.")
@@ -134,13 +248,5 @@ class Activated(Operator):
             message = f"The result fits the operator without its activation, {self.activation}."
             yield Mistake("missing_activation", message, {"activation": None}, usual="a missing activation")
 
-    def _affine_rows(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, dtype: DType) -> np.ndarray:
-        scale, shift = self.applied.absorb(scale, shift)
-        if self.applied.amplifies and dtype.compute is DType.FLOAT32:
-            # Centred on its own zero, the line cancels no digits, so even its smallest values are right to 7 places.
-            zero = centre - shift / scale
-            usable = np.abs(zero) < 1e30
-            centre, shift = np.where(usable, zero, centre), np.where(usable, -0.0, shift)
-        # What rounding takes from the centre goes into the shift.
-        residue = (dtype.compute.round(centre) - centre) * scale
-        return np.stack([centre, scale, np.where(np.isfinite(residue) & (residue != 0), shift + residue, shift)])
+    def _activated_rows(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, data: Descriptor) -> np.ndarray:
+        return self._affine_rows(centre, *self.applied.absorb(scale, shift), data, amplified=self.applied.amplifies)

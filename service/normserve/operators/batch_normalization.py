@@ -9,9 +9,9 @@ import numpy as np
 from normserve.errors import Problem
 from normserve.kernels import Affine
 from normserve.operators import rules
-from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, Operator, Slot, along_channels
+from normserve.operators.base import RESIDUAL, Activated, Arrays, Descriptors, Epsilon, Operator, Slot, along_channels
 from normserve.operators.mistakes import Mistake, epsilon_mistakes, layout_mistakes, parameter_mistakes
-from normserve.tensors import DType, Layout
+from normserve.tensors import Descriptor, Layout
 
 MEAN = Slot("mean", "The running mean, one value a channel.")
 VAR = Slot("var", "The running variance, one value a channel.")
@@ -41,7 +41,8 @@ class BatchNormalization(Activated):
 
     operator = "batch_normalization"
     family = Affine
-    slots = (Slot("input", "Of rank 2 or more.", streamed=True), MEAN, VAR, BETA, GAMMA)
+    slots = (Slot("input", "Of rank 2 or more.", streamed=True), MEAN, VAR, BETA, GAMMA, RESIDUAL)
+    results = ("output", "sum")
     example: ClassVar[dict[str, Any]] = {
         "input": [[[1, 2, 3], [4, 6, 8]]],
         "mean": [2, 6],
@@ -54,20 +55,22 @@ class BatchNormalization(Activated):
 
     epsilon: Epsilon
 
-    def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+    def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         data = tensors["input"]
         yield from rules.check_rank("input", data, 2, "for a batch and channels")
         if data.rank >= 2:
             yield from rules.check_channel_vectors(tensors)
         yield from rules.check_epsilon(self.epsilon)
-        yield from rules.check_gain(constants, self.epsilon, data.dtype)
+        yield from rules.check_gain(constants, self.epsilon, data)
         yield from self.applied.check(data.dtype)
 
     def lower(self, tensors: Descriptors) -> Affine:
         data = tensors["input"]
         shape, axis = data.shape, data.channel_axis
         outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        return Affine(data.dtype, 1, outer, shape[axis], inner, self.applied.epilogue(data.dtype))
+        epilogue, conversion = self.applied.epilogue(data.dtype), self._conversion(data.dtype)
+        residual = "residual" in tensors
+        return Affine(data.dtype, 1, outer, shape[axis], inner, epilogue, conversion=conversion, residual=residual)
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         return along_channels(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
@@ -88,7 +91,7 @@ class BatchNormalization(Activated):
         scale = along_channels(gain(values["var"], self.epsilon, values.get("gamma")), x.ndim, layout)
         return {"output": self.applied.reference((x - mean) * scale + self.shift(values, layout))}
 
-    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+    def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         mean = parameters["mean"]
         scale = gain(parameters["var"], self.epsilon, parameters.get("gamma"))
-        return self._affine_rows(mean, scale, parameters.get("beta", np.zeros_like(mean)), dtype)
+        return self._activated_rows(mean, scale, parameters.get("beta", np.zeros_like(mean)), data)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, mode
 from pydantic_core import PydanticCustomError
 
 from normserve.errors import MAX_PROBLEMS
+from normserve.tensors import Quantization
 
 
 def _whole(value: object) -> object:
@@ -37,3 +38,16 @@ class Fields(BaseModel):
         if len(value) > len(known) + MAX_PROBLEMS:
             raise PydanticCustomError("too_many_fields", f"has {len(value)} fields; only {len(known)} are known")
         return {name: item for name, item in value.items() if item is not None or name not in known}
+
+
+class QuantizationFields(Fields):
+    """An integer element q stands for the real value scale · (q − zero_point)."""
+
+    model_config = ConfigDict(title="Quantization")
+
+    scale: Number = Field(description="The size of one step; positive.")
+    zero_point: Integer = Field(0, description="The element that stands for 0, within the dtype's range.")
+
+    @property
+    def value(self) -> Quantization:
+        return Quantization(self.scale, self.zero_point)

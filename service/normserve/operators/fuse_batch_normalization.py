@@ -14,7 +14,7 @@ from normserve.operators.base import Arrays, Descriptors, Epsilon, Operator, Slo
 from normserve.operators.batch_normalization import BETA, GAMMA, MEAN, MEAN_NOT_SUBTRACTED, VAR, gain
 from normserve.operators.fields import Integer
 from normserve.operators.mistakes import Mistake, epsilon_mistakes, parameter_mistakes
-from normserve.tensors import OPEN, Choice, Descriptor, DType, Layout, Shape
+from normserve.tensors import OPEN, Choice, Descriptor, Layout, Shape
 
 
 class WeightsFormat(Choice):
@@ -110,7 +110,7 @@ class FuseBatchNormalization(Operator):
         1, description="The groups of a transposed convolution; only for IOHW.", json_schema_extra={"minimum": 1}
     )
 
-    def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+    def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         weights = tensors["weights"]
         if weights.layout is not Layout.NCHW:
             message = "weights take no layout; leave it out, and say where the output channel is in weights_format"
@@ -123,7 +123,7 @@ class FuseBatchNormalization(Operator):
             vectors = {field: tensor for field, tensor in tensors.items() if field != "weights"}
             yield from rules.check_vectors(vectors, channels, owner, self._would_fit(weights.shape))
         yield from rules.check_epsilon(self.epsilon)
-        yield from rules.check_gain(constants, self.epsilon, weights.dtype)
+        yield from rules.check_gain(constants, self.epsilon, weights)
 
     def _check_structure(self, weights: Descriptor) -> Iterator[Problem]:
         yield from rules.check_rank("weights", weights, self.weights_format.least_rank, f"as {self.weights_format}")
@@ -208,7 +208,7 @@ class FuseBatchNormalization(Operator):
         weights = scale_weights(values["weights"], scale, self.weights_format, self.groups)
         return {"fused_weights": weights, "fused_bias": bias}
 
-    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+    def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         table = np.zeros((3, parameters["var"].size))
         table[1] = gain(parameters["var"], self.epsilon, parameters.get("gamma"))
         table[2] = -0.0  # adding −0 keeps the sign of a zero weight

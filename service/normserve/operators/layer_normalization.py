@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from normserve.operators.base import Slot
+from normserve.operators.base import RESIDUAL, Slot
 from normserve.operators.statistical import OverLastAxes
 
 GAMMA = Slot("gamma", "The scale, shaped as the normalized axes; 1 if absent.", optional=True)
@@ -13,5 +13,6 @@ class LayerNormalization(OverLastAxes):
     """Normalizes the last axes by their own mean and variance."""
 
     operator = "layer_normalization"
-    slots = (Slot("input", "Of rank 1 or more.", streamed=True), GAMMA, BETA)
+    slots = (Slot("input", "Of rank 1 or more.", streamed=True), GAMMA, BETA, RESIDUAL)
+    results = ("output", "sum")
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3], [4, 6, 11]], "gamma": [1, 1, 2], "epsilon": 1e-5}

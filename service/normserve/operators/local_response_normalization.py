@@ -79,7 +79,7 @@ class LocalResponseNormalization(Operator):
         width = rank - 1 if layout is Layout.NCHW else rank - 2
         return (width,) if self.type is WindowType.IN_MAP_1D else (width - 1, width)
 
-    def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+    def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         data = tensors["input"]
         if self.type is WindowType.CROSS_MAP:
             yield from rules.check_rank("input", data, 2, "for a batch and channels")

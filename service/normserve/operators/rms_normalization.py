@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from normserve.kernels import Statistic
-from normserve.operators.base import Slot
+from normserve.operators.base import RESIDUAL, Slot
 from normserve.operators.layer_normalization import GAMMA
 from normserve.operators.statistical import OverLastAxes
 
@@ -13,5 +13,6 @@ class RmsNormalization(OverLastAxes):
 
     operator = "rms_normalization"
     statistic = Statistic.MEAN_SQUARE
-    slots = (Slot("input", "Of rank 1 or more.", streamed=True), GAMMA)
+    slots = (Slot("input", "Of rank 1 or more.", streamed=True), GAMMA, RESIDUAL)
+    results = ("output", "sum")
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3], [4, 6, 11]], "gamma": [1, 1, 2], "epsilon": 1e-5}

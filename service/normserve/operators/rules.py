@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from normserve.errors import Problem
-from normserve.tensors import OPEN, Descriptor, DType, extents_agree
+from normserve.tensors import OPEN, Descriptor, DType, Quantization, extents_agree, shapes_agree
 
-_FLOAT32_MAX, _FLOAT32_TINY = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
+FLOAT32_MAX, FLOAT32_TINY = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 
 
 def check_number(field: str, value: float, dtype: DType | None = None, *, divisor: bool = False) -> Iterator[Problem]:
@@ -18,7 +18,7 @@ def check_number(field: str, value: float, dtype: DType | None = None, *, diviso
     elif (
         dtype is not None
         and dtype.compute is DType.FLOAT32
-        and (abs(value) > _FLOAT32_MAX or (divisor and 0 < abs(value) < _FLOAT32_TINY))
+        and (abs(value) > FLOAT32_MAX or (divisor and 0 < abs(value) < FLOAT32_TINY))
     ):
         message = f"{field} is {value:g}, outside the range of float32, in which {dtype} is computed; use float64 data"
         yield Problem("out_of_range", field, message)
@@ -31,24 +31,23 @@ def check_epsilon(epsilon: float, dtype: DType | None = None) -> Iterator[Proble
         yield from check_number("epsilon", epsilon, dtype, divisor=True)
 
 
-def check_gain(constants: Mapping[str, np.ndarray], epsilon: float, dtype: DType) -> Iterator[Problem]:
+def check_gain(constants: Mapping[str, np.ndarray], epsilon: float, data: Descriptor) -> Iterator[Problem]:
     """A constant gamma / sqrt(var + epsilon) exists, and fits the type that the kernel computes in."""
     if (var := constants.get("var")) is None or not 0 <= epsilon < math.inf:
         return
     with np.errstate(all="ignore"):
         spread = var.astype(np.float64) + epsilon
         gamma = constants["gamma"] if "gamma" in constants and constants["gamma"].shape == var.shape else 1.0
-        gain = np.abs(gamma / np.sqrt(spread))
+        gain = np.abs(gamma / np.sqrt(spread) * data.step)
     if (bad := np.flatnonzero(~(spread > 0))).size:
         message = (
             f"var + epsilon ({epsilon:g}) must be positive, but is not in {bad.size} of {var.size} channels, "
             f"first at var[{bad[0]}]; check that mean and var are not swapped, or raise epsilon"
         )
         yield Problem("variance_not_positive", "var", message)
-    elif dtype.compute is DType.FLOAT32 and (bad := np.flatnonzero(np.isfinite(gain) & (gain > _FLOAT32_MAX))).size:
-        message = (
-            f"gamma / sqrt(var + epsilon) is too large for float32 at var[{bad[0]}]; raise epsilon, or use float64"
-        )
+    elif (bad := np.flatnonzero(np.isfinite(gain) & (gain > data.dtype.compute.highest))).size:
+        formula = "gamma / sqrt(var + epsilon)" + (", times the input's scale," if data.quantization else "")
+        message = f"{formula} is too large for float32 at var[{bad[0]}]; raise epsilon, or use float64"
         yield Problem("out_of_range", "var", message)
 
 
@@ -105,3 +104,62 @@ def check_axis(axis: int, data: Descriptor) -> Iterator[Problem]:
     elif not -data.rank <= axis < data.rank:
         message = f"axis is {axis}, but input has rank {data.rank}; use {-data.rank} to {data.rank - 1}"
         yield Problem("out_of_range", "axis", message)
+
+
+def check_float(field: str, tensor: Descriptor, reason: str) -> Iterator[Problem]:
+    if tensor.dtype.is_integer:
+        yield Problem("unsupported_dtype", field, f"{field} is {tensor.dtype}, but {reason}; send its real values")
+
+
+def check_quantization(field: str, quantization: Quantization, dtype: DType) -> Iterator[Problem]:
+    if not dtype.is_integer:
+        message = f'{field} is for uint8 and int8, but the tensor is {dtype}; state its "dtype", or leave this out'
+        yield Problem("unexpected_quantization", field, message)
+        return
+    scale, zero_point = quantization.scale, quantization.zero_point
+    if not math.isfinite(scale):
+        yield from check_number(f"{field}.scale", scale)
+    elif scale <= 0:
+        yield Problem("out_of_range", f"{field}.scale", f"{field}.scale is {scale:g}; it must be positive")
+    elif not FLOAT32_TINY <= scale <= 1 / FLOAT32_TINY:
+        message = (
+            f"{field}.scale is {scale:g}, but {dtype} is computed in float32, which must hold it and its reciprocal; "
+            f"use {FLOAT32_TINY:.3g} to {1 / FLOAT32_TINY:.2g}"
+        )
+        yield Problem("out_of_range", f"{field}.scale", message)
+    if not dtype.lowest <= zero_point <= dtype.highest:
+        message = f"{field}.zero_point is {zero_point}, but {dtype} holds {dtype.lowest:g} to {dtype.highest:g}"
+        other = DType.INT8 if dtype is DType.UINT8 else DType.UINT8
+        if other.lowest <= zero_point <= other.highest:
+            message += f"; it would fit {other}"
+        yield Problem("out_of_range", f"{field}.zero_point", message)
+
+
+def check_conversion(dtype: DType, result: DType, quantization: Quantization | None) -> Iterator[Problem]:
+    """An output of the dtype `result` and this quantization can be made from an input of `dtype`."""
+    if (dtype is DType.FLOAT64) != (result is DType.FLOAT64):
+        message = f"output_dtype is {result} and input is {dtype}, but either both are float64 or neither is"
+        yield Problem("dtype_mismatch", "output_dtype", message)
+    elif result.is_integer and quantization:
+        yield from check_quantization("output_quantization", quantization, result)
+    elif result.is_integer:
+        message = f'output_quantization is required for an output of {result}: {{"scale": s, "zero_point": z}}'
+        yield Problem("missing_field", "output_quantization", message)
+    elif quantization:
+        message = f"output_quantization is given, but the output is {result}; set output_dtype to uint8 or int8"
+        yield Problem("unexpected_quantization", "output_quantization", message)
+
+
+def check_residual(data: Descriptor, residual: Descriptor) -> Iterator[Problem]:
+    if data.dtype.is_integer:
+        message = f"a residual is added to floats only, but input is {data.dtype}; send the real values of both"
+        yield Problem("unsupported_dtype", "residual", message)
+    elif residual.dtype is not data.dtype:
+        message = f"residual is {residual.dtype}, but input is {data.dtype}; they must have one dtype"
+        yield Problem("dtype_mismatch", "residual", message)
+    if residual.layout is not data.layout:
+        message = f"residual is {residual.layout}, but input is {data.layout}; they must have one layout"
+        yield Problem("layout_mismatch", "residual", message)
+    if not shapes_agree(residual.shape, data.shape):
+        message = f"residual has shape {list(residual.shape)}, but input has {list(data.shape)}; it is not broadcast"
+        yield Problem("shape_mismatch", "residual", message)

@@ -16,7 +16,7 @@ from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, al
 from normserve.operators.fields import Integer
 from normserve.operators.mistakes import Mistake, layout_mistakes, parameter_mistakes
 from normserve.operators.statistical_mistakes import Grouping, standardize, statistic_mistakes
-from normserve.tensors import Descriptor, DType, Layout, Shape, shapes_agree
+from normserve.tensors import UNSCALED, Descriptor, DType, Layout, Shape, shapes_agree
 
 View = tuple[int, int, int, int]
 
@@ -43,7 +43,7 @@ class Statistical(Activated):
         """gamma or beta, ready to broadcast over the data."""
         return parameter
 
-    def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
+    def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         dtype = tensors["input"].dtype
         yield from self._check_shapes(tensors)
         yield from rules.check_epsilon(self.epsilon, dtype)
@@ -54,8 +54,25 @@ class Statistical(Activated):
         outer, rows, kept, columns = self._view(data)
         parameter = tensors.get("gamma") or tensors.get("beta")
         repeat = kept * columns // (math.prod(parameter.shape) if parameter else 1)
-        epilogue = self.applied.epilogue(data.dtype)
-        return Statistics(data.dtype, self.statistic, outer, rows, kept, columns, repeat, self.epsilon, epilogue)
+        quantization = data.quantization or UNSCALED
+        return Statistics(
+            data.dtype,
+            self.statistic,
+            *(outer, rows, kept, columns, repeat),
+            self._epsilon_in_steps(quantization.scale) if data.dtype.is_integer else self.epsilon,
+            self.applied.epilogue(data.dtype),
+            0 if self.statistic is Statistic.VARIANCE else quantization.zero_point,
+            conversion=self._conversion(data.dtype),
+            residual="residual" in tensors,
+        )
+
+    def _epsilon_in_steps(self, scale: float) -> float:
+        """An integer input's scale cancels in every statistic, but for epsilon.
+
+        Beside whole numbers, an epsilon past either end of float32's range acts as that end does.
+        """
+        epsilon = self.epsilon / (scale if self.statistic is Statistic.NORM else scale * scale)
+        return min(max(epsilon, rules.FLOAT32_TINY), DType.FLOAT32.highest) if self.epsilon else 0.0
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         return self._spread(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
@@ -91,19 +108,24 @@ class Statistical(Activated):
         if data.size == 0:
             return {"output": data}
         x, reduced = data.reshape(self._view(Descriptor.of(data, layout))), (1, 3)
+        # Each statistic's elements are brought near 1 by a power of two, so that no square overflows or vanishes.
+        exponent = -np.frexp(np.maximum(x.max(reduced, keepdims=True), -x.min(reduced, keepdims=True)))[1]
+        x = np.ldexp(x, exponent)
         if self.statistic is Statistic.VARIANCE:
-            x = x - x[:, :1, :, :1]  # a constant row is then exactly 0
+            x -= x[:, :1, :, :1].copy()  # a constant row is then exactly 0
             x -= x.mean(reduced, keepdims=True)
-        if self.statistic is Statistic.NORM:
-            total = np.square(x).sum(reduced, keepdims=True)
-            divisor = np.maximum(np.sqrt(total), self.epsilon)
+        is_norm = self.statistic is Statistic.NORM
+        floor = np.ldexp(self.epsilon if is_norm else math.sqrt(self.epsilon), exponent)
+        floor = np.maximum(floor, min(self.epsilon, math.ulp(0)))  # If it vanished, a constant row would be 0 / 0.
+        if is_norm:
+            divisor = np.maximum(np.sqrt(np.square(x).sum(reduced, keepdims=True)), floor)
         else:
-            power = np.square(x).mean(reduced, keepdims=True)
-            divisor = np.sqrt(power + self.epsilon)
+            root_mean_square = np.sqrt(np.square(x).mean(reduced, keepdims=True))
+            divisor = np.hypot(root_mean_square, floor)
         scaled = (x / divisor).reshape(data.shape) * self.scale(values, layout)
         return {"output": self.applied.reference(scaled + self.shift(values, layout))}
 
-    def _coefficients(self, parameters: Arrays, dtype: DType) -> np.ndarray:
+    def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         gamma, beta = parameters.get("gamma", np.ones(1)), parameters.get("beta", np.zeros(1))
         return np.stack(np.broadcast_arrays(*self.applied.absorb(gamma.ravel(), beta.ravel())))
 

@@ -23,7 +23,7 @@ from normserve.graph.model import Graph, Node, in_order
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.operators.fields import Fields
-from normserve.tensors import Descriptor, DType, Layout, raw_bytes
+from normserve.tensors import Descriptor, DType, Layout, Quantization, raw_bytes
 
 FORMAT = 1
 _DOCUMENT_KEY = "normserve.plan"
@@ -35,6 +35,7 @@ _STORED_LIMITS = TensorLimits(max_rank=64, max_json_bytes=2**30, max_json_values
 
 IMPLIED_ATTRIBUTES: dict[str, dict[str, object]] = {
     "fuse_batch_normalization": {"groups": 1},
+    "image_normalization": {"reverse_channels": False},
     "l2_normalization": {"axis": -1, "epsilon": 1e-12},
     "layer_normalization": {"axis": -1},
     "local_response_normalization": {"is_scaled": True, "kappa": 1.0, "type": "cross_map"},
@@ -52,11 +53,19 @@ class DamagedPlan(Exception):
 
 
 def _write_descriptor(descriptor: Descriptor) -> dict[str, Any]:
-    return {"shape": list(descriptor.shape), "dtype": descriptor.dtype.value, "layout": descriptor.layout.value}
+    stored: dict[str, Any] = {
+        "shape": list(descriptor.shape),
+        "dtype": descriptor.dtype.value,
+        "layout": descriptor.layout.value,
+    }
+    if quantization := descriptor.quantization:
+        stored["quantization"] = {"scale": quantization.scale, "zero_point": quantization.zero_point}
+    return stored
 
 
 def _read_descriptor(stored: dict[str, Any]) -> Descriptor:
-    return Descriptor(tuple(stored["shape"]), DType(stored["dtype"]), Layout(stored["layout"]))
+    quantization = Quantization(**stored["quantization"]) if "quantization" in stored else None
+    return Descriptor(tuple(stored["shape"]), DType(stored["dtype"]), Layout(stored["layout"]), quantization)
 
 
 def _write_value(value: object) -> Any:

@@ -42,7 +42,8 @@ class Plan(PlanSummary):
 
     def coefficients(self, node: Node, values: Mapping[str, np.ndarray]) -> np.ndarray | None:
         parameters = {slot: values[value] for slot, value in node.parameters.items()}
-        return node.operator.coefficients(parameters, self.optimized.descriptors[node.data].dtype)
+        data = self.optimized.descriptors[node.data]
+        return node.operator.coefficients(parameters, data.dtype, data.quantization)
 
     @cached_property
     def nbytes(self) -> int:
@@ -107,10 +108,21 @@ class Plan(PlanSummary):
         if problems:
             raise Invalid.of(problems)
 
+    def _dtype_advice(self, name: str, sent: DType) -> str:
+        if not sent.is_integer:
+            return "convert it, or configure another plan"
+        for node in self.graph.readers[name]:
+            if not node.operator.takes_integers:
+                return f"convert it, since {node.operator.operator} takes no integers"
+            if node.streamed != (name,):
+                return "convert it, since parameters, and tensors that are added, must be floats"
+        fields = f'"dtype": "{sent}", and its "quantization" if it has one'
+        return f"convert it, or configure a plan that gives {name} {fields}"
+
     def _check_input(self, name: str, array: np.ndarray) -> list[Problem]:
         wanted, problems = self.graph.inputs[name], []
         if (dtype := DType.of(array)) is not wanted.dtype:
-            message = f"{name} is {dtype}, but the plan takes {wanted.dtype}; convert it, or configure another plan"
+            message = f"{name} is {dtype}, but the plan takes {wanted.dtype}; {self._dtype_advice(name, dtype)}"
             problems.append(Problem("dtype_mismatch", name, message))
         if not shapes_agree(shape := array.shape, wanted.shape):
             message = f"{name} has the shape {list(shape)}, but the plan takes {list(wanted.shape)} ({wanted.layout})"

@@ -22,7 +22,7 @@ class PlanSummary:
         """A kernel for each dtype of its results. A device must take these even if constants leave it no work."""
         graph = self.graph
         dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}
-        return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes)]
+        return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes) if not dtype.is_integer]
 
     def describe(self, name: str) -> messages.Plan:
         graph, single = self.graph, self.single

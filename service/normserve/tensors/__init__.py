@@ -3,18 +3,22 @@
 from normserve.tensors.arrays import as_contiguous, is_contiguous
 from normserve.tensors.choice import Choice
 from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, extents_agree, raw_bytes, shapes_agree, span
-from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, DType
+from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, INTEGERS, DType
+from normserve.tensors.quantization import UNSCALED, Quantization
 
 __all__ = [
     "BY_NPY",
     "BY_NUMPY",
     "BY_SAFETENSORS",
     "FLOATS",
+    "INTEGERS",
     "OPEN",
+    "UNSCALED",
     "Choice",
     "DType",
     "Descriptor",
     "Layout",
+    "Quantization",
     "Shape",
     "as_contiguous",
     "extents_agree",

@@ -9,6 +9,7 @@ import numpy as np
 from normserve import messages
 from normserve.tensors.choice import Choice
 from normserve.tensors.dtypes import DType
+from normserve.tensors.quantization import UNSCALED, Quantization
 
 OPEN = -1
 """An extent that is chosen at run time."""
@@ -35,6 +36,8 @@ class Descriptor:
     shape: Shape
     dtype: DType = DType.FLOAT32
     layout: Layout = Layout.NCHW
+    quantization: Quantization | None = None
+    """Only for an integer type, and optional there."""
 
     @classmethod
     def of(cls, array: np.ndarray, layout: Layout = Layout.NCHW) -> Self:
@@ -49,12 +52,34 @@ class Descriptor:
         return self.layout.channel_axis(self.rank)
 
     @property
+    def size(self) -> int:
+        """The number of elements, with each open extent taken as 1."""
+        return abs(math.prod(self.shape))
+
+    @property
     def nbytes(self) -> int:
-        """The size, or the least that a tensor that is not empty can have while an extent is open."""
-        return abs(math.prod(self.shape)) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
+
+    @property
+    def step(self) -> float:
+        """How much the real value grows when an element grows by 1."""
+        return (self.quantization or UNSCALED).scale
+
+    def to_real(self, elements: np.ndarray) -> np.ndarray:
+        """The values that its elements stand for. Floats stand for themselves."""
+        return (self.quantization or UNSCALED).dequantize(elements) if self.dtype.is_integer else elements
+
+    def from_real(self, values: np.ndarray) -> np.ndarray:
+        """The nearest elements to real values."""
+        if self.dtype.is_integer:
+            return (self.quantization or UNSCALED).quantize(values, self.dtype)
+        return self.dtype.round(values)
 
     def to_json(self) -> messages.Descriptor:
-        return {"shape": list(self.shape), "dtype": self.dtype.value, "layout": self.layout.value}
+        described = messages.Descriptor(shape=list(self.shape), dtype=self.dtype.value, layout=self.layout.value)
+        if self.quantization:
+            described["quantization"] = {"scale": self.quantization.scale, "zero_point": self.quantization.zero_point}
+        return described
 
 
 def extents_agree(one: int, other: int) -> bool:
@@ -66,7 +91,7 @@ def shapes_agree(one: Shape, other: Shape) -> bool:
 
 
 def span(shape: Shape) -> int:
-    """The element count with empty and open axes taken as 1: what a limit must bound, as `[10**9, 0]` shows."""
+    """The element count with empty and open axes taken as 1. Limits bound this: `[10**9, 0]` is 10⁹ lists in JSON."""
     return math.prod(max(extent, 1) for extent in shape)
 
 

@@ -35,6 +35,8 @@ class DType(Choice):
     FLOAT16 = "float16", np.float16, "f2", "F16", "FP16"
     BFLOAT16 = "bfloat16", ml_dtypes.bfloat16, None, "BF16", "BF16"
     FLOAT64 = "float64", np.float64, "f8", "F64", "FP64"
+    UINT8 = "uint8", np.uint8, "u1", "U8", "UINT8", "QASYMM8"
+    INT8 = "int8", np.int8, "i1", "I8", "INT8", "S8", "QASYMM8_SIGNED"
 
     def __new__(
         cls, name: str, scalar: type = float, npy: str | None = None, safetensors: str = "", v2: str = "", *aliases: str
@@ -45,7 +47,7 @@ class DType(Choice):
         member.numpy = np.dtype(scalar)
         member.itemsize = member.numpy.itemsize
         member.kind = Kind.INTEGER if member.numpy.kind in "iu" else Kind.FLOAT
-        limits = (np.iinfo if member.kind is Kind.INTEGER else ml_dtypes.finfo)(member.numpy)
+        limits = (ml_dtypes.iinfo if member.kind is Kind.INTEGER else ml_dtypes.finfo)(scalar)
         member.lowest, member.highest = float(limits.min), float(limits.max)
         member.npy, member.safetensors, member.v2, member.aliases = npy, safetensors, v2, aliases
         return member
@@ -59,12 +61,16 @@ class DType(Choice):
         return BY_NUMPY[array.dtype]
 
     @property
+    def is_integer(self) -> bool:
+        return self.kind is Kind.INTEGER
+
+    @property
     def compute(self) -> "DType":
         """The type that kernels calculate in. Every type narrower than float32 is for storage only."""
         return self if self is DType.FLOAT64 else DType.FLOAT32
 
     def round(self, values: np.ndarray) -> np.ndarray:
-        """`values` rounded once to this type; what is too large for it becomes infinite."""
+        """`values` rounded once to this float type; what is too large for it becomes infinite."""
         with np.errstate(over="ignore", invalid="ignore"):
             if self is DType.BFLOAT16 and values.dtype == np.float64:
                 # ml_dtypes rounds to float32 first, which could turn a near-tie into a tie. Rounding to odd cannot.
@@ -75,6 +81,7 @@ class DType(Choice):
 
 
 FLOATS = tuple(dtype for dtype in DType if dtype.kind is Kind.FLOAT)
+INTEGERS = tuple(dtype for dtype in DType if dtype.kind is Kind.INTEGER)
 
 BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
 BY_NPY = {dtype.npy: dtype for dtype in DType if dtype.npy}

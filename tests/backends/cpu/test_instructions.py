@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from normserve.backends.cpu import processor
+from normserve.backends.cpu.abi import PLAIN
 from normserve.backends.cpu.jit.compiler import lower
 from normserve.kernels import Function
 from tests.cases.case import BF16, F16, F32, F64
@@ -26,14 +27,14 @@ else:
     pytestmark = pytest.mark.skipif(not _WIDEST, reason="the patterns are those of AVX2, AVX-512 and NEON")
 
 STRUCTURES = [
-    ("runs", F32, Function.CLAMP),
-    ("runs", F16, Function.GELU),
-    ("runs", F64, Function.TANH),
-    ("columns", BF16, Function.SOFT_RELU),
+    ("runs", F32, Function.CLAMP, F32, PLAIN),
+    ("runs", F16, Function.GELU, F16, PLAIN),
+    ("runs", F64, Function.TANH, F64, PLAIN),
+    ("columns", BF16, Function.SOFT_RELU, BF16, PLAIN),
     ("direct", F16, "three_quarters", "short"),
     ("staged", BF16, "any", "long"),
-    ("along", F16, Function.SWISH),
-    ("across", F32, Function.ELU),
+    ("along", F16, Function.SWISH, F16, PLAIN),
+    ("across", F32, Function.ELU, F32, PLAIN),
 ]
 
 

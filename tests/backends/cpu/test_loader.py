@@ -60,7 +60,7 @@ def test_a_damaged_file_is_replaced(warm):
 
 def test_an_edit_to_a_callee_takes_effect(warm, tmp_path):
     package = shutil.copytree(Path(normserve.__file__).parent, tmp_path / "normserve")
-    source = package / "backends/cpu/jit/functions.py"
+    source = package / "backends/cpu/jit/vector_math.py"
     source.write_text(source.read_text() + "\nEPILOGUES[Function.IDENTITY] = lambda x, a, b: -x\n")
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm, PYTHONPATH=tmp_path) == "-200.0 compiled"
 
@@ -68,12 +68,12 @@ def test_an_edit_to_a_callee_takes_effect(warm, tmp_path):
 def test_code_from_sources_that_changed_under_the_process_is_not_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(loader, "_fingerprint", lambda: "at-the-start")
-    assert loader._object_code(("assist",))
+    assert loader._object_code(("worker_loop",))
     assert not list(tmp_path.rglob("*.o"))
 
 
 def test_a_sound_file_under_another_name_is_not_run(warm):
-    (path,), (other,) = warm.rglob("runs-*"), warm.rglob("assist-*")
+    (path,), (other,) = warm.rglob("runs-*"), warm.rglob("worker_loop-*")
     shutil.copy(other, path)
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm) == "200.0 compiled"
 
@@ -118,7 +118,7 @@ from normserve.backends.cpu import loader
 from normserve.kernels import Function
 from normserve.tensors import DType
 
-code = loader._object_code(("columns", DType.FLOAT32, Function.IDENTITY))
+code = loader._object_code(("columns", DType.FLOAT32, Function.IDENTITY, DType.FLOAT32, "plain"))
 def reserve(nbytes):
     return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE, prot=0)
 for pages in range(1, 9):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from normserve.backends import discover
-from normserve.backends.cpu.tiling import STAGE, TILE, tile
+from normserve.backends.cpu.abi import STAGE, TILE
+from normserve.backends.cpu.tiling import tile
 from normserve.kernels import Affine, Statistic, Statistics, Window
 from tests.backends.devices import run
 from tests.cases.case import (

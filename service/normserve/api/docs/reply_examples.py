@@ -39,7 +39,7 @@ def _parse(kind: type[Operator] | None, body: Json) -> ParsedRequest:
 def _outputs(parsed: ParsedRequest) -> dict[str, messages.OutputTensor]:
     descriptors = parsed.graph.output_descriptors
     return {
-        name: {**descriptors[name].to_json(), "data": json.write_elements(descriptors[name].dtype.round(result))}
+        name: {**descriptors[name].to_json(), "data": json.write_elements(descriptors[name].from_real(result))}
         for name, result in reference_graph(parsed.graph, {}).items()
     }
 

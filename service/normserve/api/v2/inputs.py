@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from normserve.api.shared_memory import Regions, Span
-from normserve.api.v2.messages import DTYPES, InferInput
+from normserve.api.v2.messages import InferInput
 from normserve.codecs import json
 from normserve.codecs.limits import TensorLimits
 from normserve.errors import Invalid, Malformed, quoted
 from normserve.runtime.memory import Reservation
-from normserve.tensors import OPEN, Descriptor, raw_bytes
+from normserve.tensors import OPEN, Descriptor, DType, raw_bytes
 
 HEADER = "Inference-Header-Content-Length"
 
@@ -46,7 +46,7 @@ def locate(inputs: list[InferInput], binary: np.ndarray, regions: Regions, limit
     found: dict[str, Located] = {}
     position = 0
     for given in inputs:
-        name, tensor = f"input {quoted(given.name)}", Descriptor(tuple(given.shape), DTYPES[given.datatype])
+        name, tensor = f"input {quoted(given.name)}", Descriptor(tuple(given.shape), DType(given.datatype))
         if given.name in found:
             raise Invalid(f"{name} is given twice")
         limits.check_shape(name, tensor.shape)

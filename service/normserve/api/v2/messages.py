@@ -1,7 +1,7 @@
 """The protocol's messages. Requests are read by the models, and replies are written as the TypedDicts."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from typing_extensions import TypedDict
@@ -19,15 +19,10 @@ _ELEMENTS = {
 }
 
 
-class Datatype(Choice):
-    FP32 = "FP32"
-    FP16 = "FP16"
-    BF16 = "BF16"
-    FP64 = "FP64"
-
-
-DTYPES = {datatype: DType(datatype) for datatype in Datatype}
-DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+if TYPE_CHECKING:
+    Datatype = Choice
+else:
+    Datatype = Choice("Datatype", {dtype.v2: dtype.v2 for dtype in DType})
 
 
 class _Request(BaseModel):

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from normserve.api.shared_memory import Regions, Span
-from normserve.api.v2.messages import DATATYPES, InferOutput, InferRequest, RequestedOutput
+from normserve.api.v2.messages import Datatype, InferOutput, InferRequest, RequestedOutput
 from normserve.codecs import json
 from normserve.errors import Invalid, quoted
 from normserve.suggestions import suggestion
@@ -52,7 +52,7 @@ def write(
     described, binary = [], []
     for name, place in wanted.items():
         array = outputs[name]
-        entry: InferOutput = {"name": name, "datatype": DATATYPES[DType.of(array)], "shape": array.shape}
+        entry: InferOutput = {"name": name, "datatype": Datatype(DType.of(array).v2), "shape": array.shape}
         if isinstance(place, Span):
             place.write(raw_bytes(array))
             entry["parameters"] = {"shared_memory_region": place.region.name, "shared_memory_byte_size": array.nbytes}

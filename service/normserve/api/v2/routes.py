@@ -125,7 +125,9 @@ async def run_model(request: HttpRequest, name: str, plan: Plan) -> Reply:
 @_model_route("GET", "", "Describe a plan", replies={200: ("Its tensors.", json_content(messages.ModelMetadata))})
 async def model_metadata(request: HttpRequest, name: str, plan: Plan) -> Reply:
     def describe(tensors: Mapping[str, Descriptor]) -> list[messages.TensorMetadata]:
-        return [{"name": key, "datatype": messages.DATATYPES[t.dtype], "shape": t.shape} for key, t in tensors.items()]
+        return [
+            {"name": key, "datatype": messages.Datatype(t.dtype.v2), "shape": t.shape} for key, t in tensors.items()
+        ]
 
     inputs, outputs = describe(plan.graph.inputs), describe(plan.graph.output_descriptors)
     return json_reply(
@@ -153,10 +155,7 @@ async def model_ready(request: HttpRequest, name: str, plan: Plan) -> Reply:
 )
 async def model_config(request: HttpRequest, name: str, plan: Plan) -> Reply:
     def describe(tensors: Mapping[str, Descriptor]) -> list[messages.TensorConfig]:
-        return [
-            {"name": key, "data_type": f"TYPE_{messages.DATATYPES[t.dtype]}", "dims": t.shape}
-            for key, t in tensors.items()
-        ]
+        return [{"name": key, "data_type": f"TYPE_{t.dtype.v2}", "dims": t.shape} for key, t in tensors.items()]
 
     inputs, outputs = describe(plan.graph.inputs), describe(plan.graph.output_descriptors)
     return json_reply(messages.ModelConfig(name=name, max_batch_size=0, input=inputs, output=outputs))

@@ -1,9 +1,10 @@
-"""The CPU back end: Numba kernels on the host's own processors.
+"""The CPU back end: vector kernels on the host's own processors.
 
-`tiling` cuts a kernel into units, `loader` finds the machine code for its structure (from `jit/`, which alone imports
-Numba, or from the disk), and `team` runs the units on threads.
+`tiling` picks a routine for a kernel and cuts the work into units. `loader` finds the routine's machine code, on the
+disk or from `jit/`, which alone imports Numba. `thread_pool` runs the units. `abi` is what all of them agree on.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from normserve.backends.base import Adapter
@@ -11,6 +12,6 @@ from normserve.backends.cpu import processor
 from normserve.backends.cpu.device import CpuDevice
 
 
-def discover(threads: int) -> list[Adapter]:
+def discover(threads: int, threads_now: Callable[[], int] | None = None) -> list[Adapter]:
     details: dict[str, str | int] = {"threads": threads, "vectors": processor.VECTORS}
-    return [Adapter(processor.model(), partial(CpuDevice, threads), details=details)]
+    return [Adapter(processor.model(), partial(CpuDevice, threads, threads_now), details=details)]

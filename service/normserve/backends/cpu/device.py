@@ -1,14 +1,16 @@
 """The device: buffers are host memory, and a launch returns when its work is done."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
 from normserve.backends.compiled import CompiledCode
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.loader import Structure, load
-from normserve.backends.cpu.team import Team, order
+from normserve.backends.cpu.abi import Structure
+from normserve.backends.cpu.loader import load
+from normserve.backends.cpu.thread_pool import ThreadPool, pack_task
 from normserve.backends.cpu.tiling import Tiling, tile
 from normserve.kernels import Kernel
 from normserve.tensors import DType
@@ -32,15 +34,19 @@ class HostBuffer(Buffer):
 
 
 class CpuDevice(Device):
-    workers = 2  # One job has the team. The other runs beside it, so that a small one need not wait.
+    workers = 2  # One job has the thread pool. The other runs alone beside it, so that a small one need not wait.
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._team = Team(threads)
+    def __init__(self, threads: int, threads_now: Callable[[], int] | None = None) -> None:
+        """`threads_now` says how many of the threads a launch may use just now, where processes share the cores.
+
+        Each launch that is large enough for several threads calls it once. Results do not depend on its answer.
+        """
+        self._threads, self._threads_now = threads, threads_now
+        self._pool = ThreadPool(threads)
         self._routines: CompiledCode[Structure, int] = CompiledCode(4096)
 
     def check(self, kernel: Kernel) -> str | None:
-        if kernel.dtype is DType.FLOAT16 and not processor.CONVERTS_FLOAT16:
+        if DType.FLOAT16 in (kernel.dtype, kernel.output_dtype) and not processor.CONVERTS_FLOAT16:
             return "this processor has no float16 conversions (F16C); use float32 or bfloat16"
         return None
 
@@ -54,16 +60,21 @@ class CpuDevice(Device):
         return self._launch(kernel, tiling, routine) if routine else None
 
     def _launch(self, kernel: Kernel, tiling: Tiling, routine: int) -> Launch:
-        orders = [order(routine, tiling.units, tiling.threads, numbers) for numbers in tiling.passes]
-        team, scratch_bytes = self._team, tiling.scratch_bytes
+        tasks = [pack_task(routine, tiling.units, arguments) for arguments in tiling.passes]
+        pack = struct.Struct(f"{1 + len(kernel.inputs) + len(kernel.outputs)}P").pack
+        run, scratch_bytes = self._pool.run, tiling.scratch_bytes
+        most_threads, threads_now = tiling.threads, self._threads_now if tiling.threads > 1 else None
 
         def launch(inputs: Sequence[HostBuffer], outputs: Sequence[HostBuffer]) -> None:
-            source, target, table = inputs[0], outputs[0], inputs[-1] if kernel.coefficients else None
-            held = source.memory, target.memory, table and table.memory  # Another thread may release the buffers.
             scratch = self.allocate(scratch_bytes) if scratch_bytes else None
-            for each in orders:
-                team.run(each, source.address, target.address, table and table.address, scratch and scratch.address)
-            del held
+            held, words = [], [scratch.address if scratch else 0]
+            for buffer in (*inputs, *outputs):
+                held.append(buffer.memory)  # Another thread may release the buffer while the kernel runs.
+                words.append(buffer.address)
+            addresses = pack(*words)
+            threads = max(1, min(threads_now(), most_threads)) if threads_now else most_threads
+            for task in tasks:
+                run(task, addresses, threads)
 
         return launch  # type: ignore[return-value]
 
@@ -85,7 +96,7 @@ class CpuDevice(Device):
         """Nothing is pooled."""
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
 
 def _build(structure: Structure) -> int:

@@ -1,15 +1,21 @@
-"""Machine code by structure: from memory, else from the disk, else from Numba.
+"""Machine code by structure: from memory, else from the disk, else from the compiler.
 
 Numba's own disk cache misses edits to callees, and needs Numba imported. These files are plain object code, named by a
-digest of all that went into them. Structures are finite, which bounds the code in memory.
+digest of all that went into them and ending in a checksum. A cache that is full, damaged or read-only only costs time.
+
+There are about 2,500 structures, and each takes some 16 KiB once it is loaded, which bounds the code in memory.
 """
 
 import hashlib
+import itertools
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import llvmlite
@@ -17,15 +23,15 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from normserve.backends.cpu import processor
+from normserve.backends.cpu.abi import ENTRY, Structure
 
-Structure = tuple[str, ...]
-"""The name of a routine in `jit.compiler`, and the arguments of its builder."""
+MAX_FILES = 4096
+MAX_COMPILES_IN_PROCESS = 128
+"""Numba keeps about 1.5 MiB of each compile for good. Past this many, each runs in a child, which takes 1 s longer."""
 
-ENTRY = "entry"
-MAX_FILES = 1024
-
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _addresses: dict[Structure, int] = {}
+_compiles = itertools.count()
 _lock = threading.Lock()
 
 
@@ -52,34 +58,47 @@ def _object_code(structure: Structure) -> bytes:
     path = _folder() / f"{'-'.join(structure)}-{_fingerprint()}.o"
     with suppress(OSError):
         stored = path.read_bytes()
-        code, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
-        if _seal(path, code) == digest:
+        code, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        if _checksum(path, code) == checksum:
             return code
 
-    from normserve.backends.cpu.jit.compiler import lower
-
-    code = processor.target_machine().emit_object(lower(structure))
+    code = _compile(structure)
     with suppress(OSError):  # With nowhere to write, the next process compiles again.
         # `jit/` is imported late, so after an upgrade under a running process this code is a mix of two versions.
         if _digest_of_sources() == _fingerprint():
-            _store(path, code + _seal(path, code))
+            _store(path, code + _checksum(path, code))
     return code
 
 
-def _seal(path: Path, code: bytes) -> bytes:
+def _compile(structure: Structure) -> bytes:
+    if next(_compiles) < MAX_COMPILES_IN_PROCESS:
+        from normserve.backends.cpu.jit.compiler import object_code
+
+        return object_code(structure)
+    command = [sys.executable, "-P", "-m", f"{__package__}.jit", *structure]
+    child = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
+    if child.returncode < 0:  # A signal, perhaps for want of memory, says nothing about the structure.
+        raise ChildProcessError(f"the compiler was ended by signal {-child.returncode}")
+    if child.returncode:
+        raise RuntimeError(child.stderr.decode(errors="replace")[-500:])
+    return child.stdout
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    """It covers the name too, so that sound code under another structure's name is never run."""
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
 def _store(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(dir=path.parent)
+    handle, temporary = tempfile.mkstemp(dir=path.parent)
     try:
         with open(handle, "wb") as file:
             file.write(content)
-        os.chmod(draft, 0o644)  # An image's cache is read by another user than the one that built it.
-        os.replace(draft, path)
+        os.chmod(temporary, 0o644)  # An image's cache is read by another user than the one that built it.
+        os.replace(temporary, path)
     except OSError:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise
     for stale in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_FILES]:
         stale.unlink()
@@ -95,7 +114,9 @@ def _folder() -> Path:
 
 
 def _digest_of_sources() -> str:
-    digest = hashlib.sha256(f"{llvmlite.__version__} {processor.TRIPLE} {processor.NAME} {processor.FEATURES}".encode())
+    """Of all that decides the machine code: the compilers' versions, the processor, and this package's source."""
+    versions = version("numba"), llvmlite.__version__
+    digest = hashlib.sha256(" ".join([*versions, processor.TRIPLE, processor.NAME, processor.FEATURES]).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

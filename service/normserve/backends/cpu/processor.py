@@ -1,4 +1,4 @@
-"""The processor that code is made for: this one, unless Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES name a lesser."""
+"""The processor to compile for: this one, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES name an older one."""
 
 import os
 import platform
@@ -16,13 +16,13 @@ NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten())
 
 _ARM = TRIPLE.startswith(("aarch64", "arm64"))
-_ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _X86_SETS = {"avx512bw": "AVX-512", "avx2": "AVX2", "avx": "AVX"}
 
-VECTORS = "NEON" if _ARM else next((name for flag, name in _X86_SETS.items() if flag in _ENABLED), "SSE2")
+VECTORS = "NEON" if _ARM else next((name for flag, name in _X86_SETS.items() if flag in ENABLED), "SSE2")
 VECTOR_BYTES = 64 if VECTORS == "AVX-512" else 32
-"""What a kernel handles at a step. Narrower registers work in pairs, which hides their latency."""
-CONVERTS_FLOAT16 = _ARM or "f16c" in _ENABLED
+"""The size of a kernel's vectors. Narrower registers work in pairs, which hides their latency."""
+CONVERTS_FLOAT16 = _ARM or "f16c" in ENABLED
 
 
 def target_machine() -> llvm.TargetMachine:

@@ -22,13 +22,17 @@ from normserve.engine.requests.schema import (
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, TooLarge, quoted
 from normserve.graph.model import Node, in_order
 from normserve.operators.base import Operator
-from normserve.tensors import FLOATS, DType
+from normserve.tensors import FLOATS, Descriptor, DType
 
 T = TypeVar("T")
 
 
 def _operator(kind: type[Operator], request: Any) -> Operator:
     return kind.model_construct(**{name: getattr(request, name) for name in kind.model_fields})
+
+
+def _results(kind: type[Operator], request: Any) -> tuple[str, ...]:
+    return kind.results_for([slot.name for slot in kind.slots if getattr(request, slot.name) is not None])
 
 
 def _unwanted_data(node: Node, request: Any) -> Iterator[Problem]:
@@ -56,10 +60,10 @@ def build_operator(
     request: Any = parse(request_model(kind, options), _fold_case(body))
     builder = Builder(limits)
     builder.declared = {s.name: (s.name, tensor) for s in kind.slots if (tensor := getattr(request, s.name))}
-    outputs = {slot: slot for slot in kind.results}
+    outputs = {slot: slot for slot in _results(kind, request)}
     node = Node(kind.operator, _operator(kind, request), {slot: slot for slot in builder.declared}, outputs)
     parsed = builder.build(request, {node: request}, outputs)
-    parsed.streamed = [node.data]
+    parsed.streamed = list(node.streamed)
     if options is Options:
         parsed.found += _unwanted_data(node, request)
         return parsed
@@ -70,7 +74,7 @@ def build_operator(
             # Flat data takes the output's shape, and a file must have it.
             dtype = _graded_dtype(stated, result.dtype)
             shaped = stated.model_copy(update={"shape": list(result.shape), "dtype": dtype})
-            parsed.claimed[slot] = builder.read(slot, shaped, dtype)[1]
+            parsed.claimed[slot] = builder.read(slot, shaped, Descriptor((), dtype))[1]
             if dtype is not result.dtype:
                 parsed.found[:] = [each for each in parsed.found if (each.code, each.field) != ("dtype_mismatch", slot)]
     return parsed
@@ -107,7 +111,9 @@ def build_graph(
         builder.problems += misnamed
         return builder.build(request, {}, {})
 
-    names = Namespace(builder.declared, {given.name: kind for kind, given in requests}, builder.problems)
+    names = Namespace(
+        builder.declared, {given.name: _results(kind, given) for kind, given in requests}, builder.problems
+    )
     nodes = {}
     for position, (kind, given) in enumerate(requests):
         inputs = {}
@@ -118,7 +124,8 @@ def build_graph(
             elif tensor:
                 inputs[slot.name] = f"{given.name}:{slot.name}"
                 builder.declared[inputs[slot.name]] = path, tensor
-        node = Node(given.name, _operator(kind, given), inputs, result_names(kind, given.name), position)
+        results = result_names(given.name, _results(kind, given))
+        node = Node(given.name, _operator(kind, given), inputs, results, position)
         builder.problems += _unwanted_data(node, given)
         nodes[node] = given
     outputs = {name: names.resolve(name, f"outputs[{at}]", "an output") for at, name in enumerate(request.outputs)}

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from normserve.engine.requests.schema import GraphRequest
 from normserve.errors import MAX_PROBLEMS, Problem, quoted
-from normserve.operators.base import Operator
 from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,255}")
 
 
-def result_names(kind: type[Operator], node: str) -> dict[str, str]:
-    """A node's values, by slot."""
-    return {slot: node if len(kind.results) == 1 else f"{node}:{slot}" for slot in kind.results}
+def result_names(node: str, results: Iterable[str]) -> dict[str, str]:
+    """The names of a node's values, by slot. The node's own name stands for its `output`."""
+    return {slot: node if slot == "output" else f"{node}:{slot}" for slot in results}
 
 
 def check_names(request: GraphRequest, nodes: Sequence[str]) -> Iterator[Problem]:
@@ -38,11 +37,12 @@ def check_names(request: GraphRequest, nodes: Sequence[str]) -> Iterator[Problem
 
 
 class Namespace:
-    def __init__(self, sources: Iterable[str], nodes: Mapping[str, type[Operator]], problems: list[Problem]) -> None:
+    def __init__(self, sources: Iterable[str], nodes: Mapping[str, Sequence[str]], problems: list[Problem]) -> None:
+        """`nodes` has the slots of each node's results."""
         self._nodes, self._problems = nodes, problems
         self._values = {name: name for name in sources}
-        for node, kind in nodes.items():
-            for slot, value in result_names(kind, node).items():
+        for node, results in nodes.items():
+            for slot, value in result_names(node, results).items():
                 self._values[value] = self._values[f"{node}:{slot}"] = value
         self.used: set[str] = set()
 
@@ -51,8 +51,10 @@ class Namespace:
         self.used.add(name)
         if name not in self._values and len(self._problems) < MAX_PROBLEMS:
             if name in self._nodes:
-                several = result_names(self._nodes[name], name).values()
+                several = result_names(name, self._nodes[name]).values()
                 hint = f"; it has several outputs, so write {' or '.join(several)}"
+            elif name.endswith(":sum") and name.removesuffix(":sum") in self._nodes:
+                hint = "; only a node with a residual has a sum"
             else:
                 hint = suggestion(name, self._values) if len(self._problems) < MAX_SUGGESTIONS else ""
             message = f"{reader} is {quoted(name)}, which is no input, constant or node's output{hint}"

@@ -1,6 +1,6 @@
 """Reads a request's tensors, and infers the descriptors of its nodes' outputs from them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -16,6 +16,7 @@ from normserve.engine.requests.schema import (
 )
 from normserve.errors import MAX_PROBLEMS, Invalid, NormserveError, Problem, quoted
 from normserve.graph.model import Graph, Node
+from normserve.operators.rules import check_quantization
 from normserve.tensors import OPEN, Descriptor, DType, Shape, shapes_agree
 
 _RULES_ON_DATA = {
@@ -25,6 +26,7 @@ _RULES_ON_DATA = {
     "rank_too_high",
     "too_many_elements",
 }
+_FLOAT32, _FLOAT64 = Descriptor((), DType.FLOAT32), Descriptor((), DType.FLOAT64)
 
 
 @dataclass
@@ -52,8 +54,9 @@ def read_tensor(path: str, tensor: Tensor, default: Descriptor, limits: TensorLi
     """The descriptor, and the values or None. `default` gives the dtype and layout where the tensor does not."""
     shape = None if tensor.shape is None else tuple(tensor.shape)
     layout, values = tensor.layout or default.layout, tensor.data
+    quantization = tensor.quantization.value if tensor.quantization else None
     if isinstance(values, np.ndarray):
-        found = Descriptor.of(values, layout)
+        found = Descriptor(values.shape, DType.of(values), layout, quantization)
         stated = Descriptor(found.shape if shape is None else shape, tensor.dtype or found.dtype)
         if stated.dtype is not found.dtype or not shapes_agree(stated.shape, found.shape):
             message = (
@@ -65,12 +68,12 @@ def read_tensor(path: str, tensor: Tensor, default: Descriptor, limits: TensorLi
     dtype = tensor.dtype or default.dtype
     if values is not None:
         values = read_elements(path, values, dtype, shape, limits)
-        return Descriptor.of(values, layout), values
+        return Descriptor(values.shape, dtype, layout, quantization), values
     assert shape is not None
     if problems := list(_check_extents(path, shape)):
         raise Invalid.of(problems)
     limits.check_shape(path, shape)
-    return Descriptor(shape, dtype, layout), None
+    return Descriptor(shape, dtype, layout, quantization), None
 
 
 def attach(owner: object, name: str, values: np.ndarray) -> None:
@@ -98,40 +101,59 @@ class Builder:
         self.known: dict[str, Descriptor | None] = {}
         """None for a value whose problem is already listed."""
 
-    def read(self, path: str, tensor: Tensor, dtype: DType) -> tuple[Descriptor | None, Any]:
+    def read(self, path: str, tensor: Tensor, default: Descriptor) -> tuple[Descriptor | None, Any]:
         try:
-            return read_tensor(path, tensor, Descriptor((), dtype), self.limits)
+            return read_tensor(path, tensor, default, self.limits)
         except NormserveError as error:
             if not error.problems or error.problems[0].code not in _RULES_ON_DATA:
                 raise
             self.problems += error.problems
             return None, None
 
-    def _describe(self, values: Iterable[str], dtype: DType = DType.FLOAT32) -> None:
+    def _describe(self, values: Iterable[str], default: Descriptor) -> None:
         for value in values:
             if value in self.declared and value not in self.known:
-                self.known[value], array = self.read(*self.declared[value], dtype)
+                path, stated = self.declared[value]
+                tensor, array = self.read(path, stated, default)
+                self.known[value] = tensor
+                if tensor and tensor.quantization:
+                    self.problems += check_quantization(f"{path}.quantization", tensor.quantization, tensor.dtype)
                 if array is not None:
                     self.constants[value] = array
 
     def _read_sources(self, nodes: Iterable[Node]) -> None:
-        """A source with no dtype is float64 if it is a parameter beside float64 data, and nowhere data itself."""
-        self._describe(node.data for node in nodes)
-        doubles = {value for value, tensor in self.known.items() if tensor and tensor.dtype is DType.FLOAT64}
+        """What a source does not state is float32 and NCHW, with two exceptions where it is no node's data.
+
+        A residual has its data's float dtype and layout, and a parameter beside float64 data is float64.
+        """
+        self._describe((node.data for node in nodes), _FLOAT32)
+        computed: dict[str, Descriptor] = {}
         for node in nodes:
-            if node.data in doubles:
-                doubles.update(node.outputs.values())
-                self._describe(node.parameters.values(), DType.FLOAT64)
-        self._describe(self.declared)
+            if not (data := self.known.get(node.data) or computed.get(node.data)):
+                continue
+            self._describe(
+                node.streamed, Descriptor((), _FLOAT32.dtype if data.dtype.is_integer else data.dtype, data.layout)
+            )
+            if data.dtype is DType.FLOAT64:
+                self._describe(node.parameters.values(), _FLOAT64)
+            streamed = {slot: data for slot in node.inputs if slot not in node.parameters}
+            computed |= {node.outputs[slot]: result for slot, result in node.operator.infer_outputs(streamed).items()}
+        self._describe(self.declared, _FLOAT32)
 
     def _infer_outputs(self, node: Node, request: Any) -> Node:
-        """The node without the parameters that could not be read, so that its other rules are still checked."""
+        """Infers the node's outputs, and checks what the request states of them.
+
+        The node comes back without the inputs that could not be read, so that its other rules can still be checked.
+        """
         tensors = {slot: tensor for slot, value in node.inputs.items() if (tensor := self.known.get(value))}
         expects = {}
+        if "residual" not in node.inputs and getattr(request, "sum", None):
+            message = "sum is given, but there is a sum only with a residual; add that, or leave sum out"
+            self.problems.append(node.locate(Problem("missing_field", "residual", message)))
         for slot, result in node.operator.infer_outputs(tensors).items():
             self.known[node.outputs[slot]] = result
             if stated := getattr(request, slot):
-                self.problems += map(node.locate, _check_output(slot, stated, result))
+                self.problems += map(node.locate, _check_output(slot, stated, result, type(node.operator).model_fields))
                 shape = tuple(stated.shape or ())
                 if shapes_agree(shape, result.shape) and tuple(map(max, shape, result.shape)) != result.shape:
                     expects[slot] = shape
@@ -148,7 +170,7 @@ class Builder:
         return ParsedRequest(options, Graph(sources, self.constants, nodes, outputs), self.problems, fields)
 
 
-def _check_output(slot: str, stated: Tensor, result: Descriptor) -> Iterator[Problem]:
+def _check_output(slot: str, stated: Tensor, result: Descriptor, attributes: Container[str]) -> Iterator[Problem]:
     yield from _check_extents(slot, tuple(stated.shape or ()))
     if stated.shape is not None and not shapes_agree(tuple(stated.shape), result.shape):
         message = f"{slot} is given the shape {stated.shape}, but will have {list(result.shape)}"
@@ -157,4 +179,12 @@ def _check_output(slot: str, stated: Tensor, result: Descriptor) -> Iterator[Pro
         yield Problem("shape_mismatch", slot, message)
     for name in ("dtype", "layout"):
         if (given := getattr(stated, name)) not in (None, actual := getattr(result, name)):
-            yield Problem(f"{name}_mismatch", slot, f"{slot} is given the {name} {given}, but will have {actual}")
+            message = f"{slot} is given the {name} {given}, but will have {actual}"
+            if slot == "output" and f"output_{name}" in attributes:
+                message += f"; to ask for {given}, set output_{name}"
+            yield Problem(f"{name}_mismatch", slot, message)
+    if stated.quantization and stated.quantization.value != result.quantization:
+        message = f"{slot} is given the {stated.quantization.value}, but will have {result.quantization or 'none'}"
+        if slot == "output" and "output_quantization" in attributes:
+            message += "; set output_quantization"
+        yield Problem("quantization_mismatch", slot, message)

@@ -25,7 +25,7 @@ from normserve.errors import Invalid, NotFound, Problem, quoted
 from normserve.kernels import BACKENDS
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
-from normserve.operators.fields import Fields, Flag, Integer, Number
+from normserve.operators.fields import Fields, Flag, Integer, Number, QuantizationFields
 from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout
 
@@ -44,6 +44,9 @@ class Tensor(Fields):
     )
     dtype: DType | None = Field(None, description="float32 by default, but float64 for parameters of float64 data.")
     layout: Layout | None = Field(None, description="NCHW (channels on axis 1; the default) or NHWC (channels last).")
+    quantization: QuantizationFields | None = Field(
+        None, description="For uint8 and int8. Without it, each element stands for itself."
+    )
     data: Annotated[Any, WithJsonSchema(_ELEMENTS)] = None
 
     @classmethod
@@ -111,7 +114,7 @@ class GraphRequest(Options):
         {}, description="Tensors with data that several nodes may share."
     )
     nodes: list[Any] = Field(description="In any order. A tensor may be the name of an input, a constant or a node.")
-    outputs: list[Text] = Field(fail_fast=True, description="Values by name: node, or node:fused_bias.")
+    outputs: list[Text] = Field(fail_fast=True, description="Values by name: node, or node:slot as in node:sum.")
 
 
 @cache

@@ -2,11 +2,21 @@
 
 from typing import Any
 
-from normserve.backends.cpu.jit.functions import EPILOGUES, LONG_CHAINS
-from normserve.backends.cpu.jit.intrinsics import Routine, lesser, signature, split, stack, subroutine, unpack
-from normserve.backends.cpu.jit.spread import spreader
-from normserve.backends.cpu.jit.sweep import Stream, sweep, width_of
-from normserve.backends.cpu.tiling import PITCH, Columns, Runs
+from normserve.backends.cpu.abi import PITCH, Columns, Runs
+from normserve.backends.cpu.jit.broadcast import broadcaster
+from normserve.backends.cpu.jit.intrinsics import (
+    KERNEL_SIGNATURE,
+    Routine,
+    buffer_reader,
+    minimum,
+    stack_array,
+    subroutine,
+    udivmod,
+    unpack,
+)
+from normserve.backends.cpu.jit.memory import Cursor, Tensors
+from normserve.backends.cpu.jit.vector_loops import vector_loop, width_of
+from normserve.backends.cpu.jit.vector_math import EPILOGUES, LATENCY_BOUND
 from normserve.kernels import Function
 from normserve.tensors import DType
 
@@ -14,104 +24,121 @@ BANDS = 4
 """How many rows share one load of their coefficients."""
 
 
-def _affine(function: Function, bands: int = 1) -> Any:
-    """The formula, on `bands` rows that lie `gap` apart, for coefficients that are scalars or arrays."""
-
-    def body(source: Stream, target: Stream, centre: Any, scale: Any, shift: Any, common: Any) -> None:
-        builder, (a, b, gap, ahead) = source.builder, source.unpacked(common)
-        offsets = [builder.mul(gap, gap.type(band)) for band in range(bands)]
-        with builder.if_then(builder.icmp_signed("!=", ahead, ahead.type(0))):
-            for offset in offsets:
-                source.at(offset).at(ahead).prefetch()
-                target.at(offset).at(ahead).prefetch(writing=True)
-        rows = [source.at(offset).load() for offset in offsets]
-        centre, scale, shift = map(rows[0].like, (centre, scale, shift))
-        for x, offset in zip(rows, offsets, strict=True):
-            target.at(offset).store(EPILOGUES[function]((x - centre).fma(scale, shift), a, b))
-
-    return body
+def _transform(
+    function: Function, rows: list[Tensors], coefficients: list[Any], n: Any, ahead: Any, factor: Any = None
+) -> None:
+    """The family's formula on one vector of each row. A `factor` multiplies the data first."""
+    builder = rows[0].data.builder
+    with builder.if_then(builder.icmp_signed("!=", ahead, ahead.type(0))):
+        for row in rows:
+            row.at(ahead).prefetch()
+    loaded = [row.read() for row in rows]
+    centre, scale, shift = map(loaded[0].like, coefficients)
+    for row, x in zip(rows, loaded, strict=True):
+        centred = x - centre if factor is None else x.fma(factor, -centre)
+        row.output.store(EPILOGUES[function](centred.fma(scale, shift), n.a, n.b), n)
 
 
-def runs(dtype: DType, function: Function) -> Routine:
-    """Takes whole vectors whatever a run's length: one that spans two runs blends their coefficients."""
-    width, formula = width_of(dtype), _affine(function)
-    within = sweep(dtype, unroll=4 if function in LONG_CHAINS else 2)(formula)
+def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+    """Takes whole vectors whatever a run's length: a vector that spans two runs blends their coefficients."""
+    width, buffers = width_of(dtype), buffer_reader(dtype, output_dtype, dtype.compute, residual)
 
-    @sweep(dtype)
-    def between(source: Stream, target: Stream, border: Any, old: Any, new: Any, common: Any) -> None:
-        x, pairs = source.load(), zip(source.unpacked(old), source.unpacked(new), strict=True)
-        centre, scale, shift = (x.like(after).unless(x.indices() < border, before) for before, after in pairs)
-        formula(source, target, centre, scale, shift, common)
+    @vector_loop(dtype, unroll=4 if function in LATENCY_BOUND else 2)
+    def within_run(tensors: Tensors, coefficients: list[Any], n: Any) -> None:
+        _transform(function, [tensors], coefficients, n, n.ahead)
 
-    def routine(numbers: Any, source: Any, target: Any, table: Any, scratch: Any, unit: int) -> None:
-        size, step, outer, channels, inner, entries, a, b, ahead = unpack(numbers, Runs)
-        at, common = unit * step, (a, b, 0, ahead)
-        stop = lesser(at + step, size)
-        run, into = split(at, inner)
-        row, channel = split(run, channels)
-        group, row = split(row, outer)
-        k, border = group * channels + channel, at - into + inner
+    @vector_loop(dtype)
+    def across_border(tensors: Tensors, border: Any, old: list[Any], new: list[Any], n: Any) -> None:
+        x = tensors.data.load()
+        blended = [x.like(after).unless(x.indices() < border, before) for before, after in zip(old, new, strict=True)]
+        _transform(function, [tensors], blended, n, n.ahead)
+
+    def routine(arguments: Any, addresses: Any, unit: int) -> None:
+        n = unpack(arguments, Runs)
+        tensors, table, _ = buffers(addresses)
+        channels, entries, at = n.channels, n.entries, unit * n.step
+        stop = minimum(at + n.step, n.size)
+        run, into = udivmod(at, n.inner)
+        row, channel = udivmod(run, channels)
+        group, row = udivmod(row, n.outer)
+        k, border = group * channels + channel, at - into + n.inner
         wrap = k - channel + channels  # Where k goes back to this group's first channel, or on to the next group.
         new = table[k], table[entries + k], table[2 * entries + k]
         while at < stop:
             old = new
-            count = (lesser(border, stop) - at) & -width
-            within(count, source + at, target + at, old[0], old[1], old[2], common)
+            count = (minimum(border, stop) - at) & -width
+            within_run(count, tensors + at, old, n)
             at += count
             k += 1
             if k == wrap:
                 row += 1
-                if row < outer or k == entries:
+                if row < n.outer or k == entries:
                     k -= channels
                 else:
                     row, wrap = 0, wrap + channels
             new = table[k], table[entries + k], table[2 * entries + k]
             if at < border:
                 if at + width <= stop:
-                    between(width, source + at, target + at, border - at, old, new, common)
+                    across_border(width, tensors + at, border - at, old, new, n)
                 else:
-                    within((stop - at) & (width - 1), source + at, target + at, old[0], old[1], old[2], common)
+                    within_run((stop - at) & (width - 1), tensors + at, old, n)
                 at += width
-            border += inner
+            border += n.inner
 
-    return signature(dtype), routine
+    return KERNEL_SIGNATURE, routine
 
 
-def tile_applier(dtype: DType, function: Function) -> Any:
-    one, several = (sweep(dtype)(_affine(function, bands)) for bands in (1, BANDS))
+def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> Any:
+    """A subroutine that applies one set of coefficients for each column to many rows.
+
+    The coefficients are arrays that lie PITCH apart: centres, scales, shifts and, if `rescaled`, factors for the data.
+    """
+
+    def in_bands(bands: int) -> Any:
+        @vector_loop(dtype)
+        def transform(tensors: Tensors, centres: Cursor, gap: Any, ahead: Any, n: Any) -> None:
+            rows = [tensors.at(centres.builder.mul(gap, gap.type(band))) for band in range(bands)]
+            factor = centres.at(3 * PITCH).load() if rescaled else None
+            _transform(function, rows, [centres.at(i * PITCH) for i in range(3)], n, ahead, factor)
+
+        return transform
+
+    one_row, several_rows = in_bands(1), in_bands(BANDS)
 
     @subroutine
-    def apply(size: int, width: int, stride: int, source: Any, target: Any, centres: Any, n: Any) -> None:
-        """Rows of `width` elements, `stride` apart, up to offset `size`. Scales and shifts follow the centres."""
-        scales, shifts = centres + PITCH, centres + 2 * PITCH
-        at, gap = 0, split(size + stride - width, BANDS * stride)[0] * stride
-        common = n.a, n.b, gap, split(n.ahead + width - 1, width)[0] * stride
+    def apply(size: int, width: int, stride: int, tensors: Any, coefficients: Any, n: Any) -> None:
+        """Rows of `width` elements that lie `stride` apart, up to the offset `size`."""
+        at, gap = 0, udivmod(size + stride - width, BANDS * stride)[0] * stride
+        ahead = udivmod(n.ahead + width - 1, width)[0] * stride
         while at < gap:
-            several(width, source + at, target + at, centres, scales, shifts, common)
+            several_rows(width, tensors + at, coefficients, gap, ahead, n)
             at += stride
         at = BANDS * gap
         while at < size:
-            one(lesser(width, size - at), source + at, target + at, centres, scales, shifts, common)
+            one_row(minimum(width, size - at), tensors + at, coefficients, gap, ahead, n)
             at += stride
 
     return apply
 
 
-def columns(dtype: DType, function: Function) -> Routine:
-    """Spreads the coefficients to one for each column of a tile, then takes the tile's rows."""
-    room, spread, apply = stack(dtype.compute, 3 * PITCH), spreader(dtype), tile_applier(dtype, function)
+def columns(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+    """For short runs: broadcasts the coefficients to one for each column of a tile, then takes the tile's rows."""
+    buffers, room = buffer_reader(dtype, output_dtype, dtype.compute, residual), stack_array(dtype.compute, 3 * PITCH)
+    broadcast, apply = broadcaster(dtype.compute), tile_applier(dtype, function)
 
-    def routine(numbers: Any, source: Any, target: Any, table: Any, scratch: Any, unit: int) -> None:
-        n = unpack(numbers, Columns)
-        block, tile = split(unit, n.tiles)
-        group, block = split(block, n.blocks)
+    def routine(arguments: Any, addresses: Any, unit: int) -> None:
+        n = unpack(arguments, Columns)
+        tensors, table, _ = buffers(addresses)
+        block, tile = udivmod(unit, n.tiles)
+        group, block = udivmod(block, n.blocks)
         first = tile * n.tile
-        width = lesser(n.tile, n.span - first)
-        spreads = room()
+        width = minimum(n.tile, n.span - first)
+        by_column = room()
         for i in range(3):
-            spread(table + (i * n.entries + group * n.channels), n.channels, n.inner, first, width, spreads + i * PITCH)
+            by_channel = table + (i * n.entries + group * n.channels)
+            broadcast(by_channel, n.channels, n.inner, first, width, by_column + i * PITCH)
         start = block * n.rows * n.span + first
-        at, size = group * n.group_size + start, lesser(n.rows * n.span, n.group_size - start)
-        apply(size, width, n.span, source + at, target + at, spreads, n)
+        size = minimum(n.rows * n.span, n.group_size - start)
+        apply(size, width, n.span, tensors + (group * n.group_size + start), by_column, n)
 
-    return signature(dtype), routine
+    return KERNEL_SIGNATURE, routine

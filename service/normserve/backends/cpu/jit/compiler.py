@@ -6,9 +6,11 @@ import llvmlite.binding as llvm
 import numba
 
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.jit import affine, statistics, team, window
+from normserve.backends.cpu.abi import ENTRY, Structure
+from normserve.backends.cpu.jit import affine, image, lookup, statistics, thread_pool, window
 from normserve.backends.cpu.jit.intrinsics import OPTIONS, Routine
-from normserve.backends.cpu.loader import ENTRY, Structure
+from normserve.kernels import Function
+from normserve.tensors import DType, Layout
 
 _BUILDERS: dict[str, Callable[..., Routine]] = {
     "runs": affine.runs,
@@ -17,15 +19,22 @@ _BUILDERS: dict[str, Callable[..., Routine]] = {
     "staged": window.staged,
     "along": statistics.along,
     "across": statistics.across,
-    "lead": team.lead,
-    "assist": team.assist,
+    "image": image.image,
+    "lookup": lookup.lookup,
+    "run_task": thread_pool.run_task,
+    "worker_loop": thread_pool.worker_loop,
 }
+_MEMBERS = {member.value: member for enumeration in (DType, Function, Layout) for member in enumeration}
 _EXTERNAL = ("llvm.", "pow", "sched_yield", "PyThread_")
+
+
+def object_code(structure: Structure) -> bytes:
+    return processor.target_machine().emit_object(lower(structure))
 
 
 def lower(structure: Structure) -> llvm.ModuleRef:
     name, *choices = structure
-    signature, routine = _BUILDERS[name](*choices)
+    signature, routine = _BUILDERS[name](*(_MEMBERS.get(choice, choice) for choice in choices))
     compiled = numba.cfunc(signature, **OPTIONS)(routine)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = ENTRY

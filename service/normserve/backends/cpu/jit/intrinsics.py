@@ -6,9 +6,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
-from normserve.backends.cpu.jit.sweep import STORED
+from normserve.backends.cpu.abi import PLAIN, RESIDUAL
+from normserve.backends.cpu.jit.memory import STORED, is_tensors
+from normserve.backends.cpu.jit.simd import INT64
 from normserve.tensors import DType
 
 WORDS = types.CPointer(types.int64)
@@ -16,30 +19,39 @@ WORDS = types.CPointer(types.int64)
 Routine = tuple[Any, Callable[..., None]]
 """A C signature, and the function to compile for it."""
 
+KERNEL_SIGNATURE = types.void(WORDS, WORDS, types.int64)
+"""(arguments, addresses, unit), as `abi` describes them."""
+
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 """Nothing raises and nothing allocates."""
 subroutine = register_jitable(**OPTIONS, forceinline=True)
 
 
-def signature(dtype: DType) -> Any:
-    """That of every kernel's routine: (numbers, source, target, table, scratch, unit)."""
-    tensor, table = types.CPointer(STORED[dtype]), types.CPointer(STORED[dtype.compute])
-    return types.void(WORDS, tensor, tensor, table, types.CPointer(types.float64), types.int64)
-
-
 @type_callable(operator.add)
 def _type_offset(context: Any) -> Any:
-    return lambda pointer, offset: pointer if isinstance(pointer, types.CPointer) else None
+    """`pointer + offset`, and `tensors + offset`, which moves each of their pointers."""
+
+    def result(base: Any, offset: Any) -> Any:
+        movable = isinstance(base, types.CPointer) or is_tensors(base)
+        return base if movable and isinstance(offset, types.Integer) else None
+
+    return result
 
 
 @lower_builtin(operator.add, types.CPointer, types.Integer)
-def _lower_offset(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+def _offset_pointer(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
     return builder.gep(arguments[0], [arguments[1]])
+
+
+@lower_builtin(operator.add, types.BaseTuple, types.Integer)
+def _offset_tensors(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+    moved = [builder.gep(pointer, [arguments[1]]) for pointer in cgutils.unpack_tuple(builder, arguments[0])]
+    return context.make_tuple(builder, signature.return_type, moved)
 
 
 @intrinsic
 def unpack(context: Any, words: Any, named_tuple: Any) -> Any:
-    """The named tuple that `team.order` packed."""
+    """The named tuple that `thread_pool.pack_task` packed."""
     fields = [
         types.float64 if kind is float else types.int64 for kind in named_tuple.instance_class.__annotations__.values()
     ]
@@ -51,7 +63,30 @@ def unpack(context: Any, words: Any, named_tuple: Any) -> Any:
     return result(words, named_tuple), emit
 
 
-def stack(dtype: DType, count: int) -> Any:
+def buffer_reader(dtype: DType, output_dtype: DType, coefficients: DType | None, residual: str = PLAIN) -> Any:
+    """A function that turns a launch's addresses into typed pointers: `(tensors, coefficients, scratch)`.
+
+    `tensors` is `(output, data)`, or `(output, data, residual, sum)`. So its last member is what gets normalized.
+    """
+    adds = residual == RESIDUAL
+    last_input = 1 + adds + (coefficients is not None)  # Word 0 is the scratch memory.
+    places = [(last_input + 1, output_dtype), (1, dtype), *[(2, dtype), (last_input + 2, dtype)] * adds]
+    tensors = types.Tuple([types.CPointer(STORED[kind]) for _, kind in places])
+    result = types.Tuple([tensors, types.CPointer(STORED[coefficients or dtype]), types.CPointer(types.float64)])
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        def pointer(word: int, kind: Any) -> ir.Value:
+            address = builder.load(builder.gep(arguments[0], [INT64(word)]))
+            return builder.inttoptr(address, context.get_value_type(kind))
+
+        streamed = [pointer(word, kind) for (word, _), kind in zip(places, tensors, strict=True)]
+        members = context.make_tuple(builder, tensors, streamed), pointer(last_input, result[1]), pointer(0, result[2])
+        return context.make_tuple(builder, result, members)
+
+    return intrinsic(lambda context, addresses: (result(WORDS), emit))
+
+
+def stack_array(dtype: DType, count: int) -> Any:
     """A function that gives room for `count` elements, aligned to a cache line, until its caller returns."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
@@ -64,8 +99,8 @@ def stack(dtype: DType, count: int) -> Any:
 
 
 @intrinsic
-def split(context: Any, dividend: Any, divisor: Any) -> Any:
-    """`divmod` of what is not negative, without the branches that Python's signs need."""
+def udivmod(context: Any, dividend: Any, divisor: Any) -> Any:
+    """`divmod` of numbers that are not negative, without the branches that Python's signs need."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         return context.make_tuple(builder, signature.return_type, [builder.udiv(*arguments), builder.urem(*arguments)])
@@ -73,7 +108,7 @@ def split(context: Any, dividend: Any, divisor: Any) -> Any:
     return types.UniTuple(types.int64, 2)(types.int64, types.int64), emit
 
 
-def _choice(symbol: str) -> Any:
+def _select_by(symbol: str) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         return builder.select(builder.icmp_signed(symbol, *arguments), *arguments)
 
@@ -81,4 +116,4 @@ def _choice(symbol: str) -> Any:
 
 
 # Numba's `min` and `max` are compiled from Python on first use, which would lengthen every cold start.
-lesser, greater = _choice("<"), _choice(">")
+minimum, maximum = _select_by("<"), _select_by(">")

@@ -1,18 +1,22 @@
 """Counts, means and sums of squared deviations, in float64, from short blocks that are summed in the compute type.
 
-A state is those three arrays, a PITCH apart.
+A state is four arrays that lie PITCH apart: those three, and the power of two by which the elements were multiplied
+before they were measured. That factor is 1, unless a first attempt showed that their squares leave the type's range.
 """
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.core import cgutils
 
-from normserve.backends.cpu.jit.lanes import DOUBLE, INT64, Lanes, Variable
-from normserve.backends.cpu.jit.sweep import STORED, Stream, steps, stream, sweep, width_of
-from normserve.backends.cpu.tiling import AHEAD, PITCH
+from normserve.backends.cpu.abi import MOMENTS, PITCH, PREFETCH_BYTES, SAFE_RANGES
+from normserve.backends.cpu.jit.memory import STORED, Cursor
+from normserve.backends.cpu.jit.simd import DOUBLE, INT64, Lanes, Variable
+from normserve.backends.cpu.jit.vector_loops import Iteration, emitted, iterations, vector_loop, width_of
 from normserve.tensors import DType
+
+COUNT, MEAN, SQUARES, FACTOR = (i * PITCH for i in range(MOMENTS))
 
 
 def merged(count: Any, mean: Any, squares: Any, more: Any, their_mean: Any, their_squares: Any) -> tuple[Any, Any, Any]:
@@ -22,104 +26,146 @@ def merged(count: Any, mean: Any, squares: Any, more: Any, their_mean: Any, thei
     return count + more, mean + move, squares + their_squares + count * move * gap
 
 
-def _absorb(state: Stream, *moments: Lanes) -> None:
-    arrays = [state.at(i * PITCH) for i in range(3)]
+def _merge_into(state: Cursor, *moments: Lanes) -> None:
+    arrays = [state.at(offset) for offset in (COUNT, MEAN, SQUARES)]
     for array, lanes in zip(arrays, merged(*(array.load() for array in arrays), *moments), strict=True):
         array.store(lanes)
 
 
-@sweep(DType.FLOAT64)
-def clear(state: Stream) -> None:
-    for i in range(3):
-        state.at(i * PITCH).store(state.load().like(0.0))
+@vector_loop(DType.FLOAT64)
+def clear(state: Cursor) -> None:
+    """Leaves the factors as they are."""
+    for offset in (COUNT, MEAN, SQUARES):
+        state.at(offset).store(state.load().like(0.0))
 
 
-@sweep(DType.FLOAT64)
-def save(state: Stream, saved: Stream, pitch: Any) -> None:
-    for i in range(3):
-        saved.store(state.at(i * PITCH).load())
+@vector_loop(DType.FLOAT64)
+def reset_factors(state: Cursor) -> None:
+    state.at(FACTOR).store(state.load().like(1.0))
+
+
+@vector_loop(DType.FLOAT64)
+def save(state: Cursor, saved: Cursor, pitch: Any) -> None:
+    """Copies a part's state to scratch memory, where its arrays lie `pitch` apart."""
+    for offset in (COUNT, MEAN, SQUARES, FACTOR):
+        saved.store(state.at(offset).load())
         saved = saved.at(pitch)
 
 
-@sweep(DType.FLOAT64)
-def absorb_saved(state: Stream, saved: Stream, pitch: Any) -> None:
-    _absorb(state, saved.load(), saved.at(pitch).load(), saved.at(pitch).at(pitch).load())
+@vector_loop(DType.FLOAT64)
+def merge_saved(state: Cursor, saved: Cursor, pitch: Any, parts: Any) -> None:
+    """The state of whole statistics from those of their parts. It takes the least factor, that of the largest part."""
+    builder = state.builder
+    mean_at, squares_at, factor_at, stride = (builder.mul(pitch, INT64(i)) for i in range(1, MOMENTS + 1))
+    factor = Variable(saved.at(factor_at).load())
+    for part in saved.every(stride, parts):
+        factor.set(factor.get().at_most(part.at(factor_at).load()))
+    whole = [Variable(factor.get().like(0.0)) for _ in range(3)]
+    for part in saved.every(stride, parts):
+        ratio = factor.get() / part.at(factor_at).load()
+        own = part.load(), part.at(mean_at).load() * ratio, part.at(squares_at).load() * ratio * ratio
+        count, mean, squares = (variable.get() for variable in whole)
+        for variable, lanes in zip(whole, merged(count, mean, squares, *own), strict=True):
+            variable.set(lanes)
+    for offset, variable in zip((COUNT, MEAN, SQUARES, FACTOR), (*whole, factor), strict=True):
+        state.at(offset).store(variable.get())
+
+
+def factor_chooser(dtype: DType) -> Any:
+    """`(count, state, n)` sets the factors of the statistics that are out of range, and says if there was any."""
+    safe = SAFE_RANGES[dtype.compute]
+
+    def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> ir.Value:
+        found = cgutils.alloca_once_value(builder, ir.IntType(1)(0))
+        for iteration in iterations(builder, count, [width_of(DType.FLOAT64)]):
+            state, n = bind(iteration)
+            size, squares = abs(state.at(MEAN).load()), state.at(SQUARES).load()
+            bounded = (squares < safe.most_squares) & (size < safe.most_mean)  # False for a NaN too.
+            tiny = (squares < n.least) & (size < safe.small_mean)
+            unusual = tiny | ~bounded
+            with builder.if_then((unusual if iteration.mask is None else unusual & iteration.mask).any(), likely=False):
+                state.at(FACTOR).store(size.like(safe.shrink).unless(bounded, 1.0).unless(tiny, safe.grow))
+                builder.store(ir.IntType(1)(1), found)
+        return builder.load(found)
+
+    return emitted(emit, types.boolean)
 
 
 def column_measurer(dtype: DType) -> Any:
     """Adds a block of rows to the state of each column. It is read twice, so that it is centred before squaring."""
 
-    @sweep(dtype, unroll=2)
-    def measure(source: Stream, state: Stream, stride: Any, rows: Any, centred: Any) -> None:
+    @vector_loop(dtype, unroll=2)
+    def measure(source: Cursor, state: Cursor, stride: Any, rows: Any, n: Any) -> None:
         builder, first = source.builder, source.load()
-        zero, share = first.like(0.0), 1.0 / first.to(DOUBLE).like(rows)
-        pivot, total, squares = Variable(zero), Variable(zero), Variable(zero)
-        with builder.if_then(builder.icmp_signed("!=", centred, INT64(0))):
+        factor = first.like(state.at(FACTOR))
+        first, zero, share = first * factor, first.like(0.0), 1.0 / first.to(DOUBLE).like(rows)
+        pivot, total, squares = Variable(zero.like(n.origin)), Variable(zero), Variable(zero)
+        with builder.if_then(builder.icmp_signed("!=", n.centred, INT64(0))):
             offsets = Variable(zero)
             for row in source.every(stride, rows):
-                offsets.set(offsets.get() + (row.load() - first))
+                offsets.set(offsets.get() + row.load().fma(factor, -first))
             pivot.set(offsets.get().fma(share, first))
         for row in source.every(stride, rows):
             row.at(builder.mul(stride, rows)).prefetch()
-            deviation = row.load() - pivot.get()
+            deviation = row.load().fma(factor, -pivot.get())
             total.set(total.get() + deviation)
             squares.set(deviation.fma(deviation, squares.get()))
-        rest = total.get().unless(zero.like(centred) < 1.0, 0.0).to(DOUBLE)
-        _absorb(state, share.like(rows), rest.fma(share, pivot.get()), (-rest * share).fma(rest, squares.get()))
+        rest = total.get().unless(zero.like(n.centred) < 1.0, 0.0).to(DOUBLE)
+        _merge_into(state, share.like(rows), rest.fma(share, pivot.get()), (-rest * share).fma(rest, squares.get()))
 
     return measure
 
 
 def deviation_summer(dtype: DType) -> Any:
-    """`(count, source, pivot)` gives Σ(x − pivot) and Σ(x − pivot)²."""
+    """`(count, source, factor, pivot)` gives Σd and Σd², where d = x · factor − pivot."""
     real, width = STORED[dtype.compute], width_of(dtype)
+    element = DOUBLE if dtype is DType.FLOAT64 else ir.FloatType()
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        count, source, pivot = arguments
+    def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> list[ir.Value]:
         sums = {
-            size: [Variable(Lanes(builder, ir.VectorType(pivot.type, size)(None))) for _ in range(2)]
+            size: [Variable(Lanes(builder, ir.VectorType(element, size)(None))) for _ in range(2)]
             for size in (2 * width, width)
         }
-        for index, size, mask in steps(builder, count, list(sums)):
-            here = stream(builder, signature.args[1], source, index, size, mask)
-            here.at(AHEAD // dtype.itemsize).prefetch()
-            deviation = here.load() - pivot
-            if mask is not None:
-                deviation = deviation.like(0.0).unless(mask, deviation)
-            total, squares = sums[size]
+        for iteration in iterations(builder, count, list(sums)):
+            source, factor, pivot = bind(iteration)
+            source.at(PREFETCH_BYTES // dtype.itemsize).prefetch()
+            x = source.load()
+            deviation = x.fma(factor, -x.like(pivot))
+            if iteration.mask is not None:
+                deviation = deviation.like(0.0).unless(iteration.mask, deviation)
+            total, squares = sums[iteration.width]
             total.set(total.get() + deviation)
             squares.set(deviation.fma(deviation, squares.get()))
-        totals = [(wide.get().halved() + narrow.get()).total() for wide, narrow in zip(*sums.values(), strict=True)]
-        return context.make_tuple(builder, signature.return_type, totals)
+        return [(wide.get().halved() + narrow.get()).total() for wide, narrow in zip(*sums.values(), strict=True)]
 
-    return intrinsic(lambda context, count, source, pivot: (types.UniTuple(real, 2)(types.int64, source, real), emit))
+    return emitted(emit, types.UniTuple(real, 2))
 
 
 def mean_guesser(dtype: DType) -> Any:
-    """`(source, count)` gives the mean of four of the elements, which is exact if all are equal."""
+    """`(count, source, factor)` gives the mean of four elements times the factor. It is exact if all are equal."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        source, count = arguments
+    def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> ir.Value:
+        source, factor = bind(Iteration(INT64(0), 1))
         places = INT64(0), builder.lshr(count, INT64(2)), builder.lshr(count, INT64(1)), builder.sub(count, INT64(1))
-        a, b, c, d = (stream(builder, signature.args[0], source, place, 1, None).load() * 0.25 for place in places)
-        return ((a + b) + (c + d)).total()
+        a, b, c, d = (source.at(place).load() for place in places)
+        quarter = a.like(factor) * 0.25
+        return ((a * quarter + b * quarter) + (c * quarter + d * quarter)).total()
 
-    return intrinsic(lambda context, source, count: (STORED[dtype.compute](source, types.int64), emit))
+    return emitted(emit, STORED[dtype.compute])
 
 
-def finisher(dtype: DType) -> Any:
-    """Turns a state into Affine's coefficients. What the centre loses in rounding goes into the shift."""
+@vector_loop(DType.FLOAT64)
+def to_coefficients(state: Cursor, coefficients: Cursor, scale: Any, shift: Any, n: Any) -> None:
+    """Turns a state into centres, scales, shifts and factors, PITCH apart: `(x · factor − centre) · scale + shift`.
 
-    @sweep(DType.FLOAT64)
-    def finish(
-        state: Stream, coefficients: Stream, scale: Any, shift: Any, weight: Any, epsilon: Any, floor: Any
-    ) -> None:
-        mean, squares = state.at(PITCH).load(), state.at(2 * PITCH).load()
-        centre = coefficients.load().like(mean)
-        divisor = squares.at_least(0.0).fma(weight, epsilon).sqrt().at_least(floor)
-        gain, most = mean.like(scale) / divisor, float(centre.info.max)
-        gain = gain.unless(divisor > 0.0, gain.at_least(-most).at_most(most))  # 0 stays 0 under any positive epsilon.
-        for i, lanes in enumerate((centre, gain, (mean.like(centre) - mean).fma(gain, shift))):
-            coefficients.at(i * PITCH).store(lanes)
-
-    return finish
+    What the centre loses in rounding goes into the shift.
+    """
+    mean, squares, factor = (state.at(offset).load() for offset in (MEAN, SQUARES, FACTOR))
+    centre = coefficients.load().like(mean)
+    # A positive epsilon must stay positive when it is scaled down, or a constant row would give 0 / 0.
+    epsilon = (factor * n.epsilon * factor).at_least(mean.like(n.epsilon).at_most(1e-300))
+    divisor = squares.at_least(0.0).fma(n.weight, epsilon).sqrt().at_least(factor * n.floor)
+    gain, most = mean.like(scale) / divisor, float(centre.info.max)
+    gain = gain.unless(divisor > 0.0, gain.at_least(-most).at_most(most))  # 0 stays 0 under any positive epsilon.
+    for i, lanes in enumerate((centre, gain, (mean.like(centre) - mean).fma(gain, shift), factor)):
+        coefficients.at(i * PITCH).store(lanes)

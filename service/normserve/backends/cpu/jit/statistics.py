@@ -1,19 +1,41 @@
 """The Statistics family: measure, then apply, while the elements are still in cache.
 
 A statistic in several parts takes two passes. The first saves each part's moments, and the second merges them.
+Statistics that turn out too large or too small for the compute type are measured a second time, rescaled.
 """
 
 from functools import cache
 from typing import Any
 
+from normserve.backends.cpu.abi import APPLY, BATCH, MEASURE, MOMENTS, PITCH, PREFETCH_BYTES, Moments
 from normserve.backends.cpu.jit import moments
 from normserve.backends.cpu.jit.affine import tile_applier
-from normserve.backends.cpu.jit.functions import EPILOGUES
-from normserve.backends.cpu.jit.intrinsics import Routine, lesser, signature, split, stack, subroutine, unpack
-from normserve.backends.cpu.jit.moments import absorb_saved, clear, merged, save
-from normserve.backends.cpu.jit.spread import spreader
-from normserve.backends.cpu.jit.sweep import STORED, Stream, sweep
-from normserve.backends.cpu.tiling import AHEAD, APPLY, BATCH, MEASURE, PITCH, Moments
+from normserve.backends.cpu.jit.broadcast import broadcaster
+from normserve.backends.cpu.jit.intrinsics import (
+    KERNEL_SIGNATURE,
+    Routine,
+    buffer_reader,
+    minimum,
+    stack_array,
+    subroutine,
+    udivmod,
+    unpack,
+)
+from normserve.backends.cpu.jit.memory import STORED, Tensors
+from normserve.backends.cpu.jit.moments import (
+    COUNT,
+    FACTOR,
+    MEAN,
+    SQUARES,
+    clear,
+    merge_saved,
+    merged,
+    reset_factors,
+    save,
+    to_coefficients,
+)
+from normserve.backends.cpu.jit.vector_loops import vector_loop
+from normserve.backends.cpu.jit.vector_math import EPILOGUES
 from normserve.kernels import Function
 from normserve.tensors import DType
 
@@ -21,7 +43,7 @@ from normserve.tensors import DType
 SEGMENT, BLOCK = 1024, 16
 
 subroutine(merged)
-_state_room = stack(DType.FLOAT64, 3 * PITCH)
+_state_room = stack_array(DType.FLOAT64, MOMENTS * PITCH)
 
 
 @cache
@@ -29,157 +51,182 @@ def _line_measurer(dtype: DType) -> Any:
     real, guess, deviations = STORED[dtype.compute], moments.mean_guesser(dtype), moments.deviation_summer(dtype)
 
     @subroutine
-    def segment(x: Any, size: int, centred: int) -> tuple[float, float, float]:
-        if not centred:
-            return float(size), 0.0, float(deviations(size, x, 0)[1])
-        pivot, share = guess(x, size), 1.0 / size
+    def measure_segment(x: Any, size: int, factor: float, n: Any) -> tuple[float, float, float]:
+        if not n.centred and factor == 1 and n.origin == 0:  # With these constants, the loop only sums squares.
+            return float(size), 0.0, float(deviations(size, x, 1.0, 0.0)[1])
+        pivot, share = guess(size, x, factor) if n.centred else real(n.origin), n.centred / size
         for last in (False, True):
-            total, squares = deviations(size, x, pivot)
-            offset = total * share
+            total, squares = deviations(size, x, factor, pivot)
+            offset = total * share if n.centred else 0.0
             # Squares about a pivot far from the mean would cancel, so then go again from the mean just found.
             if last or not offset * total > 0.7 * squares:
                 break
             pivot = real(pivot + offset)
-        return float(size), pivot + offset, squares - offset * total
+        return float(size), pivot + offset, squares - offset * total if n.centred else float(squares)
 
     @subroutine
-    def measure(row: Any, column: int, left: int, columns: int, stride: int, centred: int) -> Any:
-        """The moments of `left` elements from `column` on, in rows of `columns` that lie `stride` apart."""
+    def measure(row: Any, column: int, left: int, factor: float, n: Any) -> Any:
+        """The moments of `left` elements of one statistic, starting at `column` of `row`."""
         found = 0.0, 0.0, 0.0
         while left > 0:
-            size = lesser(lesser(SEGMENT, left), columns - column)
-            own = segment(row + column, size, centred)
+            size = minimum(minimum(SEGMENT, left), n.columns - column)
+            own = measure_segment(row + column, size, factor, n)
             found = merged(*found, *own) if found[0] else own
             left, column = left - size, column + size
-            if column == columns:
-                row, column = row + stride, 0
+            if column == n.columns:
+                row, column = row + n.kept * n.columns, 0
         return found
 
     return measure
 
 
-def along(dtype: DType, function: Function) -> Routine:
+def along(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
     """Vectors lie along `columns`, within one statistic."""
-    room, measure, finish = stack(dtype.compute, 3 * PITCH), _line_measurer(dtype), moments.finisher(dtype)
+    buffers = buffer_reader(dtype, output_dtype, dtype.compute, residual)
+    room = stack_array(dtype.compute, MOMENTS * PITCH)
+    measure, choose_factors = _line_measurer(dtype), moments.factor_chooser(dtype)
 
-    @sweep(dtype, unroll=2)
-    def apply(source: Stream, target: Stream, scale: Any, shift: Any, own: Any, common: Any) -> None:
-        (centre, gain, rest), (a, b, ahead) = source.unpacked(own), source.unpacked(common)
-        source.at(ahead).prefetch()
-        target.at(AHEAD // dtype.itemsize).prefetch(writing=True)
-        target.store(EPILOGUES[function]((source.load() - centre).fma(gain, rest).fma(scale, shift), a, b))
+    @vector_loop(dtype, unroll=2)
+    def add_residual(tensors: Tensors) -> None:
+        if tensors.has_residual:
+            tensors.at(PREFETCH_BYTES // dtype.itemsize).prefetch()
+            tensors.read()
 
-    def routine(numbers: Any, source: Any, target: Any, table: Any, scratch: Any, unit: int) -> None:
-        n = unpack(numbers, Moments)
+    @vector_loop(dtype, unroll=2)
+    def apply(tensors: Tensors, scale: Any, shift: Any, own: list[Any], ahead: Any, n: Any) -> None:
+        for cursor in tensors.inputs:
+            cursor.at(ahead).prefetch()
+        tensors.output.at(PREFETCH_BYTES // output_dtype.itemsize).prefetch(writing=True)
+        x = tensors.normalized.load()
+        centre, gain, rest, factor = map(x.like, own)
+        y = x.fma(factor, -centre).fma(gain, rest).fma(scale, shift)
+        tensors.output.store(EPILOGUES[function](y, n.a, n.b), n)
+
+    def routine(arguments: Any, addresses: Any, unit: int) -> None:
+        n = unpack(arguments, Moments)
+        tensors, scales, scratch = buffers(addresses)
         state, coefficients = _state_room(), room()
-        part, tile = split(unit, n.tiles)
+        part, tile = udivmod(unit, n.tiles)
         stride = n.kept * n.columns
         # This part of each statistic starts at `column` of `row`, and is `length` long.
-        row, column = split(part * n.part, n.columns)
-        length = lesser(n.part, n.rows * n.columns - part * n.part)
-        skipped, into = split(column, n.repeat)
-        per_line = split(n.columns, n.repeat)[0] if n.entries > 1 else 0
-        shifts, common = table + n.entries, (n.a, n.b, n.batch * lesser(n.columns, BATCH))
+        row, column = udivmod(part * n.part, n.columns)
+        length = minimum(n.part, n.rows * n.columns - part * n.part)
+        skipped, into = udivmod(column, n.repeat)
+        per_line = udivmod(n.columns, n.repeat)[0] if n.entries > 1 else 0
+        shifts, ahead = scales + n.entries, n.batch * minimum(n.columns, BATCH)
 
-        line, stop = tile * n.tile, lesser((tile + 1) * n.tile, n.outer * n.kept)
+        line, stop = tile * n.tile, minimum((tile + 1) * n.tile, n.outer * n.kept)
         while line < stop:
-            batch = lesser(n.batch, stop - line)
-            item, first = split(line, n.kept)
+            batch = minimum(n.batch, stop - line)
+            item, first = udivmod(line, n.kept)
             origin = (item * n.rows + row) * stride
             line += batch
 
             if n.phases & MEASURE:
-                base, k = origin, first
-                for i in range(batch):
-                    found = measure(source + (base + k * n.columns), column, length, n.columns, stride, n.centred)
-                    state[i], state[PITCH + i], state[2 * PITCH + i] = found
-                    base, k = (base + n.rows * stride, 0) if k + 1 == n.kept else (base, k + 1)
+                add_residual(batch * length, tensors + (origin + column))  # Such statistics follow one another.
+                reset_factors(batch, state)
+                rescaled = False
+                while True:
+                    base, k = origin, first
+                    for i in range(batch):
+                        found = measure(tensors[-1] + (base + k * n.columns), column, length, state[FACTOR + i], n)
+                        state[COUNT + i], state[MEAN + i], state[SQUARES + i] = found
+                        base, k = (base + n.rows * stride, 0) if k + 1 == n.kept else (base, k + 1)
+                    if rescaled or not choose_factors(batch, state, n):
+                        break
+                    rescaled = True
                 if not n.phases & APPLY:
-                    save(1, state, scratch + 3 * (tile * n.parts + part), 1)
+                    save(1, state, scratch + MOMENTS * (tile * n.parts + part), 1)
                     return
             else:
-                clear(1, state)
-                for other in range(tile * n.parts, (tile + 1) * n.parts):
-                    absorb_saved(1, state, scratch + 3 * other, 1)
+                merge_saved(1, state, scratch + MOMENTS * tile * n.parts, 1, n.parts)
 
-            finish(batch, state, coefficients, 1.0, 0.0, n.weight, n.epsilon, n.floor)
+            to_coefficients(batch, state, coefficients, 1.0, 0.0, n)
             base, k = origin, first
             for i in range(batch):
-                own = coefficients[i], coefficients[PITCH + i], coefficients[2 * PITCH + i]
+                own = coefficients[i], coefficients[PITCH + i], coefficients[2 * PITCH + i], coefficients[3 * PITCH + i]
                 start, c, left = base + k * n.columns, column, length
                 j, run = k * per_line + skipped, n.repeat - into
                 while left > 0:
-                    x, y, size = source + (start + c), target + (start + c), lesser(left, n.columns - c)
+                    here, size = tensors + (start + c), minimum(left, n.columns - c)
                     if n.repeat == 1:
-                        apply(size, x, y, table + j, shifts + j, own, common)
+                        apply(size, here, scales + j, shifts + j, own, ahead, n)
                     else:
-                        size = lesser(size, run)
-                        apply(size, x, y, table[j], shifts[j], own, common)
+                        size = minimum(size, run)
+                        apply(size, here, scales[j], shifts[j], own, ahead, n)
                     left, c, j, run = left - size, c + size, j + 1, n.repeat
                     if c == n.columns:
                         start, c, j = start + stride, 0, k * per_line
                 base, k = (base + n.rows * stride, 0) if k + 1 == n.kept else (base, k + 1)
 
-    return signature(dtype), routine
+    return KERNEL_SIGNATURE, routine
 
 
 @subroutine
-def _pool(state: Any, width: int, columns: int, folds: int, count: int) -> None:
+def _pool_columns(state: Any, width: int, columns: int, folds: int, count: int) -> None:
     """Gives each column the moments of its whole statistic: `columns` neighbours, in each of `folds` rows."""
     first = 0
     while first < width:
-        pivot, total, squares = state[PITCH + first], 0.0, 0.0
+        pivot, total, squares = state[MEAN + first], 0.0, 0.0
         for fold in range(folds):
             for i in range(fold * width + first, fold * width + first + columns):
-                total += state[i] * (state[PITCH + i] - pivot)
+                total += state[COUNT + i] * (state[MEAN + i] - pivot)
         mean = pivot + total / count
         for fold in range(folds):
             for i in range(fold * width + first, fold * width + first + columns):
-                gap = state[PITCH + i] - mean
-                squares += state[2 * PITCH + i] + state[i] * gap * gap
+                gap = state[MEAN + i] - mean
+                squares += state[SQUARES + i] + state[COUNT + i] * gap * gap
         for fold in range(folds):
             for i in range(fold * width + first, fold * width + first + columns):
-                state[PITCH + i], state[2 * PITCH + i] = mean, squares
+                state[COUNT + i], state[MEAN + i], state[SQUARES + i] = count, mean, squares
         first += columns
 
 
-def across(dtype: DType, function: Function) -> Routine:
-    """Vectors lie across statistics, and `batch` narrow rows are taken as one."""
-    room, spread = stack(dtype.compute, 5 * PITCH), spreader(dtype)
-    measure, finish, apply = moments.column_measurer(dtype), moments.finisher(dtype), tile_applier(dtype, function)
+def across(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+    """Vectors lie across statistics, and `batch` narrow rows are taken as one. There is never a residual."""
+    buffers, broadcast = buffer_reader(dtype, output_dtype, dtype.compute, residual), broadcaster(dtype.compute)
+    room = stack_array(dtype.compute, (MOMENTS + 2) * PITCH)
+    measure, choose_factors = moments.column_measurer(dtype), moments.factor_chooser(dtype)
+    apply = tile_applier(dtype, function, rescaled=True)
 
-    def routine(numbers: Any, source: Any, target: Any, table: Any, scratch: Any, unit: int) -> None:
-        n = unpack(numbers, Moments)
+    def routine(arguments: Any, addresses: Any, unit: int) -> None:
+        n = unpack(arguments, Moments)
+        tensors, table, scratch = buffers(addresses)
         state, coefficients = _state_room(), room()
-        group, part = split(unit, n.parts)
-        item, tile = split(group, n.tiles)
-        first, width = tile * n.tile * n.columns, lesser(n.tile, n.kept - tile * n.tile) * n.columns
+        group, part = udivmod(unit, n.parts)
+        item, tile = udivmod(group, n.tiles)
+        first, width = tile * n.tile * n.columns, minimum(n.tile, n.kept - tile * n.tile) * n.columns
         row = n.kept * n.columns
         span, stride, pitch = n.batch * width, n.batch * row, n.batch * n.tile * n.columns
         start = (item * n.rows + part * n.part) * row + first
-        full, odd = split(lesser(n.part, n.rows - part * n.part), n.batch)
+        part_rows = minimum(n.part, n.rows - part * n.part)
+        full, odd = udivmod(part_rows, n.batch)
 
-        clear(span, state)
         if n.phases & MEASURE:
-            done = 0
-            while done < full + lesser(odd, 1):
-                count, rows = (span, lesser(BLOCK, full - done)) if done < full else (odd * width, 1)
-                measure(count, source + (start + done * stride), state, stride, rows, n.centred)
-                done += rows
+            reset_factors(span, state)
+            rescaled = False
+            while True:
+                clear(span, state)
+                done = 0
+                while done < full + minimum(odd, 1):
+                    count, rows = (span, minimum(BLOCK, full - done)) if done < full else (odd * width, 1)
+                    measure(count, tensors[-1] + (start + done * stride), state, stride, rows, n)
+                    done += rows
+                if n.columns * n.batch > 1:
+                    _pool_columns(state, width, n.columns, n.batch, part_rows * n.columns)
+                if rescaled or not choose_factors(span, state, n):
+                    break
+                rescaled = True
             if not n.phases & APPLY:
-                save(span, state, scratch + 3 * pitch * unit, pitch)
+                save(span, state, scratch + MOMENTS * pitch * unit, pitch)
                 return
         else:
-            for other in range(group * n.parts, (group + 1) * n.parts):
-                absorb_saved(span, state, scratch + 3 * pitch * other, pitch)
+            merge_saved(span, state, scratch + MOMENTS * pitch * group * n.parts, pitch, n.parts)
 
-        if n.columns * n.batch > 1:
-            _pool(state, width, n.columns, n.batch, n.rows * n.columns)
-        scales, shifts = coefficients + 3 * PITCH, coefficients + 4 * PITCH
+        scales, shifts = coefficients + MOMENTS * PITCH, coefficients + (MOMENTS + 1) * PITCH
         for i in range(2):
-            spread(table + i * n.entries, n.entries, n.repeat, first, span, scales + i * PITCH)
-        finish(span, state, coefficients, scales, shifts, n.weight, n.epsilon, n.floor)
-        size = full * stride + odd * width
-        apply(size, span, stride, source + start, target + start, coefficients, n)
+            broadcast(table + i * n.entries, n.entries, n.repeat, first, span, scales + i * PITCH)
+        to_coefficients(span, state, coefficients, scales, shifts, n)
+        apply(full * stride + odd * width, span, stride, tensors + start, coefficients, n)
 
-    return signature(dtype), routine
+    return KERNEL_SIGNATURE, routine

@@ -1,16 +1,26 @@
-"""The Window family. Every sum is taken afresh: a running one would be wrong after one huge value."""
+"""The Window family. Each window is summed from its own terms: a sliding sum would be wrong after one huge value."""
 
 from typing import Any
 
-from normserve.backends.cpu.jit.functions import POWERS
-from normserve.backends.cpu.jit.intrinsics import Routine, greater, lesser, signature, split, stack, unpack
-from normserve.backends.cpu.jit.lanes import DOUBLE, INT64, Lanes, Variable, loop
-from normserve.backends.cpu.jit.sweep import Stream, sweep
-from normserve.backends.cpu.tiling import STAGE, TAPS, TILE, Windows
+from normserve.backends.cpu.abi import STAGE, TAPS, TILE, Windows
+from normserve.backends.cpu.jit.intrinsics import (
+    KERNEL_SIGNATURE,
+    Routine,
+    buffer_reader,
+    maximum,
+    minimum,
+    stack_array,
+    udivmod,
+    unpack,
+)
+from normserve.backends.cpu.jit.memory import Cursor
+from normserve.backends.cpu.jit.simd import DOUBLE, INT64, Lanes, Variable, loop
+from normserve.backends.cpu.jit.vector_loops import vector_loop
+from normserve.backends.cpu.jit.vector_math import POWERS
 from normserve.tensors import DType
 
 
-def _sum(first: Stream, stride: Any, count: Any, squared: bool) -> Lanes:
+def _sum(first: Cursor, stride: Any, count: Any, squared: bool) -> Lanes:
     x = first.load()
     total = Variable(x * x if squared else x)
     for tap in first.at(stride).every(stride, first.builder.sub(count, count.type(1))):
@@ -19,8 +29,8 @@ def _sum(first: Stream, stride: Any, count: Any, squared: bool) -> Lanes:
     return total.get()
 
 
-def _sum_in_blocks(first: Stream, stride: Any, count: Any, squared: bool) -> Lanes:
-    """Or the rounding of 255 equal terms would add up."""
+def _sum_in_blocks(first: Cursor, stride: Any, count: Any, squared: bool) -> Lanes:
+    """Sums TAPS terms at a time. Added one after another, the rounding errors of 255 equal terms would pile up."""
     builder, total = first.builder, Variable(first.load().like(0.0))
     with loop(builder, INT64(0), count, TAPS) as begin:
         left = builder.sub(count, begin)
@@ -34,9 +44,9 @@ _SUMS = {"short": _sum, "long": _sum_in_blocks}
 
 
 def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
-    @sweep(dtype, unroll=2)
-    def normalize(source: Stream, target: Stream, taps: Stream, stride: Any, count: Any, common: Any) -> None:
-        kappa, coeff, beta, least, most, source_ahead, target_ahead = source.unpacked(common)
+    @vector_loop(dtype, unroll=2)
+    def normalize(source: Cursor, target: Cursor, taps: Cursor, stride: Any, count: Any, common: Any) -> None:
+        kappa, coeff, beta, least, most, source_ahead, target_ahead = common
         source.at(source_ahead).prefetch()
         target.at(target_ahead).prefetch(writing=True)
         x, base = source.load(), _SUMS[length](taps, stride, count, squared).fma(coeff, kappa)
@@ -54,40 +64,45 @@ def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
 def direct(dtype: DType, power: str, length: str) -> Routine:
     """A window on one axis whose positions lie far apart: each sum is read straight from the source."""
     normalize = _normalizer(dtype, power, length, squared=True)
+    buffers = buffer_reader(dtype, dtype, None)
 
-    def routine(numbers: Any, source: Any, target: Any, table: Any, scratch: Any, unit: int) -> None:
-        n = unpack(numbers, Windows)
-        rest, span = split(unit, n.spans)
-        block, depth = split(rest, n.depths)
-        count = lesser(n.depth, n.inner - depth * n.depth)
-        ahead = (split(TILE - 1, n.depth)[0] + 1) * n.inner
+    def routine(arguments: Any, addresses: Any, unit: int) -> None:
+        n = unpack(arguments, Windows)
+        target, source = buffers(addresses)[0]
+        rest, span = udivmod(unit, n.spans)
+        block, depth = udivmod(rest, n.depths)
+        count = minimum(n.depth, n.inner - depth * n.depth)
+        ahead = (udivmod(TILE - 1, n.depth)[0] + 1) * n.inner
         common = n.kappa, n.coeff, n.beta, n.least, n.most, ahead + n.right * n.inner, ahead
-        for line in range(block * n.block, lesser((block + 1) * n.block, n.lines)):
-            for w in range(span * n.span, lesser((span + 1) * n.span, n.width)):
+        for line in range(block * n.block, minimum((block + 1) * n.block, n.lines)):
+            for w in range(span * n.span, minimum((span + 1) * n.span, n.width)):
                 at = (line * n.width + w) * n.inner + depth * n.depth
-                below = lesser(n.left, w)
-                taps = below + 1 + lesser(n.right, n.width - 1 - w)
+                below = minimum(n.left, w)
+                taps = below + 1 + minimum(n.right, n.width - 1 - w)
                 normalize(count, source + at, target + at, source + (at - below * n.inner), n.inner, taps, common)
 
-    return signature(dtype), routine
+    return KERNEL_SIGNATURE, routine
 
 
 def staged(dtype: DType, power: str, length: str) -> Routine:
     """Sums squares along the height into a tile on the stack, between margins of 0, then sums those along the width."""
-    room, normalize = stack(dtype.compute, STAGE), _normalizer(dtype, power, length, squared=False)
-    clear = sweep(dtype)(lambda sums: sums.store(sums.load().like(0.0)))
+    room, normalize = stack_array(dtype.compute, STAGE), _normalizer(dtype, power, length, squared=False)
+    clear = vector_loop(dtype)(lambda sums: sums.store(sums.load().like(0.0)))
 
-    @sweep(dtype, unroll=2)
-    def gather(source: Stream, sums: Stream, stride: Any, count: Any) -> None:
+    @vector_loop(dtype, unroll=2)
+    def sum_down(source: Cursor, sums: Cursor, stride: Any, count: Any) -> None:
         sums.store(_SUMS[length](source, stride, count, squared=True))
 
-    def routine(numbers: Any, source: Any, target: Any, table: Any, scratch: Any, unit: int) -> None:
-        n = unpack(numbers, Windows)
-        rest, span = split(unit, n.spans)
-        block, depth = split(rest, n.depths)
-        first, deep = span * n.span, lesser(n.depth, n.inner - depth * n.depth)
-        positions = lesser(n.span, n.width - first)
-        low, high = greater(first - n.left, 0), lesser(first + positions + n.right, n.width)
+    buffers = buffer_reader(dtype, dtype, None)
+
+    def routine(arguments: Any, addresses: Any, unit: int) -> None:
+        n = unpack(arguments, Windows)
+        target, source = buffers(addresses)[0]
+        rest, span = udivmod(unit, n.spans)
+        block, depth = udivmod(rest, n.depths)
+        first, deep = span * n.span, minimum(n.depth, n.inner - depth * n.depth)
+        positions = minimum(n.span, n.width - first)
+        low, high = maximum(first - n.left, 0), minimum(first + positions + n.right, n.width)
         # With all of `inner` in the tile, its positions follow one another in memory and make one run.
         whole = n.depths == 1
         runs_in, count_in = (1, (high - low) * deep) if whole else (high - low, deep)
@@ -95,25 +110,25 @@ def staged(dtype: DType, power: str, length: str) -> Routine:
         taps, stride = n.left + 1 + n.right, n.width * n.inner
         pitch = (positions + taps - 1) * deep
         ahead = n.batch * stride
-        common = n.kappa, n.coeff, n.beta, n.least, n.most, ahead + lesser(n.after, n.height - 1) * stride, ahead
+        common = n.kappa, n.coeff, n.beta, n.least, n.most, ahead + minimum(n.after, n.height - 1) * stride, ahead
 
         sums = room()
         clear(n.batch * pitch, sums)
-        line, stop = block * n.block, lesser((block + 1) * n.block, n.lines)
-        h = split(line, n.height)[1]
+        line, stop = block * n.block, minimum((block + 1) * n.block, n.lines)
+        h = udivmod(line, n.height)[1]
         while line < stop:
-            batch, origin = lesser(n.batch, stop - line), line * stride + depth * n.depth
+            batch, origin = minimum(n.batch, stop - line), line * stride + depth * n.depth
             for i in range(batch):
-                above = lesser(n.before, h)
-                rows = above + 1 + lesser(n.after, n.height - 1 - h)
+                above = minimum(n.before, h)
+                rows = above + 1 + minimum(n.after, n.height - 1 - h)
                 h = 0 if h + 1 == n.height else h + 1
                 at, to = origin + (i - above) * stride + low * n.inner, i * pitch + (low - first + n.left) * deep
                 for run in range(runs_in):
-                    gather(count_in, source + (at + run * n.inner), sums + (to + run * deep), stride, rows)
+                    sum_down(count_in, source + (at + run * n.inner), sums + (to + run * deep), stride, rows)
             for i in range(batch):
                 for run in range(runs_out):
                     at = origin + i * stride + (first + run) * n.inner
                     normalize(count_out, source + at, target + at, sums + (i * pitch + run * deep), deep, taps, common)
             line += batch
 
-    return signature(dtype), routine
+    return KERNEL_SIGNATURE, routine

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from normserve.backends.cpu.jit.lanes import DOUBLE, Lanes
+from normserve.backends.cpu.jit.simd import DOUBLE, Lanes
 from normserve.kernels import Function
 
 LN2 = math.log(2)
@@ -32,7 +32,7 @@ def _approximate(
     return result
 
 
-def _whole(x: Lanes, factor: Any) -> tuple[Lanes, Lanes]:
+def _whole_power(x: Lanes, factor: Any) -> tuple[Lanes, Lanes]:
     """n = x · factor, rounded, and 2^n: 0 just below the normal exponents, and infinite just above."""
     magic = 1.5 * 2.0**x.info.nmant + x.info.maxexp - 1  # Adding it leaves the biased exponent in the lowest bits.
     shifted = x.fma(factor, magic)
@@ -40,8 +40,8 @@ def _whole(x: Lanes, factor: Any) -> tuple[Lanes, Lanes]:
 
 
 def _exp2(x: Lanes, factor: Any) -> Lanes:
-    """2^(x · factor), for a product that `_whole` can take."""
-    n, power = _whole(x, factor)
+    """2^(x · factor), for a product that `_whole_power` can take."""
+    n, power = _whole_power(x, factor)
     return _approximate(x.fma(factor, -n), lambda r: 2**r, -0.5, 0.5, (5, 11), lambda r: 2**-r) * power
 
 
@@ -53,7 +53,7 @@ def _one_plus_decay(x: Lanes) -> Lanes:
 def _expm1(x: Lanes) -> Lanes:
     """e^x − 1 for x ≤ 40, with a small relative error near 0 too: a parameter may magnify it."""
     x = x.at_least(-40.0)
-    n, power = _whole(x, 1 / LN2)
+    n, power = _whole_power(x, 1 / LN2)
     r = n.fma(-LN2, x)
     return (_approximate(r, lambda r: math.expm1(r) / r, -LN2 / 2, LN2 / 2, (4, 10)) * r).fma(power, power - 1.0)
 
@@ -109,8 +109,8 @@ EPILOGUES: dict[Function, Callable[[Lanes, Any, Any], Lanes]] = {
     Function.SQUARE: lambda x, a, b: x * x,
     Function.SQRT: lambda x, a, b: x.sqrt(),
 }
-LONG_CHAINS = {Function.ELU, Function.SOFT_RELU, Function.LOGISTIC, Function.TANH, Function.SWISH, Function.GELU}
-"""Each step waits for the last, so it pays to work on several vectors at once."""
+LATENCY_BOUND = {Function.ELU, Function.SOFT_RELU, Function.LOGISTIC, Function.TANH, Function.SWISH, Function.GELU}
+"""In these, each instruction waits for the one before, so it pays to work on several vectors at once."""
 
 
 def _three_quarters(base: Lanes) -> Lanes:

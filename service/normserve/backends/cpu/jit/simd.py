@@ -1,4 +1,4 @@
-"""Vectors with Python's operators. Using one emits LLVM instructions that name no instruction set.
+"""SIMD vectors with Python's operators. Each operation emits LLVM instructions that suit any instruction set.
 
 Nothing is reordered, so NaN and infinity behave as IEEE 754 says.
 """
@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
-INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+INT8, INT16, INT32, INT64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -38,7 +38,7 @@ def mangled(vector: ir.VectorType) -> str:
 
 
 def convert(builder: ir.IRBuilder, value: ir.Value, kind: ir.Type) -> ir.Value:
-    """A scalar or vector as another type of the same shape."""
+    """A scalar or vector as another type of the same shape. Integers widen as unsigned, and become floats as signed."""
     old, new = (getattr(each, "element", each) for each in (value.type, kind))
     if old == new:
         return value
@@ -72,7 +72,7 @@ def _comparison(symbol: str) -> Callable[["Lanes", Any], "Lanes"]:
 
 
 class Lanes:
-    """The other operand of an operator may be a number, an LLVM scalar or a `Stream`, and takes this one's type."""
+    """A vector in registers. The other operand of an operator is converted with `like`."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
@@ -90,6 +90,9 @@ class Lanes:
     def __neg__(self) -> "Lanes":
         return Lanes(self.builder, self.builder.fneg(self.value))
 
+    def __invert__(self) -> "Lanes":
+        return Lanes(self.builder, self.builder.not_(self.value))
+
     def __abs__(self) -> "Lanes":
         return self.intrinsic("fabs")
 
@@ -98,6 +101,7 @@ class Lanes:
         return np.finfo(np.float64 if self.element == DOUBLE else np.float32)
 
     def like(self, other: Any) -> "Lanes":
+        """A number, an LLVM scalar, a `Cursor`'s vector or other lanes, as lanes of this type."""
         kind = self.value.type
         if isinstance(other, int | float):
             return Lanes(self.builder, kind([self.element(other)] * self.width))
@@ -142,6 +146,7 @@ class Lanes:
         return self.intrinsic("fmuladd", factor, addend)
 
     def unless(self, condition: "Lanes", other: Any) -> "Lanes":
+        """These lanes, but `other`'s where the condition holds."""
         return Lanes(self.builder, self.builder.select(condition.value, self.like(other).value, self.value))
 
     def at_least(self, bound: Any) -> "Lanes":
@@ -166,17 +171,29 @@ class Lanes:
     def total(self) -> ir.Value:
         return self.halved().total() if self.width > 1 else self.builder.extract_element(self.value, INT32(0))
 
+    def any(self) -> ir.Value:
+        return call(self.builder, f"llvm.vector.reduce.or.{mangled(self.value.type)}", ir.IntType(1), self.value)
+
     def only_if(self, condition: "Lanes", rarely: Callable[[], "Lanes"]) -> "Lanes":
         """These lanes if the condition holds in all; else what `rarely` computes, on a branch of its own."""
-        builder, name = self.builder, f"llvm.vector.reduce.and.{mangled(condition.value.type)}"
         result = Variable(self)
-        with builder.if_then(builder.not_(call(builder, name, ir.IntType(1), condition.value)), likely=False):
+        with self.builder.if_then((~condition).any(), likely=False):
             result.set(rarely())
         return result.get()
 
 
+def concatenated(vectors: list[Lanes]) -> Lanes:
+    """Vectors of one type end to end. The last is repeated to make their number a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    builder, picks = vectors[0].builder, list(range(2 * vectors[0].width))
+    pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+    mask = ir.VectorType(INT32, len(picks))(picks)
+    return concatenated([Lanes(builder, builder.shuffle_vector(low.value, high.value, mask)) for low, high in pairs])
+
+
 class Variable:
-    """Lanes that a loop or a branch changes."""
+    """Lanes that a loop or a branch changes: a stack slot, which LLVM turns back into a register."""
 
     def __init__(self, start: Lanes) -> None:
         self.builder = start.builder

@@ -1,0 +1,135 @@
+"""How threads share a task, without the GIL.
+
+Each thread has a range of the units, so that it meets the same memory in every pass, and steals from the others' ranges
+when its own is done. So the launching thread never waits for a worker to wake, only for units that have begun.
+`abi` has the layout of the shared state.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from normserve.backends.cpu import abi
+from normserve.backends.cpu.abi import ACTIVE, ASLEEP, END, LINE, NEXT, OWNED, POSTED, THREADS, WAKE_LOCK, WORKERS
+from normserve.backends.cpu.jit.intrinsics import WORDS, Routine, subroutine, udivmod
+from normserve.backends.cpu.jit.simd import INT64
+
+IDLE_YIELDS = 400
+"""How often an idle worker yields before it sleeps: some 100 µs, a few times what waking it costs."""
+SPINS = 200_000
+"""How often a launch checks for its workers' last units before it yields, which may give a whole time slice away."""
+
+_yield = types.ExternalFunction("sched_yield", types.int32())
+_sleep_on = types.ExternalFunction("PyThread_acquire_lock", types.int32(types.int64, types.int32))
+_wake = types.ExternalFunction("PyThread_release_lock", types.void(types.int64))
+
+
+def _atomic(operation: str) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.atomic_rmw(operation, *arguments, "seq_cst")
+
+    return intrinsic(lambda context, word, value: (types.int64(WORDS, types.int64), emit))
+
+
+_fetch_add, _exchange = _atomic("add"), _atomic("xchg")
+
+
+@intrinsic
+def _atomic_load(context: Any, word: Any) -> Any:
+    return types.int64(WORDS), lambda context, builder, _, arguments: builder.load_atomic(arguments[0], "seq_cst", 8)
+
+
+@intrinsic
+def _run_unit(context: Any, task: Any, addresses: Any, unit: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        task, addresses, unit = arguments
+        kind = ir.FunctionType(ir.VoidType(), [task.type, INT64, INT64])
+        routine = builder.inttoptr(builder.load(builder.gep(task, [INT64(abi.ROUTINE)])), kind.as_pointer())
+        builder.call(routine, [builder.gep(task, [INT64(abi.ARGUMENTS)]), addresses, unit])
+
+    return types.void(WORDS, types.int64, types.int64), emit
+
+
+@intrinsic
+def _words_at(context: Any, address: Any) -> Any:
+    return WORDS(types.int64), lambda context, builder, _, arguments: builder.inttoptr(arguments[0], INT64.as_pointer())
+
+
+@subroutine
+def _take_units(state: Any, index: int) -> None:
+    """Run the units of thread `index`'s range, then whatever is left of the other threads' ranges."""
+    task = _words_at(state[abi.TASK])
+    for _ in range(state[THREADS]):
+        thread = state + (WORKERS + index * LINE)
+        while _atomic_load(thread + NEXT) < thread[END]:
+            unit = _fetch_add(thread + NEXT, 1)
+            if unit < thread[END]:
+                _run_unit(task, state[abi.ADDRESSES], unit)
+        index = 0 if index + 1 == state[THREADS] else index + 1
+
+
+def run_task() -> Routine:
+    """What the launching thread does."""
+
+    def routine(state: Any, task_address: int, addresses: int, threads: int) -> None:
+        task = _words_at(task_address)
+        first, units = 0, task[abi.UNITS]
+        # While another launch owns the workers, work alone, and ask for them again after each unit.
+        while first < units and (threads == 1 or first + 1 == units or _exchange(state + OWNED, 1)):
+            _run_unit(task, addresses, first)
+            first += 1
+        if first == units:
+            return
+
+        state[abi.TASK], state[abi.ADDRESSES], state[THREADS] = task_address, addresses, threads
+        for index in range(threads):
+            thread = state + (WORKERS + index * LINE)
+            thread[NEXT] = first + udivmod((units - first) * index, threads)[0]
+            thread[END] = first + udivmod((units - first) * (index + 1), threads)[0]
+        state[abi.SERIAL] += 1
+        _exchange(state + POSTED, state[abi.SERIAL])
+        for index in range(1, threads):
+            thread = state + (WORKERS + index * LINE)
+            if _atomic_load(thread + ASLEEP) and _exchange(thread + ASLEEP, 0):
+                _wake(thread[WAKE_LOCK])
+        _take_units(state, 0)
+        _exchange(state + POSTED, 0)
+        waited = 0
+        while _atomic_load(state + ACTIVE):
+            waited += 1
+            if waited > SPINS:
+                _yield()
+        _exchange(state + OWNED, 0)
+
+    return types.void(WORDS, types.int64, types.int64, types.int64), routine
+
+
+def worker_loop() -> Routine:
+    """What each worker does until the pool is closed."""
+
+    def routine(state: Any, index: int) -> None:
+        thread, seen, idle = state + (WORKERS + index * LINE), 0, 0
+        while not _atomic_load(state + abi.CLOSED):
+            posted = _atomic_load(state + POSTED)
+            if posted and posted != seen:
+                seen = posted
+                # Join first and check again after: a task stays valid while it is posted or any worker is active.
+                _fetch_add(state + ACTIVE, 1)
+                if _atomic_load(state + POSTED) == posted and index < state[THREADS]:
+                    _take_units(state, index)
+                    idle = 0
+                _fetch_add(state + ACTIVE, -1)
+            elif idle < IDLE_YIELDS:
+                idle += 1
+                _yield()
+            else:
+                _exchange(thread + ASLEEP, 1)
+                # A launch that posted just now may have missed the flag, and then this worker must not sleep.
+                # If it did clear the flag, it also releases the lock, which must be taken again.
+                if _atomic_load(state + POSTED) == posted or not _exchange(thread + ASLEEP, 0):
+                    _sleep_on(thread[WAKE_LOCK], 1)
+                idle = 0
+
+    return types.void(WORDS, types.int64), routine
