@@ -92,6 +92,10 @@ class Case:
     def descriptors(self, values):
         return {slot: self._descriptor(slot) for slot in values}
 
+    def real(self, values):
+        """What the arrays stand for."""
+        return {slot: self._descriptor(slot).to_real(array) for slot, array in values.items()}
+
     def request(self, values, *, data=True):
         """The body of a one-call run or, without data, of a validate or configure. It may hold NaN."""
         body = dict(self.attributes)
@@ -107,8 +111,7 @@ class Case:
 
     def check(self, values, outputs):
         """Asserts that `outputs`, arrays by name, are right for `values`."""
-        tensors = self.descriptors(values)
-        values = {slot: tensors[slot].to_real(array) for slot, array in values.items()}
+        values = self.real(values)
         references, shifts = self.model.reference(values, self.layout), self.model.shifts(values, self.layout)
         assert outputs.keys() == references.keys()
         for name, reference in references.items():

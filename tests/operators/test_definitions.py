@@ -19,9 +19,10 @@ def define(operator, data, vectors=(), **attributes):
 @pytest.mark.parametrize("case", [case for case in CASES if case.published or not case.size], ids=lambda case: case.id)
 def test_published_answers_and_empty_batches(case):
     values = case.values()
-    outputs = case.model.reference(values, case.layout)
-    assert next(iter(outputs.values())).shape == case.shape
-    case.check(values, {name: case.dtype.round(output) for name, output in outputs.items()})
+    outputs = case.model.reference(case.real(values), case.layout)
+    tensors = case.model.infer_outputs(case.descriptors(values))
+    assert {name: output.shape for name, output in outputs.items()} == {name: tensors[name].shape for name in tensors}
+    case.check(values, {name: tensors[name].from_real(output) for name, output in outputs.items()})
 
 
 def test_the_cases_are_valid_distinct_and_reach_every_operator_and_function():

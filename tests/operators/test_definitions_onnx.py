@@ -1,12 +1,13 @@
-"""The float64 definitions against ONNX Runtime in float32, for the seven operators that have a twin in ONNX."""
+"""The float64 definitions against ONNX Runtime in float32, for all that has a twin there."""
 
 import os
 
 import numpy as np
 import pytest
 
+from normserve.tensors import Descriptor, Quantization
 from tests.cases import CASES
-from tests.cases.case import BATCH, GROUP, INSTANCE, L2, LAYER, LRN, RMS, batch_norm, lrn, statistical
+from tests.cases.case import BATCH, GROUP, I8, INSTANCE, L2, LAYER, LRN, RMS, U8, batch_norm, lrn, statistical
 from tests.cases.conformance import RENAMED, TWINS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,19 +25,55 @@ SAMPLES = [
 ]
 
 
+def run_node(op_type, inputs, outputs=("output",), domain="", **attributes):
+    """The results of one node. An output with no name is not computed."""
+    helper = onnx.helper
+    sources = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in inputs.items()
+    ]
+    node = helper.make_node(op_type, list(inputs), outputs, domain=domain, **attributes)
+    graph = helper.make_graph([node], "twin", sources, [helper.make_empty_tensor_value_info(o) for o in outputs if o])
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"]).run(None, inputs)
+
+
 @pytest.mark.parametrize("case", SAMPLES, ids=lambda case: case.id)
 def test_definition(case):
     op_type, slots = next((name, twin[2]) for name, twin in TWINS.items() if twin[1] == case.operator)
     theirs = {ours: name for name, ours in RENAMED.items()}
     attributes = {theirs.get(name, name): value for name, value in case.attributes.items() if name != "type"}
-    values, helper = case.values(), onnx.helper
-    inputs = [helper.make_tensor_value_info(slot, onnx.TensorProto.FLOAT, values[slot].shape) for slot in slots]
-    output = helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, case.shape)
-    graph = helper.make_graph([helper.make_node(op_type, slots, ["output"], **attributes)], "twin", inputs, [output])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    (expected,) = session.run(None, values)
+    values = case.values()
+    (expected,) = run_node(op_type, {slot: values[slot] for slot in slots}, **attributes)
     np.testing.assert_allclose(case.model.reference(values, case.layout)["output"], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 33), (7, 768)])
+@pytest.mark.parametrize(
+    ("operator", "op_type"), [(LAYER, "SkipLayerNormalization"), (RMS, "SkipSimplifiedLayerNormalization")]
+)
+def test_residual(operator, op_type, shape):
+    case = statistical("twin", operator, shape, epsilon=0.01).with_residual()
+    values = case.values()
+    inputs = {slot: values[slot] for slot in ("input", "residual", "gamma", "beta") if slot in values}
+    output, total = run_node(op_type, inputs, ["output", "", "", "sum"], "com.microsoft", epsilon=0.01)
+    ours = case.model.reference(values, case.layout)
+    np.testing.assert_array_equal(ours["sum"], total)
+    np.testing.assert_allclose(ours["output"], output, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [(U8, 0), (U8, 101), (U8, 255), (I8, -128), (I8, 0), (I8, 3)])
+@pytest.mark.parametrize("scale", [0.5, 0.0371])
+def test_quantize_and_dequantize(dtype, scale, zero_point):
+    """With the scale 0.5, every other value is a tie. The values pass both ends of the range."""
+    numbers = {"scale": np.array(scale, np.float32), "zero_point": np.array(zero_point, dtype.numpy)}
+    tensor = Descriptor((), dtype, quantization=Quantization(float(numbers["scale"]), zero_point))
+    values = np.float32([*np.arange(-1100, 1100) / 4, np.inf, -np.inf, 1e30])
+    np.testing.assert_array_equal(tensor.from_real(values), *run_node("QuantizeLinear", {"x": values, **numbers}))
+    elements = np.arange(256, dtype=np.uint8).view(dtype.numpy)
+    (real,) = run_node("DequantizeLinear", {"x": elements, **numbers})
+    np.testing.assert_array_equal(tensor.to_real(elements).astype(np.float32), real)
 
 
 def test_the_case_list_has_conformance_cases_for_every_twin():

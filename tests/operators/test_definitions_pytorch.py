@@ -1,11 +1,13 @@
 """The float64 definitions against PyTorch in float64, on the case list's own values."""
 
+import re
+
 import numpy as np
 import pytest
 
 from normserve.operators import OPERATORS
 from tests.cases import CASES
-from tests.cases.case import BATCH, F32, FUSE, GROUP, INSTANCE, L2, LAYER, LRN, NCHW, NHWC, RMS
+from tests.cases.case import BATCH, F32, FUSE, GROUP, IMAGE, INSTANCE, L2, LAYER, LRN, NCHW, NHWC, RMS
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -45,6 +47,12 @@ def lrn(x, size, alpha, beta, kappa=1, type="cross_map", is_scaled=True, even_wi
     return along_channels(x.transpose(1, axis), size, even_window, alpha=alpha, beta=beta, k=kappa).transpose(1, axis)
 
 
+def image(x, mean, std, rescale, reverse_channels=False):
+    """torchvision's ToTensor and Normalize, which is a batch norm with the variance std²."""
+    x = x.flip(1) if reverse_channels else x
+    return torch.batch_norm(x * rescale, None, None, mean, std * std, False, 0, 0, False)
+
+
 # torch.NAME where the functional form refuses a statistic of one element or an epsilon of 0.
 TWINS = {
     "activation": lambda x: x,
@@ -52,6 +60,7 @@ TWINS = {
         x, gamma, beta, mean, var, False, 0, epsilon, False
     ),
     LRN: lrn,
+    IMAGE: image,
     INSTANCE: lambda x, epsilon, gamma=None, beta=None: torch.instance_norm(
         x, gamma, beta, None, None, True, 0, epsilon, False
     ),
@@ -65,25 +74,43 @@ TWINS = {
 
 
 def pytorch(case, values):
-    arguments = {**case.attributes, **{slot: torch.tensor(array.astype(np.float64)) for slot, array in values.items()}}
+    """The real values of the outputs. PyTorch itself adds the residual, in the data's own dtype."""
+    tensors = {slot: torch.tensor(array.astype(np.float64)) for slot, array in values.items()}
+    outputs, kind = {}, getattr(torch, case.dtype)
+    if "residual" in tensors:
+        tensors["input"] = outputs["sum"] = (tensors["input"].to(kind) + tensors.pop("residual").to(kind)).double()
+    arguments = {name: value for name, value in case.attributes.items() if not name.startswith("output_")} | tensors
     x, activation = arguments.pop("input"), arguments.pop("activation", None) or "identity"
     parameters = {"function": activation} if isinstance(activation, str) else dict(activation)
-    moved = case.layout is NHWC and case.operator in (BATCH, LRN, INSTANCE, GROUP)
-    y = TWINS[case.operator](x.movedim(-1, 1).contiguous() if moved else x, **arguments)
-    return FUNCTIONS[parameters.pop("function")](y.movedim(1, -1) if moved else y, **parameters).numpy()
+    has_channels = case.operator in (BATCH, LRN, INSTANCE, GROUP, IMAGE)
+    x = x.movedim(-1, 1).contiguous() if has_channels and case.layout is NHWC else x
+    y = TWINS[case.operator](x, **arguments)
+    y = y.movedim(1, -1) if has_channels and case.attributes.get("output_layout", case.layout) == NHWC else y
+    return outputs | {"output": FUNCTIONS[parameters.pop("function")](y, **parameters)}
+
+
+def _is_compared(case):
+    # PyTorch multiplies before it subtracts, so infinities and constant rows come out otherwise.
+    if (
+        re.search("nan_parameters|zeros_without_epsilon|extreme-constant|group-extreme-largest", case.id)
+        or not 0 < case.size < 20_000
+    ):
+        return False
+    return case.dtype is F32 or case.dtype.is_integer or "residual" in case.tensors
 
 
 @pytest.mark.parametrize("operator", [name for name in OPERATORS if name != FUSE])
 def test_definition(operator):
-    cases = [case for case in CASES if case.operator == operator and case.dtype is F32 and 0 < case.size < 20_000]
+    cases = [case for case in CASES if case.operator == operator and _is_compared(case)]
     assert len(cases) > 20
     for case in cases:
-        # PyTorch multiplies before it subtracts, so infinities and constant rows come out otherwise.
-        if "nan_parameters" in case.id or "zeros_without_epsilon" in case.id:
-            continue
-        values = {slot: np.where(np.isinf(array), np.nan, array) for slot, array in case.values().items()}
-        ours = case.model.reference(values, case.layout)["output"]
-        np.testing.assert_allclose(ours, pytorch(case, values), rtol=1e-8, atol=1e-8, err_msg=case.id)
+        values = {slot: np.where(np.isinf(array), np.nan, array) for slot, array in case.real(case.values()).items()}
+        if "residual" in values:
+            values |= {slot: case.dtype.round(values[slot]) for slot in ("input", "residual")}
+        ours, theirs = case.model.reference(values, case.layout), pytorch(case, values)
+        assert ours.keys() == theirs.keys()
+        for name in ours:
+            np.testing.assert_allclose(ours[name], theirs[name].numpy(), rtol=1e-8, atol=1e-8, err_msg=case.id)
 
 
 def convolution(groups=1):

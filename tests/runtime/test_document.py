@@ -39,15 +39,16 @@ def test_a_released_plan_opens_whole_and_runs(pool, file):
     sample = json.loads(file.read_text())
     plan = Plan(*document.decode(stored(file)))
     assert plan.digest == sample["digest"]
-    inputs = {name: plan.graph.inputs[name].dtype.round(np.array(x, float)) for name, x in sample["inputs"].items()}
+    inputs = {name: np.array(x, plan.graph.inputs[name].dtype.numpy) for name, x in sample["inputs"].items()}
     outputs = run(pool, "cpu", plan, inputs)
     assert outputs.keys() == sample["outputs"].keys()
     for name, expected in sample["outputs"].items():
         np.testing.assert_allclose(outputs[name].astype(float), expected, rtol=1e-5, atol=1e-5)
 
 
-def test_the_same_request_still_has_the_released_digest():
-    sample = json.loads((SAMPLES / "format-1-graph.json").read_text())
+@pytest.mark.parametrize("name", ["graph", "image", "integers", "residuals"])
+def test_the_same_request_still_has_the_released_digest(name):
+    sample = json.loads((SAMPLES / f"format-1-{name}.json").read_text())
     assert plan_of(sample["request"]).digest == sample["digest"]
 
 
@@ -73,7 +74,7 @@ def test_no_damage_opens_as_another_plan(file):
 
 def test_a_later_format_is_refused_as_such():
     with pytest.raises(document.DamagedPlan, match="format 9"):
-        document.decode(stored(REQUESTS[0]).replace(b'format\\": 1', b'format\\": 9'))
+        document.decode(stored(SAMPLES / "format-1-graph.json").replace(b'format\\": 1', b'format\\": 9'))
 
 
 def released_plan(name):
