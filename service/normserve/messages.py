@@ -139,6 +139,36 @@ class Comparison(TypedDict):
     warnings: list[Remark]
 
 
+class WrongElement(Mismatch):
+    output: str
+    bound: Figure
+    """How far from the expected value a sound kernel may be."""
+
+
+class Failure(TypedDict):
+    name: str
+    """Of the case."""
+    hard: bool
+    """Whether its values are hard ones, such as a large mean. A kernel that fails only those is fragile."""
+    shapes: dict[str, list[int]]
+    attributes: dict[str, Any]
+    message: str
+    worst: WrongElement | None
+
+
+class CheckReport(TypedDict):
+    verdict: Literal["right", "fragile", "wrong"]
+    summary: str
+    """What the failing cases share."""
+    cases: int
+    failed: int
+    skipped: int
+    hints: list[Remark]
+    """The mistakes that the evidence singles out; three at most."""
+    failures: list[Failure]
+    """Ordinary cases before hard ones, and smallest first."""
+
+
 class Slot(TypedDict):
     name: str
     optional: bool

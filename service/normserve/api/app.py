@@ -17,13 +17,13 @@ from normserve.api.http.gateway import Gateway
 from normserve.api.http.replies import error_reply
 from normserve.api.service import Service
 from normserve.api.settings import Settings
-from normserve.api.v1 import about, models, operators, plans
+from normserve.api.v1 import about, check, models, operators, plans
 from normserve.api.v2 import routes as v2
 from normserve.engine.requests.schema import no_such_operator
 from normserve.errors import NormserveError, quoted
 from normserve.operators import OPERATORS
 
-_ROUTES = (operators.routes, plans.routes, about.routes, models.routes, v2.routes, probes.routes)
+_ROUTES = (operators.routes, check.routes, plans.routes, about.routes, models.routes, v2.routes, probes.routes)
 _ALL_ROUTES = (*_ROUTES, v2.shared_memory_routes)
 
 

@@ -62,6 +62,13 @@ class Case:
         drawn = Draw(random, self.operator, self.recipe, self.shape, options.dtype, options.layout).tensors()
         return {slot: np.ascontiguousarray(options.dtype.round(drawn[slot])) for slot in self.slots}
 
+    @property
+    def elements(self) -> int:
+        """About how many values its tensors have together."""
+        vectors = self.recipe.width if len(self.shape) == 2 else self.recipe.channels
+        streamed = sum(slot.streamed for slot in self.operator.slots if slot.name in self.slots)
+        return streamed * math.prod(self.shape) + (len(self.slots) - streamed) * vectors
+
     def descriptors(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Descriptor]:
         return {slot: Descriptor.of(array, self.options.layout) for slot, array in tensors.items()}
 

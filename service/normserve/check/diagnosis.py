@@ -1,6 +1,7 @@
 """From the outcomes of all cases to a verdict and its hints."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _SOILED = {"not_written", "out_of_bounds"}
 """Findings after which a result holds values that no formula gave."""
 
 
-def verdict(outcomes: Sequence[Outcome]) -> str:
+def verdict(outcomes: Sequence[Outcome]) -> Literal["right", "fragile", "wrong"]:
     if not any(each.failed for each in outcomes):
         return "right"
     broken = (each.findings or each.malformed or not each.case.recipe.values.hard for each in outcomes if each.failed)

@@ -9,8 +9,8 @@ import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -99,10 +99,11 @@ def save_failures(folder: Path, outcomes: Sequence[Outcome]) -> None:
             np.save(folder / _path(outcome.case, f"expected_{slot}", False), outcome.graded.references[slot])
 
 
-def write_zip(cases: Sequence[Case], raw: bool) -> io.BytesIO:
+def write_zip(cases: Sequence[Case], raw: bool, checkpoint: Callable[[], None]) -> io.BytesIO:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:  # noise does not compress
         for path, contents in case_files(cases, raw):
+            checkpoint()
             entry = zipfile.ZipInfo(path)  # with no time in it, equal options give equal bytes
             entry.external_attr = 0o644 << 16
             archive.writestr(entry, contents)
@@ -153,8 +154,16 @@ def zip_reader(body: bytes) -> Read:
     return read
 
 
-def read_manifest(kind: type[Operator], read: Read) -> tuple[list[Case], dict[str, Any], bool]:
-    """The cases that the manifest lists, the checksum of each, and whether the files are raw."""
+@dataclass(frozen=True)
+class Manifest:
+    cases: list[Case]
+    checksums: Mapping[str, object]
+    """Of each case's inputs, to notice a release that draws other values."""
+    raw: bool
+
+
+def read_manifest(kind: type[Operator], read: Read, given: Options) -> Manifest:
+    """`given` may choose one case. Any other option that it repeats must agree with the manifest."""
     if (text := read(MANIFEST, MAX_MANIFEST_BYTES)) is None:
         message = f"there is no {MANIFEST}; `normserve cases` writes it, and it must stay beside the results"
         raise Invalid.at(MANIFEST, "missing_data", message)
@@ -166,10 +175,18 @@ def read_manifest(kind: type[Operator], read: Read) -> tuple[list[Case], dict[st
         raise Invalid.at(MANIFEST, "invalid_value", f"{MANIFEST} is not as `normserve cases` wrote it") from None
     if operator != kind.operator:
         raise Invalid.at("operator", "invalid_value", f"the cases are for {quoted(operator)}, not {kind.operator}")
-    cases = [case for case in make_cases(kind, Options.parse(options)) if case.name in checksums]
+    recorded = Options.parse(options)
+    for name in given.model_fields_set - {"case"}:
+        if getattr(given, name) != getattr(recorded, name):
+            flag = Options.model_fields[name].alias or name
+            message = f"{flag} differs from what {MANIFEST} records; leave it out, or write the cases again"
+            raise Invalid.at(flag, "invalid_value", message)
+    cases = [case for case in make_cases(kind, recorded) if case.name in checksums]
     if not cases or len(cases) < len(checksums):
         raise _outdated()
-    return cases, checksums, raw
+    if given.case is not None and not (cases := [case for case in cases if case.name == given.case.lower()]):
+        raise Invalid.at("case", "unknown_value", f"{MANIFEST} has no case {quoted(given.case)}")
+    return Manifest(cases, checksums, raw)
 
 
 def _outdated() -> Invalid:
@@ -177,19 +194,14 @@ def _outdated() -> Invalid:
     return Invalid.at(MANIFEST, "invalid_value", message)
 
 
-def grade_files(
-    kind: type[Operator], read: Read, only: str | None = None, progress: Callable[[str, int, int], None] | None = None
-) -> list[Outcome]:
-    cases, checksums, raw = read_manifest(kind, read)
-    if only is not None and not (cases := [case for case in cases if case.name == only.lower()]):
-        raise Invalid.at("case", "unknown_value", f"{MANIFEST} has no case {quoted(only)}")
+def grade_files(manifest: Manifest, read: Read, progress: Callable[[str, int, int], None]) -> list[Outcome]:
     outcomes: list[Outcome] = []
-    for case in cases:
-        if progress:
-            progress("Checking", len(outcomes), len(cases))
+    raw = manifest.raw
+    for case in manifest.cases:
+        progress("Checking", len(outcomes), len(manifest.cases))
         outcomes.append(outcome := Outcome(case))
         tensors = case.tensors()
-        if _checksum(tensors) != checksums[case.name]:
+        if _checksum(tensors) != manifest.checksums[case.name]:
             raise _outdated()
         outputs = case.outputs(tensors)
         paths = {slot: _path(case, slot, raw) for slot in outputs}

@@ -17,6 +17,8 @@ _BEAM = 4
 """How many of the nearest hypotheses are extended by a further mistake."""
 _CLEAR_LEAD = 1.25
 """Of two hypotheses that both match, one is singled out if the other's residual is so many times its own."""
+_GROSS = 0.05
+"""An error of this share of a result's length is more than the order of a half type's sums accounts for."""
 _FITTED = {"other_epsilon"}
 
 
@@ -150,6 +152,9 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
     """
     cases = sorted([*evidence.failing, *evidence.passing], key=lambda graded: graded.data.size)
     cases = cases[:: -(-len(cases) // 40)]
+    if sum(_distance(*(each["output"] for each in (one.results, one.references, one.references))) > _GROSS / 2
+           for one in cases if not one.passed) < 2:  # fmt: skip
+        return ()
     for mistake in evidence.mistakes():
         if mistake.code != "half_accumulation":
             continue
@@ -161,7 +166,7 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
             result, reference, predicted = graded.results["output"], graded.references["output"], prediction["output"]
             effect = _distance(predicted, reference, reference)
             unlike += not graded.passed and _distance(result, reference, reference) > 5 * effect
-            if effect > 0.05:
+            if effect > _GROSS:
                 gross, reproduced = gross + 1, reproduced + (_distance(result, predicted, reference) < effect / 2)
             if unlike > len(cases) / 8 or gross - reproduced > 2 + reproduced:
                 break
@@ -174,4 +179,4 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
 def _distance(one: np.ndarray, other: np.ndarray, reference: np.ndarray) -> float:
     """Relative to the reference's length. A NaN counts as a 0, since overflow leads to either."""
     one, other = (np.nan_to_num(each, posinf=0, neginf=0) for each in (one, other))
-    return float(np.linalg.norm(one - other) / (np.linalg.norm(np.nan_to_num(reference)) or 1))
+    return float(np.sqrt(np.square(one - other).sum() / (np.nansum(np.square(reference)) or 1)))

@@ -15,7 +15,6 @@ from normserve.check.options import Options, operator_named
 from normserve.check.outcome import Outcome
 from normserve.check.report import Report, make_report, to_junit
 from normserve.errors import Invalid, quoted
-from normserve.operators.base import Operator
 
 FilePath = str | os.PathLike[str]
 
@@ -48,12 +47,13 @@ def check(
         if not callable(function) and Path(function).is_dir():
             if save and Path(save).resolve() == Path(function).resolve():
                 raise Invalid.at("save", "would_overwrite", "save must be another folder than the one that is checked")
-            outcomes = _grade_folder(kind, Path(function), parsed, progress)
-            result = make_report(outcomes)
+            read = files.folder_reader(Path(function))
+            outcomes = files.grade_files(files.read_manifest(kind, read, parsed), read, progress)
+            result = Report(make_report(outcomes))
         else:
             runner = Runner(kind, function if callable(function) else os.fspath(function), arrays, timeout)
             outcomes = runner.run(parsed, progress)
-            result = make_report(outcomes)
+            result = Report(make_report(outcomes))
             _look_for_state(result, outcomes, runner)
         if save:
             files.save_failures(Path(save), outcomes)
@@ -69,19 +69,6 @@ def write_cases(operator: str, folder: Path, options: Options, raw: bool) -> tup
     cases = make_cases(operator_named(operator), options)
     with _file_errors():
         return len(cases), files.write_folder(folder, cases, raw)
-
-
-def _grade_folder(
-    kind: type[Operator], folder: Path, given: Options, progress: Callable[[str, int, int], None]
-) -> list[Outcome]:
-    read = files.folder_reader(folder)
-    recorded = files.read_manifest(kind, read)[0][0].options
-    for name in given.model_fields_set - {"case"}:
-        if getattr(given, name) != getattr(recorded, name):
-            flag = Options.model_fields[name].alias or name
-            message = f"{flag} differs from what {files.MANIFEST} records; leave it out, or write the cases again"
-            raise Invalid.at(flag, "invalid_value", message)
-    return files.grade_files(kind, read, given.case, progress)
 
 
 def _look_for_state(report: Report, outcomes: list[Outcome], runner: Runner) -> None:

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from normserve import messages
 from normserve.check import diagnosis
 from normserve.check.grading import json_number
 from normserve.check.hints import MAX_HINTS
@@ -50,7 +51,7 @@ class Report(dict[str, Any]):
         yield f"  {first['message']}"
 
 
-def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = lambda: None) -> Report:
+def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = lambda: None) -> messages.CheckReport:
     skipped = [each.skipped for each in outcomes if each.skipped is not None]
     if len(skipped) == len(outcomes):
         raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
@@ -60,7 +61,7 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
     summary = shared_by_failures(outcomes) if failing else "every case that ran is within the bound"
     if malformed := next((each.malformed for each in failing if each.malformed), None):
         summary += f"; the kernel {malformed}"
-    return Report(
+    return messages.CheckReport(
         verdict=diagnosis.verdict(outcomes),
         summary=summary,
         cases=len(outcomes),
@@ -71,7 +72,7 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
     )
 
 
-def _failure(outcome: Outcome) -> dict[str, Any]:
+def _failure(outcome: Outcome) -> messages.Failure:
     case, graded = outcome.case, outcome.graded
     sentences = [f"The kernel {text}." for text in (*outcome.findings.values(), outcome.malformed) if text]
     worst: dict[str, Any] | None = None
@@ -80,12 +81,17 @@ def _failure(outcome: Outcome) -> dict[str, Any]:
         errors = graded.errors[slot]
         index = np.unravel_index(errors.argmax(), errors.shape)
         expected, actual, bound = (each[slot][index] for each in (graded.references, graded.results, graded.bounds))
-        worst = {"output": slot, "index": [int(each) for each in index]}
+        worst = messages.WrongElement(
+            output=slot,
+            index=[int(each) for each in index],
+            expected=json_number(expected),
+            actual=json_number(actual),
+            bound=json_number(bound),
+        )
         sentences.append(
             f"{np.count_nonzero(errors > 1):,} of {errors.size:,} elements are wrong: "
             f"{slot}{worst['index']} is {actual:.9g}, and should be {expected:.9g} ± {bound:.2g}."
         )
-        worst |= {"expected": json_number(expected), "actual": json_number(actual), "bound": json_number(bound)}
     return {
         "name": case.name,
         "hard": case.recipe.values.hard,
@@ -100,7 +106,7 @@ def to_junit(report: Report, outcomes: Sequence[Outcome], strict: bool) -> bytes
     """One test for each case. It fails as the exit code does: a hard case of a fragile kernel only if `strict`."""
     operator = outcomes[0].case.operator.operator
     counts = report.verdict == "wrong" or strict
-    messages = {failure["name"]: _xml_text(failure["message"]) for failure in report.failures}
+    texts = {failure["name"]: _xml_text(failure["message"]) for failure in report.failures}
     root = ElementTree.Element("testsuites")
     totals = {"tests": report.cases, "failures": report.failed * counts, "errors": 0, "skipped": report.skipped}
     suite = ElementTree.SubElement(root, "testsuite", {key: str(count) for key, count in totals.items()}, name=operator)
@@ -112,10 +118,10 @@ def to_junit(report: Report, outcomes: Sequence[Outcome], strict: bool) -> bytes
         test = ElementTree.SubElement(suite, "testcase", classname=operator, name=name)
         if outcome.skipped is not None:
             ElementTree.SubElement(test, "skipped", message=_xml_text(outcome.skipped))
-        elif name in messages and counts:
-            ElementTree.SubElement(test, "failure", message=messages[name]).text = advice
-        elif name in messages:
-            ElementTree.SubElement(test, "system-out").text = f"fragile: {messages[name]}\n{advice}"
+        elif name in texts and counts:
+            ElementTree.SubElement(test, "failure", message=texts[name]).text = advice
+        elif name in texts:
+            ElementTree.SubElement(test, "system-out").text = f"fragile: {texts[name]}\n{advice}"
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
 

@@ -9,6 +9,7 @@ import numpy as np
 from normserve import messages
 from normserve.check.compare import compare
 from normserve.engine.admission import Admission
+from normserve.engine.checking import stop_if_late
 from normserve.engine.context import Context
 from normserve.engine.planning import Arrays, Planner, Proposal
 from normserve.engine.requests.parsed import ParsedRequest
@@ -150,7 +151,8 @@ class Engine:
         graph, node = parsed.graph, parsed.graph.nodes[0]
         size, layout = graph.constants[node.data].size, graph.sources[node.data].layout
         context.reserve(estimates.comparison_bytes(size))
-        work = partial(compare, node.operator, graph.constants, layout, parsed.claimed, parsed.options.tolerance)
+        tolerance, checkpoint = parsed.options.tolerance, partial(stop_if_late, context)
+        work = partial(compare, node.operator, graph.constants, layout, parsed.claimed, tolerance, checkpoint)
         return await self.threads.run_on(self.threads.references, context, work, size)
 
     async def list_plans(self, limit: int, after: str = "") -> messages.Plans:

@@ -1,6 +1,7 @@
 """How much memory a job needs beside its tensors. A request reserves these amounts before it allocates."""
 
 import math
+from collections.abc import Sequence
 
 from normserve.codecs.limits import TEXT_BYTES
 from normserve.graph.model import Graph
@@ -72,6 +73,16 @@ def configure_bytes(graph: Graph) -> int:
 def comparison_bytes(size: int) -> int:
     """For data of `size` elements: the reference, one mistake's result, and the errors of the caller's result."""
     return 3 * REFERENCE_BYTES * size
+
+
+def cases_bytes(sizes: Sequence[int], itemsize: int) -> int:
+    """A zip of cases with so many elements each, as its buffer grows, and the temporaries of drawing the largest."""
+    return 2 * itemsize * sum(sizes) + REFERENCE_BYTES * max(sizes) + NODE_BYTES * len(sizes)
+
+
+def check_bytes(sizes: Sequence[int]) -> int:
+    """Each case's values, references, results, bounds and errors, and the search for a mistake in the largest."""
+    return REFERENCE_BYTES * sum(sizes) + comparison_bytes(max(sizes)) + NODE_BYTES * len(sizes)
 
 
 def any_json_bytes(size: int) -> int:
