@@ -14,7 +14,13 @@ def test_every_json_example_succeeds_in_the_order_of_the_page():
             content = about.get("requestBody", {}).get("content", {"application/json": {"example": None}})
             if "application/json" in content and "sharedmemory" not in path:
                 named = {p["name"]: p["example"] for p in about.get("parameters", ()) if p["in"] == "path"}
-                reply = server.http.request(method, path.format(**named), json=content["application/json"]["example"])
+                query = {
+                    p["name"]: p["example"]
+                    for p in about.get("parameters", ())
+                    if p["name"] == "set" and "example" in p
+                }
+                body = content["application/json"]["example"]
+                reply = server.http.request(method, path.format(**named), params=query, json=body)
                 assert str(reply.status_code) in about["responses"], (path, reply.text)
                 assert reply.is_success
                 assert not path.endswith("validate") or reply.json()["valid"]
