@@ -8,6 +8,7 @@ import typer
 
 from normserve.cli.check import cases, check
 from normserve.cli.devices import devices
+from normserve.cli.float16 import inspect, repair
 from normserve.cli.fold import fold
 from normserve.cli.serve import serve
 from normserve.errors import NormserveError
@@ -41,6 +42,8 @@ app.command()(devices)
 app.command()(fold)
 app.command()(check)
 app.command()(cases)
+app.command()(inspect)
+app.command()(repair)
 
 
 def run() -> None:

@@ -76,6 +76,14 @@ class Client:
         """Fold batch normalization out of a model file, and give the report. With no `output` it is a dry run."""
         return self._model_job("fold", model, output, timeout, options if output else options | {"dry_run": True})
 
+    def inspect(self, model: _Path, *, timeout: float | None = 660, **options: Any) -> Json:
+        """The report on an ONNX model's norms, and on what float16 does to each."""
+        return self._model_job("inspect", model, None, timeout, options)
+
+    def repair(self, model: _Path, output: _Path | None = None, *, timeout: float | None = 660, **options: Any) -> Json:
+        """Rewrite the norms that are not safe in float16, and give the report. With no `output` it is a dry run."""
+        return self._model_job("repair", model, output, timeout, options if output else options | {"dry_run": True})
+
     def _model_job(self, name: str, model: _Path, output: _Path | None, timeout: float | None, options: Json) -> Json:
         with job_request(name, model, output, options) as request:
             return self._transport.model_job(request, timeout)

@@ -8,13 +8,18 @@ _AS_FLAGS = ContextVar("options_as_flags", default=False)
 
 
 def option(field: str) -> str:
-    """The name by which the caller knows an option. A child process always gets the field's."""
-    return f"--{field.replace('_', '-')}" if _AS_FLAGS.get() else field
+    """The name by which the caller knows an option."""
+    return f"--{field.replace('_', '-')}" if are_flags() else field
+
+
+def are_flags() -> bool:
+    """A child process does not inherit this, and must be told."""
+    return _AS_FLAGS.get()
 
 
 @contextmanager
-def options_as_flags() -> Iterator[None]:
-    token = _AS_FLAGS.set(True)
+def options_as_flags(flags: bool = True) -> Iterator[None]:
+    token = _AS_FLAGS.set(flags)
     try:
         yield
     finally:

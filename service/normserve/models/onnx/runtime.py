@@ -25,14 +25,20 @@ class Source(NamedTuple):
     """What the locations of its external data are relative to, unless that is the folder of its file."""
 
 
-def open_session(source: Source | Path | bytes, threads: int = _MAX_THREADS) -> Any:
-    """A session on the CPU that runs the graph as it is written: optimizations would rewrite what we want to see."""
+def open_session(source: Source | Path | bytes, threads: int = _MAX_THREADS, *, in_order: bool = False) -> Any:
+    """A session on the CPU that runs the graph as it is written: optimizations would rewrite what we want to see.
+
+    `in_order` runs the nodes in the file's order. Else a side branch may run last, and keep its input until then.
+    """
     import onnxruntime  # only in the child, whose environment switches its telemetry off
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = min(threads, os.cpu_count() or 1)
     options.enable_cpu_mem_arena = False
+    if in_order:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = False
     options.log_severity_level = 4
     options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

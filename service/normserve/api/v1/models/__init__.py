@@ -2,6 +2,7 @@
 
 from normserve.api.http.routing import Routes
 from normserve.api.v1.models.runner import add_job
+from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.fold import FOLD
 
 routes = Routes()
@@ -14,4 +15,22 @@ add_job(
     "says why each of the others stays, and checks the result. It can also bake the input's normalization in.",
     model="An ONNX model in one file, or a safetensors checkpoint.",
     headers=("folded", "kept", "verified", "max_error"),
+)
+add_job(
+    routes,
+    INSPECT,
+    summary="Find the norms that go wrong in float16",
+    description="Lists every normalization, as an operator or spelled out in nodes, and says which overflow or "
+    "underflow on hardware that computes in float16 alone. Give a real sample: made-up inputs miss most overflows.",
+    model="An ONNX model in one file, in float32 or float16.",
+    headers=("passed", "float16_error"),
+)
+add_job(
+    routes,
+    REPAIR,
+    summary="Repair the norms that go wrong in float16",
+    description="Rewrites each norm that is not safe, so that it is right in float16 on any input and the same in "
+    "float32. It checks the new model in both.",
+    model="An ONNX model in one file, in float32 or float16.",
+    headers=("passed", "float16_error", "float16_error_after", "float32_error"),
 )

@@ -1,0 +1,163 @@
+"""Repairs one model: inspect it, rewrite its norms, write it, and inspect what was written."""
+
+import gc
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from normserve.errors import Invalid, quoted
+from normserve.models.float16.inspection import Inspection, measure, open_model, worst_row_error
+from normserve.models.float16.options import RepairOptions
+from normserve.models.float16.probes import MAX_ERROR
+from normserve.models.float16.report import RepairedNorm, RepairReport, Verdict
+from normserve.models.float16.rewrite import Rewriter
+from normserve.models.norms.facts import Facts
+from normserve.models.norms.find import Findings, find_norms
+from normserve.models.norms.norm import Norm
+from normserve.models.onnx import inlining
+from normserve.models.onnx.editor import open_editor
+from normserve.models.onnx.file import ModelFile
+from normserve.models.onnx.inputs import input_types
+from normserve.models.option_names import option
+from normserve.models.refusals import unknown_name
+from normserve.models.samples import read_samples
+from normserve.models.workspace import Workspace
+
+_HALVES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+
+
+@dataclass(frozen=True)
+class _Written:
+    before: Inspection
+    outcomes: list[tuple[bool, str]]
+    """For each norm, whether it was repaired, and how or why not."""
+    changed: bool
+    bar: float
+
+
+def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
+    """Leaves the new model at `workspace.staged`."""
+    before = None
+    for exact in (False, True):  # constant epsilons keep the norms fast, and nearly always pass
+        written = _write(workspace, options, before, exact)
+        before = after = written.before
+        error = 0.0 if before.samples else None
+        if written.changed:
+            gc.collect()  # the old model's graph has cycles, and holds its weights
+            _check_validity(workspace)
+            after = _inspect_staged(workspace, before, bool(options.sample))
+            errors = map(worst_row_error, before.outputs, after.outputs)
+            error = max((each for each in errors if each is not None), default=None)
+        if error is None or error <= written.bar:
+            return _report(written, after, error)
+    raise _not_written(
+        f"its outputs move by {error:.2g} in float32, and the bar is {written.bar:g}. "
+        f"Set {option('max_error')} to accept that, or {option('exclude')} the norms at fault"
+    )
+
+
+def _write(workspace: Workspace, options: RepairOptions, before: Inspection | None, exact: bool) -> _Written:
+    file, findings = open_model(workspace)
+    model = findings.facts.editor.model
+    excluded = _excluded(findings, options.exclude)
+    if before is None:
+        samples = read_samples(options.sample, input_types(model))
+        before = measure(findings, samples, bool(samples), workspace.progress)
+    halves = not _HALVES.isdisjoint(findings.facts.dtypes.values())
+    bar = options.max_error if options.max_error is not None else 1e-2 if halves else 1e-4
+
+    workspace.progress("Rewriting", 0, None)
+    rows = dict(zip(findings.norms, before.report.norms, strict=True))
+    chosen = [
+        norm for norm, row in rows.items() if norm not in excluded and (options.all or row.float16 != Verdict.SAFE)
+    ]
+    rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
+    outcomes = rewriter.rewrite(chosen)
+    if not rewriter.edits.touched:
+        file.write_unchanged()
+    else:
+        file.write(_with_fewer_calls_inlined(file, rewriter, chosen, outcomes) if file.proto.functions else model)
+    listed = [outcomes.get(norm, (False, "it is excluded" if norm in excluded else "it is safe")) for norm in rows]
+    return _Written(before, listed, bool(rewriter.edits.touched), bar)
+
+
+def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
+    """A norm goes by the report's name for it, or by that of any of its nodes."""
+    known: dict[str, set[Norm]] = {}
+    for norm in findings.norms:
+        for name in (norm.name, f"/{norm.name}", *(findings.facts.editor.labels[node] for node in norm.nodes)):
+            known.setdefault(name, set()).add(norm)
+    for name in names:
+        if name not in known:
+            raise unknown_name("exclude", name, "norm", [norm.name for norm in findings.norms])
+    return {norm for name in names for norm in known[name]}
+
+
+def _with_fewer_calls_inlined(
+    file: ModelFile, rewriter: Rewriter, chosen: list[Norm], outcomes: dict[Norm, tuple[bool, str]]
+) -> ir.Model:
+    """Rewrites again with only the calls inlined that the repair touched, so that the others stay as they were."""
+    needed = [*rewriter.edits.touched, *(node for norm in chosen for node in norm.nodes)]
+    findings = find_norms(Facts(open_editor(file, inlining.calls_around(needed))))
+    by_place = {inlining.place(norm.anchor): norm for norm in findings.norms}
+    twins = {norm: twin for norm in rewriter.readings if (twin := by_place.get(inlining.place(norm.anchor)))}
+    if all(norm in twins and norm.formula == twins[norm].formula for norm in chosen):
+        again = Rewriter(findings, {twin: rewriter.readings[norm] for norm, twin in twins.items()}, rewriter.exact)
+        if again.rewrite([twins[norm] for norm in chosen]) == {twins[norm]: outcomes[norm] for norm in chosen}:
+            return again.edits.model
+    return rewriter.edits.model
+
+
+def _complaint(path: Path) -> str | None:
+    try:
+        onnx.checker.check_model(path)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return " ".join(str(error).split())
+    return None
+
+
+def _check_validity(workspace: Workspace) -> None:
+    workspace.progress("Checking", 0, None)
+    if (complaint := _complaint(workspace.staged)) and not _complaint(workspace.source):
+        raise _not_written(f"ONNX's checker says: {quoted(complaint, 300)[1:-1]}")
+
+
+def _inspect_staged(workspace: Workspace, before: Inspection, given: bool) -> Inspection:
+    def progress(stage: str, done: int, total: int | None) -> None:
+        workspace.progress(f"The new model: {stage.lower()}", done, total)
+
+    _, findings = open_model(replace(workspace, source=workspace.staged, output=None, report=None, progress=progress))
+    try:
+        after = measure(findings, before.samples, given, progress)
+    except Invalid as error:
+        raise _not_written(f"the original runs, but {error.detail}") from None
+    if before.samples and not after.samples:
+        raise _not_written(f"the original runs, but {after.report.warnings[-1]}")
+    return after
+
+
+def _report(written: _Written, after: Inspection, error: float | None) -> RepairReport:
+    old, new = written.before.report, after.report
+    still_wrong = [norm.name for norm in new.norms if norm.float16.is_wrong]
+    warnings = list(dict.fromkeys([*old.warnings, *new.warnings]))
+    if (new.float16_error or 0) > 2 * MAX_ERROR and not still_wrong and not new.overflow:
+        warnings.append("nothing overflows now; the error that is left comes from rounding in other nodes")
+    return RepairReport(
+        float16_error=old.float16_error,
+        float16_error_after=new.float16_error,
+        float32_error=error,
+        overflow=new.overflow,
+        still_wrong=still_wrong,
+        warnings=warnings,
+        norms=[
+            RepairedNorm(**dict(norm), repaired=repaired, reason=reason)
+            for norm, (repaired, reason) in zip(old.norms, written.outcomes, strict=True)
+        ],
+        other_roots=old.other_roots,
+    )
+
+
+def _not_written(why: str) -> Invalid:
+    return Invalid.at("model", "verification_failed", f"the repaired model was not written: {why}")

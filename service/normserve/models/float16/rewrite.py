@@ -1,0 +1,223 @@
+"""Rewrites norms so that float16 can compute them. guard.py has the algebra, and residual.py that of large inputs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.float16 import residual
+from normserve.models.float16.edits import Edits, NodeWriter
+from normserve.models.float16.probes import HEADROOM, Readings
+from normserve.models.norms import guard
+from normserve.models.norms.builder import spell_out
+from normserve.models.norms.find import Findings
+from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, Statistic
+from normserve.models.norms.norm import Norm, OperatorNorm, Result, SpelledBatchNorm, SpelledNorm
+from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, LayerNorm, NormOperator
+from normserve.models.onnx.graph import operand, operands
+from normserve.models.refusals import CannotRewrite
+
+_MAX_SUMMED = 2**15
+"""More squares of up to 1 than this are averaged, since their sum may overflow."""
+
+
+class Rewriter:
+    def __init__(self, findings: Findings, readings: Mapping[Norm, Readings | None], exact: bool) -> None:
+        """With `exact`, every epsilon is computed for each row, and so no norm stays one operator."""
+        self.facts, self.readings, self.exact = findings.facts, readings, exact
+        self.edits = Edits(findings.facts)
+
+    def rewrite(self, chosen: list[Norm]) -> dict[Norm, tuple[bool, str]]:
+        """For each norm, whether it was rewritten, and how or why not."""
+        outcomes, sources = {}, {}
+        for norm in chosen:
+            try:
+                self._check(norm)
+                sources[norm] = self._source(norm)
+            except CannotRewrite as reason:
+                outcomes[norm] = False, str(reason)
+        peaks = {
+            self.edits.current(sources.get(norm) or self._measured(norm)): read.peak
+            for norm, read in self.readings.items()
+            if read and math.isfinite(read.peak) and (norm in sources or read.peak <= residual.MAX_PEAK)
+        }
+        scalable = {self.edits.current(x) for norm, x in sources.items() if not isinstance(norm, SpelledBatchNorm)}
+        sources = {norm: self.edits.current(x) for norm, x in sources.items()}
+        twins = residual.scale_down(self.edits, peaks, scalable)
+
+        for norm, x in sources.items():
+            twin = twins.get(x, residual.Scaled(x, 1.0))
+            too_large = twin.factor == 1 and peaks.get(x, 0) > FLOAT16_MAX
+            if norm.guard and twin.factor == 1 and not self._needs_shift(norm):
+                outcomes[norm] = False, "it was repaired before"
+                continue
+            how = self._rewrite(norm, twin.value, twin.factor)
+            if twin.factor != 1:
+                how += f", and what writes its input is scaled by 1/{1 / twin.factor:,.0f}"
+            elif too_large:
+                how += ", but its input itself passes 65,504, and no weights that write it can take a scale"
+            outcomes[norm] = not too_large, how
+        self.edits.sweep()
+        return outcomes
+
+    def _check(self, norm: Norm) -> None:
+        operator = norm.operator if isinstance(norm, OperatorNorm) else None
+        if norm.kind is Kind.LOCAL_RESPONSE:
+            raise CannotRewrite("its result depends on the scale of its input, so no guard is exact")
+        if isinstance(operator, BatchNorm) and operator.is_training:
+            raise CannotRewrite("it is in training mode; export the model for inference")
+        if isinstance(norm, SpelledNorm):
+            parameters = {value for result in norm.results for value, _ in (*result.factors, *result.offsets)}
+            needed = {v for node in norm.needed_nodes() for v in operands(node) if v.is_initializer()} - parameters
+            needed -= {norm.input}
+        elif isinstance(norm, SpelledBatchNorm):
+            needed = {norm.scale}
+        else:
+            needed = set(operands(norm.anchor)[1:]) if isinstance(operator, BatchNorm) else set()
+        if any(value not in self.facts.constants for value in needed):
+            raise CannotRewrite("its constants are inputs that a caller may set; fold can freeze such initializers")
+        if not isinstance(norm, SpelledNorm):
+            for value in needed:
+                self.facts.constants.read(value)
+
+    def _measured(self, norm: Norm) -> ir.Value:
+        """The value whose peak was measured. A fused operator may not show it, and its own output stands in."""
+        if isinstance(norm, OperatorNorm) and norm.operator.sum_output is not None:
+            outputs = norm.anchor.outputs
+            return outputs[norm.operator.sum_output if len(outputs) > norm.operator.sum_output else 0]
+        return norm.input
+
+    def _builder(self, norm: Norm, place: ir.Node | None = None) -> NodeWriter:
+        anchor, dtypes = norm.anchor, self.facts.dtypes
+        shared = anchor.name and f"/{norm.name}/" in f"/{anchor.name}"
+        scope = f"{'/' * anchor.name.startswith('/')}{norm.name}" if anchor.name and shared else norm.name
+        typed = norm.input if isinstance(norm, OperatorNorm) and self.facts.is_float(norm.input) else anchor.outputs[0]
+        return self.edits.before(place or anchor, scope, dtypes.get(typed))
+
+    def _inputs(self, build: NodeWriter, node: ir.Node) -> list[ir.Value | None]:
+        return [(value := operand(node, index)) and build.cast(value) for index in range(MAX_INPUTS)]
+
+    def _source(self, norm: Norm) -> ir.Value:
+        """The norm's input. The sum in a fused operator becomes nodes, so that a guard can follow it."""
+        if not isinstance(norm, OperatorNorm) or (index := norm.operator.sum_output) is None:
+            return norm.input
+        build = self._builder(norm)
+        x = norm.operator.source(build, self._inputs(build, norm.anchor))
+        if norm.operator.used(index):
+            self.edits.replace(norm.anchor.outputs[index], x, build)
+        return x
+
+    def _is_offset(self, norm: Norm) -> bool:
+        read = self.readings.get(norm)
+        return read is not None and read.offset > HEADROOM
+
+    def _needs_shift(self, norm: Norm) -> bool:
+        return self._is_offset(norm) and norm.guard is not None and not norm.guard.shifts
+
+    def _rewrite(self, norm: Norm, x: ir.Value, factor: float) -> str:
+        if isinstance(norm, SpelledBatchNorm):
+            scale = self.edits.changed_constant(norm.scale, np.asarray, norm.scale.producer() or norm.anchor)
+            for reader, index in list(self.edits.current(norm.scale).uses()):
+                self.edits.set_input(reader, index, scale)
+            return "its root is computed in advance"
+        if norm.formula is None:
+            self._rescale_statistics(norm.anchor, x, factor)
+            return "its variance is moved into gamma"
+
+        formula = norm.formula.for_input_times(factor / (norm.guard.gain if norm.guard else 1))
+        gain = 1.0
+        if formula.statistic is Statistic.SUM and (formula.count or 0) > _MAX_SUMMED:
+            gain = 1 / math.sqrt(formula.count or 1)
+            formula = replace(formula.for_input_times(gain), statistic=Statistic.MEAN)
+        operator = norm.operator if isinstance(norm, OperatorNorm) else None
+        design = guard.design(formula, operator=operator is not None, exact=self.exact, offset=self._is_offset(norm))
+        build = self._builder(norm)
+        x = build.cast(x)
+        rows = operator.rows(build, x) if operator else x
+        guarded = guard.write(build, rows, design)
+
+        if operator and not design.varies and gain == 1:
+            behind = guarded.rows if rows is x else build("Reshape", guarded.rows, build("Shape", x))
+            if self._keep_operator(build, operator, behind, design.formula):
+                return "a guard scales its rows"
+        normalized, root = spell_out(build, guarded.rows, design.formula, guarded.shrink)
+        root = build("Mul", build("Mul", root, 1 / (design.target * factor * gain)), guarded.size)  # at its old scale
+        if isinstance(norm, SpelledNorm):
+            self._replace_root(build, norm, root)
+            for result in norm.results:
+                self._replace_result(norm, result, normalized, gain)
+            return "a guard scales its rows"
+        assert operator is not None
+        inputs = self._inputs(build, norm.anchor)
+        outputs = operator.other_outputs(build, x if factor == 1 else build("Div", x, factor), root, inputs)
+        outputs[0] = operator.finish(build, _times(build, normalized, gain), x, inputs)
+        for index, new in outputs.items():
+            if index != operator.sum_output and (index == 0 or operator.used(index)):
+                self.edits.replace(norm.anchor.outputs[index], new, build)
+        return "it is spelled out, and a guard scales its rows"
+
+    def _keep_operator(self, build: NodeWriter, operator: NormOperator, x: ir.Value, formula: Formula) -> bool:
+        """Lets one standard node normalize `x`, if there is one for it."""
+        node = operator.node
+        if any(operator.used(index) for index in range(1, len(node.outputs)) if index != operator.sum_output):
+            return False
+        if operator.is_standard:
+            self.edits.set_input(node, 0, x)
+            if formula.inner:
+                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", formula.inner.value)
+            return True
+        op_type, since = ("LayerNormalization", 17) if formula.centred else ("RMSNormalization", 23)
+        if not isinstance(operator, LayerNorm) or build.opset < since or formula.inner is None:
+            return False
+        inputs = self._inputs(build, node)
+        parameters = [inputs[index] for index in (operator.gamma, operator.beta) if index and inputs[index]]
+        new = build(op_type, x, *parameters, axis=formula.axes[0], epsilon=formula.inner.value)
+        self.edits.replace(node.outputs[0], new, build)
+        return True
+
+    def _replace_root(self, build: NodeWriter, norm: SpelledNorm, root: ir.Value) -> None:
+        """For the readers that it has outside the norm, such as a layer that restores the scale later."""
+        if norm.root is None or norm.guard:
+            return
+        root = build("Div", norm.root.gain, root) if norm.root.inverse else _times(build, root, norm.root.gain)
+        self.edits.replace(norm.root.value, norm.root.layout.replay(build, root), build)
+
+    def _replace_result(self, norm: SpelledNorm, result: Result, normalized: ir.Value, gain: float) -> None:
+        if result.layout.axes is None:
+            return  # its statistics reach its rows in a way that was not followed; its root has been replaced
+        build = self._builder(norm, result.value.producer())
+        y = _times(build, result.layout.replay(build, normalized), result.gain * gain)
+        rank = len(result.layout.axes) if result.by_channel else 0
+        for value, divides in result.factors:
+            y = build("Div" if divides else "Mul", y, build.by_channel(build.cast(value), rank))
+        for value, subtracted in result.offsets:
+            y = build("Sub" if subtracted else "Add", y, build.by_channel(build.cast(value), rank))
+        if y is normalized and result is norm.results[0] and y.graph is result.value.graph:
+            build.unnamed.add(y)
+        self.edits.replace(result.value, y, build)
+
+    def _rescale_statistics(self, node: ir.Node, x: ir.Value, factor: float) -> None:
+        """A batch norm needs only gamma / sqrt(var + epsilon), so var can be anything that float16 holds well."""
+        edits = self.edits
+        _, gamma, _, mean, var = operands(node)
+        epsilon = node.attributes.get_float("epsilon", 1e-5)
+        exact_gamma, exact_var = (self.facts.constants.exact(each) for each in (gamma, var))
+        total = (exact_var + epsilon) * factor**2
+        new_epsilon = float(np.float32(np.clip(epsilon * factor**2, 2.0**-14, 2.0**-10)))
+        with np.errstate(all="ignore"):
+            # From 1 on, dividing by the root overflows nothing; but the new gamma must fit too.
+            wanted = np.fmin(np.clip(total, 1, 2.0**14), np.maximum(total * (2.0**14 / exact_gamma) ** 2, 2.0**-9))
+            new_var = (wanted - new_epsilon).astype(self.facts.constants.read(var).dtype)
+            new_gamma = exact_gamma * np.sqrt((new_var.astype(np.float64) + new_epsilon) / total)
+        edits.set_input(node, 0, edits.current(x))
+        edits.set_input(node, 1, edits.changed_constant(gamma, lambda _: new_gamma, node))
+        edits.set_input(node, 4, edits.changed_constant(var, lambda _: new_var, node))
+        if factor != 1:
+            edits.set_input(node, 3, edits.changed_constant(mean, lambda array: array * factor, node))
+        node.attributes["epsilon"] = ir.AttrFloat32("epsilon", new_epsilon)
+
+
+def _times(build: NodeWriter, value: ir.Value, gain: float) -> ir.Value:
+    return value if gain == 1 else build("Mul", value, gain)

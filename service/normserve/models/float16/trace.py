@@ -1,0 +1,304 @@
+"""A copy of a model for ONNX Runtime to run, in float32 or in strict float16, with probes on its values.
+
+In strict float16 every constant is rounded to float16 and saturates, every node's result is rounded whatever type it
+declares, and a norm operator is the nodes that it stands for. The copy holds all floats as float32, and rounds with a
+Cast there and back: ONNX Runtime computes a float16 model in float32 too, and so hides what goes wrong.
+
+A probe is one number, so a run keeps no value longer than the model itself would. Weights are fed as inputs, which
+ONNX Runtime reads where they lie.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normserve.models.norms.builder import Builder
+from normserve.models.norms.find import Findings
+from normserve.models.norms.formula import FLOAT16_MAX
+from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, RuntimeGroupNorm
+from normserve.models.onnx import runtime
+from normserve.models.onnx.constants import FLOATS
+from normserve.models.onnx.file import read_tensor
+from normserve.models.onnx.graph import op, operand
+
+NEVER_RAN = -1.0
+"""The reading of a probe in a branch or a loop that no run entered."""
+
+_MAX_INLINE_ELEMENTS = 256
+_FLOAT = onnx.TensorProto.FLOAT
+_KEEP_DIGITS = frozenset(
+    "Abs Concat Expand Flatten Gather GatherElements GatherND Identity Max MaxPool Min Neg ReduceMax ReduceMin Relu "  # noqa: SIM905
+    "Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where If Loop Scan".split()
+)
+"""These give only numbers that they got, so their results need no rounding."""
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+
+class Weights:
+    """A model's large tensors as arrays, read once for all of its traces. External data stays on disk."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[ir.TensorProtocol, np.ndarray] = {}
+        self._files: dict[Any, np.ndarray] = {}
+
+    def array(self, tensor: ir.TensorProtocol) -> np.ndarray:
+        if isinstance(tensor, ir.ExternalTensor):
+            if tensor.path not in self._files:
+                self._files[tensor.path] = np.memmap(tensor.path, np.uint8, "r")
+            data = self._files[tensor.path][tensor.offset or 0 :][: tensor.nbytes]
+            return np.asarray(data).view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+        if tensor not in self._arrays:
+            self._arrays[tensor] = read_tensor(tensor)
+        return self._arrays[tensor]
+
+
+class Writer(Builder):
+    """Adds nodes to a trace. A strict writer rounds each result."""
+
+    def __init__(self, trace: "Trace", strict: bool) -> None:
+        super().__init__(trace.facts.opset, np.dtype(np.float32))
+        self.trace, self.strict = trace, strict
+
+    def node(self, op_type: str, inputs: Sequence[str], attributes: dict[str, Any]) -> str:
+        name = self.trace.add(op_type, inputs, attributes)
+        integers = self.trace.integers
+        if op_type == "Shape" or (attributes["to"] != _FLOAT if op_type == "Cast" else inputs[0] in integers):
+            integers.add(name)
+            return name
+        return name if op_type in _KEEP_DIGITS else self.rounded(name)
+
+    def constant(self, array: np.ndarray) -> str:
+        is_float = ir.DataType.from_numpy(array.dtype) in FLOATS
+        return self.trace.initializer(self._widened(array) if is_float else array)
+
+    def _widened(self, array: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            wide = array.astype(np.float32)
+        return np.clip(wide, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).astype(np.float32) if self.strict else wide
+
+    def rounded(self, name: str, saturate: bool = False) -> str:
+        if not self.strict:
+            return name
+        name = self.trace.wide.clip(name, -FLOAT16_MAX, FLOAT16_MAX) if saturate else name
+        return self.trace.add(
+            "Cast", [self.trace.add("Cast", [name], {"to": onnx.TensorProto.FLOAT16})], {"to": _FLOAT}
+        )
+
+    def read(self, value: ir.Value | None) -> str:
+        """The name of one of the model's values, rounded if this writer is strict."""
+        trace, facts = self.trace, self.trace.facts
+        if value is None:
+            return ""
+        if (value, self.strict) not in trace.names:
+            tensor = facts.constants.stored(value) if op(value.producer()) in ("", "Constant") else None
+            if (value, False) in trace.names:
+                name = trace.names[value, False]
+                name = self.rounded(name, value in facts.constants) if facts.is_float(value) else name
+            elif tensor is not None:
+                name = self._stored(tensor)
+            else:
+                raise runtime.Unrunnable(f"{value.name} is a sparse tensor")
+            trace.names[value, self.strict] = name
+            if not facts.is_float(value):
+                trace.integers.add(name)
+        return trace.names[value, self.strict]
+
+    def _stored(self, tensor: ir.TensorProtocol) -> str:
+        feedable = tensor.dtype.numpy().kind in "fiub" and tensor.dtype.numpy().isbuiltin
+        if tensor.size <= _MAX_INLINE_ELEMENTS or not (feedable or tensor.dtype is ir.DataType.BFLOAT16):
+            return self.constant(read_tensor(tensor))
+        name = self.trace.weight(tensor)
+        if tensor.dtype not in FLOATS:
+            return name
+        wide = self.trace.add("Cast", [name], {"to": _FLOAT}) if tensor.dtype.bitwidth != 32 else name
+        return wide if tensor.dtype is ir.DataType.FLOAT16 else self.rounded(wide, saturate=True)
+
+    def inputs_of(self, node: ir.Node) -> list[str | None]:
+        return [self.read(operand(node, index)) or None for index in range(MAX_INPUTS)]
+
+    def copy(self, node: ir.Node) -> None:
+        trace, facts = self.trace, self.trace.facts
+        operator = trace.findings.operators.get(node)
+        # ONNX Runtime has no CPU kernel for its group norms.
+        spelled = operator is not None and (self.strict or isinstance(operator, RuntimeGroupNorm))
+        if operator and spelled and not (isinstance(operator, BatchNorm) and any(map(operator.used, (1, 2, 3, 4)))):
+            for index, name in operator.spell(self, self.inputs_of(node)).items():
+                trace.names.update({(value, self.strict): name for value in node.outputs[index : index + 1]})
+            return
+        proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload, name=trace.fresh(node))
+        proto.input.extend(map(self.read, node.inputs))
+        proto.output.extend(trace.fresh() if value.name else "" for value in node.outputs)
+        outputs = list(proto.output)
+        graphs = {}
+        for each in node.attributes.values():
+            if each.type is ir.AttributeType.GRAPH:
+                graphs[each.name] = each.as_graph()
+            else:
+                proto.attribute.append(self._attribute(node, each))
+        if op(node) in _RANDOM and "seed" not in node.attributes:  # so that all traces draw the same numbers
+            proto.attribute.append(onnx.helper.make_attribute("seed", float(next(trace.seeds))))
+        if graphs:
+            trace.add_with_subgraphs(proto, graphs)
+        else:
+            trace.graph.node.append(proto)
+        for value, name in zip(node.outputs, outputs, strict=True):
+            if not facts.is_float(value):
+                trace.integers.add(name)
+            elif name and op(node) not in _KEEP_DIGITS:
+                name = self.rounded(name)
+            trace.names[value, self.strict] = name
+
+    def _attribute(self, node: ir.Node, given: ir.Attr) -> onnx.AttributeProto:
+        if given.type is ir.AttributeType.TENSOR and given.value.dtype in FLOATS:
+            tensor = onnx.numpy_helper.from_array(self._widened(read_tensor(given.value)))
+            return onnx.helper.make_attribute(given.name, tensor)
+        names_type = given.name in ("to", "dtype", "output_dtype") and given.type is ir.AttributeType.INT
+        if names_type and given.value in FLOATS:
+            return onnx.helper.make_attribute(given.name, _FLOAT)
+        return ir.serde.serialize_attribute(given)
+
+
+class Trace:
+    def __init__(
+        self,
+        findings: Findings,
+        weights: Weights,
+        *,
+        strict: bool,
+        after_node: Callable[["Trace", ir.Node], None] = lambda trace, node: None,
+    ) -> None:
+        """`after_node` is called when each node has been copied, to add probes."""
+        self.findings, self.facts = findings, findings.facts
+        self.wide, self.strict = Writer(self, False), Writer(self, True)
+        self.own = self.strict if strict else self.wide
+        self.names: MutableMapping[tuple[ir.Value, bool], str] = ChainMap()
+        """What each value is called in the graph that is being written, as it is or rounded."""
+        self.integers: set[str] = set()
+        self.seeds = count()
+        self._weights, self._after_node = weights, after_node
+        self._numbers = count()
+        self._constants: dict[object, str] = {}
+        self._fed: runtime.Feed = {}
+        self._probes: dict[Hashable, str] = {}
+
+        model = self.facts.editor.model
+        imports = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
+        functions = map(ir.serde.serialize_function, model.functions.values())
+        self._model = onnx.ModelProto(ir_version=max(model.ir_version, 4), opset_import=imports, functions=functions)
+        self.graph = self._model.graph
+        self._inputs = self._copy_graph(model.graph)
+        self._outputs = [each.name for each in self.graph.output]
+        self._keys, self._readings = self._pack()
+        if self._keys:
+            self.graph.output.add(name=self._readings)
+        self._session: Any = None
+
+    def run(self, feed: runtime.Feed) -> tuple[list[np.ndarray], dict[Hashable, float]]:
+        """The model's outputs, and the reading of each probe: the largest, where a loop gave several."""
+        if self._session is None:
+            self._session = runtime.open_session(self._model.SerializeToString(), in_order=True)
+        arrays = dict(self._fed)
+        for value, name in self._inputs.items():
+            array = feed[value.name] if value.name in feed else self._weights.array(value.const_value)  # type: ignore[arg-type]
+            arrays[name] = array.astype(np.float32, copy=False) if self.facts.is_float(value) else array
+        outputs = runtime.run(self._session, arrays)
+        return outputs, dict(zip(self._keys, outputs.pop().tolist() if self._keys else [], strict=True))
+
+    def fresh(self, node: ir.Node | None = None) -> str:
+        """A new name. That of a node keeps the model's own in it, for ONNX Runtime's messages."""
+        return f"{node.name or '' if node else ''}#{next(self._numbers)}"
+
+    def add(self, op_type: str, inputs: Iterable[str], attributes: dict[str, Any]) -> str:
+        output = self.fresh()
+        self.graph.node.append(onnx.helper.make_node(op_type, list(inputs), [output], **attributes))
+        return output
+
+    def initializer(self, array: np.ndarray) -> str:
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.fresh()
+            self._model.graph.initializer.append(onnx.numpy_helper.from_array(array, self._constants[key]))
+            if array.dtype != np.float32:
+                self.integers.add(self._constants[key])
+        return self._constants[key]
+
+    def weight(self, tensor: ir.TensorProtocol) -> str:
+        if tensor not in self._constants:
+            name = self._constants[tensor] = self.fresh()
+            array = self._weights.array(tensor)
+            self._fed[name] = array.astype(np.float32) if tensor.dtype is ir.DataType.BFLOAT16 else array
+            kind = ir.DataType.from_numpy(self._fed[name].dtype)
+            self._model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+        return self._constants[tensor]
+
+    def probe(self, key: Hashable, reduction: str, name: str) -> None:
+        """Reads one number from a whole tensor in every run."""
+        self._probes[key,] = self.wide("Reshape", self.wide(reduction, name), (1,))
+
+    def _copy_graph(self, graph: ir.Graph) -> dict[ir.Value, str]:
+        self.graph.name = self.fresh()
+        inputs = {value: self.fresh() for value in graph.inputs if value not in self.facts.constants}
+        for value, name in inputs.items():
+            self.graph.input.add(name=name).MergeFrom(_described(value))
+            self.names[value, False] = name
+        for node in graph:
+            if not (op(node) == "Constant" and node.outputs and node.outputs[0] in self.facts.constants):
+                self.own.copy(node)
+                self._after_node(self, node)
+        for value in graph.outputs:
+            name = self.own.read(value)
+            is_tensor = value in self.facts.dtypes  # a graph must compute each of its outputs itself
+            self.graph.output.add(name=self.add("Identity", [name], {}) if is_tensor else name)
+        return inputs
+
+    def _pack(self) -> tuple[list[Hashable], str]:
+        """The probes of the current graph, as their keys and one vector."""
+        keys = [key for group in self._probes for key in group]  # type: ignore[attr-defined]
+        return keys, self.add("Concat", self._probes.values(), {"axis": 0}) if keys else ""
+
+    def _unread(self, length: int) -> str:
+        return self.initializer(np.full(length, NEVER_RAN, np.float32))
+
+    def add_with_subgraphs(self, node: onnx.NodeProto, graphs: dict[str, ir.Graph]) -> None:
+        """Copies the node's subgraphs, and brings their probes out through one more output."""
+        outer = self.graph, self.names, self._probes
+        packs = []
+        for name, graph in graphs.items():
+            self.graph = node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
+            self.names, self._probes = ChainMap({}, outer[1]), {}
+            self._copy_graph(graph)
+            packs.append((self.graph, *self._pack()))
+        keys = tuple(key for _, own, _ in packs for key in own)
+        if probed := bool(keys) and node.op_type in ("If", "Loop", "Scan"):
+            for self.graph, own, readings in packs:
+                parts = [readings if each is own else self._unread(len(each)) for _, each, _ in packs if each]
+                self.graph.output.add(name=self.add("Concat", parts, {"axis": 0}))
+            node.output.append(self.fresh())
+            for each in node.attribute:
+                if each.name in ("scan_output_axes", "scan_output_directions"):
+                    each.ints.append(0)
+        self.graph, self.names, self._probes = outer
+        self.graph.node.append(node)
+        if probed:
+            wide, shape = self.wide, (-1, len(keys))
+            turns = wide(
+                "Concat", *(wide("Reshape", v, shape) for v in (node.output[-1], self._unread(len(keys)))), axis=0
+            )
+            not_a_number = wide("Mul", wide.along("ReduceSum", turns, [0], keepdims=0), 0.0)  # which ReduceMax may drop
+            self._probes[keys] = wide("Add", wide.along("ReduceMax", turns, [0], keepdims=0), not_a_number)
+
+
+def _described(value: ir.Value) -> onnx.ValueInfoProto:
+    """The value's type, with float32 for any float, and with its rank but not its extents."""
+    if not isinstance(value.type, ir.TensorType):
+        info = ir.serde.serialize_value(value)
+        return onnx.ValueInfoProto(type=info.type) if info.HasField("type") else onnx.ValueInfoProto()
+    extents = None if value.shape is None else [None] * len(value.shape)
+    return onnx.ValueInfoProto(
+        type=onnx.helper.make_tensor_type_proto(_FLOAT if value.dtype in FLOATS else value.type.dtype, extents)
+    )

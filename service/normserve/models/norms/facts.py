@@ -1,0 +1,187 @@
+"""What is known about a model's values before it runs: constants, types, extents, and numbers made from extents."""
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normserve.models.onnx.constants import FLOATS
+from normserve.models.onnx.editor import Editor
+from normserve.models.onnx.file import read_tensor
+from normserve.models.onnx.graph import attribute, op, operand, operands, subgraphs
+from normserve.models.refusals import CannotRewrite
+
+TRIALS = 3
+"""An open extent gets this many made-up values. A count that is right for all of them is taken to be always right."""
+OPEN_RANK = 16
+"""Stands in for a rank that is not known. It is large enough that axes from the front and from the end never meet."""
+
+_MAX_SIZE_NODES = 64
+_SMALL = 64
+_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": lambda a, b: a // b if a.dtype.kind == "i" else a / b,
+    "Max": np.maximum,
+    "Pow": np.power,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+    "Identity": np.asarray,
+    "ReduceProd": lambda a, *_: np.prod(a),
+    "Squeeze": lambda a, *_: a,
+    "Unsqueeze": lambda a, *_: a,
+    "Reshape": lambda a, *_: a,
+    "Concat": lambda *parts: np.concatenate(parts),
+    "Gather": lambda a, indices: a[indices],
+}
+"""Arithmetic on extents. Scalars and vectors alike are held as vectors."""
+
+
+class Facts:
+    def __init__(self, editor: Editor) -> None:
+        self.editor, self.constants, self.opset = editor, editor.constants, editor.opset
+        self._open_extents: dict[Hashable, int] = {}
+        self.same_shape: dict[ir.Value, ir.Value] = {}
+        """Values whose shape is that of another, where inference may have lost track of it."""
+
+    def small(self, value: ir.Value | None) -> np.ndarray | None:
+        """The value if it is a small constant. An input's default counts, so that such a norm is still found."""
+        if value is None:
+            return None
+        tensor = self.constants.stored(value) or (value.const_value if value.is_initializer() else None)
+        if tensor is not None:
+            return read_tensor(tensor) if tensor.size <= _SMALL else None
+        shape = self.editor.shapes.get(value, ())
+        if value in self.constants and np.prod([each for each in shape if isinstance(each, int)]) <= _SMALL:
+            with suppress(CannotRewrite):
+                return array if (array := self.constants.read(value)).size <= _SMALL else None
+        return None
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        array = self.small(value)
+        return float(array.item()) if array is not None and array.size == 1 and array.dtype.kind != "O" else None
+
+    def integers(self, node: ir.Node, name: str, index: int) -> list[int] | None:
+        """An argument that is an attribute in early opsets and an input later. Absent is [], and not constant None."""
+        if name in node.attributes or operand(node, index) is None:
+            return list(attribute(node, name, []))
+        array = self.small(node.inputs[index])
+        return None if array is None else [int(each) for each in array.ravel()]
+
+    def bounds(self, clip: ir.Node) -> tuple[float | None, float | None]:
+        """Those of a Clip. One that is not constant is None."""
+
+        def bound(name: str, index: int, default: float) -> float | None:
+            given = operand(clip, index)
+            return attribute(clip, name, default) if given is None else self.scalar(given)
+
+        return bound("min", 1, -np.inf), bound("max", 2, np.inf)
+
+    def shape(self, value: ir.Value) -> tuple[int | str, ...] | None:
+        tensor = self.constants.stored(value)
+        return tensor.shape.numpy() if tensor is not None else self.editor.shapes.get(value)
+
+    def rank(self, value: ir.Value) -> int | None:
+        shape = self.shape(value)
+        return None if shape is None else len(shape)
+
+    def trial_extents(self, value: ir.Value) -> np.ndarray:
+        """The value's extents in each trial, as [TRIALS, rank]."""
+        value = self.same_shape.get(value, value)
+        shape: tuple[Hashable, ...] | None = self.shape(value)
+        if shape is None:
+            shape = tuple((value, axis) for axis in range(OPEN_RANK))
+        extents = np.empty((TRIALS, len(shape)))
+        for axis, extent in enumerate(shape):
+            if isinstance(extent, int):
+                extents[:, axis] = extent
+            else:
+                number = self._open_extents.setdefault(extent, len(self._open_extents))
+                extents[:, axis] = np.random.default_rng(number).choice(90, TRIALS, replace=False) + 3
+        return extents
+
+    def from_extents(self, value: ir.Value | None) -> np.ndarray | None:
+        """A vector that is computed from constants and extents alone, in each trial, as [TRIALS, length]."""
+        try:
+            with np.errstate(all="ignore"):
+                return np.array([self._evaluate(value, trial, {}) for trial in range(TRIALS)], np.float64)
+        except (LookupError, ValueError, TypeError):
+            return None
+
+    def _evaluate(self, value: ir.Value | None, trial: int, known: dict[Any, Any]) -> np.ndarray:
+        if value not in known:
+            if value is None or len(known) > _MAX_SIZE_NODES:
+                raise LookupError
+            known[value] = None
+            result = self.small(value)
+            if result is None:
+                result = self._apply(value.producer(), trial, known)
+            known[value] = np.ravel(result).astype(np.int64 if result.dtype.kind in "iu" else np.float64)
+        return known[value]
+
+    def _apply(self, node: ir.Node | None, trial: int, known: dict[Any, Any]) -> np.ndarray:
+        if node is None or op(node) not in (*_ARITHMETIC, "Shape", "Size", "Cast", "CastLike", "Slice"):
+            raise LookupError
+        if op(node) in ("Shape", "Size"):
+            extents = self.trial_extents(operands(node)[0])[trial].astype(np.int64)
+            return extents.prod() if op(node) == "Size" else extents[attribute(node, "start") : attribute(node, "end")]
+        first = self._evaluate(node.inputs[0], trial, known)
+        if op(node) in ("Cast", "CastLike"):
+            return first.astype(np.float64 if self.is_float(node.outputs[0]) else np.int64)
+        if op(node) == "Slice":
+            starts, ends, steps = (self.integers(node, *each) for each in (("starts", 1), ("ends", 2), ("steps", 4)))
+            if not starts or not ends:
+                raise LookupError
+            return first[starts[0] : ends[0] : steps[0] if steps else 1]
+        return _ARITHMETIC[op(node)](first, *(self._evaluate(each, trial, known) for each in operands(node)[1:]))
+
+    def is_float(self, value: ir.Value | None) -> bool:
+        return value is not None and self.dtypes.get(value) in FLOATS
+
+    @cached_property
+    def dtypes(self) -> dict[ir.Value, ir.DataType]:
+        """The type of each tensor. ONNX's inference stops at an operator that it does not know, and this goes on."""
+        dtypes = dict(self.constants.dtypes)
+        self._propagate(self.editor.model.graph, dtypes)
+        return dtypes
+
+    def _propagate(self, graph: ir.Graph, dtypes: dict[ir.Value, ir.DataType]) -> None:
+        def declare(value: ir.Value) -> None:
+            tensor = self.constants.stored(value) or value.const_value
+            if tensor is not None or isinstance(value.type, ir.TensorType):
+                dtypes.setdefault(value, (tensor or value).dtype)  # type: ignore[arg-type]
+
+        for value in (*graph.inputs, *graph.initializers.values()):
+            declare(value)
+        for node in graph:
+            for inner in subgraphs(node):
+                self._propagate(inner, dtypes)
+            for index, value in enumerate(node.outputs):
+                declare(value)
+                if value not in dtypes and (found := self._output_type(node, index, dtypes)):
+                    dtypes[value] = found
+
+    def _output_type(self, node: ir.Node, index: int, dtypes: dict[ir.Value, ir.DataType]) -> ir.DataType | None:
+        try:
+            schema = onnx.defs.get_schema(op(node), self.opset)
+        except onnx.defs.SchemaError:
+            # ONNX Runtime's own operators give their first float input's type, except the quantized ones and a mask.
+            if node.op_type.startswith("Q") and node.op_type != "QuickGelu" and node.op_type != "QAttention":
+                return None
+            if (node.op_type, index) == ("EmbedLayerNormalization", 1) or (index and "Norm" not in node.op_type):
+                return None
+            return next((dtypes[each] for each in operands(node) if dtypes.get(each) in FLOATS), None)
+        if op(node) == "Cast":
+            return ir.DataType(attribute(node, "to"))
+        if op(node) == "ConstantOfShape":
+            return attribute(node, "value").dtype if "value" in node.attributes else ir.DataType.FLOAT
+        if op(node) in ("If", "Loop", "Scan"):
+            return dtypes.get(next(subgraphs(node)).outputs[index + (op(node) == "Loop")])
+        wanted = schema.outputs[min(index, len(schema.outputs) - 1)].type_str
+        alike = (value for formal, value in zip(schema.inputs, node.inputs, strict=False) if formal.type_str == wanted)
+        return next((dtypes[value] for value in alike if value in dtypes), None)

@@ -1,0 +1,332 @@
+"""The norm operators of ONNX and of ONNX Runtime, each as the nodes that it stands for."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from normserve.models.norms.builder import Builder, Ref, spell_out
+from normserve.models.norms.facts import Facts
+from normserve.models.norms.formula import FLOAT16_LEAST, Epsilon, Formula, Kind, Statistic
+from normserve.models.onnx.graph import attribute, op, operand
+
+Inputs = Sequence[Ref | None]
+"""A node's inputs as a builder knows them. Those that are absent are None, also past the last."""
+
+MAX_INPUTS = 9
+
+
+class NormOperator:
+    """One node. Its parts are source → rows → the formula → finish."""
+
+    kind: Kind
+    formula: Formula | None = None
+    """None where the statistics are not those of rows."""
+    since: ClassVar[int | None] = None
+    """The opset from which on it is one of ONNX's own."""
+    sum_output: ClassVar[int | None] = None
+    """For a fused operator, the output that gives the source."""
+    statistics_outputs: ClassVar[dict[int, str]] = {}
+    gamma: ClassVar[int | None] = 1
+    beta: ClassVar[int | None] = 2
+    """The inputs that `finish` multiplies by and adds."""
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        self.facts, self.node = facts, node
+        self.shape = facts.shape(node.inputs[0])  # type: ignore[arg-type]
+        self.epsilon: float | None = float(attribute(node, "epsilon", 1e-5))
+
+    @property
+    def is_standard(self) -> bool:
+        return self.since is not None and self.facts.opset >= self.since and not self.node.domain
+
+    def used(self, output: int) -> bool:
+        return any(value.uses() or value.is_graph_output() for value in self.node.outputs[output : output + 1])
+
+    def source(self, build: Builder, inputs: Inputs) -> Ref:
+        return inputs[0]
+
+    def rows(self, build: Builder, x: Ref) -> Ref:
+        return x
+
+    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+        return build.affine(normalized, *(index and inputs[index] for index in (self.gamma, self.beta)))
+
+    def other_outputs(self, build: Builder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
+        outputs = {} if self.sum_output is None else {self.sum_output: x}
+        for index, what in self.statistics_outputs.items():
+            if self.used(index) and self.formula:
+                mean = what == "mean"
+                outputs[index] = build.along("ReduceMean", x, self.formula.axes) if mean else build("Reciprocal", root)
+        return outputs
+
+    def normalize(self, build: Builder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
+        """The normalized rows of the source `x`, and the root that they were divided by."""
+        assert self.formula is not None
+        return spell_out(build, self.rows(build, x), self.formula)
+
+    def spell(self, build: Builder, inputs: Inputs) -> dict[int, Ref]:
+        """The operator's outputs by their index, from plain nodes."""
+        x = self.source(build, inputs)
+        normalized, root = self.normalize(build, x, inputs)
+        return {0: self.finish(build, normalized, x, inputs), **self.other_outputs(build, x, root, inputs)}
+
+    def _count(self, axes: Sequence[int]) -> int | None:
+        return None if self.shape is None else _product([self.shape[axis] for axis in axes])
+
+    def _parameter_shape(self) -> tuple[int | str, ...] | None:
+        gamma = operand(self.node, self.gamma or 1)
+        return None if gamma is None else self.facts.shape(gamma)
+
+
+def _product(extents: Sequence[int | str] | None) -> int | None:
+    fixed = [extent for extent in extents or () if isinstance(extent, int)]
+    return math.prod(fixed) if extents and len(fixed) == len(extents) else None
+
+
+class LayerNorm(NormOperator):
+    kind, since = Kind.LAYER, 17
+    statistics_outputs: ClassVar = {1: "mean", 2: "inverse"}
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        super().__init__(facts, node)
+        first, parameters = attribute(node, "axis", -1), self._parameter_shape()
+        if first >= 0:
+            first = -len(parameters or [1]) if self.shape is None else first - len(self.shape)
+        axes = tuple(range(first, 0))
+        count = self._count(axes) or (_product(parameters) if len(parameters or ()) == len(axes) else None)
+        self.formula = Formula(axes, count, self.kind is Kind.LAYER, inner=Epsilon(self.epsilon or 0))
+
+
+class RmsNorm(LayerNorm):
+    kind, since, beta = Kind.RMS, 23, None
+    statistics_outputs: ClassVar = {}
+
+
+class SimplifiedLayerNorm(RmsNorm):
+    since = None
+    statistics_outputs: ClassVar = {1: "inverse"}
+
+
+class SkipLayerNorm(LayerNorm):
+    since, sum_output, gamma, beta = None, 3, 2, 3
+    bias: ClassVar[int] = 4
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        NormOperator.__init__(self, facts, node)
+        self.epsilon = float(attribute(node, "epsilon", 1e-12))
+        count = _product(self._parameter_shape())
+        self.formula = Formula((-1,), count, self.kind is Kind.LAYER, inner=Epsilon(self.epsilon))
+
+    def source(self, build: Builder, inputs: Inputs) -> Ref:
+        return build("Add", build.affine(inputs[0], None, inputs[self.bias]), inputs[1])
+
+
+class SkipSimplifiedLayerNorm(SkipLayerNorm):
+    kind, beta, bias = Kind.RMS, None, 3
+
+
+class EmbedLayerNorm(SkipLayerNorm):
+    sum_output, gamma, beta = 2, 5, 6
+    statistics_outputs: ClassVar = {}
+
+    def source(self, build: Builder, inputs: Inputs) -> Ref:
+        ids, segment_ids, words, positions, segments, _, _, _, position_ids = inputs
+        if position_ids is None:
+            placed = build("Slice", positions, (0,), build("Gather", build("Shape", ids), (1,)))
+        else:
+            placed = build("Gather", positions, position_ids)
+        total = build("Add", build("Gather", words, ids), placed)
+        return total if segment_ids is None else build("Add", total, build("Gather", segments, segment_ids))
+
+    def other_outputs(self, build: Builder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
+        outputs = super().other_outputs(build, x, root, inputs)
+        if self.used(1):  # the number of tokens that the mask keeps
+            mask = build("Sub", inputs[0], inputs[0]) if inputs[7] is None else inputs[7]
+            outputs[1] = build.along("ReduceSum", mask, [1], keepdims=0)
+        return outputs
+
+
+class InstanceNorm(NormOperator):
+    kind, since = Kind.INSTANCE, 1
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        super().__init__(facts, node)
+        axes = (2,) if self.shape is None else tuple(range(2, len(self.shape)))
+        self.formula = Formula(axes, self._count(axes), True, inner=Epsilon(self.epsilon or 0))
+
+    def rows(self, build: Builder, x: Ref) -> Ref:
+        return build("Reshape", x, (0, 0, -1)) if self.shape is None else x
+
+    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+        rank = 3 if self.shape is None else len(self.shape)
+        y = build.affine(normalized, build.by_channel(inputs[1], rank), build.by_channel(inputs[2], rank))
+        return build("Reshape", y, build("Shape", x)) if self.shape is None else y
+
+
+class GroupNorm(InstanceNorm):
+    kind, since = Kind.GROUP, 18
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        NormOperator.__init__(self, facts, node)
+        self.groups = int(attribute(node, "num_groups") or attribute(node, "groups"))
+        elements = None if self.shape is None else _product(self.shape[1:])
+        self.formula = Formula((2,), elements and elements // self.groups, True, inner=Epsilon(self.epsilon or 0))
+
+    def rows(self, build: Builder, x: Ref) -> Ref:
+        return build("Reshape", x, (0, self.groups, -1))
+
+    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+        if self.is_standard and self.facts.opset < 21:  # gamma and beta were one a group at first
+            normalized = build.affine(normalized, build.by_channel(inputs[1], 3), build.by_channel(inputs[2], 3))
+            return build("Reshape", normalized, build("Shape", x))
+        y = build("Reshape", normalized, build("Shape", x))
+        return super().finish(build, InstanceNorm.rows(self, build, y), x, inputs)
+
+
+class RuntimeGroupNorm(GroupNorm):
+    """Its channels come last unless it says otherwise, and it may end in SiLU."""
+
+    since = None
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        super().__init__(facts, node)
+        self.channels_last = bool(attribute(node, "channels_last", 1))
+        if self.channels_last:
+            assert self.formula is not None
+            self.formula = Formula((1, 3), self.formula.count, True, inner=self.formula.inner)
+
+    def rows(self, build: Builder, x: Ref) -> Ref:
+        if not self.channels_last:
+            return super().rows(build, x)
+        width = build("Div", build("Gather", build("Shape", x), (3,)), (self.groups,))
+        return build("Reshape", x, build("Concat", (0, -1, self.groups), width, axis=0))
+
+    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+        if self.channels_last:
+            y = build.affine(build("Reshape", normalized, build("Shape", x)), inputs[1], inputs[2])
+        else:
+            y = super().finish(build, normalized, x, inputs)
+        return build("Mul", y, build("Sigmoid", y)) if attribute(self.node, "activation") else y
+
+
+class SkipGroupNorm(RuntimeGroupNorm):
+    sum_output = 1
+
+    def source(self, build: Builder, inputs: Inputs) -> Ref:
+        skip, bias = inputs[3], inputs[4]
+        if self.facts.rank(self.node.inputs[3]) == 2:  # type: ignore[arg-type]
+            skip = build.along("Unsqueeze", skip, [1, 2] if self.channels_last else [2, 3])
+        return build(
+            "Add", build.affine(inputs[0], None, bias if self.channels_last else build.by_channel(bias, 4)), skip
+        )
+
+
+class L2Norm(NormOperator):
+    kind, since, gamma, beta = Kind.L2, 1, None, None
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        super().__init__(facts, node)
+        axes = (attribute(node, "axis", -1),)
+        # It has no epsilon, but gives 0 for a row of zeros, as the least possible lower bound does.
+        self.epsilon = None
+        self.formula = Formula(axes, self._count(axes), False, Statistic.SUM, outer=Epsilon(FLOAT16_LEAST, added=False))
+
+
+class MeanVarianceNorm(L2Norm):
+    since = 9
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        NormOperator.__init__(self, facts, node)
+        self.epsilon = float(attribute(node, "epsilon", 1e-9))
+        axes = tuple(attribute(node, "axes", (0, 2, 3)) or range(len(self.shape or ())))
+        self.kind = centred_kind(axes, self.shape)
+        self.formula = Formula(axes, self._count(axes), True, outer=Epsilon(self.epsilon))
+
+
+class BatchNorm(NormOperator):
+    kind, since, gamma, beta = Kind.BATCH, 1, None, None
+
+    @property
+    def is_training(self) -> bool:
+        return bool(attribute(self.node, "training_mode")) or any(value.name for value in self.node.outputs[1:])
+
+    def normalize(self, build: Builder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
+        rank = 3 if self.shape is None else len(self.shape)
+        rows = build("Reshape", x, (0, 0, -1)) if self.shape is None else x
+        spatial = attribute(self.node, "spatial", 1)
+        gamma, beta, mean, var = (build.by_channel(each, rank if spatial else 0) for each in inputs[1:5])
+        if self.is_training:
+            formula = Formula((0, *range(2, rank)), None, True, inner=Epsilon(self.epsilon or 0))
+            normalized, root = spell_out(build, rows, formula)
+        else:
+            root = build("Sqrt", build("Add", var, self.epsilon))
+            normalized = build("Div", build("Sub", rows, mean), root)
+        y = build.affine(normalized, gamma, beta)
+        return build("Reshape", y, build("Shape", x)) if self.shape is None else y, root
+
+
+class LocalResponseNorm(NormOperator):
+    kind, since, gamma, beta = Kind.LOCAL_RESPONSE, 1, None, None
+
+    def __init__(self, facts: Facts, node: ir.Node) -> None:
+        super().__init__(facts, node)
+        self.epsilon = None
+
+    def normalize(self, build: Builder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
+        size = attribute(self.node, "size")
+        squares = build.along("Unsqueeze", build("Reshape", build("Mul", x, x), (0, 0, -1)), [1])
+        window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0], "count_include_pad": 1}
+        mean = build("Reshape", build("AveragePool", squares, **window), build("Shape", x))
+        alpha, beta, bias = (attribute(self.node, *each) for each in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0)))
+        root = build("Pow", build("Add", build("Mul", mean, alpha), bias), beta)
+        return build("Div", x, root), root
+
+
+_OPERATORS: dict[tuple[str, str], tuple[type[NormOperator], int]] = {
+    ("", "BatchNormalization"): (BatchNorm, 5),
+    ("", "GroupNormalization"): (GroupNorm, 3),
+    ("", "InstanceNormalization"): (InstanceNorm, 3),
+    ("", "LayerNormalization"): (LayerNorm, 2),
+    ("", "LpNormalization"): (L2Norm, 1),
+    ("", "LRN"): (LocalResponseNorm, 1),
+    ("", "MeanVarianceNormalization"): (MeanVarianceNorm, 1),
+    ("", "RMSNormalization"): (RmsNorm, 2),
+    ("", "SimplifiedLayerNormalization"): (SimplifiedLayerNorm, 2),
+    ("com.microsoft", "EmbedLayerNormalization"): (EmbedLayerNorm, 1),
+    ("com.microsoft", "GroupNorm"): (RuntimeGroupNorm, 3),
+    ("com.microsoft", "SkipGroupNorm"): (SkipGroupNorm, 4),
+    ("com.microsoft", "SkipLayerNormalization"): (SkipLayerNorm, 3),
+    ("com.microsoft", "SkipSimplifiedLayerNormalization"): (SkipSimplifiedLayerNorm, 3),
+}
+"""Each with the number of inputs that it cannot do without."""
+
+
+def operator_of(facts: Facts, node: ir.Node) -> NormOperator | None:
+    """None for any other node, and for a norm operator whose inputs or attributes make no sense."""
+    form, required = _OPERATORS.get((node.domain, node.op_type), (None, 0))
+    if form is None or not node.outputs or any(operand(node, index) is None for index in range(required)):
+        return None
+    if op(node) == "LpNormalization" and attribute(node, "p", 2) != 2:
+        return None
+    try:
+        found = form(facts, node)
+    except (TypeError, ValueError, IndexError, ZeroDivisionError):
+        return None
+    sound = 0 <= (found.epsilon or 0) < math.inf and (found.formula is None or found.formula.axes)
+    return found if sound else None
+
+
+def centred_kind(axes: Sequence[int], shape: tuple[int | str, ...] | None) -> Kind:
+    """What a norm that centres over these axes is usually called."""
+    if shape is None:
+        return Kind.LAYER
+    rank = len(shape)
+    covered = {axis % rank for axis in axes}
+    if 0 in covered and len(covered) < rank and shape[0] != 1:
+        return Kind.BATCH
+    spatial = rank > 3 and covered in (set(range(2, rank)), set(range(1, rank - 1)))
+    # Features have a fixed number. An open last axis beside fixed channels is time.
+    over_time = rank == 3 and covered == {2} and isinstance(shape[1], int) and not isinstance(shape[2], int)
+    return Kind.INSTANCE if spatial or (over_time and shape[1] != 1) else Kind.LAYER

@@ -1,0 +1,285 @@
+"""Works out, node by node, which values are moments of which others.
+
+A value may be several things at once: x − mean(x) is the deviation of x, and also a tensor in its own right that a
+later norm may start from. So each value gets a short list of terms, and spelled.py picks those that make a norm.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.norms import guard, layout
+from normserve.models.norms.facts import TRIALS, Facts
+from normserve.models.norms.layout import Layout
+from normserve.models.onnx.graph import attribute, op, operand, operands
+
+_MAX_TERMS = 8
+_MAX_NODES = 48
+_MAX_FACTORS = 3
+_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalAveragePool")
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """An epsilon in the units of its term, in each trial."""
+
+    value: np.ndarray
+    added: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """scale · (mean(deviation ^ degree) ⊕ inner) ^ power · factors, where a root may be followed by ⊕ outer."""
+
+    base: ir.Value
+    layout: Layout
+    scale: np.ndarray = field(default_factory=lambda: np.ones(TRIALS))
+    """One number for each trial, since it may depend on open extents."""
+    centre: frozenset[int] = frozenset()
+    """The axes of the mean that was subtracted from the base."""
+    degree: int = 1
+    reduced: frozenset[int] = frozenset()
+    """The axes that the mean was taken over."""
+    power: float = 1
+    inner: Bound | None = None
+    outer: Bound | None = None
+    root: "tuple[ir.Node, Term] | None" = None
+    """The node that took the root, and its result."""
+    factors: tuple[tuple[ir.Value, bool], ...] = ()
+    """Other tensors, such as gamma, each with whether it divides."""
+    nodes: frozenset[ir.Node] = frozenset()
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    @property
+    def is_elements(self) -> bool:
+        """Whether it is the base or its deviation, element by element."""
+        return self.degree == 1 and not self.reduced
+
+    @property
+    def is_mean(self) -> bool:
+        return self.degree == 1 and bool(self.reduced) and self.power == 1
+
+    @property
+    def is_mean_square(self) -> bool:
+        return self.degree == 2 and bool(self.reduced) and self.power == 1
+
+
+class Terms:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self._derived: dict[ir.Value, list[Term]] = {}
+        self._own: dict[ir.Value, Term] = {}
+        for node in facts.editor.model.graph.all_nodes():
+            data = [value for value in operands(node) if value not in facts.constants]
+            if not (op(node) and data and len(node.outputs) == 1 and node.inputs[0] is not None):
+                continue
+            try:
+                with np.errstate(all="ignore"):
+                    found = [term.but(nodes=term.nodes | {node}) for term in self._derive(node)]
+            except (ValueError, IndexError, TypeError):  # axes or attributes that make no sense
+                continue
+            found = [term for term in found if len(term.nodes) <= _MAX_NODES and np.isfinite(term.scale).all()]
+            if found:
+                found.sort(key=lambda term: (not term.centre, len(term.nodes)))
+                self._derived[node.outputs[0]] = found[:_MAX_TERMS]
+                if not found[0].reduced and not found[0].layout.steps:
+                    facts.same_shape[node.outputs[0]] = facts.same_shape.get(found[0].base, found[0].base)
+
+    def of(self, value: ir.Value | None) -> list[Term]:
+        """The fullest description comes first. The last is the value as a base of its own."""
+        if value is None or value in self.facts.constants:
+            return []
+        derived = self._derived.get(value, [])
+        if derived and self.passes_on(value.producer()):
+            return derived
+        if value not in self._own:
+            self._own[value] = Term(value, Layout.of(self.facts, value))
+        return [*derived, self._own[value]]
+
+    def passes_on(self, node: ir.Node | None) -> bool:
+        """Whether the node gives the numbers that it gets."""
+        if node is None or op(node) not in ("Identity", "Cast", "CastLike"):
+            return False
+        return self.facts.is_float(operand(node, 0)) and self.facts.is_float(node.outputs[0])
+
+    def agree(self, one: np.ndarray, other: np.ndarray | float, where: ir.Value) -> bool:
+        """Whether two scales are the same, as far as a constant of that value's type can tell."""
+        coarse = self.facts.dtypes.get(where, ir.DataType.FLOAT).bitwidth < 32
+        return bool(np.all(np.abs(one - other) <= (1e-3 if coarse else 1e-6) * np.abs(other)))
+
+    def _derive(self, node: ir.Node) -> Iterator[Term]:
+        kind, first = op(node), node.inputs[0]
+        if self.passes_on(node):
+            yield from self.of(first)
+        elif kind in layout.MOVES:
+            for term in self.of(first):
+                if not term.factors and (term.reduced or kind == "Transpose"):
+                    yield term.but(layout=term.layout.after(self.facts, node))
+        elif kind in _REDUCTIONS:
+            source = first.producer() if first and kind in ("ReduceSumSquare", "ReduceL2") else None
+            if source is not None and op(source) == "Abs":  # which squaring undoes
+                terms = [term.but(nodes=term.nodes | {source}) for term in self.of(source.inputs[0])]
+            else:
+                terms = self.of(first)
+            yield from filter(None, (self._reduce(term, node) for term in terms))
+        elif kind in ("Sqrt", "Reciprocal", "Pow"):
+            exponent = {"Sqrt": 0.5, "Reciprocal": -1}.get(kind) or self.facts.scalar(operand(node, 1))
+            yield from filter(None, (_raised(term, exponent, node) for term in self.of(first)))
+        elif kind == "Neg":
+            yield from (term.but(scale=-term.scale) for term in self.of(first))
+        elif kind in ("Relu", "Abs"):  # they keep a one-pass variance from rounding to below zero
+            yield from (term for term in self.of(first) if term.is_mean_square and term.scale[0] > 0)
+        elif kind == "Clip":
+            low, high = self.facts.bounds(node)
+            if low is not None and high is not None and high > 1e38:
+                yield from filter(None, (_with_epsilon(term, low, added=False) for term in self.of(first)))
+        elif len(node.inputs) == 2 and node.inputs[1] is not None:
+            if kind in ("Mul", "Div"):
+                yield from self._products(node)
+            elif kind in ("Add", "Sum", "Sub", "Max"):
+                yield from self._sums(node)
+        if kind in ("Pow", "Mul"):
+            yield from self._squares(node)
+
+    def _reduce(self, term: Term, node: ir.Node) -> Term | None:
+        kind, rank = op(node), len(term.layout.axes or ())
+        if kind in ("ReduceSumSquare", "ReduceL2"):
+            if not term.is_elements:
+                return None
+            term = term.but(degree=2, scale=term.scale**2)
+        given = list(range(2, rank)) if kind == "GlobalAveragePool" else self.facts.integers(node, "axes", 1)
+        if given is None or term.power != 1 or term.inner or (not given and attribute(node, "noop_with_empty_axes")):
+            return None
+        if term.reduced and term.centre == term.reduced:  # a mean of variances is not a variance
+            return None
+        if (not given or kind == "GlobalAveragePool") and self.facts.rank(term.base) is None:
+            return None
+        found = term.layout.reduce(given or list(range(rank)), bool(attribute(node, "keepdims", 1)))
+        if found is None:
+            return None
+        axes, after = found
+        count = self.facts.trial_extents(term.base)[:, sorted(axes)].prod(axis=1)
+        scale = term.scale if kind in ("ReduceMean", "GlobalAveragePool") else term.scale * count
+        result = term.but(reduced=term.reduced | axes, layout=after, scale=scale)
+        return _raised(result, 0.5, node) if kind == "ReduceL2" else result
+
+    def _squares(self, node: ir.Node) -> Iterator[Term]:
+        sides = operands(node)
+        if op(node) == "Pow":
+            sides = [sides[0]] * 2 if self.facts.scalar(operand(node, 1)) == 2 else []
+        if len(sides) != 2:
+            return
+        absolute = sides[0].producer()
+        extra: set[ir.Node] = set()
+        if sides[0] is sides[1] and absolute is not None and op(absolute) == "Abs":
+            sides, extra = operands(absolute) * 2, {absolute}
+        for one, other in product(self.of(sides[0]), self.of(sides[1])):
+            alike = (one.base, one.centre, one.reduced) == (other.base, other.centre, other.reduced)
+            if not alike or one.layout.axes != other.layout.axes or one.factors or other.factors:
+                continue
+            both = one.but(scale=one.scale * other.scale, nodes=one.nodes | other.nodes | extra)
+            if one.is_elements and other.is_elements:
+                yield both.but(degree=2)
+            elif one.is_mean and other.is_mean:
+                yield both.but(power=2)
+            elif one is other and one.power == 0.5 and not one.outer:
+                yield both.but(power=1, root=None)
+
+    def _products(self, node: ir.Node) -> Iterator[Term]:
+        left, right = operands(node)
+        for mine, other, divides_mine, divides_other in (
+            (left, right, False, op(node) == "Div"),
+            (right, left, op(node) == "Div", False),
+        ):
+            terms = self.of(mine)
+            if divides_mine:
+                terms = [inverse for term in terms if (inverse := _raised(term, -1, node))]
+            number = self._number(other, any(term.reduced for term in terms)) if terms else None
+            for term in terms:
+                if number is not None:
+                    yield term.but(scale=term.scale / number if divides_other else term.scale * number)
+                elif term.root and len(term.factors) < _MAX_FACTORS:
+                    yield term.but(factors=(*term.factors, (other, divides_other)))
+
+    def _number(self, value: ir.Value, may_count: bool) -> np.ndarray | None:
+        """The value in each trial, if it is one number that depends on no data."""
+        if (number := self.facts.scalar(value)) is not None:
+            return np.full(TRIALS, number) if number else None
+        found = self.facts.from_extents(value) if may_count else None
+        return found[:, 0] if found is not None and found.shape[1] == 1 else None
+
+    def _sums(self, node: ir.Node) -> Iterator[Term]:
+        left, right = operands(node)
+        sign = -1 if op(node) == "Sub" else 1
+        for mine, other in ((left, right), (right, left))[: 1 if op(node) == "Sub" else 2]:
+            for term in self.of(mine):
+                if term.degree == 2 and term.reduced and (found := self._epsilon(term, other)):
+                    number, nodes = found
+                    result = _with_epsilon(term, sign * number, added=op(node) != "Max")
+                    yield from [result.but(nodes=result.nodes | nodes)] if result else []
+        if op(node) == "Max":
+            return
+        for one, other in product(self.of(left), self.of(right)):
+            other = other.but(scale=sign * other.scale) if one.reduced or other.reduced else other
+            yield from filter(None, (self._less_mean(one, other, node), self._less_mean(other, one, node)))
+
+    def _epsilon(self, term: Term, value: ir.Value) -> tuple[float, set[ir.Node]] | None:
+        if (number := self.facts.scalar(value)) is not None:
+            return number, set()
+        found = guard.find(self.facts, term.base)
+        return found and guard.varying_epsilon(self.facts, value, found)
+
+    def _less_mean(self, term: Term, mean: Term, node: ir.Node) -> Term | None:
+        """term + mean, if that is x − mean(x), or the variance as mean(x²) − mean(x)²."""
+        if mean.degree != 1 or not mean.reduced or not self.agree(term.scale, -mean.scale, node.outputs[0]):
+            return None
+        nodes = term.nodes | mean.nodes
+        if (
+            term.is_elements
+            and mean.is_mean
+            and term.centre == mean.centre
+            and term.centre in (frozenset(), mean.reduced)
+        ):
+            if term.base is mean.base and mean.layout.broadcasts_to(term.layout):
+                return term.but(centre=mean.reduced, nodes=nodes)
+            if mean.layout.axes is None and not term.nodes and _reshapes(mean.base, term.base):
+                # Flax's group norm takes the mean of a reshaped input, and repeats it to the input's own shape.
+                return Term(mean.base, mean.layout, term.scale, mean.reduced, nodes=nodes)
+        alike = (term.base, term.reduced, term.centre) == (mean.base, mean.reduced, mean.centre)
+        if term.is_mean_square and mean.power == 2 and alike and not term.inner and term.layout.same(mean.layout):
+            return term.but(centre=term.reduced, nodes=nodes) if term.centre in (frozenset(), term.reduced) else None
+        return None
+
+
+def _reshapes(value: ir.Value, source: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and op(node) == "Reshape" and node.inputs[0] is source
+
+
+def _raised(term: Term, exponent: float | None, node: ir.Node) -> Term | None:
+    if exponent is None or term.degree != 2 or not term.reduced:
+        return None
+    if exponent == -1:
+        factors = tuple((value, not divides) for value, divides in term.factors)
+        return term.but(power=-term.power, scale=1 / term.scale, factors=factors)
+    if abs(exponent) != 0.5 or abs(term.power) != 1 or term.scale[0] < 0:
+        return None
+    result = term.but(power=term.power * exponent, scale=term.scale**exponent)
+    return result.but(root=(node, result))
+
+
+def _with_epsilon(term: Term, epsilon: float, added: bool) -> Term | None:
+    if term.degree != 2 or not term.reduced or term.factors or term.scale[0] < 0 or not 0 <= epsilon < np.inf:
+        return None
+    if epsilon == 0 and not added and term.power > 0:
+        return term
+    bound = Bound(epsilon / term.scale, added)
+    if term.power == 1 and not term.inner:
+        return term.but(inner=bound)
+    return term.but(outer=bound) if term.power == 0.5 and not term.outer else None
