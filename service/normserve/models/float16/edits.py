@@ -70,7 +70,7 @@ class Edits:
             return ir.Tensor(np.asarray(compute(constants.read(old)), stored.dtype.numpy()))
 
         name = self.names.fresh(f"{old.name}_repaired")
-        new = self._store(ir.LazyTensor(tensor, stored.dtype, ir.Shape(stored.shape), name=name), place)
+        new = self._store(ir.LazyTensor(tensor, stored.dtype, ir.Shape(stored.shape.numpy()), name=name), place)
         self._heirs.append((new, old))
         return new
 
@@ -81,7 +81,8 @@ class Edits:
             node = ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)], outputs=[value], name=tensor.name)
             place.graph.insert_before(place.graph[0], node)
         else:
-            value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+            value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
+            value.shape = ir.Shape(tensor.shape.numpy())
             place.graph.register_initializer(value)
         self.facts.dtypes[value] = tensor.dtype
         self.made(value)

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 from normserve.models.job import JobReport
 from normserve.models.norms.formula import Kind
@@ -49,6 +49,7 @@ class InspectReport(JobReport):
     norms: list[InspectedNorm]
     other_roots: list[OtherRoot]
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         """Whether no norm overflows or underflows."""
@@ -68,6 +69,7 @@ class RepairReport(InspectReport):
     float32_error: float | None = Field(description="How far the new model's outputs are from the old one's.")
     still_wrong: list[str] = Field(description="The norms that overflow or underflow in the new model.")
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         """Whether nothing in the new model overflows or underflows."""
