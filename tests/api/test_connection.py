@@ -49,6 +49,19 @@ def chunked(array, size, headers=NPY, end=b"0\r\n\r\n"):
     return head(None, headers) + b"".join(chunk(body[at : at + size]) for at in range(0, len(body), size)) + end
 
 
+def test_a_head_is_reused_only_if_all_of_it_comes_again(connection):
+    ids = []
+    for seed, headers in enumerate([NPY, NPY, NPY | {"x-request-id": "longer"}, NPY, NPY]):
+        body = npy(array := tensor(64, seed))
+        connection.sendall(head(len(body), headers) + body)
+        assert_halved(reply := read_reply(connection), array)
+        ids.append(reply.headers["x-request-id"])
+    assert (len(set(ids)), ids[2]) == (5, "longer")
+    for _ in range(2):
+        connection.sendall(chunked(array, 50))
+        assert_halved(read_reply(connection), array)
+
+
 def test_one_connection_serves_bodies_of_every_size_and_framing(connection):
     for seed, nbytes in enumerate(SIZES * 2):
         array = tensor(nbytes, seed)

@@ -1,13 +1,16 @@
 """Log lines, as text or JSON."""
 
+import asyncio
 import logging
 import sys
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
 import orjson
+
+_LINES_A_WRITE = 8
+"""A write of up to 4 KiB to a pipe is atomic, so the lines of several workers do not mix."""
 
 
 @lru_cache(1)
@@ -15,18 +18,43 @@ def _second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def _line(log_format: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+def _now() -> str:
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
-    now = f"{_second(seconds)}.{milliseconds:03}Z"
-    if log_format == "json":
-        return orjson.dumps({"time": now, "level": level.lower(), "message": message, **fields}).decode()
-    return " ".join([now, level, message, *[f"{name}={value}" for name, value in fields.items() if value is not None]])
+    return f"{_second(seconds)}.{milliseconds:03}Z"
 
 
-def log_request(log_format: str, level: int, fields: Mapping[str, object]) -> None:
-    """Past `logging`, whose records would take a seventh of a small run's time."""
-    with suppress(OSError):  # a full disk fails no request
-        sys.stderr.write(_line(log_format, logging.getLevelName(level), "request", fields) + "\n")
+def _json_line(level: str, message: str, **fields: object) -> str:
+    return orjson.dumps({"time": _now(), "level": level.lower(), "message": message, **fields}).decode()
+
+
+class RequestLog:
+    """A line for each request. It does without `logging`, whose records would take a fifth of a small run's time.
+
+    The lines of one round of the event loop are written together, at the start of the next.
+    """
+
+    def __init__(self, log_format: str) -> None:
+        self._as_json = log_format == "json"
+        self._lines: list[str] = []
+
+    def add(
+        self, level: str, request_id: str, method: str, path: str, status: int, ms: float, device: str | None
+    ) -> None:
+        if self._as_json:
+            fields = {"request_id": request_id, "method": method, "path": path, "status": status}
+            line = _json_line(level, "request", **fields, ms=round(ms, 2), device=device)
+        else:
+            line = f"{_now()} {level} request request_id={request_id} method={method} path={path} status={status}"
+            line += f" ms={ms:.2f} device={device}" if device else f" ms={ms:.2f}"
+        if not self._lines:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._lines.append(line)
+
+    def _write(self) -> None:
+        lines, self._lines = self._lines, []
+        with suppress(OSError):  # a full disk fails no request
+            for start in range(0, len(lines), _LINES_A_WRITE):
+                sys.stderr.write("\n".join(lines[start : start + _LINES_A_WRITE]) + "\n")
 
 
 class _Formatter(logging.Formatter):
@@ -35,8 +63,11 @@ class _Formatter(logging.Formatter):
         self._format = log_format
 
     def format(self, record: logging.LogRecord) -> str:
+        message = record.getMessage().encode(errors="replace").decode()
         fields = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        return _line(self._format, record.levelname, record.getMessage().encode(errors="replace").decode(), fields)
+        if self._format == "json":
+            return _json_line(record.levelname, message, **fields)
+        return " ".join([_now(), record.levelname, message, *(f"{name}={text}" for name, text in fields.items())])
 
 
 def configure(log_format: str, level: str) -> None:

@@ -15,6 +15,7 @@ RUN_PARAMETERS = [
 ]
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _DEFAULTS = RunOptions()
+_TIMING = "queue;dur=%.3f, upload;dur=%.3f, kernel;dur=%.3f, download;dur=%.3f"
 
 
 def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
@@ -30,10 +31,11 @@ async def run(request: HttpRequest, job: Job, options: RunOptions) -> tuple[dict
     outcome = await request.engine.run(request.context, job, options)
     request.device = outcome.device
     request.service.metrics.ran(outcome.device, job.schedule.upload_bytes, outcome.seconds)
+    queue, upload, kernel, download = outcome.seconds.values()
     headers = {
         "normserve-device": outcome.device,
         "normserve-plan-digest": outcome.digest,
-        "server-timing": ", ".join(f"{stage};dur={seconds * 1e3:.3f}" for stage, seconds in outcome.seconds.items()),
+        "server-timing": _TIMING % (1e3 * queue, 1e3 * upload, 1e3 * kernel, 1e3 * download),
     }
     if outcome.max_error is not None:
         headers["normserve-max-error"] = f"{outcome.max_error:.3g}".replace("inf", "Infinity")

@@ -9,7 +9,7 @@ import numpy as np
 from normserve.codecs.limits import Reserve, TensorLimits
 from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, NotAcceptable, quoted
-from normserve.tensors import BY_NPY, DType, Shape, as_contiguous, raw_bytes
+from normserve.tensors import BY_NPY, BY_NUMPY, Shape, as_contiguous, raw_bytes
 
 _MAGIC = b"\x93NUMPY"
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
@@ -76,8 +76,13 @@ def _parse_header(text: bytes) -> tuple[str, bool, Shape] | None:
 
 def write(array: np.ndarray) -> list[bytes | np.ndarray]:
     """The file in pieces: its header, and a view of the array's memory."""
-    if (dtype := DType.of(array)).npy is None:
-        raise NotAcceptable(f"npy cannot hold {dtype}; ask for application/x-safetensors or application/json")
-    text = f"{{'descr': '{array.dtype.str}', 'fortran_order': False, 'shape': {array.shape}, }}".encode()
+    return [_write_header(array.dtype, array.shape), raw_bytes(np.ascontiguousarray(array))]
+
+
+@lru_cache(maxsize=256)
+def _write_header(dtype: np.dtype, shape: Shape) -> bytes:
+    if BY_NUMPY[dtype].npy is None:
+        raise NotAcceptable(f"npy cannot hold {BY_NUMPY[dtype]}; ask for application/x-safetensors or application/json")
+    text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}".encode()
     text += b" " * (-(len(_MAGIC) + 4 + len(text) + 1) % _ALIGNMENT) + b"\n"
-    return [_MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text, raw_bytes(np.ascontiguousarray(array))]
+    return _MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text

@@ -11,7 +11,8 @@ from contextlib import suppress
 from cachetools import LRUCache
 
 from normserve.engine.context import Context
-from normserve.runtime.memory import SMALL_REQUEST, Memory
+from normserve.runtime.memory import Memory
+from normserve.runtime.shared_counters import SMALL_REQUEST
 
 ADMITTED_FROM = 2**16
 """A smaller body is simply read."""

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from normserve import messages
+from normserve import backends, messages
 from normserve.check.compare import compare
 from normserve.engine.admission import Admission
 from normserve.engine.checking import stop_if_late
@@ -75,6 +75,7 @@ class Engine:
             threads=settings.threads,
             queue_bytes=settings.max_queue_bytes // counters.workers,
             enabled=settings.backends,
+            discover=partial(backends.discover, threads_now=partial(counters.thread_share, settings.threads)),
         )
         self.planner = Planner(settings)
         self.threads = HostThreads()
@@ -127,9 +128,8 @@ class Engine:
 
     async def schedule(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Job:
         """Checks the inputs. The job's schedule then describes the outputs, so a caller can refuse before any work."""
-        threads = self.threads
-        schedule = await threads.compute(context, lambda: plan.schedule(inputs, keep_all=options.verify), plan.weight)
-        return Job(plan, schedule, inputs)
+        work = partial(plan.schedule, inputs, keep_all=options.verify)
+        return Job(plan, await self.threads.compute(context, work, plan.weight), inputs)
 
     async def run(self, context: Context, job: Job, options: RunOptions) -> Outcome:
         """The run may overwrite those of the job's inputs that are writeable."""

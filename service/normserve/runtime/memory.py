@@ -12,9 +12,8 @@ import numpy as np
 
 from normserve.backends.buffer_pool import BufferPool, size_class
 from normserve.errors import Busy, TooLarge
-from normserve.runtime.shared_counters import SharedCounters
+from normserve.runtime.shared_counters import SMALL_REQUEST, SharedCounters
 
-SMALL_REQUEST = 2**20
 _POOLED_FROM = 2**16
 _PAGE = 4096
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from normserve import messages
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
@@ -32,7 +32,8 @@ class Plan(PlanSummary):
             if all(value in self.optimized.constants for value in node.parameters.values())
         }
         """By node, the coefficients that depend on constants alone and so are derived only once."""
-        self._schedules: LRUCache[Any, Schedule] = LRUCache(max(2, 16 // max(1, len(graph.nodes))))
+        self._schedules: FIFOCache[Any, Schedule] = FIFOCache(max(2, 16 // max(1, len(graph.nodes))))
+        """Reading this kind of cache changes nothing, so only writing takes the lock."""
         self._lock = threading.Lock()
 
     def problems(self) -> list[Problem]:
@@ -51,23 +52,24 @@ class Plan(PlanSummary):
         arrays = [*self.optimized.constants.values(), *self.constant_coefficients.values()]
         return sum(array.nbytes for array in arrays if array is not None) + NODE_BYTES * (8 + len(self.graph.nodes))
 
-    @property
+    @cached_property
     def weight(self) -> int:
         """The cost of scheduling or describing it, as the number of JSON bytes that take as long to parse."""
         return 1024 * len(self.graph.nodes) + 64 * len(self.graph.sources)
 
     def schedule(self, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> Schedule:
         """Checks the inputs against the plan, and the rules that open extents left unchecked."""
-        key = (keep_all, *((name, array.shape, array.dtype) for name, array in inputs.items()))
+        key = (keep_all, *[(name, array.shape, array.dtype) for name, array in inputs.items()])
+        try:
+            return self._schedules[key]
+        except KeyError:
+            pass
+        self.check_names(inputs)
+        if problems := [p for name, array in inputs.items() for p in self._check_input(name, array)]:
+            raise Invalid.of(problems)
+        schedule = self._schedule({name: array.shape for name, array in inputs.items()}, keep_all)
         with self._lock:
-            schedule = self._schedules.get(key)
-        if schedule is None:
-            self.check_names(inputs)
-            if problems := [p for name, array in inputs.items() for p in self._check_input(name, array)]:
-                raise Invalid.of(problems)
-            schedule = self._schedule({name: array.shape for name, array in inputs.items()}, keep_all)
-            with self._lock:
-                self._schedules[key] = schedule
+            self._schedules[key] = schedule
         return schedule
 
     def _schedule(self, shapes: Mapping[str, Shape], keep_all: bool = False) -> Schedule:

@@ -177,8 +177,12 @@ class Registry:
 
     def cached(self, name: str) -> Plan | None:
         """The plan, if it can be had without waiting."""
-        if name in self._declared or (entry := self.cache.get(name)) is None:
-            return self._declared.get(name)
+        try:
+            if name in self._declared:
+                return self._declared[name]
+            entry = self.cache[name]
+        except KeyError:
+            return None
         if entry.stamp != self._counters.stamp(name):  # another worker has changed it
             del self.cache[name]
             return None

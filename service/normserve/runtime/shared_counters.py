@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Self
 
+SMALL_REQUEST = 2**20
+"""A request is small if it reserves at most this many bytes."""
 _COUNTERS = 8
 _STAMPS = 4096
 """Plan names are hashed to this many stamps. Two names that share one cost a needless reload, and nothing else."""
@@ -67,6 +69,15 @@ class SharedCounters:
     def held(self, index: int) -> int:
         """What a worker takes of the memory budget, in use and idle."""
         return max(self.reserved[index], self.leased[index]) + self.pooled[index]
+
+    def thread_share(self, threads: int) -> int:
+        """How many of the server's CPU threads a large job of this worker may use now.
+
+        Each other worker with a small request takes one thread, and those with large requests divide the rest.
+        """
+        others = [nbytes for index, nbytes in enumerate(self.reserved) if nbytes and index != self.index]
+        small = sum(nbytes <= SMALL_REQUEST for nbytes in others)
+        return max(1, (threads - small) // (1 + len(others) - small))
 
     def stamp(self, plan_name: str) -> int:
         """It changes whenever a worker has changed that plan in the store."""

@@ -92,7 +92,7 @@ def shapes_agree(one: Shape, other: Shape) -> bool:
 
 def span(shape: Shape) -> int:
     """The element count with empty and open axes taken as 1. Limits bound this: `[10**9, 0]` is 10⁹ lists in JSON."""
-    return math.prod(max(extent, 1) for extent in shape)
+    return math.prod([extent for extent in shape if extent > 1])
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:

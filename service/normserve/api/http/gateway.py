@@ -17,8 +17,8 @@ from normserve.api.http.access import Access, needs_key
 from normserve.api.http.asgi_channel import AsgiChannel
 from normserve.api.http.replies import error_reply
 from normserve.api.http.request import EXTENSION, Channel, ClientLeft, HttpRequest
-from normserve.api.http.routing import REQUEST_KEY, DirectRoute
-from normserve.api.logs import log_request
+from normserve.api.http.routing import REQUEST_KEY, DirectRoute, Handler
+from normserve.api.logs import RequestLog
 from normserve.api.service import Service
 from normserve.errors import Busy, NormserveError, Unavailable
 
@@ -26,7 +26,17 @@ log = logging.getLogger("normserve.requests")
 
 _REQUEST_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 _PROBES = ("/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready")
+_LONGEST_DIRECT_PATH = 256
+"""It bounds the cache of paths. FastAPI finds the same handler for a longer one."""
 _printable = lru_cache(256)(partial(quote_from_bytes, safe="/%:"))
+
+
+def _find_direct(routes: Sequence[DirectRoute], path: str) -> tuple[str, dict[str, str], Handler] | None:
+    """The path's template, its variable parts and its handler."""
+    for pattern, template, handler in routes:
+        if match := pattern.match(path):
+            return template, match.groupdict(), handler
+    return None
 
 
 class _Sender:
@@ -47,8 +57,9 @@ class _Sender:
 
 class Gateway:
     def __init__(self, service: Service, app: ASGIApp, direct: Sequence[DirectRoute]) -> None:
-        self._service, self._app, self._direct = service, app, direct
-        self._access = Access(service.settings)
+        self._service, self._app = service, app
+        self._access, self._log = Access(service.settings), RequestLog(service.settings.log_format)
+        self._find_direct = lru_cache(256)(partial(_find_direct, direct))
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count(1))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,7 +76,7 @@ class Gateway:
         service = self._service
         request = scope[REQUEST_KEY] = HttpRequest(service, scope, channel)
         given, method = request.headers.get("x-request-id", ""), scope["method"]
-        sender = _Sender(service, send, given if _REQUEST_ID.fullmatch(given) else next(self._ids))
+        sender = _Sender(service, send, given if given and _REQUEST_ID.fullmatch(given) else next(self._ids))
         if method == "HEAD":
             scope["method"] = "GET"  # the server leaves out the body
         scope["path"] = scope["path"].removesuffix("/") or "/"
@@ -94,11 +105,10 @@ class Gateway:
             self._access.check(path, request.headers)
             if self._service.refusing and needs_key(path):
                 raise Unavailable("The server is draining; try another replica")
-            for pattern, route, handler in self._direct if scope["method"] == "POST" else ():
-                if match := pattern.match(path):
-                    scope["path_params"], request.route = match.groupdict(), route
-                    await (await handler(request))(scope, receive, sender)
-                    return None
+            if scope["method"] == "POST" and len(path) <= _LONGEST_DIRECT_PATH and (found := self._find_direct(path)):
+                request.route, scope["path_params"], handler = found
+                await (await handler(request))(scope, receive, sender)
+                return None
             await self._app(scope, receive, sender)
             return None
         except asyncio.CancelledError:
@@ -122,17 +132,10 @@ class Gateway:
             request.engine.admission.record(request.context, request.admitted_as, request.length, refused=refused)
         route = getattr(scope.get("route"), "path", request.route)
         self._service.metrics.answered(route, method, status, seconds)
-        level = logging.DEBUG if route in _PROBES else logging.INFO
+        level, level_name = (logging.DEBUG, "DEBUG") if route in _PROBES else (logging.INFO, "INFO")
         if log.isEnabledFor(level):
-            fields = {
-                "request_id": sender.request_id,
-                "method": method,
-                "path": _printable((scope.get("raw_path") or scope["path"].encode())[:256]),
-                "status": status,
-                "ms": round(seconds * 1e3, 2),
-                "device": request.device,
-            }
-            log_request(self._service.settings.log_format, level, fields)
+            path = _printable((scope.get("raw_path") or scope["path"].encode())[:256])
+            self._log.add(level_name, sender.request_id, method, path, status, seconds * 1e3, request.device)
 
 
 def _refusal(error: NormserveError, path: str, sender: _Sender) -> ASGIApp | None:

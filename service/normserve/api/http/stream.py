@@ -152,9 +152,9 @@ class Stream(asyncio.BufferedProtocol):
 
     async def write(self, pieces: Sequence[bytes | memoryview]) -> bool:
         """Returns when the kernel has taken all, so that the sender holds its share of the budget that long."""
-        *first, last = pieces or [b""]
-        if len(last) <= _LEAST_SLICE:
+        if not pieces or len(pieces[-1]) <= _LEAST_SLICE:
             return await self._write(pieces)
+        *first, last = pieces
         with closing(self._slices(memoryview(last))) as slices:
             for index, piece in enumerate(slices):
                 if index:

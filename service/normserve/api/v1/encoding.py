@@ -1,6 +1,7 @@
 """The reply to a run under /v1: choosing its format, and writing it."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from normserve import messages
@@ -15,7 +16,7 @@ from normserve.engine.lifecycle import RunOptions
 from normserve.engine.planning import Arrays
 from normserve.errors import NotAcceptable, quoted
 from normserve.runtime.plan import Plan
-from normserve.tensors import Descriptor, DType
+from normserve.tensors import Descriptor
 
 RUN_REPLIES: dict[int, tuple[str, dict[str, Any] | None]] = {
     200: (
@@ -28,9 +29,14 @@ RUN_REPLIES: dict[int, tuple[str, dict[str, Any] | None]] = {
 
 def _choose_format(request: HttpRequest, sent: str, outputs: Mapping[str, Descriptor]) -> str:
     """The format that was `sent`, unless `Accept` names another."""
-    fits_npy = len(outputs) == 1 and all(output.dtype is not DType.BFLOAT16 for output in outputs.values())
+    fits_npy = len(outputs) == 1 and next(iter(outputs.values())).dtype.npy is not None
+    return _negotiate(request.headers.get("accept") or "*/*", sent, len(outputs), fits_npy)
+
+
+@lru_cache(64)
+def _negotiate(accept: str, sent: str, output_count: int, fits_npy: bool) -> str:
     usual = sent if sent != MULTIPART else NPY if fits_npy else SAFETENSORS
-    weights = accept_weights(accept := request.headers.get("accept") or "*/*")
+    weights = accept_weights(accept)
     served = dict.fromkeys([usual, JSON, SAFETENSORS, NPY])
     wanted = sorted((name for name in served if weights.get(name, 0) > 0), key=lambda name: -weights[name])
     if not wanted and weights.get("application/*", weights.get("*/*", 0)) > 0:
@@ -39,7 +45,7 @@ def _choose_format(request: HttpRequest, sent: str, outputs: Mapping[str, Descri
         raise NotAcceptable(f"Accept {quoted(accept)} names no format that is served: {JSON}, {NPY} or {SAFETENSORS}")
     if chosen := next((name for name in wanted if name != NPY or fits_npy), None):
         return chosen
-    what = "bfloat16" if len(outputs) == 1 else f"{len(outputs)} outputs"
+    what = "bfloat16" if output_count == 1 else f"{output_count} outputs"
     raise NotAcceptable(f"npy cannot hold {what}; send Accept: {SAFETENSORS} or {JSON}")
 
 

@@ -1,9 +1,11 @@
 """Running a plan as a model."""
 
-import secrets
+import random
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from normserve.api import runs
 from normserve.api.http.body import read_body
@@ -15,24 +17,40 @@ from normserve.api.shared_memory import Span
 from normserve.api.v2 import inputs, outputs
 from normserve.api.v2.inputs import HEADER, Located
 from normserve.api.v2.messages import InferParameters, InferRequest, InferResponse
+from normserve.engine.planning import Arrays
 from normserve.engine.requests.schema import parse
 from normserve.engine.threads import COPY_SPEED
 from normserve.errors import Malformed, TooLarge, quoted
 from normserve.runtime.plan import Plan
-from normserve.tensors import Descriptor
+from normserve.tensors import Descriptor, Shape
 
 VERSION = "1"
 
 _Wanted = dict[str, outputs.Destination]
 _Parsed = tuple[str | None, dict[str, Located], _Wanted]
 _SHORT_JSON = 1024
-_recent: LRUCache[object, tuple[str | None, dict[str, Descriptor], _Wanted]] = LRUCache(256)
+_LENGTH_HEADER = HEADER.lower()
+_ATTACHMENT = attachment("outputs.bin")
+
+
+class _BinaryRequest(NamedTuple):
+    """What a request's JSON says, if all its inputs follow it, aligned, and it names no shared memory."""
+
+    id: str | None
+    inputs: list[tuple[str, Shape, np.dtype, int]]
+    """The name, shape, dtype and offset of each."""
+    wanted: _Wanted
+
+
+_binary_requests: FIFOCache[tuple[str, bytes, int], _BinaryRequest] = FIFOCache(256)
+"""By the plan's digest, the JSON, and the count of bytes after it. A client of binary tensors sends the same JSON each
+time, and parsing it anew makes a request of 4 KB cost 1.6 times the processor time."""
 
 
 async def _read(request: HttpRequest) -> tuple[np.ndarray | None, np.ndarray]:
     """The JSON, unless the body is raw, and the bytes after it. Content-Type is ignored: no two clients agree on it."""
     settings = request.service.settings
-    if (stated := request.headers.get(HEADER.lower())) is None:
+    if (stated := request.headers.get(_LENGTH_HEADER)) is None:
         body = await read_body(request, settings.max_json_bytes, f" for JSON; send binary tensors, with {HEADER}")
         return body, body[:0]
     if not ((stated := stated.strip()).isascii() and stated.isdigit() and len(stated) < 20):
@@ -59,42 +77,56 @@ def _parse(request: HttpRequest, plan: Plan, text: np.ndarray | None, binary: np
     return message.id, located, outputs.destinations(message, plan.graph.output_descriptors, service.regions)
 
 
-def _parse_cached(request: HttpRequest, plan: Plan, text: np.ndarray, binary: np.ndarray) -> _Parsed:
-    """A client of binary tensors sends the same JSON each time, and understanding it costs more than a small run."""
-    if known := _recent.get(key := (plan.digest, text.tobytes(), binary.size)):
-        request_id, tensors, wanted = known
-        located, end = {}, 0
-        for name, tensor in tensors.items():
-            located[name] = Located(tensor, binary[end : (end := end + tensor.nbytes)])
-        return request_id, located, wanted
-    request_id, located, wanted = _parse(request, plan, text, binary)
-    places = [*(found.place for found in located.values()), *wanted.values()]
-    all_binary = sum(found.tensor.nbytes for found in located.values()) == binary.size
-    if all_binary and not any(isinstance(place, Span) for place in places):
-        _recent[key] = request_id, {name: found.tensor for name, found in located.items()}, wanted
-    return request_id, located, wanted
+def _as_binary_request(parsed: _Parsed, binary: np.ndarray) -> _BinaryRequest | None:
+    request_id, located, wanted = parsed
+    places, offset = [], 0
+    for name, found in located.items():
+        if isinstance(found.place, Span) or found.copied_bytes or not np.may_share_memory(found.place, binary):
+            return None
+        places.append((name, found.tensor.shape, found.tensor.dtype.numpy, offset))
+        offset += found.tensor.nbytes
+    is_shared = any(isinstance(place, Span) for place in wanted.values())
+    return None if is_shared else _BinaryRequest(request_id, places, wanted)
+
+
+async def _decode(request: HttpRequest, plan: Plan) -> tuple[str | None, Arrays, _Wanted]:
+    """The request's id, its inputs, and where it wants the outputs."""
+    context, threads = request.context, request.engine.threads
+    text, binary = await _read(request)
+    key = (plan.digest, text.tobytes(), binary.size) if text is not None and text.size <= _SHORT_JSON else None
+    if key and key in _binary_requests:
+        request_id, places, wanted = _binary_requests[key]
+        return request_id, {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}, wanted
+    parsed = await threads.compute(
+        context, partial(_parse, request, plan, text, binary), 0 if text is None else text.size
+    )
+    if key and (known := _as_binary_request(parsed, binary)):
+        _binary_requests[key] = known
+    request_id, located, wanted = parsed
+    arrays = await threads.copy(
+        context,
+        lambda: {name: tensor.load(context.reservation) for name, tensor in located.items()},
+        sum(tensor.copied_bytes for tensor in located.values()),
+    )
+    return request_id, arrays, wanted
 
 
 async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
     options = runs.run_options(request, strict=False)  # tritonclient's query_params are for proxies and plug-ins
     context, threads = request.context, request.engine.threads
-    text, binary = await _read(request)
-    if text is not None and text.size <= _SHORT_JSON:
-        request_id, located, wanted = _parse_cached(request, plan, text, binary)
-    else:
-        request_id, located, wanted = await threads.compute(
-            context, lambda: _parse(request, plan, text, binary), 0 if text is None else text.size
-        )
-    arrays = await threads.copy(
-        context,
-        lambda: {key: tensor.load(context.reservation) for key, tensor in located.items()},
-        sum(tensor.copied_bytes for tensor in located.values()),
-    )
+    request_id, arrays, wanted = await _decode(request, plan)
     job = await request.engine.schedule(context, plan, arrays, options)
-    descriptors = job.schedule.outputs
-    outputs.check_space(wanted, descriptors)
-    as_json = {key: descriptors[key] for key, place in wanted.items() if place == "json"}
-    reserve_json_reply(request, as_json, flat=True)
+    as_json: dict[str, Descriptor] = {}
+    shared = 0
+    for key, place in wanted.items():
+        if isinstance(place, Span):
+            shared += job.schedule.outputs[key].nbytes
+        elif place == "json":
+            as_json[key] = job.schedule.outputs[key]
+    if shared:
+        outputs.check_space(wanted, job.schedule.outputs)
+    if as_json:
+        reserve_json_reply(request, as_json, flat=True)
     results, headers = await runs.run(request, job, options)
 
     def write() -> Reply:
@@ -102,17 +134,14 @@ async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
         reply: InferResponse = {
             "model_name": name,
             "model_version": VERSION,
-            "id": secrets.token_hex(16) if request_id is None else request_id,
+            "id": f"{random.getrandbits(128):032x}" if request_id is None else request_id,
             "outputs": described,
         }
         head = dump_json(request, reply)
         if not pieces:
             return Reply([head], JSON, headers=headers)
-        return Reply(
-            [head, *pieces], BINARY, headers=headers | attachment("outputs.bin") | {HEADER.lower(): str(len(head))}
-        )
+        return Reply([head, *pieces], BINARY, headers={**headers, **_ATTACHMENT, _LENGTH_HEADER: str(len(head))})
 
-    shared = sum(results[key].nbytes for key, place in wanted.items() if isinstance(place, Span))
     if as_json:
         return await threads.compute(
             context, write, sum(tensor.nbytes for tensor in as_json.values()) + shared // COPY_SPEED

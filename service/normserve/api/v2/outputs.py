@@ -14,6 +14,7 @@ from normserve.suggestions import suggestion
 from normserve.tensors import Descriptor, DType, raw_bytes
 
 Destination = Literal["json", "binary"] | Span
+_DATATYPES = {dtype.numpy: Datatype(dtype.v2) for dtype in DType}
 
 
 def destinations(request: InferRequest, outputs: Mapping[str, Descriptor], regions: Regions) -> dict[str, Destination]:
@@ -52,7 +53,7 @@ def write(
     described, binary = [], []
     for name, place in wanted.items():
         array = outputs[name]
-        entry: InferOutput = {"name": name, "datatype": Datatype(DType.of(array).v2), "shape": array.shape}
+        entry: InferOutput = {"name": name, "datatype": _DATATYPES[array.dtype], "shape": array.shape}
         if isinstance(place, Span):
             place.write(raw_bytes(array))
             entry["parameters"] = {"shared_memory_region": place.region.name, "shared_memory_byte_size": array.nbytes}

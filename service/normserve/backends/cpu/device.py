@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from ctypes import addressof, c_char
 
 import numpy as np
 
@@ -21,7 +22,8 @@ CACHE_LINE = 64
 class HostBuffer(Buffer):
     def __init__(self, memory: np.ndarray) -> None:
         self.memory = memory
-        self.address = memory.ctypes.data
+        # The first way takes a quarter of the time, which shows in a small run.
+        self.address = addressof(c_char.from_buffer(memory)) if memory.flags.writeable else memory.ctypes.data
 
     def write(self, host: np.ndarray) -> None:
         self.memory[:] = host

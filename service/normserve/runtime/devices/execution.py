@@ -24,10 +24,12 @@ class Job:
 
     def compute_on_host(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
         """Every value that no kernel computes, and by node the coefficients that depend on this run's inputs."""
-        values = {**self.schedule.graph.constants, **self.inputs}
+        values, coefficients = {**self.schedule.graph.constants, **self.inputs}, {}
         self.schedule.compute_on_host(values)
-        nodes = (step.node for step in self.schedule.steps if step.node.name not in self.plan.constant_coefficients)
-        return values, {node.name: self.plan.coefficients(node, values) for node in nodes}
+        for step in self.schedule.steps:
+            if step.node.name not in self.plan.constant_coefficients:
+                coefficients[step.node.name] = self.plan.coefficients(step.node, values)
+        return values, coefficients
 
 
 def _release(buffers: dict[str, Buffer]) -> None:
@@ -63,11 +65,11 @@ class Execution:
             self._place(value, self.values[value], constant=value in schedule.graph.constants)
         for step in schedule.steps:
             constant = (name := step.node.name) not in derived
-            table = self.job.plan.constant_coefficients[name] if constant else derived[name]
-            buffer = None if table is None else self._place(f"coefficients of {name}", table, constant=constant)
+            array = self.job.plan.constant_coefficients[name] if constant else derived[name]
+            buffer = None if array is None else self._place(f"coefficients of {name}", array, constant=constant)
             self._coefficients.append(buffer)
 
-    def launch(self, launches: list[Launch], before_overwriting: Callable[[], None]) -> None:
+    def launch(self, launches: list[Launch], before_overwriting: Callable[[Job], None]) -> None:
         owned, schedule = self._owned, self.job.schedule
         for step, launch, coefficients in zip(schedule.steps, launches, self._coefficients, strict=True):
             inputs = [owned.get(value) or self.resident.buffers[value] for value in step.node.streamed]
@@ -92,18 +94,19 @@ class Execution:
             if not self.shares_memory:
                 values[value] = self.memory.lease(tensor.nbytes, self.device.pin)
                 self._owned[value].read(values[value])
-            values[value] = raw_bytes(values[value]).view(tensor.dtype.numpy).reshape(tensor.shape)
+            if (array := values[value]).dtype != tensor.dtype.numpy or array.shape != tensor.shape:
+                values[value] = raw_bytes(array).view(tensor.dtype.numpy).reshape(tensor.shape)
         return {value: values[value] for value in schedule.kept}
 
     def close(self) -> None:
         _release(self._owned)
 
-    def _output_buffer(self, output: Output, before_overwriting: Callable[[], None]) -> Buffer:
+    def _output_buffer(self, output: Output, before_overwriting: Callable[[Job], None]) -> Buffer:
         value, nbytes, source = output
         if not self.shares_memory:
             return self.device.allocate(nbytes) if source is None else self._owned.pop(source)
         if source is not None and self.values[source].flags.writeable:
-            before_overwriting()
+            before_overwriting(self.job)
             self.values[value] = self.values[source]
             return self._owned.pop(source)
         self.values[value] = self.memory.lease(nbytes)

@@ -53,6 +53,8 @@ class Pool:
         self.absent = {name: "it is turned off by --backends" for name in backends.BACKENDS if name not in enabled}
         """Why each back end that has no device has none."""
         self.devices: list[ManagedDevice] = []
+        self._has_choice = False
+        """Whether `auto` has several devices to choose from. Until then, nobody needs their costs."""
         self._memory, self._queue_bytes, self._timeouts = memory, queue_bytes, timeouts
         self._searching = [name for name in backends.BACKENDS if name in enabled]
         self._started = time.monotonic()
@@ -70,6 +72,7 @@ class Pool:
                 found = [
                     ManagedDevice(f"{backend}:{n}", a, self._memory, self._timeouts) for n, a in enumerate(adapters)
                 ]
+                self._has_choice = sum(not device.adapter.emulated for device in (*self.devices, *found)) > 1
                 self.devices = [*self.devices, *found]
             self._searching.remove(backend)
         if self._closed:
@@ -202,7 +205,7 @@ class Pool:
             # Asking a GPU whether it can run a job takes as long as a tiny job, so one that cannot win is not asked.
             if device.adapter.emulated or device.costs.fixed >= least or device in failed:
                 continue
-            seconds = device.costs.backlog + device.costs.estimate(job.schedule)
+            seconds = device.costs.backlog + device.costs.estimate(job.schedule) if self._has_choice else 0
             if seconds < least and device.why_cannot_run(job.plan, job.schedule) is None:
                 first, best, least = first or device, device, seconds
         if best is not first and best and (session := best.session) and not self._is_compiled(session, job.schedule):
@@ -256,10 +259,10 @@ class Pool:
             needed = moved + schedule.scratch_bytes if device.adapter.emulated else schedule.download_bytes
         reservation.grow(needed + schedule.host_bytes, leased=not schedule.host_bytes)
         queued = time.perf_counter()
-        estimate = costs.estimate(schedule) / session.device.workers
-        costs.add_backlog(estimate)
+        if estimate := costs.estimate(schedule) / session.device.workers if self._has_choice else 0:
+            costs.add_backlog(estimate)
         try:
-            launches = yield from self._launches(session, schedule)
+            launches = session.bound.get(schedule) or (yield from self._launches(session, schedule))
             if inline and session.shares_memory:
                 result = session.run(job, launches)
             else:
@@ -268,9 +271,11 @@ class Pool:
             reservation.shrink(needed + schedule.host_bytes)
             raise
         finally:
-            costs.add_backlog(-estimate)
+            if estimate:
+                costs.add_backlog(-estimate)
         seconds = sum(result.seconds.values())
-        costs.record(schedule, seconds)
+        if self._has_choice:
+            costs.record(schedule, seconds)
         result.seconds["queue"] = max(0.0, time.perf_counter() - queued - seconds)
         return result
 

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TypeVar
@@ -47,6 +48,8 @@ class Session:
         self.ended = threading.Event()
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
+        self.bound: weakref.WeakKeyDictionary[Schedule, list[Launch]] = weakref.WeakKeyDictionary()
+        """The launches of schedules that have run here, so that the next run need not check or look up a kernel."""
         self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
         self._refused_dtypes: dict[DType, str] = {}
         self._residents: weakref.WeakKeyDictionary[Plan, Resident] = weakref.WeakKeyDictionary()
@@ -76,11 +79,10 @@ class Session:
 
     def cached(self, schedule: Schedule) -> list[Launch] | None:
         """The schedule's launches, if its kernels have been bound with these very numbers."""
-        with self._lock:
-            try:
-                return [self.launches[step.kernel] for step in schedule.steps]
-            except KeyError:
-                return None
+        if (launches := self.bound.get(schedule)) is None:
+            with self._lock, suppress(KeyError):
+                self.bound[schedule] = launches = [self.launches[step.kernel] for step in schedule.steps]
+        return launches
 
     def bind(self, schedule: Schedule) -> list[Launch] | None:
         """The schedule's launches, if its kernels' structures are compiled. It never waits for the driver."""
@@ -112,7 +114,9 @@ class Session:
 
     def run(self, job: Job, launches: list[Launch]) -> Result:
         start = perf_counter()
-        values, tables = job.compute_on_host()  # unguarded, because a failure on the host is no fault of the device's
+        values, coefficients = (
+            job.compute_on_host()
+        )  # unguarded, because a failure on the host is no fault of the device's
         on_host = perf_counter() - start
 
         def attempt() -> Result:
@@ -120,9 +124,9 @@ class Session:
             resident = self._residents.get(job.plan) or self._residents.setdefault(job.plan, Resident())
             execution = Execution(job, self.device, self.shares_memory, self._memory, resident, dict(values))
             try:
-                execution.upload(tables)
+                execution.upload(coefficients)
                 uploaded = perf_counter()
-                execution.launch(launches, lambda: self._spoil(job))
+                execution.launch(launches, self._before_overwriting)
                 computed = perf_counter()
                 kept = execution.download()
             finally:
@@ -154,8 +158,8 @@ class Session:
             self.end(str(error) if isinstance(error, DeviceFault) else repr(error))
             raise DeviceFault(self.fault) from error
 
-    def _spoil(self, job: Job) -> None:
-        # Set first and check second: whoever sees the session ended and the job unspoiled may then use its inputs.
+    def _before_overwriting(self, job: Job) -> None:
+        # Set first and check second: whoever sees the session ended and this flag unset may then use the inputs.
         job.input_overwritten = True
         if self.ended.is_set():
             raise DeviceFault(self.fault)
