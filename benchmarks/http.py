@@ -5,17 +5,12 @@ normserve has its default settings, so it logs each request and keeps metrics; T
 """
 
 import argparse
-import re
 import shutil
 import signal
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from benchmarks import http_peers
 from benchmarks.http_client import (
@@ -31,6 +26,7 @@ from benchmarks.http_client import (
     run_npy,
     tensor,
 )
+from benchmarks.http_rates import streams, wrk
 from benchmarks.timing import interleave, print_table
 from tests.servers import Server
 
@@ -98,43 +94,26 @@ def json(ports):
     print_table("JSON, one connection, ms", ["Numbers", *CONTENDERS, "MLServer ÷ /v2"], [row])
 
 
-def wrk(port, request):
-    """Requests a second."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "message").write_bytes(request.message)
-        script = 'local message = io.open("message", "rb"):read("*a")\nfunction request() return message end'
-        Path(folder, "send.lua").write_text(script)
-        command = ["wrk", "-t1", "-c16", "-d1s", "-s", "send.lua", f"http://127.0.0.1:{port}"]
-        report = subprocess.check_output(command, cwd=folder, text=True)
-    assert not re.search("Non-2xx|Socket errors", report), report
-    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
-
-
 def throughput(ports):
+    """Triton uses every processor, so the like of it is `--workers auto`."""
     if shutil.which("wrk"):
-        asked = requests(ports, x := tensor(1, 4), binary=True, without=["echo"])
-        race(ports, x, asked, seconds=0)
-        rounds = [{name: wrk(ports[name], request) for name, request in asked.items()} for _ in range(3)]
+        with Server("--workers", "auto") as server:
+            configure(server)
+            asked = requests(ports, x := tensor(1, 4), binary=True, without=["echo"])
+            asked |= {"/v1, workers": asked[V1], "/v2, workers": asked[V2]}
+            ports = ports | {"/v1, workers": server.port, "/v2, workers": server.port}
+            race(ports, x, asked, seconds=0)
+            rounds = [{name: wrk(ports[name], request, 16) for name, request in asked.items()} for _ in range(5)]
         rates = {name: statistics.median(each[name] for each in rounds) for name in asked}
-        row = [*rates.values(), ratio(rates, V2, "Triton")]
-        print_table("4 KB, 16 connections, requests a second", [*rates, "/v2 ÷ Triton"], [row])
+        row = [*rates.values(), ratio(rates, V2, "Triton"), ratio(rates, "/v2, workers", "Triton")]
+        header = [*rates, "/v2 ÷ Triton", "With workers"]
+        print_table("4 KB, 16 connections, requests a second", header, [row])
 
-    def stream(request, until):
-        client, count = Client(ports[V1]), 0
-        while time.perf_counter() < until:
-            assert client(request)[0] == 200
-            count += 1
-        client.close()
-        return count
-
-    def rate(x, connections):
-        request, start = run_npy(x), time.perf_counter()
-        with ThreadPoolExecutor(connections) as pool:
-            count = sum(pool.map(stream, [request] * connections, [start + 1.5] * connections))
-        return count * x.nbytes / (time.perf_counter() - start) / 1e9
-
-    rows = ([f"{x.nbytes / 1e6:.3g} MB", rate(x, 1), rate(x, 4)] for x in (tensor(1, 112), tensor(8, 112)))
-    print_table("One replica, GB a second in and as much out", ["Tensor", "1 connection", "4 connections"], rows)
+    rows = (
+        [f"{x.nbytes / 1e6:.3g} MB", *(streams(ports[V1], run_npy(x), count) * x.nbytes / 1e9 for count in (1, 4))]
+        for x in (tensor(1, 112), tensor(8, 112))
+    )
+    print_table("One worker, GB a second in and as much out", ["Tensor", "1 connection", "4 connections"], rows)
 
 
 def scaling(ports):
