@@ -50,6 +50,18 @@ def test_absence_gives_the_cause_and_what_to_install(monkeypatch, platforms, cau
         discover("opencl", 2)
 
 
+def test_one_pocl_serves_and_never_one_that_does_not_know_the_processor(monkeypatch):
+    def pocl(target):
+        device = {"name": target, "type": cl.device_type.CPU, "version": f"PoCL HSTR: x86_64-linux-gnu-{target}"}
+        return platform("Portable Computing Language", device)
+
+    monkeypatch.setattr(cl, "get_platforms", lambda: [pocl("generic"), pocl("skylake"), pocl("haswell")])
+    assert [each.name for each in discover("opencl", 2)] == ["skylake"]
+    monkeypatch.setattr(cl, "get_platforms", lambda: [pocl("generic")])
+    with pytest.raises(BackendAbsent, match=r"older than the processor.*pocl-opencl-icd"):
+        discover("opencl", 2)
+
+
 def test_only_the_driver_needs_a_writable_cache_folder(fresh, tmp_path):
     (blocked := tmp_path / "file").touch()
     script = (

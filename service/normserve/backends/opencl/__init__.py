@@ -34,14 +34,27 @@ def discover(threads: int) -> list[Adapter]:
     except Exception as error:  # ImportError, or pyopencl's own, which cannot be named if the import failed.
         raise BackendAbsent(f"No OpenCL driver was found ({error}). {_INSTALL}") from error
 
+    from normserve.backends.opencl.pocl import PLATFORM
+
     found: dict[tuple[str, int], Adapter] = {}
+    pocl_too_old = False
     for platform in platforms:
         # One GPU can be listed under two platforms, while two of one model are listed under the same.
         seen: Counter[str] = Counter()
         with suppress(cl.Error):  # A driver without hardware must not hide the others.
             for device in filter(_usable, platform.get_devices()):
-                seen[device.name] += 1
-                found.setdefault((device.name, seen[device.name]), _adapter(device, threads))
+                is_host = platform.name == PLATFORM and device.type & cl.device_type.CPU
+                if is_host and "x86_64" in device.version and device.version.endswith("-generic"):
+                    pocl_too_old = True
+                    continue
+                name = PLATFORM if is_host else device.name  # Two builds of PoCL name one processor differently.
+                seen[name] += 1
+                found.setdefault((name, seen[name]), _adapter(device, threads))
+    if pocl_too_old and not found:
+        raise BackendAbsent(
+            "This build of PoCL is older than the processor, and can compile nothing for it. Install the system's "
+            "own (pocl-opencl-icd on Debian), or a GPU vendor's driver."
+        )
     if not found:
         names = ", ".join(platform.name for platform in platforms) or "none"
         raise BackendAbsent(
