@@ -5,7 +5,8 @@ import pytest
 
 from normserve.check.compare import compare
 from normserve.operators import OPERATORS
-from tests.cases.case import BATCH, FUSE, L2, LAYER, LRN, NCHW
+from normserve.tensors import Descriptor
+from tests.cases.case import BATCH, FUSE, L2, LAYER, LRN
 
 RNG = np.random.default_rng(0)
 X, WEIGHTS = RNG.normal(size=(2, 4, 3, 5)).astype(np.float32), RNG.normal(size=(4, 4)).astype(np.float32)
@@ -50,9 +51,13 @@ REQUESTS = {
 }
 
 
+def compared(operator, values, outputs, tolerance=None):
+    return compare(operator, values, {slot: Descriptor.of(each) for slot, each in values.items()}, outputs, tolerance)
+
+
 def graded(implementation, outputs, tolerance=None):
     operator, attributes, values = REQUESTS[implementation]
-    return compare(OPERATORS[operator](**attributes), values, NCHW, outputs, tolerance)
+    return compared(OPERATORS[operator](**attributes), values, outputs, tolerance)
 
 
 @pytest.mark.parametrize("implementation", REQUESTS)
@@ -95,7 +100,7 @@ def test_another_fault_is_located_and_gets_no_hint():
 
 def test_warns_when_a_copy_would_do():
     alexnet, x = OPERATORS[LRN](size=5, alpha=1e-4, beta=0.75), RNG.uniform(-1, 1, (1, 96, 5, 5)).astype(np.float32)
-    report = compare(alexnet, {"input": x}, NCHW, {"output": x}, None)
+    report = compared(alexnet, {"input": x}, {"output": x})
     assert [warning["code"] for warning in report["warnings"]] == ["copy_would_pass"]
 
 
@@ -104,5 +109,5 @@ def test_the_bound_of_a_fused_bias_grows_with_beta():
     values = {"weights": np.float32([[1]]), "mean": mean, "var": var, "beta": beta}
     fusion = OPERATORS[FUSE](epsilon=0, weights_format="OIHW")
     in_float32 = beta - mean / np.sqrt(var)
-    assert compare(fusion, values, NCHW, {"fused_bias": in_float32}, None)["passed"]
-    assert not compare(fusion, values, NCHW, {"fused_bias": in_float32 + 1}, None)["passed"]
+    assert compared(fusion, values, {"fused_bias": in_float32})["passed"]
+    assert not compared(fusion, values, {"fused_bias": in_float32 + 1})["passed"]

@@ -4,19 +4,22 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 
 from normserve.kernels import Statistic
+from normserve.operators.accuracy import STEP_TOLERANCE
+from normserve.operators.activation import ActivationLayer
 from normserve.operators.activation_functions import IDENTITY, Activation, Name
 from normserve.operators.base import Activated, Arrays, Operator, along_channels
 from normserve.operators.batch_normalization import BatchNormalization, gain
 from normserve.operators.fuse_batch_normalization import FuseBatchNormalization, scale_weights
+from normserve.operators.image_normalization import ImageNormalization
 from normserve.operators.local_response_normalization import LocalResponseNormalization, window_sum
 from normserve.operators.statistical import Statistical
-from normserve.tensors import DType, Layout
+from normserve.tensors import Descriptor, DType, Layout
 
 _PRODUCT = 16
 """In u: a chain of about six products, quotients and roots, of which a GPU's may each be off by two last places."""
@@ -28,50 +31,77 @@ _DRIFT = 2
 """The margin on what the textbook's own sum is measured to lose."""
 _CANCELLATION = 8
 """In u of the terms that cancel in an activation's usual formula, as 1 and erf do in gelu."""
-_STEP_MARGIN = 0.01
+_SECOND_ORDER = 2**-6
+"""The share by which a few roundings to bfloat16 can enlarge an error that was there before."""
 
 
 @dataclass(frozen=True)
 class Terms:
-    """An output before its activation, `product + shift`, with the error that computing it may leave."""
+    """An output, `activation(product + shift)`, with the error that computing its argument may leave."""
 
     product: np.ndarray
     error: np.ndarray | float
     shift: np.ndarray | None = None
     gamma: np.ndarray | float = 1.0
-    """What multiplies the product's first rounding to a half type."""
+    """What multiplies the product's first rounding to a half type; 0 if the product is given, and needs none."""
+    mean: np.ndarray | float = 0.0
+    """What multiplies the rounding of a measured mean to a half type."""
+    activation: Activation = IDENTITY
 
 
 def roundoff(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).eps) / 2
 
 
-def output_terms(operator: Operator, values: Arrays, layout: Layout, compute: DType) -> dict[str, Terms]:
-    """The terms of each output, for float64 values that are not empty."""
-    u = roundoff(compute)
+def output_terms(operator: Operator, values: Arrays, data: Descriptor, compute: DType) -> dict[str, Terms]:
+    """The terms of each output, for real values in float64 that are not empty."""
+    if "residual" in values:
+        return _with_residual(operator, dict(values), data, compute)
+    u, layout = roundoff(compute), data.layout
+    # A kernel may dequantize as s · q − s · z, which rounds at the size of s · z.
+    offset = abs(data.quantization.scale * data.quantization.zero_point) if data.quantization else 0.0
+    x = values[operator.slots[0].name]
     match operator:
         case Statistical():
-            return {"output": _statistical(operator, values, layout, compute)}
+            terms = _statistical(operator, values, data, compute, offset)
         case LocalResponseNormalization():
-            return {"output": _local_response(operator, values["input"], layout, u)}
+            terms = _local_response(operator, x, layout, u)
         case BatchNormalization():
-            vectors = {slot: along_channels(value, values["input"].ndim, layout) for slot, value in values.items()
-                       if value.ndim == 1}  # fmt: skip
+            vectors = {slot: along_channels(each, x.ndim, layout) for slot, each in values.items() if each.ndim == 1}
             scale = gain(vectors["var"], operator.epsilon, vectors.get("gamma"))
-            return {"output": _affine(values["input"], vectors["mean"], scale, vectors.get("beta"), u)}
+            terms = _affine(x, vectors["mean"], scale, vectors.get("beta"), u, offset)
+        case ImageNormalization():
+            mean, std = (along_channels(values[slot], 4, operator.output_layout or layout) for slot in ("mean", "std"))
+            rescaled = operator.reference({"input": x, "mean": np.zeros(1), "std": np.ones(1)}, layout)["output"]
+            terms = _affine(rescaled, mean, 1 / std, None, u, offset * abs(operator.rescale))
         case FuseBatchNormalization():
             scale = gain(values["var"], operator.epsilon, values.get("gamma"))
-            weights = scale_weights(values["weights"], scale, operator.weights_format, operator.groups)
+            weights = scale_weights(x, scale, operator.weights_format, operator.groups)
             bias = _affine(values.get("bias", np.zeros_like(scale)), values["mean"], scale, values.get("beta"), u)
             return {"fused_weights": Terms(weights, _PRODUCT * u * np.abs(weights)), "fused_bias": bias}
         case _:
-            # An activation alone starts from exact values, unless they were dequantized.
-            return {"output": Terms(values["input"], u * np.abs(values["input"]), gamma=0.0)}
+            assert isinstance(operator, ActivationLayer), f"{operator.operator} has no bound"
+            terms = Terms(x, u * (np.abs(x) + _ADDEND * offset), gamma=0.0)
+    return {"output": replace(terms, activation=operator.applied) if isinstance(operator, Activated) else terms}
 
 
-def _affine(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, shift: np.ndarray | None, u: float) -> Terms:
+def _with_residual(
+    operator: Operator, values: dict[str, np.ndarray], data: Descriptor, compute: DType
+) -> dict[str, Terms]:
+    """The definition normalizes the rounded sum. Many kernels normalize it before they round it, which is as good."""
+    residual = values.pop("residual")
+    exact = values["input"] + residual
+    rounded = data.dtype.round(exact).astype(np.float64)
+    terms, other = (output_terms(operator, values | {"input": x}, data, compute)["output"] for x in (rounded, exact))
+    error = terms.error + np.nan_to_num(np.abs(other.product - terms.product)) * (1 + _SECOND_ORDER)
+    return {"output": replace(terms, error=error), "sum": Terms(rounded, np.abs(exact - rounded), gamma=0.0)}
+
+
+def _affine(
+    x: np.ndarray, mean: np.ndarray, scale: np.ndarray, shift: np.ndarray | None, u: float, offset: float = 0.0
+) -> Terms:
     product = (x - mean) * scale
-    addends = (np.abs(x) + np.abs(mean)) * np.abs(scale) + (0 if shift is None else np.abs(shift))
+    addends = (np.abs(x) + np.abs(mean) + offset) * np.abs(scale) + (0 if shift is None else np.abs(shift))
     return Terms(product, u * (_PRODUCT * np.abs(product) + _ADDEND * addends), shift, np.maximum(1, np.abs(scale)))
 
 
@@ -90,8 +120,8 @@ def sum_error(rows: np.ndarray, compute: DType) -> np.ndarray:
     return _RANDOM_WALK * u * math.sqrt(length) * largest + _DRIFT * drift
 
 
-def _statistical(operator: Statistical, values: Arrays, layout: Layout, compute: DType) -> Terms:
-    shape, u = values["input"].shape, roundoff(compute)
+def _statistical(operator: Statistical, values: Arrays, data: Descriptor, compute: DType, offset: float) -> Terms:
+    shape, layout, u = data.shape, data.layout, roundoff(compute)
     grouping = operator.grouping(shape, layout)
     rows, length = grouping.to_rows(values["input"]), grouping.length
     is_norm = operator.statistic is Statistic.NORM
@@ -99,18 +129,19 @@ def _statistical(operator: Statistical, values: Arrays, layout: Layout, compute:
     # Scaling a row by a power of 2 changes no rounding, and keeps its squares in range.
     exponent = np.frexp(np.maximum(np.abs(rows).max(axis=1, keepdims=True), floor))[1]
     rows, floor_squared = np.ldexp(rows, -exponent), np.square(np.ldexp(floor, -exponent))
+    input_error = np.ldexp(_ADDEND * u * offset, -exponent)
 
     if operator.statistic is Statistic.VARIANCE:
         mean = rows.mean(axis=1, keepdims=True)
-        mean_error = sum_error(rows, compute) / length + 2 * u * np.abs(mean)
+        mean_error = sum_error(rows, compute) / length + 2 * u * np.abs(mean) + input_error
         centring_error = mean_error + _ADDEND * u * (np.abs(rows) + np.abs(mean))
         rows -= mean
     else:
-        mean_error = centring_error = np.zeros((1, 1))
+        mean, mean_error, centring_error = 0.0, input_error, input_error
     squares, count = np.square(rows), 1 if is_norm else length
     power = squares.sum(axis=1, keepdims=True) / count
     # A mean that is off by e adds e² to a two-pass variance, and up to about e · deviation to Welford's.
-    power_error = sum_error(squares, compute) / count + mean_error * (mean_error + np.sqrt(power))
+    power_error = sum_error(squares, compute) / count + mean_error * (mean_error + np.sqrt(power * length / count))
     del squares
     radicand = np.maximum(power, floor_squared) if is_norm else power + floor_squared
     reciprocal = 1 / np.sqrt(radicand)
@@ -120,7 +151,12 @@ def _statistical(operator: Statistical, values: Arrays, layout: Layout, compute:
     gamma = operator.scale(values, layout)
     shift = np.asarray(operator.shift(values, layout)) if "beta" in values else None
     error = grouping.from_rows(error, shape) * np.abs(gamma) + (0 if shift is None else _ADDEND * u * np.abs(shift))
-    return Terms(grouping.from_rows(rows, shape) * gamma, error, shift, np.maximum(1, np.abs(gamma)))
+    terms = Terms(grouping.from_rows(rows, shape) * gamma, error, shift, np.maximum(1, np.abs(gamma)))
+    if data.dtype.itemsize != 2 or operator.statistic is not Statistic.VARIANCE:
+        return terms
+    # A mean that is stored in the half type does no harm while it is no larger than the deviation.
+    harmless = np.broadcast_to(np.minimum(np.abs(mean) * reciprocal, 1), rows.shape)
+    return replace(terms, mean=grouping.from_rows(harmless, shape) * np.abs(gamma))
 
 
 def _local_response(operator: LocalResponseNormalization, x: np.ndarray, layout: Layout, u: float) -> Terms:
@@ -141,10 +177,11 @@ def _local_response(operator: LocalResponseNormalization, x: np.ndarray, layout:
     return Terms(product, relative * np.abs(product))
 
 
-def element_bounds(operator: Operator, terms: Terms, compute: DType, stored: DType, step: float = 1.0) -> np.ndarray:
-    """The largest error of a sound result in the dtype `stored`. `step` is the scale of an integer result."""
-    u, is_integer = roundoff(compute), stored.numpy.kind in "iu"
-    is_half = not is_integer and stored.itemsize == 2
+def element_bounds(terms: Terms, data: DType, compute: DType, output: Descriptor) -> np.ndarray:
+    """The largest error of a sound result that `output` describes, in real values."""
+    # Integers that are made from half data may pass through that half type.
+    stored = data if output.dtype.is_integer else output.dtype
+    u, is_half = roundoff(compute), stored.itemsize == 2
     v = roundoff(stored) if is_half else 0.0
     # What a rounding loses near 0: half the spacing of a half type's subnormals, or all that a GPU flushes.
     underflow = float(np.finfo(compute.numpy).tiny)
@@ -154,21 +191,20 @@ def element_bounds(operator: Operator, terms: Terms, compute: DType, stored: DTy
     def rounding(value: np.ndarray) -> np.ndarray:
         return v * np.abs(value) + underflow
 
-    value, error = terms.product, terms.error
+    value, error, activation = terms.product, terms.error, terms.activation
     if np.any(terms.gamma):
-        error = error + rounding(value) + underflow * terms.gamma
+        error = error + rounding(value) + underflow * terms.gamma + v * terms.mean
     if terms.shift is not None:
         error = error + rounding(value)
         value = value + terms.shift
-    activation = operator.applied if isinstance(operator, Activated) else IDENTITY
     if activation.function is not Name.IDENTITY:
         if np.any(terms.gamma):
             error = error + rounding(value)
         value, error = _through_activation(activation, value, error, u)
         if activation.function not in _EXACT:
             error = error + rounding(value)
-    if is_integer:
-        return np.asarray(error + (0.5 + _STEP_MARGIN) * step)
+    if output.dtype.is_integer:
+        return np.asarray(error + rounding(value) + STEP_TOLERANCE * output.step)
     # The last rounding loses half the spacing at the value, which is as little as half of v · |value|.
     spacing = np.ldexp(roundoff(stored), np.frexp(np.abs(value) + error)[1] - 1)
     return error + np.where(value == 0, 0, spacing) + underflow
@@ -189,6 +225,7 @@ def _through_activation(
     moved = np.maximum(np.abs(below - value), np.abs(above - value))
     # Where the interval holds the edge of sqrt's domain, a number and NaN are both right.
     moved = np.where(np.isnan(below) != np.isnan(above), np.inf, moved)
+    value = np.where(np.isnan(value), 0, value)
     cancelled: np.ndarray | float
     match activation.function:
         case Name.ELU:

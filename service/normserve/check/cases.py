@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from normserve.check.options import Options, problems
-from normserve.check.recipes import Recipe, Values, image_recipes, matrix_recipes
+from normserve.check.options import QUANTIZATION, Options, problems
+from normserve.check.recipes import Recipe, Values, camera_recipes, image_recipes, matrix_recipes
 from normserve.check.values import Draw
 from normserve.errors import Invalid, quoted
 from normserve.operators.activation import ActivationLayer
 from normserve.operators.base import Operator
 from normserve.operators.batch_normalization import BatchNormalization
+from normserve.operators.fields import QuantizationFields
 from normserve.operators.fuse_batch_normalization import FuseBatchNormalization, WeightsFormat
 from normserve.operators.group_normalization import GroupNormalization
+from normserve.operators.image_normalization import ImageNormalization
 from normserve.operators.instance_normalization import InstanceNormalization
 from normserve.operators.l2_normalization import L2Normalization
+from normserve.operators.rules import check_quantization
 from normserve.operators.statistical import OverLastAxes, Statistical
 from normserve.suggestions import suggestion
-from normserve.tensors import Descriptor, Layout, Shape
+from normserve.tensors import UNSCALED, Descriptor, DType, Layout, Quantization, Shape
 
 MAX_CASE_ELEMENTS, MAX_TOTAL_ELEMENTS = 2**20, 2**22
 """Of the data. The default cases are well inside both; many groups or a large `multiple_of` would not be."""
@@ -41,6 +44,10 @@ _CYCLES: dict[str, Sequence[float]] = {
 _SIZES_WITH_EVEN = (4, 3, 2, 5, 6, 1, 8)
 _EPSILONS = {Values.NEAR_EPSILON: (1e-5, 1e-6, 1e-3, 0.1), Values.TINY: (1e-12, 1e-12), Values.LARGE_MEAN: (1e-5,) * 5}
 _L2_EPSILONS = {Values.NEAR_EPSILON: (0.02, 0.05, 0.5, 4.0), Values.ZEROS: (1e-6,)}
+_SCALES, _ZERO_POINTS = (0.047, 0.0039, 0.25, 0.02, 1.5), (117, 0, 128, 255, 3, 140, 64)
+"""Of an integer input whose quantization is varied. The zero points count from the type's lowest value."""
+_FINE_SCALE = 1e-3
+"""The scale at which the variance of a few steps is near the usual epsilons."""
 _AXES_OF_WEIGHTS = {"OIHW": "OIHW", "OHWI": "OHWI", "HWIO": "HWIO", "HWIM": "HWGK", "IOHW": "IKHW", "HWOI": "HWOI"}
 
 
@@ -52,25 +59,27 @@ class Case:
     attributes: Mapping[str, Any]
     """Those that were set or are varied, as JSON holds them."""
     slots: Sequence[str]
-    shape: Shape
+    data: Descriptor
     options: Options
 
     def tensors(self) -> dict[str, np.ndarray]:
         """Drawn anew at each call, and always the same."""
-        options = self.options
-        random = np.random.RandomState([options.seed, zlib.crc32(self.name.encode())])
-        drawn = Draw(random, self.operator, self.recipe, self.shape, options.dtype, options.layout).tensors()
-        return {slot: np.ascontiguousarray(options.dtype.round(drawn[slot])) for slot in self.slots}
+        random = np.random.RandomState([self.options.seed, zlib.crc32(self.name.encode())])
+        drawn = Draw(random, self.operator, self.recipe, self.data).tensors("residual" in self.slots)
+        parameter = Descriptor((), DType.FLOAT32) if self.data.dtype.is_integer else self.data
+        described = dict.fromkeys(self.slots, parameter) | {self.slots[0]: self.data}
+        return {slot: np.ascontiguousarray(tensor.from_real(drawn[slot])) for slot, tensor in described.items()}
 
     @property
     def elements(self) -> int:
         """About how many values its tensors have together."""
-        vectors = self.recipe.width if len(self.shape) == 2 else self.recipe.channels
+        vectors = self.recipe.width if self.data.rank == 2 else self.recipe.channels
         streamed = sum(slot.streamed for slot in self.operator.slots if slot.name in self.slots)
-        return streamed * math.prod(self.shape) + (len(self.slots) - streamed) * vectors
+        return streamed * self.data.size + (len(self.slots) - streamed) * vectors
 
     def descriptors(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Descriptor]:
-        return {slot: Descriptor.of(array, self.options.layout) for slot, array in tensors.items()}
+        described = {slot: Descriptor.of(array, self.data.layout) for slot, array in tensors.items()}
+        return described | {self.slots[0]: self.data}
 
     def outputs(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Descriptor]:
         return self.operator.infer_outputs(self.descriptors(tensors))
@@ -79,7 +88,7 @@ class Case:
     def extents(self) -> dict[str, int]:
         """What a summary may say of the case's shape, by the plural that it would use."""
         recipe = self.recipe
-        if len(self.shape) == 2:
+        if self.data.rank == 2:
             return {"widths": recipe.width, "row counts": recipe.items, "element counts": recipe.size}
         is_fuse = isinstance(self.operator, FuseBatchNormalization)
         extents = {
@@ -106,7 +115,8 @@ def make_cases(kind: type[Operator], options: Options) -> list[Case]:
         attributes = _attributes(kind, options, recipe, index)
         operator = _operator(kind, attributes)
         shape = _shape(operator, recipe, options.layout)
-        cases.append(Case(recipe.title, recipe, operator, attributes, slots, shape, options))
+        data = Descriptor(shape, options.dtype, options.layout, _quantization(attributes.get(QUANTIZATION), options))
+        cases.append(Case(recipe.title, recipe, operator, attributes, slots, data, options))
     if not cases:
         limit = min(options.max_elements or MAX_CASE_ELEMENTS, MAX_CASE_ELEMENTS)
         message = f"no case fits in {limit:,} elements with these options; allow more, or a smaller multiple_of"
@@ -122,16 +132,28 @@ def make_cases(kind: type[Operator], options: Options) -> list[Case]:
 
 def _operator(kind: type[Operator], attributes: Mapping[str, Any]) -> Operator:
     try:
-        return kind.model_validate(attributes)
+        return kind.model_validate({name: value for name, value in attributes.items() if name != QUANTIZATION})
     except ValidationError as error:
         raise Invalid.of(problems(error, list(kind.model_fields), "attribute")) from None
 
 
 def _check_rules(case: Case) -> None:
-    if broken := list(
-        case.operator.check({case.slots[0]: Descriptor(case.shape, case.options.dtype, case.options.layout)}, {})
-    ):
+    streamed = {slot.name: case.data for slot in case.operator.slots if slot.streamed and slot.name in case.slots}
+    if broken := list(case.operator.check(streamed, {})):
         raise Invalid.of(broken)
+
+
+def _quantization(stated: object, options: Options) -> Quantization | None:
+    if stated is None:
+        return None
+    try:
+        quantization = QuantizationFields.model_validate(stated).value
+    except ValidationError:
+        message = f'{QUANTIZATION} must be {{"scale": s, "zero_point": z}}, or the word varied'
+        raise Invalid.at(QUANTIZATION, "invalid_value", message) from None
+    if broken := list(check_quantization(QUANTIZATION, quantization, options.dtype)):
+        raise Invalid.of(broken)
+    return quantization
 
 
 def is_varied(kind: type[Operator], name: str, settings: Mapping[str, Any]) -> bool:
@@ -148,16 +170,27 @@ def _attributes(kind: type[Operator], options: Options, recipe: Recipe, index: i
         values["epsilon"] = _L2_EPSILONS.get(recipe.values, (1e-12,) * 5)[recipe.level]
     elif recipe.values in _EPSILONS:
         values["epsilon"] = _EPSILONS[recipe.values][recipe.level]
-    varied = {name: value for name, value in values.items() if is_varied(kind, name, options.settings)}
-    return varied | options.settings
+    settings, is_near = dict(options.settings), recipe.values is Values.NEAR_EPSILON
+    if settings.get(QUANTIZATION) == "varied":
+        zero_point = _ZERO_POINTS[index % len(_ZERO_POINTS)] + int(max(options.dtype.lowest, -128))
+        scale = _FINE_SCALE if is_near else _SCALES[index % len(_SCALES)]
+        settings[QUANTIZATION] = {"scale": scale, "zero_point": zero_point}
+    elif options.dtype.is_integer and is_near:
+        # No variance is finer than a step, so epsilon comes to the variances.
+        ratio = (_quantization(settings.get(QUANTIZATION), options) or UNSCALED).scale / _FINE_SCALE
+        values["epsilon"] = float(f"{values['epsilon'] * (ratio if kind is L2Normalization else ratio * ratio):.1g}")
+    return {name: value for name, value in values.items() if is_varied(kind, name, settings)} | settings
 
 
 def _fit_recipes(operator: Operator, options: Options) -> list[tuple[int, Recipe]]:
     """The recipes that suit the operator and the options, each with its place in the full list."""
     is_matrix = isinstance(operator, OverLastAxes | L2Normalization)
+    is_camera = isinstance(operator, ImageNormalization)
     adjusted = [
         (index, *_adjust(recipe, operator, options, is_matrix))
-        for index, recipe in enumerate(matrix_recipes() if is_matrix else image_recipes())
+        for index, recipe in enumerate(
+            matrix_recipes() if is_matrix else camera_recipes() if is_camera else image_recipes()
+        )
         if _suits(recipe, operator, options)
     ]
     limit = min(options.max_elements or MAX_CASE_ELEMENTS, MAX_CASE_ELEMENTS)
@@ -187,6 +220,8 @@ def _adjust(recipe: Recipe, operator: Operator, options: Options, is_matrix: boo
     """The recipe with the groups that the operator needs; and its last axis, followed by the extents that are fixed."""
     last = "group_size" if options.layout is Layout.NHWC and not is_matrix else "width"
     locked = []
+    if isinstance(operator, ImageNormalization):
+        return recipe, ["width", "group_size"]
     if isinstance(operator, InstanceNormalization):
         recipe = replace(recipe, groups=1, group_size=recipe.channels)
     has_groups = isinstance(operator, GroupNormalization | FuseBatchNormalization)
@@ -216,6 +251,10 @@ def _suits(recipe: Recipe, operator: Operator, options: Options) -> bool:
         if recipe.height * recipe.width * per_group == 1 and (is_image or not epsilon):
             return False
     match recipe.values:
+        case Values.LARGE | Values.TINY | Values.NAN if options.dtype.is_integer:
+            return False
+        case Values.EXTREMES:
+            return options.dtype.is_integer and isinstance(operator, Statistical)
         case Values.SPIKES:
             return isinstance(operator, Statistical)
         case Values.NEAR_EPSILON:

@@ -12,10 +12,9 @@ from normserve.check.hints import Evidence, explain, explain_one_pass
 from normserve.check.hypotheses import predict
 from normserve.kernels import Statistic
 from normserve.operators.accuracy import TOLERANCE, Grade, grade
-from normserve.operators.base import Arrays, Operator
+from normserve.operators.base import Arrays, Descriptors, Operator
 from normserve.operators.mistakes import Mistake
 from normserve.operators.statistical import Statistical
-from normserve.tensors import Layout
 
 WORST = 5
 """How many mismatches of each output are listed."""
@@ -32,19 +31,17 @@ _ROUNDING_ONLY = (
 
 def compare(
     operator: Operator,
-    values: Arrays,
-    layout: Layout,
+    tensors: Arrays,
+    descriptors: Descriptors,
     claimed: Arrays,
     tolerance: float | None,
     checkpoint: Callable[[], None] = lambda: None,
 ) -> messages.Comparison:
     """`passed` is by the tolerance, and `verdict` by the bound. `checkpoint` may raise to end a long search."""
     with np.errstate(all="ignore"):
-        graded = Graded.of(operator, values, layout, claimed)
-        shifts = operator.shifts(graded.values, layout)
+        graded = Graded.of(operator, tensors, descriptors, claimed)
         outputs = {
-            slot: _summary(grade(result, graded.references[slot], shifts[slot], tolerance), graded, slot)
-            for slot, result in claimed.items()
+            slot: _summary(_grade(graded, slot, each, tolerance), graded, slot) for slot, each in claimed.items()
         }
         passed = not any(summary["mismatches"] for summary in outputs.values())
         excerpt = _excerpt(graded)
@@ -64,6 +61,12 @@ def compare(
     }
 
 
+def _grade(graded: Graded, slot: str, result: np.ndarray, tolerance: float | None) -> Grade:
+    """By the tolerance, for a result in the output's own dtype."""
+    shift = graded.operator.shifts(graded.values, graded.layout)[slot]
+    return grade(result, graded.references[slot], shift, tolerance, graded.outputs[slot].quantization)
+
+
 def _summary(verdict: Grade, graded: Graded, slot: str) -> messages.Grade:
     result, reference = graded.results[slot], graded.references[slot]
     wrong = np.flatnonzero(verdict.wrong)
@@ -74,8 +77,8 @@ def _summary(verdict: Grade, graded: Graded, slot: str) -> messages.Grade:
         "worst": [
             {
                 "index": [int(index) for index in np.unravel_index(at, result.shape)],
-                "expected": json_number(reference.flat[at]),
-                "actual": json_number(result.flat[at]),
+                "expected": json_number(graded.in_elements(slot, reference.flat[at])),
+                "actual": json_number(graded.in_elements(slot, result.flat[at])),
             }
             for at in worst
         ],
@@ -95,7 +98,7 @@ def _excerpt(graded: Graded) -> Graded | None:
     items = np.argsort(-graded.errors["output"].reshape(len(data), -1).max(axis=1))[:count]
 
     def cut(arrays: Arrays) -> Arrays:
-        return {slot: array[items] if array.shape == data.shape else array for slot, array in arrays.items()}
+        return {slot: array[items] if array.ndim == data.ndim else array for slot, array in arrays.items()}
 
     fields = ("values", "references", "results", "bounds")
     return replace(graded, **{name: cut(getattr(graded, name)) for name in fields})  # type: ignore[arg-type]
@@ -104,7 +107,7 @@ def _excerpt(graded: Graded) -> Graded | None:
 def _warnings(
     graded: Graded, excerpt: Graded | None, passed: bool, tolerance: float | None
 ) -> Iterator[tuple[str, str]]:
-    operator, first = graded.operator, graded.operator.results[0]
+    first = graded.operator.results[0]
     if passed and not graded.passed:
         message = (
             f"The result passes the tolerance, but its error is up to {graded.worst:.3g} times what a sound kernel "
@@ -112,8 +115,7 @@ def _warnings(
         )
         yield "passed_but_wrong", message
     if first in graded.results and graded.data.shape == graded.references[first].shape:
-        data = graded.dtypes[first].round(graded.data)
-        copy = grade(data, graded.references[first], operator.shifts(graded.values, graded.layout)[first], tolerance)
+        copy = _grade(graded, first, graded.outputs[first].from_real(graded.data), tolerance)
         if copy.passed or copy.max_error <= LOOSE_TOLERANCE:
             message = (
                 f"A plain copy of the input is within {copy.max_error:.1e} of the reference, so this input can hardly "
@@ -135,12 +137,12 @@ def _hidden_mistakes(graded: Graded, excerpt: Graded | None, tolerance: float | 
     """The usual mistakes with which a kernel would have passed as well."""
 
     def would_pass(mistake: Mistake, case: Graded) -> bool:
-        prediction, shifts = predict((mistake,), case), case.operator.shifts(case.values, case.layout)
+        prediction = predict((mistake,), case)
         assert prediction
         return all(
-            grade(dtype.round(prediction[slot]), case.references[slot], shifts[slot], tolerance).passed
+            _grade(case, slot, output.from_real(prediction[slot]), tolerance).passed
             or case.in_bounds(slot, case.gap(slot, prediction[slot], case.references[slot])).max(initial=0) <= 1
-            for slot, dtype in case.dtypes.items()
+            for slot, output in case.outputs.items()
         )
 
     if graded.data.size == 0:

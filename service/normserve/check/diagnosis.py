@@ -21,10 +21,20 @@ _SOILED = {"not_written", "out_of_bounds"}
 """Findings after which a result holds values that no formula gave."""
 
 
+def mark_underflow(outcomes: Sequence[Outcome]) -> None:
+    """Counts the variances near epsilon as tiny magnitudes, if squares in float16 are all that is wrong with them."""
+    failing = [each for each in outcomes if each.failed and not each.values.hard]
+    graded = [each.graded for each in failing if each.graded and each.values is Values.NEAR_EPSILON]
+    with np.errstate(all="ignore"):
+        if failing and len(graded) == len(failing) and explain_half_overflow(Evidence(graded)):
+            for each in failing:
+                each.underflowed = True
+
+
 def verdict(outcomes: Sequence[Outcome]) -> Literal["right", "fragile", "wrong"]:
     if not any(each.failed for each in outcomes):
         return "right"
-    broken = (each.findings or each.malformed or not each.case.recipe.values.hard for each in outcomes if each.failed)
+    broken = (each.findings or each.malformed or not each.values.hard for each in outcomes if each.failed)
     return "wrong" if any(broken) else "fragile"
 
 
@@ -43,7 +53,7 @@ def hints(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> dict[s
 
 def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
     def graded(failed: bool, *kinds: Values) -> list[Graded]:
-        chosen = (each for each in outcomes if each.case.recipe.values in kinds and each.inaccurate == failed)
+        chosen = (each for each in outcomes if each.values in kinds and each.inaccurate == failed)
         return [each.graded for each in chosen if each.graded]
 
     ordinary = [kind for kind in Values if not kind.hard]
@@ -63,8 +73,10 @@ def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) ->
 
     if any(each.code == "half_accumulation" for each in mistakes):
         return
-    if large := unexplained(Values.LARGE):
-        overflow = explain_half_overflow(Evidence(large, checkpoint=checkpoint), mistakes)
+    if extreme := unexplained(Values.LARGE) or unexplained(Values.TINY):
+        overflow = explain_half_overflow(
+            Evidence(extreme, graded(False, Values.LARGE), checkpoint=checkpoint), mistakes
+        )
         yield from ((each.code, each.message) for each in overflow)
     # Any wrong scale looks like cancellation where the mean is large enough, so no other failure may be unexplained.
     if (mistakes or not failing) and (cancelling := unexplained(Values.LARGE_MEAN)):
@@ -73,11 +85,13 @@ def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) ->
 
 def _tail_left_alone(failing: Sequence[Graded]) -> str:
     """For a kernel that allocates its own output, where no poison can show what it never wrote."""
-    for words, initial in (("are 0", lambda _: 0), ("equal the input", lambda graded: graded.data)):
+    for words in ("are 0", "equal the input"):
         partly = False
         for graded in failing:
             slot = next(iter(graded.results))
-            wrong, untouched = graded.errors[slot] > 1, graded.results[slot] == initial(graded)
+            wrong = graded.errors[slot] > 1
+            initial = 0 if words == "are 0" else graded.data.reshape(wrong.shape)
+            untouched = graded.in_elements(slot, graded.results[slot]) == initial
             tails = [_trailing(untouched, axis) for axis in range(wrong.ndim)]
             if not wrong.any() or not any((wrong <= tail).all() for tail in tails):
                 break

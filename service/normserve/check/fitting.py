@@ -30,11 +30,11 @@ ONE_PASS = Mistake(
 def fitted_epsilons(graded: Graded, others: Hypothesis) -> Iterator[Mistake]:
     """The epsilon that best explains the result beside the `others`, as 0 and to one, two and three digits."""
     slot = next(iter(graded.results))
-    result, bound = graded.results[slot], graded.bounds[slot]
+    result, bound = graded.in_elements(slot, graded.results[slot]), graded.bounds[slot]
 
     def output(epsilon: float) -> np.ndarray | None:
         prediction = predict((*others, other_epsilon(epsilon)), graded)
-        return prediction[slot] if prediction else None
+        return graded.in_elements(slot, prediction[slot]) if prediction else None
 
     smallest, largest = output(_LEAST_EPSILON), output(_MOST_EPSILON)
     if smallest is None or largest is None:
@@ -101,11 +101,11 @@ def predict_one_pass(graded: Graded, others: Hypothesis) -> Arrays | None:
     operator, shape = graded.operator, graded.data.shape
     if not isinstance(operator, Statistical) or operator.statistic is not Statistic.VARIANCE:
         return None
-    if "output" not in graded.results:
+    if "output" not in graded.results or graded.outputs["output"].dtype.is_integer:
         return None
     grouping = operator.grouping(shape, graded.layout)
     rows, result = grouping.to_rows(graded.data), grouping.to_rows(graded.results["output"])
-    u = roundoff(DType.FLOAT64 if graded.dtypes["output"] is DType.FLOAT64 else DType.FLOAT32)
+    u = roundoff(DType.FLOAT64 if graded.outputs["output"].dtype is DType.FLOAT64 else DType.FLOAT32)
     # Nearly equal terms round the same way, so these sums can lose as much as the worst case allows.
     lost = u * (grouping.length + 8) * np.square(rows).mean(axis=1, keepdims=True)
     radicand = rows.var(axis=1, keepdims=True) + operator.epsilon

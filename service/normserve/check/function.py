@@ -11,7 +11,7 @@ import numpy as np
 from normserve.check import worker
 from normserve.check.cases import VARIED, Case, is_varied, make_cases
 from normserve.check.child import Child, Kernel, Stopped
-from normserve.check.options import ONLY_ON_REQUEST, Options
+from normserve.check.options import ONLY_ON_REQUEST, QUANTIZATION, Options, settable
 from normserve.check.outcome import Outcome
 from normserve.errors import Invalid, quoted
 from normserve.operators.base import Operator
@@ -36,9 +36,8 @@ class Signature:
 
     @classmethod
     def of(cls, kind: type[Operator], parameters: Sequence[tuple[str, str, bool]]) -> Self:
-        """`parameters` has each one's name, its kind in `inspect`, and whether it lacks a default."""
         parameters = [each for each in parameters if not each[1].startswith("VAR_")]
-        known = [*(slot.name for slot in kind.slots), *kind.model_fields, *kind.results, "layout"]
+        known = [*(slot.name for slot in kind.slots), *settable(kind), *kind.results, "layout"]
         for name, how, required in parameters:
             if required and name not in known:
                 hint = suggestion(name, known) or f"; it may name {', '.join(known)}"
@@ -64,6 +63,8 @@ class Signature:
                     )
                     raise Invalid.at(name, "missing_field", message)
                 settings[name] = kind.model_fields[name].default
+        if QUANTIZATION in self.named and options.dtype.is_integer:
+            settings.setdefault(QUANTIZATION, "varied")
         without = sorted({*options.without, *(optional - self.named - {ONLY_ON_REQUEST})})
         with_ = sorted({*options.with_, *(optional & self.named & {ONLY_ON_REQUEST})})
         return options.model_copy(update={"settings": settings, "without": tuple(without), "with_": tuple(with_)})
@@ -73,6 +74,7 @@ class Signature:
         operator = case.operator
         absent = {slot.name: None for slot in operator.slots if slot.name in self.required - set(case.slots)}
         attributes = {name: _plain(getattr(operator, name)) for name in type(operator).model_fields}
+        attributes[QUANTIZATION] = case.data.to_json().get(QUANTIZATION)
         if isinstance(case.attributes.get("activation"), str):
             attributes["activation"] = attributes["activation"]["function"]
         named = {name: value for name, value in attributes.items() if name in self.named}
@@ -134,11 +136,12 @@ class Runner:
     def passes_alone(self, case: Case) -> bool:
         """Whether a case passes as the first call of a new process."""
         child, signature = self._start()
-        with child:
-            try:
-                self._call(child, signature, outcome := Outcome(case))
-            except Stopped:
-                return False
+        try:
+            self._call(child, signature, outcome := Outcome(case))
+        except Stopped:
+            return False
+        finally:
+            child.close()
         return outcome.skipped is None and not outcome.failed
 
     def _call(self, child: Child, signature: Signature, outcome: Outcome) -> None:

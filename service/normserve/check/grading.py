@@ -1,7 +1,7 @@
 """One result held against the reference and the bound."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from normserve import messages
 from normserve.check.bound import element_bounds, output_terms
-from normserve.operators.base import Arrays, Operator, widen
-from normserve.tensors import DType, Layout
+from normserve.operators.base import Arrays, Descriptors, Operator, widen
+from normserve.tensors import Descriptor, DType, Layout
 
 
 @dataclass(frozen=True)
 class Graded:
-    """Every array is float64. IEEE warnings are the caller's to silence."""
+    """Every array holds real values in float64. IEEE warnings are the caller's to silence."""
 
     operator: Operator
     values: Arrays
@@ -25,34 +25,47 @@ class Graded:
     results: Arrays
     """The kernel's outputs, which may be fewer than the operator's."""
     bounds: Arrays
-    dtypes: Mapping[str, DType]
-    """The dtype in which each result came."""
+    outputs: Mapping[str, Descriptor]
+    """Each result's descriptor, with the dtype in which it came."""
 
     @classmethod
-    def of(cls, operator: Operator, values: Arrays, layout: Layout, results: Arrays) -> Self:
-        data = DType.of(values[operator.slots[0].name])
-        dtypes = {slot: DType.of(result) for slot, result in results.items()}
-        values = widen(values)
-        references = operator.reference(values, layout)
+    def of(cls, operator: Operator, tensors: Arrays, descriptors: Descriptors, results: Arrays) -> Self:
+        data, inferred = descriptors[operator.slots[0].name], operator.infer_outputs(descriptors)
+        outputs = {slot: replace(inferred[slot], dtype=DType.of(result)) for slot, result in results.items()}
+        values = {slot: descriptors[slot].to_real(tensor) for slot, tensor in tensors.items()}
+        references, values = operator.reference(values, data.layout), widen(values)
         # The textbook computes in float64 only from float64 to float64.
-        compute = data.compute if set(dtypes.values()) == {DType.FLOAT64} else DType.FLOAT32
+        is_wide = {each.dtype for each in outputs.values()} == {DType.FLOAT64}
+        compute = data.dtype.compute if is_wide else DType.FLOAT32
         bounds = {slot: np.zeros(result.shape) for slot, result in results.items() if result.size == 0}
         if len(bounds) < len(results):
-            terms = output_terms(operator, values, layout, compute)
+            terms = output_terms(operator, values, data, compute)
             for slot in results.keys() - bounds.keys():
-                bounds[slot] = element_bounds(operator, terms.pop(slot), compute, dtypes[slot])
-        return cls(operator, values, layout, references, widen(results), bounds, dtypes)
+                bounds[slot] = element_bounds(terms.pop(slot), data.dtype, compute, outputs[slot])
+        real = widen({slot: outputs[slot].to_real(result) for slot, result in results.items()})
+        return cls(operator, values, data.layout, references, real, bounds, outputs)
 
     @property
     def data(self) -> np.ndarray:
-        return self.values[self.operator.slots[0].name]
+        """What is normalized: the data, or its sum with a residual."""
+        return self.references.get("sum", self.values[self.operator.slots[0].name])
+
+    def in_elements(self, slot: str, real: np.ndarray) -> np.ndarray:
+        """Real values as the output would hold them, but not rounded: the same, unless it is an integer one."""
+        output = self.outputs[slot]
+        if not output.quantization:
+            return real
+        return output.quantization.steps(real, output.dtype) + output.quantization.zero_point
 
     def gap(self, slot: str, one: np.ndarray, other: np.ndarray) -> np.ndarray:
         """|one − other| as far as the result's dtype can tell them apart; infinite where only one is NaN."""
-        gap = np.asarray(np.abs(one - other))
+        output = self.outputs[slot]
+        gap = np.asarray(np.abs(self.in_elements(slot, one) - self.in_elements(slot, other)))
+        if output.quantization:
+            return gap * output.step
         if not np.isfinite(gap).all():
             # Infinity is the right rounding of whatever lies past the type's range.
-            ceiling = 2.0 ** min(ml_dtypes.finfo(self.dtypes[slot].numpy).maxexp, 1023)
+            ceiling = 2.0 ** min(ml_dtypes.finfo(output.dtype.numpy).maxexp, 1023)
             clipped = np.abs(np.clip(one, -ceiling, ceiling) - np.clip(other, -ceiling, ceiling))
             gap = np.where(np.isfinite(gap), gap, clipped)
             gap = np.where(np.isnan(one) & np.isnan(other), 0, np.where(np.isnan(gap), np.inf, gap))
@@ -84,6 +97,6 @@ class Graded:
         return self.worst <= 1
 
 
-def json_number(value: float) -> messages.Figure:
+def json_number(value: float | np.ndarray) -> messages.Figure:
     words: dict[str, messages.Figure] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
     return words.get(repr(float(value)), float(value))

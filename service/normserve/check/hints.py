@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from normserve.check.fitting import ONE_PASS, fitted_epsilons, fitted_tails, predict_one_pass
 from normserve.check.grading import Graded
 from normserve.check.hypotheses import Fit, Hypothesis, fit, predict
+from normserve.operators.base import Arrays
 from normserve.operators.mistakes import Mistake, other_epsilon
 
 MAX_HINTS = 3
@@ -19,7 +21,9 @@ _CLEAR_LEAD = 1.25
 """Of two hypotheses that both match, one is singled out if the other's residual is so many times its own."""
 _GROSS = 0.05
 """An error of this share of a result's length is more than the order of a half type's sums accounts for."""
-_FITTED = {"other_epsilon"}
+
+Match = tuple[Hypothesis, float]
+"""A hypothesis that explains every failure, with its typical residual."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +65,16 @@ def _is_gross(fits: Iterable[Fit]) -> bool:
 
 def explain(evidence: Evidence) -> Hypothesis:
     """The mistakes in the formula that explain every failing case, or none."""
-    mistakes = [each for each in evidence.mistakes() if each.code not in _FITTED]
+    mistakes = [each for each in evidence.mistakes() if each.code != "other_epsilon"]
+    # Where the right epsilon is tiny, its place in the formula shows only together with another value.
+    moved: list[Hypothesis] = [(each,) for each in mistakes if "epsilon_moved" in each.formula]
     bases: list[Hypothesis] = [()]
-    for _ in range(MAX_HINTS if evidence.smallest.data.size <= _SMALL else 1):
+    for count in range(1, 1 + (MAX_HINTS if evidence.smallest.data.size <= _SMALL else 1)):
         tried = [(*base, each) for base in bases for each in mistakes if _can_join(base, each)]
+        to_fit = bases + [each for each in moved if count == 2 and each not in bases]
         # A fitted number can imitate a plain mistake, so it comes second.
-        for candidates in (tried, _with_fitted(evidence, bases)):
-            if matching := _matching(evidence, candidates):
-                return _singled_out(evidence, matching)
+        if matching := list(_matching(evidence, tried)) or list(_matching_fitted(evidence, to_fit)):
+            return _singled_out(evidence, matching)
         bases = _nearest(evidence, tried)
         mistakes = [each for each in mistakes if each.code != "half_accumulation"]
     return ()
@@ -78,15 +84,22 @@ def _can_join(base: Hypothesis, mistake: Mistake) -> bool:
     return not any(each.changes & mistake.changes or (each.rare and mistake.rare) for each in base)
 
 
-def _with_fitted(evidence: Evidence, bases: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
-    small = [each for each in evidence.failing if each.data.size <= _SMALL] or [evidence.smallest]
-    for base in bases:
-        if hasattr(evidence.smallest.operator, "epsilon"):
-            # Epsilon is read best from the case in which it has the most effect.
-            clearest = max(small, key=_effect_of_epsilon)
-            yield from ((*base, mistake) for mistake in fitted_epsilons(clearest, base))
-        if not base:
-            yield from ((mistake,) for mistake in fitted_tails(evidence.failing))
+def _matching(evidence: Evidence, candidates: Iterable[Hypothesis]) -> Iterator[Match]:
+    for hypothesis in candidates:
+        if fits := evidence.fits(hypothesis):
+            yield hypothesis, float(np.mean([each.residual for each in fits]))
+
+
+def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterator[Match]:
+    if hasattr(evidence.smallest.operator, "epsilon"):
+        # Epsilon is read best from the case in which it has the most effect.
+        small = [each for each in evidence.failing if each.data.size <= _SMALL] or [evidence.smallest]
+        clearest = max(small, key=_effect_of_epsilon)
+        for base in bases:
+            roundest_first = ((*base, mistake) for mistake in fitted_epsilons(clearest, base))
+            yield from islice(_matching(evidence, roundest_first), 1)
+    if () in bases:
+        yield from _matching(evidence, ((mistake,) for mistake in fitted_tails(evidence.failing)))
 
 
 def _effect_of_epsilon(graded: Graded) -> float:
@@ -96,18 +109,7 @@ def _effect_of_epsilon(graded: Graded) -> float:
     return float(np.nan_to_num(np.abs(doubled[slot] - graded.references[slot]) / graded.bounds[slot]).mean())
 
 
-def _matching(evidence: Evidence, candidates: Iterable[Hypothesis]) -> list[tuple[Hypothesis, float]]:
-    """The hypotheses that explain every failure, each with its typical residual."""
-    matching: list[tuple[Hypothesis, float]] = []
-    for hypothesis in candidates:
-        if fits := evidence.fits(hypothesis):
-            matching.append((hypothesis, float(np.mean([each.residual for each in fits]))))
-            if hypothesis[-1].code in _FITTED:
-                break  # the roundest value that matches
-    return matching
-
-
-def _singled_out(evidence: Evidence, matching: list[tuple[Hypothesis, float]]) -> Hypothesis:
+def _singled_out(evidence: Evidence, matching: list[Match]) -> Hypothesis:
     """The mistakes that all of the best hypotheses agree on."""
     least = min(residual for _, residual in matching)
     best = [hypothesis for hypothesis, residual in matching if residual <= _CLEAR_LEAD * least + 1e-3]
@@ -140,8 +142,12 @@ def explain_one_pass(failing: Sequence[Graded], others: Hypothesis = ()) -> Hypo
 
 
 def explain_half_overflow(evidence: Evidence, others: Hypothesis = ()) -> Hypothesis:
-    overflow = tuple(each for each in evidence.mistakes() if each.code == "half_overflow")
-    return overflow if overflow and evidence.fits((*others, *overflow)) else ()
+    """Any overflow gives zeros, so the cases that pass must be those whose squares fit."""
+    for mistake in (each for each in evidence.mistakes() if each.code == "half_overflow"):
+        hypothesis = (*others, mistake)
+        if evidence.fits(hypothesis) and all(fit(each, predict(hypothesis, each)).matches for each in evidence.passing):
+            return (mistake,)
+    return ()
 
 
 def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
@@ -150,24 +156,22 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
     On short rows the errors of two orders are alike only in size. On long rows a running sum stops growing, or
     overflows, at about the same place in any order, and that is what tells this mistake from others.
     """
+    sums = [each for each in evidence.mistakes() if each.code == "half_accumulation"]
     cases = sorted([*evidence.failing, *evidence.passing], key=lambda graded: graded.data.size)
     cases = cases[:: -(-len(cases) // 40)]
-    if sum(_distance(*(each["output"] for each in (one.results, one.references, one.references))) > _GROSS / 2
-           for one in cases if not one.passed) < 2:  # fmt: skip
+    if not sums or sum(_distance(each, each.results, each.references) > _GROSS / 2 for each in cases) < 2:
         return ()
-    for mistake in evidence.mistakes():
-        if mistake.code != "half_accumulation":
-            continue
+    for mistake in sums:
         unlike = gross = reproduced = 0
         for graded in cases:
             evidence.checkpoint()
             prediction = predict((mistake,), graded)
             assert prediction
-            result, reference, predicted = graded.results["output"], graded.references["output"], prediction["output"]
-            effect = _distance(predicted, reference, reference)
-            unlike += not graded.passed and _distance(result, reference, reference) > 5 * effect
+            effect = _distance(graded, prediction, graded.references)
+            unlike += not graded.passed and _distance(graded, graded.results, graded.references) > 5 * effect
             if effect > _GROSS:
-                gross, reproduced = gross + 1, reproduced + (_distance(result, predicted, reference) < effect / 2)
+                gross += 1
+                reproduced += _distance(graded, graded.results, prediction) < effect / 2
             if unlike > len(cases) / 8 or gross - reproduced > 2 + reproduced:
                 break
         else:
@@ -176,7 +180,7 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
     return ()
 
 
-def _distance(one: np.ndarray, other: np.ndarray, reference: np.ndarray) -> float:
-    """Relative to the reference's length. A NaN counts as a 0, since overflow leads to either."""
-    one, other = (np.nan_to_num(each, posinf=0, neginf=0) for each in (one, other))
-    return float(np.sqrt(np.square(one - other).sum() / (np.nansum(np.square(reference)) or 1)))
+def _distance(graded: Graded, one: Arrays, other: Arrays) -> float:
+    """Between two outputs, relative to the reference's length. A NaN counts as a 0, since overflow leads to either."""
+    gap = graded.gap("output", *(np.nan_to_num(each["output"], posinf=0, neginf=0) for each in (one, other)))
+    return float(np.sqrt(np.square(gap).sum() / (np.nansum(np.square(graded.references["output"])) or 1)))

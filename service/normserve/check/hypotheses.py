@@ -28,6 +28,8 @@ def predict(hypothesis: Hypothesis, graded: Graded) -> Arrays | None:
     values, layout, data = dict(graded.values), graded.layout, graded.data
     for mistake in hypothesis:
         values |= {slot: change(values[slot]) for slot, change in mistake.tensors.items()}
+    if (residual := values.pop("residual", None)) is not None:
+        values["input"] = data = data if residual is graded.values["residual"] else values["input"] + residual
 
     def evaluate(values: Arrays, layout: Layout) -> Arrays:
         return operator.variant(values, layout, **formula) if formula else operator.reference(values, layout)
@@ -45,7 +47,7 @@ def predict(hypothesis: Hypothesis, graded: Graded) -> Arrays | None:
         if not _is_valid(operator, values, layout.other):
             return None
         output = evaluate(values, layout.other)["output"]
-    return {**graded.references, "output": output.reshape(data.shape)}
+    return {**graded.references, "output": output.reshape(graded.references["output"].shape)}
 
 
 def _is_valid(operator: Operator, values: Arrays, layout: Layout) -> bool:
@@ -80,12 +82,13 @@ def fit(graded: Graded, prediction: Arrays | None) -> Fit:
         return Fit(False, math.inf, 0, math.inf)
     matches, squares, remoteness = True, np.zeros(2), 0.0
     for slot, result in graded.results.items():
-        predicted, reference, dtype = prediction[slot], graded.references[slot], graded.dtypes[slot]
+        predicted, reference, dtype = prediction[slot], graded.references[slot], graded.outputs[slot].dtype
         share = _UNEXPLAINED + (2 * roundoff(dtype) if dtype in (DType.FLOAT16, DType.BFLOAT16) else 0)
         error = graded.gap(slot, result, reference)
         unit = np.nan_to_num(graded.bounds[slot], nan=0) + share * np.where(np.isfinite(error), error, 0) + 1e-300
         error, residual = (np.fmin(gap / unit, _FAR) for gap in (error, graded.gap(slot, result, predicted)))
-        close = residual <= _BOUNDS
+        # An integer's bound is nearly all its last rounding, which is the same whatever the formula.
+        close = residual <= (1 if dtype.is_integer else _BOUNDS)
         if (undefined := ~np.isfinite(predicted) & np.isfinite(reference)).any():
             # Kernels guard a division by 0 in too many ways to predict, so any value matches there.
             close |= undefined

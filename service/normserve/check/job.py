@@ -11,7 +11,7 @@ from normserve.check import files
 from normserve.check.cases import make_cases
 from normserve.check.child import Kernel
 from normserve.check.function import TIMEOUT, Runner
-from normserve.check.options import Options, operator_named
+from normserve.check.options import Options, operator_named, settable
 from normserve.check.outcome import Outcome
 from normserve.check.report import Report, make_report, to_junit
 from normserve.errors import Invalid, quoted
@@ -38,7 +38,7 @@ def check(
     The keywords are the flags of `normserve check`. An attribute may be given by its own name, as `epsilon=1e-6`.
     """
     kind = operator_named(operator)
-    attributes = {name: options.pop(name) for name in kind.model_fields if name in options}
+    attributes = {name: options.pop(name) for name in settable(kind) if name in options}
     parsed = Options.parse(options)
     if attributes:
         parsed = parsed.model_copy(update={"settings": parsed.settings | attributes})

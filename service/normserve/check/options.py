@@ -15,6 +15,12 @@ from normserve.tensors import DType, Layout
 
 ONLY_ON_REQUEST = "residual"
 """The one optional tensor that is absent unless it is asked for."""
+QUANTIZATION = "quantization"
+"""Of an integer input. It is set, and passed to a kernel, as if it were an attribute."""
+
+
+def settable(kind: type[Operator]) -> list[str]:
+    return [*kind.model_fields, *[QUANTIZATION] * kind.takes_integers]
 
 
 def _settings(given: object) -> object:
@@ -99,7 +105,7 @@ def problems(error: ValidationError, known: list[str], what: str) -> Iterator[Pr
             hint = suggestion(field, known) or f"; the {what}s are {', '.join(known)}"
             yield Problem("unknown_field", field, f"{quoted(field)} is no known {what}{hint}")
         elif each["type"] == "missing":
-            yield Problem("missing_field", field, f"{field} has no default; give it with --set {field}=VALUE")
+            yield Problem("missing_field", field, f"{field} has no default; set it, as with --set {field}=VALUE")
         else:
             yield Problem("invalid_value", field, f"{field}: {each['msg'].removeprefix('Value error, ')}")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from normserve.check.cases import Case
 from normserve.check.grading import Graded
+from normserve.check.recipes import Values
 from normserve.tensors import BY_NUMPY, DType
 
 
@@ -21,6 +22,13 @@ class Outcome:
     """Why the result cannot be graded; it too completes "the kernel …"."""
     results: Mapping[str, np.ndarray] = field(default_factory=dict)
     graded: Graded | None = None
+    underflowed: bool = False
+    """Whether it fails only because the kernel's squares vanish in float16."""
+
+    @property
+    def values(self) -> Values:
+        """A variance near epsilon is an ordinary test of the formula, but a tiny magnitude to float16's squares."""
+        return Values.TINY if self.underflowed else self.case.recipe.values
 
     @property
     def inaccurate(self) -> bool:
@@ -33,23 +41,22 @@ class Outcome:
     def grade(self, tensors: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]) -> None:
         case, accepted = self.case, {}
         for slot, wanted in case.outputs(tensors).items():
-            accepted[slot] = result = as_dtype(results[slot], wanted.dtype)
             # A half layer's bias is commonly kept in the type of its weights, where ours is float32.
             dtypes = {wanted.dtype, case.options.dtype} if slot in case.operator.derived else {wanted.dtype}
-            if not any(BY_NUMPY.get(as_dtype(result, dtype).dtype) is dtype for dtype in dtypes):
+            accepted[slot] = result = _as_stored(results[slot], DType.BFLOAT16 in dtypes)
+            if BY_NUMPY.get(result.dtype) not in dtypes:
                 self.malformed = f"gave {slot} as {result.dtype.name}, where it should be {wanted.dtype}"
             elif result.shape != wanted.shape:
                 self.malformed = f"gave {slot} the shape {list(result.shape)}, where it should be {list(wanted.shape)}"
-            accepted[slot] = as_dtype(result, case.options.dtype)
         if not self.malformed:
             self.results = accepted
             with np.errstate(all="ignore"):
-                self.graded = Graded.of(case.operator, tensors, case.options.layout, accepted)
+                self.graded = Graded.of(case.operator, tensors, case.descriptors(tensors), accepted)
                 self.graded.worst  # noqa: B018 (cached while the warnings are off)
 
 
-def as_dtype(array: np.ndarray, dtype: DType) -> np.ndarray:
+def _as_stored(array: np.ndarray, may_be_bfloat16: bool) -> np.ndarray:
     """The array in native byte order, and as bfloat16 if it holds that type's bits, as uint16 or as raw pairs."""
-    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     is_bits = array.dtype in (np.dtype(np.uint16), np.dtype("V2"))
-    return array.view(dtype.numpy) if dtype is DType.BFLOAT16 and is_bits else array
+    return array.view(DType.BFLOAT16.numpy) if may_be_bfloat16 and is_bits else array

@@ -16,6 +16,7 @@ class Values(Choice):
     NEAR_EPSILON = "variances near epsilon"
     ZEROS = "zeros"
     WIDE = "a wide range"
+    EXTREMES = "the ends of the integer range"
     LARGE_MEAN = "a large mean"
     LARGE = "large magnitudes"
     TINY = "tiny magnitudes"
@@ -77,7 +78,8 @@ _WIDTHS = sorted(
     [
         *_SMALL_EXTENTS,
         *_around(512, 1024, 2048, 4096, 8192),
-        *(320, 384, 768, 1000, 1280, 1536, 2560, 3072, 5120, 12288),  # as models have them
+        # As models have them.
+        *(192, 320, 384, 640, 768, 896, 1000, 1152, 1280, 1536, 2560, 3072, 3584, 5120, 7168, 12288),
         *(16384, 16385, 32769, 65536, 65537, 100_000),
     ]
 )
@@ -121,6 +123,7 @@ def matrix_recipes() -> Iterator[Recipe]:
         yield Recipe("spikes-{width}", 67 if width < 4000 else 24, width, values=Values.SPIKES)
     for name, values, level in _VALUE_CASES:
         yield Recipe(name, 12, math.prod(_row_length(values, level)), values=values, level=level)
+    yield Recipe("extremes", 2, 100_000, values=Values.EXTREMES)
     # The shapes of earlier cases once more, with other values: this shows what a kernel keeps between calls.
     for width in (64, 5):
         yield Recipe("again-{width}", 4, width)
@@ -148,5 +151,20 @@ def image_recipes() -> Iterator[Recipe]:
     for name, values, level in _VALUE_CASES:
         height, width = _row_length(values, level)
         yield Recipe(name, 2, width // 2, height, 6, 2, values, level)
+    yield Recipe("extremes", 1, 400, 250, 2, values=Values.EXTREMES)
     yield Recipe("again-{height}x{width}", 2, 2, 1, 2, 3)
     yield Recipe("again-{height}x{width}", 2, 8, 8, 2, 3)
+
+
+def camera_recipes() -> Iterator[Recipe]:
+    """Images of one to four channels, most of them of three."""
+    channels = cycle((3, 3, 1, 3, 4, 3, 2))
+    for index, (height, width) in enumerate((*_PLANES, (129, 127), (224, 224), (2, 1921), (1081, 2))):
+        yield Recipe("plane-{height}x{width}", 1 + index % 3, width, height, 1, next(channels))
+    for count in (1, 2, 3, 4):
+        yield Recipe("channels-{channels}", 2, 67, 5, 1, count)
+    yield Recipe("cube-3", 3, 3, 3, 1, 3)
+    for items in (*_BATCHES, _GRID_LIMIT):
+        yield Recipe("batch-{items}", items, 1 if items == _GRID_LIMIT else 2, 1, 1, 3)
+    yield Recipe("wide-range", 2, 32, 16, 1, 3, Values.WIDE)
+    yield Recipe("again-{height}x{width}", 2, 8, 8, 1, 3)

@@ -55,7 +55,8 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
     skipped = [each.skipped for each in outcomes if each.skipped is not None]
     if len(skipped) == len(outcomes):
         raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
-    ordered = sorted(outcomes, key=lambda each: (each.case.recipe.values.hard, each.case.recipe.size))
+    diagnosis.mark_underflow(outcomes)
+    ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.case.recipe.size))
     failing = [each for each in ordered if each.failed]
     hints = list(diagnosis.hints(ordered, checkpoint).items())[:MAX_HINTS] if failing else []
     summary = shared_by_failures(outcomes) if failing else "every case that ran is within the bound"
@@ -75,12 +76,13 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
 def _failure(outcome: Outcome) -> messages.Failure:
     case, graded = outcome.case, outcome.graded
     sentences = [f"The kernel {text}." for text in (*outcome.findings.values(), outcome.malformed) if text]
-    worst: dict[str, Any] | None = None
+    worst: messages.WrongElement | None = None
     if graded and outcome.inaccurate:
         slot = max(graded.errors, key=lambda name: graded.errors[name].max())
         errors = graded.errors[slot]
         index = np.unravel_index(errors.argmax(), errors.shape)
-        expected, actual, bound = (each[slot][index] for each in (graded.references, graded.results, graded.bounds))
+        expected, actual = (graded.in_elements(slot, each[slot][index]) for each in (graded.references, graded.results))
+        bound = graded.bounds[slot][index] / graded.outputs[slot].step
         worst = messages.WrongElement(
             output=slot,
             index=[int(each) for each in index],
@@ -94,8 +96,8 @@ def _failure(outcome: Outcome) -> messages.Failure:
         )
     return {
         "name": case.name,
-        "hard": case.recipe.values.hard,
-        "shapes": {case.slots[0]: list(case.shape)},
+        "hard": outcome.values.hard,
+        "shapes": {case.slots[0]: list(case.data.shape)},
         "attributes": dict(case.attributes),
         "message": " ".join(sentences),
         "worst": worst,

@@ -19,11 +19,14 @@ def shared_by_failures(outcomes: Sequence[Outcome]) -> str:
     failing = [each for each in ran if each.failed]
     if len(failing) == len(ran):
         words = "every case" if len(ran) > 1 else f"the case {ran[0].case.name}"
-    elif all(each.case.recipe.values.hard for each in failing):
-        words = "only " + " and ".join(dict.fromkeys(each.case.recipe.values.value for each in failing))
+    elif all(each.values.hard for each in failing):
+        words = "only " + " and ".join(dict.fromkeys(each.values.value for each in failing))
     else:
         # Hard values can fail for a reason of their own, which would hide what the others share.
-        ran = [each for each in ran if not each.case.recipe.values.hard]
+        # So can a case that ends the kernel's process, which its hint describes.
+        ran = [each for each in ran if not each.values.hard]
+        if any(each.inaccurate for each in ran):
+            ran = [each for each in ran if each.graded]
         failing = [each for each in ran if each.failed]
         words = _best_traits([each.case for each in ran], np.array([each.failed for each in ran]))
     return "; ".join(filter(None, [words, _places(failing)]))
@@ -54,6 +57,8 @@ def _traits(cases: list[Case], failed: np.ndarray) -> Iterator[Trait]:
     for name in VARIED:
         values = np.array([case.attributes.get(name, 0) for case in cases])
         failing = np.unique(values[failed])
+        if name == "size" and len(failing) > 1:
+            yield "even sizes", values % 2 == 0
         if len(others := np.setdiff1d(values, failing)) == 1:
             yield f"{name} other than {others[0]:g}", values != others[0]
         elif len(failing) <= 3:
@@ -84,6 +89,8 @@ def _places(failing: Sequence[Outcome]) -> str:
     if all(np.isnan(each.results[slot][mask]).all() for each, mask in zip(graded, masks, strict=True)):
         return "every wrong element is NaN"
     worst = max(each.worst for each in graded)
+    if graded[0].outputs[slot].dtype.is_integer and worst < 3:
+        return "no error is past a step and a half, as with rounding down or fixed-point arithmetic"
     if worst < 4:
         return f"no error is past {worst:.2g} times the bound, as with one rounding too many or an approximate root"
     for axis in (-1, *range(masks[0].ndim - 1)):

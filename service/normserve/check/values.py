@@ -14,9 +14,11 @@ from normserve.kernels import Statistic
 from normserve.operators.base import Activated, Operator, along_channels
 from normserve.operators.batch_normalization import BatchNormalization
 from normserve.operators.fuse_batch_normalization import FuseBatchNormalization
+from normserve.operators.image_normalization import ImageNormalization
+from normserve.operators.l2_normalization import L2Normalization
 from normserve.operators.local_response_normalization import LocalResponseNormalization
 from normserve.operators.statistical import OverLastAxes, Statistical
-from normserve.tensors import DType, Layout, Shape
+from normserve.tensors import Descriptor, DType, Shape
 
 # Pairs of a mean and a deviation. A half type has too few digits for more: its rows differ only in the last place.
 _LARGE_MEANS = {
@@ -27,10 +29,12 @@ _LARGE_MEANS = {
 }
 # Deviations. Squares overflow float16 from 256 up, and values from 65,504; none of these squares leaves float32.
 _Sizes = dict[DType | None, tuple[float, ...]]
-_LARGE: _Sizes = {DType.FLOAT16: (300, 2000, 8000), None: (2000, 1e6, 1e12)}
+_LARGE: _Sizes = {DType.FLOAT16: (300, 1500, 8000), None: (2000, 1e6, 1e12)}
 _TINY: _Sizes = {DType.FLOAT16: (2e-4, 1e-4), None: (1e-6, 1e-12)}
 _AROUND_EPSILON = (1, 4, 0.25, 2, 0.5, 8, 1.5, 0.125, 3, 0.75, 16, 1)
 """Deviations of successive rows or channels, in units of the one at which epsilon halves the divisor's square."""
+_INTEGER_DEVIATION = 32
+"""In steps: the widest rows then reach both ends of the range."""
 _TALLEST_SPIKE = 64
 """In deviations: a twenty-fifth of the squares of the longest row, and yet its own square fits float16."""
 
@@ -42,18 +46,34 @@ class Draw:
     random: np.random.RandomState
     operator: Operator
     recipe: Recipe
-    shape: Shape
-    dtype: DType
-    layout: Layout
+    data: Descriptor
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        """Every tensor that the operator can take, so that leaving one out does not change the others."""
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    def tensors(self, with_residual: bool) -> dict[str, np.ndarray]:
+        """Every parameter that the operator can take, so that leaving one out does not change the others."""
+        tensors = self._without_residual()
+        if with_residual:
+            # The sum keeps the values that were drawn. With a share of a half to 1 the addition is even exact.
+            shares = self.random.uniform(*((0.5, 1) if self.recipe.values.hard else (-1, 2)), self.shape)
+            total = self.dtype.round(tensors["input"]) if self.recipe.values.hard else tensors["input"]
+            residual = self.dtype.round(np.nan_to_num(total.astype(np.float64) * shares)).astype(np.float64)
+            tensors |= {"input": total.astype(np.float64) - residual, "residual": residual}
+        return tensors
+
+    def _without_residual(self) -> dict[str, np.ndarray]:
         match operator := self.operator:
             case Statistical():
                 return self._for_statistics(operator)
             case BatchNormalization():
-                vectors = self._statistics(self.shape[self.layout.channel_axis(4)], operator.epsilon)
-                mean, deviation = (along_channels(vectors[name], 4, self.layout) for name in ("mean", "deviation"))
+                vectors = self._statistics(self.shape[self.data.channel_axis], operator.epsilon)
+                mean, deviation = (along_channels(vectors[name], 4, self.data.layout) for name in ("mean", "deviation"))
                 return {"input": self._with_specials(mean + deviation * self._noise(self.shape)), **vectors}
             case FuseBatchNormalization():
                 vectors = self._statistics(self.recipe.channels, operator.epsilon)
@@ -61,8 +81,30 @@ class Draw:
                 return {"weights": self._with_specials(self._noise(self.shape) / 4), "bias": bias, **vectors}
             case LocalResponseNormalization():
                 return {"input": self._with_specials(self._window_deviation(operator) * self._noise(self.shape))}
+            case ImageNormalization():
+                # About ImageNet's mean and deviation, as shares of the range.
+                mean, std = (
+                    255
+                    * self.data.step
+                    * self.random.uniform([[0.3], [0.15]], [[0.6], [0.35]], (2, self.recipe.channels))
+                )
+                scale = operator.rescale or 1
+                return {"input": self._pixels(), "mean": scale * (mean + self._range()[0]), "std": abs(scale) * std}
             case _:
-                return {"input": self._for_activation()}
+                return {"input": self._pixels() if self.dtype.is_integer else self._for_activation()}
+
+    def _range(self) -> np.ndarray:
+        """The real values of an integer type's ends. Float pixels go from 0 to 255."""
+        ends = [self.dtype.lowest, self.dtype.highest] if self.dtype.is_integer else [0.0, 255.0]
+        return self.data.to_real(np.array(ends))
+
+    def _pixels(self) -> np.ndarray:
+        """Any of the range's 256 values, or in a wide range each of them in turn."""
+        if self.recipe.values is Values.WIDE:
+            steps = np.arange(self.data.size).reshape(self.shape) % 256
+        else:
+            steps = self.random.randint(0, 256, self.shape)
+        return self._range()[0] + self.data.step * steps
 
     def _noise(self, shape: Shape) -> np.ndarray:
         """Bell-shaped, with deviation 1 and nothing past 3: the sum of three uniform values."""
@@ -76,7 +118,10 @@ class Draw:
 
     def _magnitude(self) -> float:
         table = {Values.LARGE: _LARGE, Values.TINY: _TINY}.get(self.recipe.values)
-        return table.get(self.dtype, table[None])[self.recipe.level] if table else 1
+        sizes = table.get(self.dtype, table[None]) if table else None
+        if sizes and self.dtype is DType.FLOAT16 and isinstance(self.operator, L2Normalization):
+            sizes = (*sizes[:2], sizes[1])  # a sound kernel may round the length to float16, so that must fit
+        return sizes[self.recipe.level] if sizes else 1
 
     def _reach(self) -> float:
         """A size past every threshold of the activation."""
@@ -93,17 +138,29 @@ class Draw:
     def _spread(self, count: int, epsilon_deviation: float) -> tuple[np.ndarray, np.ndarray]:
         """A mean and a deviation for each of `count` rows or channels."""
         kind, level = self.recipe.values, self.recipe.level
-        deviation = self.random.uniform(0.5, 2, count) * self._magnitude()
+        is_integer, step = self.dtype.is_integer, self.data.step
+        deviation = self.random.uniform(0.5, 2, count) * (
+            _INTEGER_DEVIATION * step if is_integer else self._magnitude()
+        )
         if kind is Values.NEAR_EPSILON:
             # With an epsilon of 0, these still show one that the kernel adds of its own.
             deviation = np.resize(_AROUND_EPSILON, count) * (epsilon_deviation or 1e-3)
-            if self.dtype is DType.FLOAT16:
-                deviation = np.maximum(deviation, 2.0**-24)
-        elif kind is Values.WIDE:
+            # Below these, the type holds no difference between values, or float32 no square.
+            least = step / 4 if is_integer else 2.0**-24 if self.dtype is DType.FLOAT16 else 1e-15
+            deviation = np.maximum(deviation, least)
+        elif kind is Values.WIDE and not is_integer:
             deviation *= np.ldexp(1.0, self.random.randint(-4, 4, count))
         # Large enough to show if it is not subtracted, and small enough that no formula cancels digits.
         mean = deviation * self._signed(count, 0.25, 0.5)
-        if kind is Values.LARGE_MEAN:
+        if is_integer and kind is Values.LARGE_MEAN:
+            lowest, highest = self._range()
+            mean, deviation = (
+                np.resize([highest - 4 * step, lowest + 4 * step], count),
+                np.full(count, step * (4 - level) / 3),
+            )
+        elif is_integer and kind not in (Values.NEAR_EPSILON, Values.ZEROS):
+            mean += self._range().mean()
+        elif kind is Values.LARGE_MEAN:
             means = _LARGE_MEANS[self.dtype]
             centre, size = means[level] if level < len(means) else (means[0][0], 0)
             mean, deviation = centre * self.random.uniform(0.9, 1, count), np.full(count, float(size))
@@ -111,7 +168,7 @@ class Draw:
         return mean, deviation
 
     def _for_statistics(self, operator: Statistical) -> dict[str, np.ndarray]:
-        grouping, kind = operator.grouping(self.shape, self.layout), self.recipe.values
+        grouping, kind = operator.grouping(self.shape, self.data.layout), self.recipe.values
         length = grouping.length
         count = math.prod(self.shape) // length
         rows = self._noise((count, length))
@@ -132,14 +189,15 @@ class Draw:
         rows = mean[:, None] + deviation[:, None] * rows
         if kind is Values.ZEROS:
             rows[::3], rows[1::3, ::2] = 0, 0
-        if kind is Values.NEAR_EPSILON and self.dtype is DType.FLOAT16 and at_epsilon > 2**-11:
-            # These have exact squares in float16, so that squaring in that type fails only the hard cases.
-            rows = np.ldexp(np.round(np.ldexp(rows, 12)), -12)
+        elif kind is Values.EXTREMES:
+            # Mostly one end, so that a sum of squares passes 32 bits.
+            is_high = self.random.random_sample(rows.shape) < np.resize([0.9, 0.1], (count, 1))
+            rows = self._range()[is_high.astype(int)]
 
         tensors = {"input": grouping.from_rows(rows, self.shape)}
         if isinstance(operator, OverLastAxes):
             return tensors | self._parameters(self.shape[operator.axis :])
-        return tensors | self._parameters(self.shape[self.layout.channel_axis(len(self.shape))])
+        return tensors | self._parameters(self.shape[self.data.channel_axis])
 
     def _statistics(self, channels: int, epsilon: float) -> dict[str, np.ndarray]:
         """A batch norm's vectors, and the deviation of the data that they describe."""
@@ -158,7 +216,7 @@ class Draw:
         """The size at which the window's sum weighs as much as kappa, as far as float16 holds a window's squares."""
         if self.recipe.values.hard:
             return min(self._magnitude(), 1e9)
-        weight = abs(operator.coeff) * operator.size ** len(operator.axes(4, self.layout))
+        weight = abs(operator.coeff) * operator.size ** len(operator.axes(4, self.data.layout))
         even = math.sqrt(abs(operator.kappa) / weight) if weight and operator.kappa else 1
         most = 32 if self.dtype is DType.FLOAT16 else 1e6
         return min(even * (4 if self.recipe.values is Values.WIDE else 1), most)

@@ -114,6 +114,12 @@ def _load(target: Any, search_path: list[str], files: Mapping[str, str]) -> Call
     return function
 
 
+def parameters_of(function: Callable[..., Any]) -> list[tuple[str, str, bool]]:
+    """Each one's name, its kind in `inspect`, and whether it lacks a default."""
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind.name, each.default is each.empty) for each in parameters]
+
+
 def _describe(error: BaseException) -> str:
     """The exception in one line, with the last place in the caller's own code that it passed."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
@@ -138,7 +144,7 @@ def _to_numpy(value: Any) -> np.ndarray | str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _call(
+def call(
     function: Callable[..., Any],
     arrays: str,
     tensors: Mapping[str, np.ndarray],
@@ -181,16 +187,16 @@ def serve(connection: Connection, inherited: Callable[..., Any] | None = None) -
     target, search_path, files, arrays = connection.recv()
     try:
         function = _load(inherited or target, search_path, files)
-        parameters = inspect.signature(function).parameters.values()
+        parameters = parameters_of(function)
         if arrays != "numpy":
             Guarded((1,), np.dtype(np.float32), POISON, np.zeros(1, np.float32)).share(arrays)
     except BaseException as error:
         connection.send(("raised", _describe(error)))
         return
-    connection.send(("loaded", [(each.name, each.kind.name, each.default is each.empty) for each in parameters]))
+    connection.send(("loaded", parameters))
     with contextlib.suppress(EOFError):
         while True:
-            reply = _call(function, arrays, *connection.recv())
+            reply = call(function, arrays, *connection.recv())
             sys.stdout.flush()
             connection.send(reply)
 

@@ -149,10 +149,10 @@ class Engine:
 
     async def compare(self, context: Context, parsed: ParsedRequest) -> messages.Comparison:
         graph, node = parsed.graph, parsed.graph.nodes[0]
-        size, layout = graph.constants[node.data].size, graph.sources[node.data].layout
+        size = graph.constants[node.data].size
         context.reserve(estimates.comparison_bytes(size))
         tolerance, checkpoint = parsed.options.tolerance, partial(stop_if_late, context)
-        work = partial(compare, node.operator, graph.constants, layout, parsed.claimed, tolerance, checkpoint)
+        work = partial(compare, node.operator, graph.constants, graph.sources, parsed.claimed, tolerance, checkpoint)
         return await self.threads.run_on(self.threads.references, context, work, size)
 
     async def list_plans(self, limit: int, after: str = "") -> messages.Plans:

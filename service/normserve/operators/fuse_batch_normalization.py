@@ -176,7 +176,10 @@ class FuseBatchNormalization(Operator):
             message = f"fused_bias fits {wrong}; it should be (bias − mean) · s + beta."
             usual = "a bias that is not scaled" if unscaled == "bias" and "bias" in values else ""
             yield Mistake("bias_not_scaled", message, formula={"unscaled": unscaled}, usual=usual)
-        for axis in (0, 1, -2, -1):
+        # Scales that go along the format's own axis in the wrong order are another mistake.
+        own = {"OIHW": 0, "OHWI": 0, "IOHW": 1, "HWOI": -2, "HWIO": -1}.get(self.weights_format)
+        rank = values["weights"].ndim
+        for axis in (each for each in (0, 1, -2, -1) if own is None or (each - own) % rank):
             message = f"fused_weights fits scaling along axis {axis}, not as {self.weights_format} asks."
             yield Mistake("other_axis", message, formula={"axis": axis})
         for order, formats in (("first", "OIHW"), ("last", "HWIO")):

@@ -103,6 +103,13 @@ class ImageNormalization(Converting):
         yield Mistake("parameters_reversed", message, tensors={"mean": np.flip, "std": np.flip})
         if not self._changes_layout(layout):
             yield from layout_mistakes(layout)
+        else:
+            message = f"The result holds the right values in {layout} order, not {layout.other}."
+            yield Mistake("other_layout", message, formula={"layout_kept": True})
+
+    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        output = self.replaced(output_layout=None).reference(values, layout)["output"]
+        return {"output": output.reshape(output.transpose(_AXES_FROM_OTHER[layout.other]).shape)}
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         x = np.flip(values["input"], layout.channel_axis(4)) if self.reverse_channels else values["input"]

@@ -65,6 +65,9 @@ def parameter_mistakes(values: Mapping[str, np.ndarray]) -> Iterator[Mistake]:
     if "beta" in values:
         message = "The result fits the formula without beta."
         yield Mistake("missing_beta", message, tensors={"beta": np.zeros_like}, usual="a missing beta")
+    if "residual" in values:
+        message = "The output fits the input normalized alone, without the residual."
+        yield Mistake("missing_residual", message, tensors={"residual": np.zeros_like}, usual="a missing residual")
 
 
 def layout_mistakes(layout: Layout) -> Iterator[Mistake]:

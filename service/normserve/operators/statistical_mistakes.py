@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -64,6 +64,7 @@ def standardize(
     square_terms: Count = int,
     square_count: Count = int,
     half_squares: bool = False,
+    half_power: bool = False,
     total: Callable[[np.ndarray], np.ndarray] = _row_sums,
 ) -> np.ndarray:
     """The rows normalized in float64. Without keywords this is the right formula, and each keyword is a departure.
@@ -83,6 +84,9 @@ def standardize(
         power = power + (terms - length) * np.square(mean)
     if statistic is not Statistic.NORM:
         power = power / square_count(length)
+    if half_power:
+        power = DType.FLOAT16.round(power).astype(np.float64)
+    if statistic is not Statistic.NORM:
         divisor = np.sqrt(power) + epsilon if epsilon_moved else np.sqrt(power + epsilon)
     elif epsilon_moved == "added_to_length":
         divisor = np.sqrt(power) + epsilon
@@ -108,6 +112,7 @@ def statistic_mistakes(statistic: Statistic, epsilon: float, length: int) -> Ite
     yield from _centring_mistakes(statistic)
     yield from _tail_mistakes(statistic, length)
     yield HALF_OVERFLOW
+    yield replace(HALF_OVERFLOW, formula={"half_squares": True, "half_power": True})
     yield from _accumulation_mistakes()
 
 

@@ -48,7 +48,7 @@ def tanh_overflows(input):
     return (grown / (grown + 2)).astype(input.dtype)
 
 
-@mutant(ACTIVATION, "float32", None, set={"activation": "relu"})
+@mutant(ACTIVATION, "float32", None, verdict="fragile", set={"activation": "relu"})
 def relu_drops_nan(input):
     """Uses C's fmax, which turns a NaN into 0."""
     return np.fmax(input, 0)

@@ -63,7 +63,7 @@ def _lifecycle(base: str, kind: type[Operator] | None, configuration: Json, run:
 def _comparison(kind: type[Operator]) -> messages.Comparison:
     parsed = build_operator(kind, examples.comparison(kind), _LIMITS, options=CompareOptions)
     graph, node = parsed.graph, parsed.graph.nodes[0]
-    return compare(node.operator, graph.constants, graph.sources[node.data].layout, parsed.claimed, None)
+    return compare(node.operator, graph.constants, graph.sources, parsed.claimed, None)
 
 
 class ReplyExamples:

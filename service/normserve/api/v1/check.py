@@ -12,7 +12,7 @@ from normserve.api.http.replies import Reply, attachment, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter
 from normserve.check.cases import VARIED
-from normserve.check.options import Options
+from normserve.check.options import Options, settable
 from normserve.engine import checking
 from normserve.errors import Invalid, UnsupportedMedia, quoted
 from normserve.operators import OPERATORS
@@ -40,10 +40,10 @@ routes = Routes()
 
 def _read_options(kind: type[Operator], request: HttpRequest) -> tuple[Options, bool]:
     """The options, and whether the files are to be raw. An attribute may also be given by its own name."""
-    given: dict[str, Any] = request.query(*_OPTIONS, *kind.model_fields, "raw")
+    given: dict[str, Any] = request.query(*_OPTIONS, *settable(kind), "raw")
     repeated = parse_qs(request.scope["query_string"].decode("latin-1"))
     given |= {name: repeated.get(name) for name in given if name in _OPTIONS and _OPTIONS[name][1] is _TEXTS}
-    if attributes := [f"{name}={given.pop(name)}" for name in kind.model_fields if name in given]:
+    if attributes := [f"{name}={given.pop(name)}" for name in settable(kind) if name in given]:
         given["set"] = attributes + (given.get("set") or [])
     if (raw := given.pop("raw", "false").lower()) not in ("true", "1", "", "false", "0"):
         raise Invalid.at("raw", "unknown_value", f"raw is {quoted(raw)}; use true or false")

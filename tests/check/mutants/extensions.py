@@ -1,0 +1,113 @@
+"""Wrong kernels for residuals, integers and images."""
+
+import numpy as np
+
+from tests.check.mutants.arithmetic import affine, f32, rms_scaled, row_mean, standardized
+from tests.check.mutants.registry import mutant
+
+LAYER, RMS, IMAGE = "layer_normalization", "rms_normalization", "image_normalization"
+TO_INT8 = {"output_dtype": "int8", "output_quantization": {"scale": 0.03, "zero_point": -5}}
+CAMERA = {"layout": "NHWC", "set": {"rescale": 1 / 255, "output_layout": "NCHW"}}
+BGR_CAMERA = {"layout": "NHWC", "set": CAMERA["set"] | {"reverse_channels": True}}
+
+
+def real(input, quantization):
+    return quantization["scale"] * (f32(input) - quantization["zero_point"])
+
+
+def steps(x, quantization):
+    return x / quantization["scale"] + quantization["zero_point"]
+
+
+def planar(x):
+    return x.transpose(0, 3, 1, 2)
+
+
+@mutant(RMS, "bfloat16", "missing_residual")
+def residual_only_in_the_sum(input, residual, gamma, epsilon):
+    """Stores the sum, but normalizes the input."""
+    return affine(rms_scaled(f32(input), epsilon), gamma, 0, input.dtype), input + residual
+
+
+@mutant(RMS, "float16", None)
+def residual_left_out_of_the_squares(input, residual, gamma, epsilon):
+    total = input + residual
+    return affine(f32(total) / np.sqrt(row_mean(f32(input) ** 2) + epsilon), gamma, 0, input.dtype), total
+
+
+@mutant(LAYER, "float32", None)
+def sum_never_updated(input, residual, gamma, beta, epsilon):
+    return {"output": standardized(input + residual, epsilon) * gamma + beta, "sum": residual}
+
+
+@mutant(RMS, "float32", "gamma_plus_one")
+def residual_as_gemma(input, residual, gamma, epsilon):
+    return rms_scaled(input + residual, epsilon) * (1 + gamma), input + residual
+
+
+@mutant(LAYER, "float32", None, set=TO_INT8)
+def quantized_by_truncation(input, gamma, beta, epsilon, output_quantization):
+    """Casts, as C does, where it should round."""
+    return steps(standardized(input, epsilon) * gamma + beta, output_quantization).clip(-128, 127).astype(np.int8)
+
+
+@mutant(RMS, "float16", None, set=TO_INT8)
+def quantized_without_saturation(input, gamma, epsilon, output_quantization):
+    x = rms_scaled(f32(input), epsilon) * f32(gamma)
+    return np.rint(steps(x, output_quantization)).astype(np.int32).astype(np.int8)
+
+
+@mutant(LAYER, "int8", "sample_variance", set=TO_INT8)
+def quantized_sample_variance(input, quantization, gamma, beta, epsilon, output_quantization):
+    x = real(input, quantization)
+    x = (x - row_mean(x)) / np.sqrt(x.var(-1, ddof=1, keepdims=True) + epsilon) * gamma + beta
+    return np.rint(steps(np.nan_to_num(x), output_quantization)).clip(-128, 127).astype(np.int8)
+
+
+@mutant(LAYER, "uint8", None, also=("other_epsilon",))
+def epsilon_in_steps(input, quantization, gamma, beta, epsilon):
+    """Normalizes the elements, where the scale cancels, and forgets that it does not cancel in epsilon."""
+    return standardized(f32(input), epsilon) * gamma + beta
+
+
+@mutant(RMS, "uint8", None)
+def zero_point_ignored(input, quantization, gamma, epsilon):
+    return rms_scaled(f32(input) * quantization["scale"], epsilon) * gamma
+
+
+@mutant(RMS, "uint8", None)
+def squares_summed_in_32_bits(input, gamma, epsilon):
+    total = np.square(input, dtype=np.uint32).sum(-1, keepdims=True, dtype=np.uint32)
+    return f32(input) / np.sqrt(f32(total) / input.shape[-1] + epsilon) * gamma
+
+
+@mutant(IMAGE, "uint8", "missing_rescale", **CAMERA)
+def image_not_rescaled(input, mean, std):
+    return planar((f32(input) - mean) / std)
+
+
+@mutant(IMAGE, "uint8", "channels_reversed", **BGR_CAMERA)
+def image_left_in_bgr(input, mean, std, rescale):
+    return planar((f32(input) * rescale - mean) / std)
+
+
+@mutant(IMAGE, "uint8", "parameters_reversed", **BGR_CAMERA)
+def image_reversed_last(input, mean, std, rescale):
+    return planar(((f32(input) * rescale - mean) / std)[..., ::-1])
+
+
+@mutant(IMAGE, "uint8", "other_layout", **CAMERA)
+def image_reshaped(input, mean, std, rescale):
+    """Reshapes where it should transpose."""
+    return ((f32(input) * rescale - mean) / std).reshape(planar(input).shape)
+
+
+@mutant(IMAGE, "uint8", None, **CAMERA)
+def image_read_as_signed(input, mean, std, rescale):
+    """Reads the pixels through C's plain char."""
+    return planar((f32(input.view(np.int8)) * rescale - mean) / std)
+
+
+@mutant(IMAGE, "float32", None, set={"rescale": 1 / 255})
+def image_rescaled_by_256(input, mean, std):
+    return (input / 256 - mean[:, None, None]) / std[:, None, None]

@@ -1,0 +1,32 @@
+"""The mutation test: every wrong kernel is caught, with its hint and no false one, and no sound kernel is."""
+
+import pytest
+
+from normserve.check import check
+from normserve.operators import OPERATORS
+from tests.check.mutants import MUTANTS
+from tests.check.sound_kernels import SOUND
+
+QUICK = {"rms_divides_by_block_size", "layer_one_pass_variance", "batch_epsilon_outside_root", "rms_as_llama"}
+
+
+def each_of(kernels):
+    marks = {True: (), False: pytest.mark.slow}
+    return [pytest.param(kernel, id=kernel.name, marks=marks[kernel.name in QUICK]) for kernel in kernels]
+
+
+def test_the_mutants_cover_the_operators_and_dtypes():
+    assert len(MUTANTS) >= 60
+    assert {kernel.options["dtype"] for kernel in MUTANTS} >= {"float32", "float16", "bfloat16"}
+    assert {kernel.operator for kernel in MUTANTS} == set(OPERATORS)
+
+
+@pytest.mark.parametrize("kernel", each_of([*MUTANTS, *SOUND]))
+def test_the_verdict_and_the_hints(kernel, request):
+    if kernel.hint not in ("crash", "hang"):
+        request.getfixturevalue("same_process")
+    report = check(kernel.operator, kernel.function, timeout=2, **kernel.options)
+    codes, true = {hint["code"] for hint in report.hints}, {kernel.hint, *kernel.also}
+    assert report.verdict == kernel.verdict, report
+    assert codes <= true, report
+    assert codes or not kernel.hint, report
