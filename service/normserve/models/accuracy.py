@@ -3,8 +3,8 @@
 import numpy as np
 
 
-def relative_error(expected: np.ndarray, actual: np.ndarray) -> float | None:
-    """The largest difference over the largest finite value of `expected`; None if it has no finite value."""
+def relative_error(expected: np.ndarray, actual: np.ndarray, least: float = 0) -> float | None:
+    """The largest difference over the largest finite value of `expected`, or over `least`. None if none is finite."""
     if expected.shape != actual.shape:
         return np.inf
     finite = np.isfinite(expected)
@@ -13,4 +13,4 @@ def relative_error(expected: np.ndarray, actual: np.ndarray) -> float | None:
     expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
     if not np.isfinite(actual).all():
         return np.inf
-    return float(np.abs(actual - expected).max() / (np.abs(expected).max() or 1))
+    return float(np.abs(actual - expected).max() / (max(np.abs(expected).max(), least) or 1))

@@ -44,6 +44,11 @@ def largest(values: np.ndarray) -> float:
     return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
 
+def unit_roundoff(dtype: DType) -> float:
+    """The largest relative error of rounding a normal number."""
+    return float(ml_dtypes.finfo(dtype.numpy).eps) / 2
+
+
 def fits(value: float, dtype: DType) -> bool:
     return bool(np.isfinite(dtype.round(np.array(value))))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from normserve.errors import Invalid, StoreFull, quoted
+from normserve.models.checkpoint import folder
 from normserve.models.child import ChildLimits
 from normserve.models.formats import Format, format_of
 from normserve.models.progress import Progress, no_progress
@@ -30,6 +31,8 @@ class Workspace:
     progress: Progress
     self_contained: bool
     """Whether the input and the output must each be one file, as for an upload."""
+    writes_folder: bool = False
+    """Whether `staged` and `output` name a checkpoint's folder."""
 
     @property
     def scratch(self) -> Path:
@@ -51,7 +54,7 @@ class Workspace:
             return
         # The model goes last, so that its external data is there before it.
         files = sorted(self.staged.parent.iterdir(), key=lambda path: path == self.staged)
-        for path in files:
+        for path in self.staged.iterdir() if self.writes_folder else files:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         for path in files:
@@ -70,15 +73,17 @@ def open_workspace(
 ) -> Iterator[Workspace]:
     """Checks the paths and makes the staging folder. An OSError inside the block becomes one of our errors."""
     try:
-        if not stat.S_ISREG(source.stat().st_mode):
+        is_folder = folder.is_folder(source) and not self_contained
+        if not (stat.S_ISREG(source.stat().st_mode) or (is_folder and source.is_dir())):
             raise Invalid.at("model", "bad_path", f"{quoted(source, 200)} is a folder or a pipe; name the model's file")
-        kind = format_of(source)
-        _check_targets(output, report)
+        kind = Format.SAFETENSORS if is_folder else format_of(source)
+        writes_folder = is_folder and output is not None and output.suffix != folder.SUFFIX and not output.is_file()
+        _check_targets(output, report, writes_folder)
         protect(source, output, report)
         with tempfile.TemporaryDirectory(prefix=".normserve-", dir=output and output.parent) as scratch:
             staged = Path(scratch, "result", output.name if output else "model")
             staged.parent.mkdir()
-            yield Workspace(source, kind, staged, output, report, limits, progress, self_contained)
+            yield Workspace(source, kind, staged, output, report, limits, progress, self_contained, writes_folder)
     except OSError as error:
         if error.errno == errno.ENOSPC:
             raise StoreFull("the disk has no room for the result") from error
@@ -107,8 +112,16 @@ def _model_files(output: Path | None) -> list[Path]:
     return [output, Path(f"{output}{DATA_SUFFIX}")] if output else []
 
 
-def _check_targets(output: Path | None, report: Path | None) -> None:
-    if output and not (output.is_file() if output.exists() else output.parent.is_dir()):
+def _check_targets(output: Path | None, report: Path | None, writes_folder: bool) -> None:
+    if output and writes_folder:
+        if not output.parent.is_dir() or output.name in ("", "..") or (output.exists() and any(output.iterdir())):
+            message = (
+                f"cannot write {quoted(output, 200)}: it must name a new or empty folder, or a {folder.SUFFIX} file"
+            )
+            raise Invalid.at("output", "bad_path", message)
+        if report and report.parent.resolve() == output.resolve():
+            raise Invalid.at("report", "bad_path", "the report must go outside the new checkpoint's folder")
+    elif output and not (output.is_file() if output.exists() else output.parent.is_dir()):
         message = f"cannot write {quoted(output, 200)}: it must name a regular file in a folder that exists"
         raise Invalid.at("output", "bad_path", message)
     if report and (report.is_dir() or not report.parent.is_dir()):

@@ -7,11 +7,46 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from normserve.errors import quoted
+from normserve.models.option_names import option
 from normserve.models.options import JobOptions
 from normserve.operators.fuse_batch_normalization import WeightsFormat
 from normserve.tensors import Choice
 
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+_INPUT_OPTIONS = (
+    "input_mean",
+    "input_std",
+    "input_rescale",
+    "preprocessor_config",
+    "input_dtype",
+    "input_layout",
+    "reverse_channels",
+)
+ONNX_OPTIONS = ("sample", "input_shape", "no_chains", "freeze_initializers", "input", *_INPUT_OPTIONS)
+CHECKPOINT_OPTIONS = ("epsilon", "pairs", "batch_norm")
+
+
+def default_bar(half: bool) -> float:
+    return 1e-2 if half else 1e-4
+
+
+class InputDType(Choice):
+    UINT8 = "uint8"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class Layout(Choice):
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+
+
+def _optional(choice: type[Choice]) -> dict[str, Any]:
+    """How the form shows a choice that may be left empty."""
+    return {"type": "string", "enum": ["", *choice], "default": ""}
 
 
 class Treatment(Choice):
@@ -32,10 +67,10 @@ class Pair(BaseModel):
 
 
 class Options(JobOptions):
-    DOCUMENTS = ("pairs",)
+    DOCUMENTS = ("pairs", "preprocessor_config")
 
     dry_run: bool = Field(default=False, description="Give the report alone.")
-    exclude: list[str] = Field(default=[], description="The name of a batch norm to keep.")
+    exclude: list[str] = Field(default=[], description="The name of a batch norm or a chain to keep.")
     max_error: NotNegative | None = Field(
         default=None, description="The bar for the check: 1e-4, or 1e-2 where the model has half types."
     )
@@ -43,6 +78,30 @@ class Options(JobOptions):
     input_shape: dict[str, tuple[int, ...]] = Field(
         default={}, description="ONNX: an input's extents for the check, as NAME=1,3,224,224."
     )
+    no_chains: bool = Field(default=False, description="ONNX: leave chains of constant Mul, Add, Sub and Div.")
+    freeze_initializers: bool = Field(
+        default=False, description="ONNX: take initializers that are also inputs to be constants."
+    )
+    input_mean: tuple[Finite, ...] | None = Field(
+        default=None,
+        min_length=1,
+        description="ONNX: the new model takes raw where the old one took (raw · rescale − mean) / std. One number, "
+        "or one for each of the old model's channels, with commas.",
+    )
+    input_std: tuple[Positive, ...] | None = Field(default=None, min_length=1, description="ONNX: like input_mean.")
+    input_rescale: Positive | None = Field(default=None, description="ONNX: a number, or a fraction such as 1/255.")
+    preprocessor_config: bytes | None = Field(
+        default=None,
+        description="ONNX: transformers' preprocessor_config.json or timm's config.json, to read those three from.",
+    )
+    input_dtype: InputDType | None = Field(
+        default=None, description="ONNX: the new input's dtype.", json_schema_extra=_optional(InputDType)
+    )
+    input_layout: Layout | None = Field(
+        default=None, description="ONNX: the new input's layout.", json_schema_extra=_optional(Layout)
+    )
+    reverse_channels: bool = Field(default=False, description="ONNX: the new input's channels are in reverse (BGR).")
+    input: str | None = Field(default=None, description="ONNX: which input is normalized, if there are several.")
     epsilon: NotNegative | None = Field(
         default=None, description="Checkpoints: the epsilon of training. PyTorch's default is 1e-5, Keras's 1e-3."
     )
@@ -70,6 +129,18 @@ class Options(JobOptions):
             shapes[name.strip()] = re.findall(r"\d+", extents)
         return shapes
 
+    @field_validator("input_mean", "input_std", mode="before")
+    @classmethod
+    def _read_numbers(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return [_number(part) for part in re.split(r"\s*,\s*|\s+", given.strip().strip("[]()").strip().rstrip(","))]
+        return [given] if isinstance(given, int | float) else given
+
+    @field_validator("input_rescale", mode="before")
+    @classmethod
+    def _read_fraction(cls, given: Any) -> Any:
+        return _number(given) if isinstance(given, str) else given
+
     @field_validator("pairs", mode="before")
     @classmethod
     def _read_pairs(cls, given: Any) -> Any:
@@ -84,7 +155,22 @@ class Options(JobOptions):
     def _fields(cls, path: tuple[int | str, ...]) -> list[str]:
         return list((Pair if len(path) > 1 else cls).model_fields)
 
+    @property
+    def bakes_input(self) -> bool:
+        return any(getattr(self, name) not in (None, False) for name in _INPUT_OPTIONS)
+
+    def bar(self, half: bool) -> float:
+        return default_bar(half) if self.max_error is None else self.max_error
+
     def unused(self, kind: str, *names: str) -> list[str]:
         """A warning for each of the named options that was set, though it means nothing for this kind of file."""
         given = (name for name in names if getattr(self, name) != Options.model_fields[name].default)
-        return [f"{name} was ignored: it does not apply to {kind}." for name in given]
+        return [f"{option(name)} was ignored: it does not apply to {kind}." for name in given]
+
+
+def _number(text: str) -> float:
+    above, slash, below = text.partition("/")
+    try:
+        return float(above) / (float(below) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{quoted(text)} is not a number, or a fraction such as 1/255") from None

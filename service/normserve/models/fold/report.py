@@ -1,20 +1,43 @@
-"""What became of each batch norm, and how the result was checked."""
+"""What became of each batch norm and chain, what that bought, and how the result was checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from normserve.errors import Invalid
-from normserve.models.fold.options import Options, Pair
+from normserve.errors import Invalid, Problem, quoted
+from normserve.models.fold.options import Pair
 from normserve.models.job import JobReport
+from normserve.models.option_names import option
+from normserve.models.workspace import Workspace
+
+_MAX_NAMED = 5
 
 
 class Outcome(BaseModel):
     name: str
     folded: bool
-    into: str | None = Field(default=None, description="The layers that took it in.")
+    into: str | None = Field(default=None, description="The layers that took it in, or that took a kept chain's scale.")
     reason: str | None = Field(default=None, description="Why it was kept.")
+
+
+class Step(BaseModel):
+    name: str
+    operator: str
+    reason: str
+
+
+class BakedInput(BaseModel):
+    input: str
+    dtype: str
+    layout: str | None
+    reverse_channels: bool
+    mean: list[float]
+    std: list[float]
+    rescale: float
+    into: str | None = Field(description="The layers whose weights took some of it.")
+    stayed: list[Step] = Field(description="The plain nodes that do the rest.")
+    note: str
 
 
 @dataclass(frozen=True)
@@ -22,29 +45,39 @@ class Verdict:
     verified: Literal["model", "layers", "none"]
     max_error: float | None = None
     reason: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    failure: str | None = None
+    at_fault: list[str] | None = None
 
-    def enforce(self, options: Options, half: bool) -> Self:
-        bar = options.max_error if options.max_error is not None else 1e-2 if half else 1e-4
-        if self.max_error is not None and self.max_error > bar:
-            raise check_failed(
-                f"its error is {self.max_error:.2g} (verified by {self.verified}), and the bar is {bar:g}. "
-                "Set max_error to accept that, or exclude the batch norms at fault"
-            )
-        return self
+    def failed(self, why: str, at_fault: list[str]) -> Self:
+        return replace(self, failure=why, at_fault=at_fault)
 
 
 NOT_ASKED = Verdict("none", reason="the check was switched off")
 
 
+def past_the_bar(error: float, bar: float) -> str:
+    return f"its error is {error:.2g}, and the bar is {bar:g}"
+
+
 class Report(JobReport):
-    folded: int
+    folded: int = Field(description="Batch norms alone, without chains. So is kept.")
     kept: int
     verified: Literal["model", "layers", "none"] = Field(
-        description="model: both models were run on seeded inputs. layers: each folded pair was."
+        description="model: both models were run, and the nodes around each fold. layers: only those nodes were."
     )
     max_error: float | None = Field(description="Relative to each output's largest finite value.")
     reason: str | None = Field(default=None, description="Why the whole model was not run.")
+    failure: str | None = Field(default=None, description="Why the check failed. Only a report's file can have it.")
+    at_fault: list[str] | None = Field(default=None, description="The folds that failed it.")
     batch_norms: list[Outcome]
+    chains: list[Outcome] | None = Field(default=None, description="For an ONNX model.")
+    input_normalization: BakedInput | None = None
+    frozen_initializers: int | None = Field(default=None, description="How many are no longer inputs.")
+    nodes_before: int | None = Field(default=None, description="For an ONNX model, with subgraphs and functions.")
+    nodes_after: int | None = None
+    bytes_before: int | None = Field(default=None, description="With external data, or all shards.")
+    bytes_after: int | None = None
     warnings: list[str]
     added_keys: list[str] | None = Field(default=None, description="For a checkpoint.")
     removed_keys: list[str] | None = Field(default=None, description="For a checkpoint.")
@@ -53,19 +86,30 @@ class Report(JobReport):
     )
 
     @classmethod
-    def of(cls, outcomes: list[Outcome], verdict: Verdict, warnings: list[str], **checkpoint: Any) -> Self:
+    def of(cls, outcomes: list[Outcome], verdict: Verdict, warnings: list[str], **others: Any) -> Self:
         folded = sum(outcome.folded for outcome in outcomes)
-        optional = {key: value for key, value in {"reason": verdict.reason, **checkpoint}.items() if value is not None}
+        others |= {"reason": verdict.reason, "failure": verdict.failure, "at_fault": verdict.at_fault}
         return cls(
             folded=folded,
             kept=len(outcomes) - folded,
             verified=verdict.verified,
             max_error=verdict.max_error,
             batch_norms=outcomes,
-            warnings=warnings,
-            **optional,
+            warnings=warnings + verdict.warnings,
+            **{key: value for key, value in others.items() if value is not None},
         )
 
-
-def check_failed(why: str) -> Invalid:
-    return Invalid.at("model", "verification_failed", f"the folded model was not written: {why}")
+    def enforce(self, workspace: Workspace) -> Self:
+        """Where the check failed, writes the report alone and raises."""
+        if self.failure is None:
+            return self
+        workspace.write_report(self.to_json())
+        message = f"the folded model was not written: {self.failure}"
+        if names := self.at_fault:
+            more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+            message += (
+                f". At fault: {', '.join(quoted(name, 200) for name in names[:_MAX_NAMED])}{more}. "
+                f"Keep those with {option('exclude')}, or accept the error with {option('max_error')}"
+            )
+        each = (Problem("fold_at_fault", "exclude", name) for name in self.at_fault or ())
+        raise Invalid(message, [Problem("verification_failed", "model", message), *each])

@@ -110,7 +110,8 @@ class Constants:
         return self._exact[value] if value in self._exact else self.read(value).astype(np.float64)
 
     def product(self, scaled: Scaled, dtype: DType = DType.FLOAT64) -> np.ndarray:
-        return rounding.scaled(self.read(scaled.source), scaled.factors, dtype)
+        source = self._exact[scaled.source] if scaled.source in self._exact else self.read(scaled.source)
+        return rounding.scaled(source, scaled.factors, dtype)
 
     def of_floats(self, exact: np.ndarray, dtype: DType) -> ir.Value:
         value = self._new(lambda: dtype.round(exact), dtype.numpy, exact.shape)

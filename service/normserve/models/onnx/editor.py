@@ -1,6 +1,8 @@
 """The rewrites. Rules only plan them, so a batch norm that turns out not to fold leaves no trace."""
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -22,6 +24,8 @@ class Editor:
         self.labels = {node: label(node) for node in model.graph.all_nodes()}
         """As the nodes were called before any was renamed."""
         self.dropped: list[ir.Node] = []
+        self.written: list[ir.Value] = []
+        """The new constants."""
         self.names = names
         self._outputs = Outputs()
         self._released: list[ir.Value] = []
@@ -39,17 +43,18 @@ class Editor:
             return False
         return not any(each.is_ref() for each in node.attributes.values())
 
-    def set_constant(self, node: ir.Node, index: int, new: ir.Value) -> None:
+    def set_constant(self, node: ir.Node, index: int, new: ir.Value, role: str = "bias") -> None:
         """Gives the node a constant of its own, since others may read the one that it has."""
         old = operand(node, index)
         original = old and self._heirs.get(old, old)
-        stem = original.name if original is not None else f"{node.name or node.outputs[0].name}.bias"
+        stem = original.name if original is not None else f"{node.name or node.outputs[0].name}.{role}"
         new.name = self.names.fresh(f"{stem}_folded" if original else f"{stem}")
         if original is not None:
             self._heirs[new] = original
         graph = node.graph if self.model.ir_version >= 4 else self.model.graph
         assert graph is not None
         graph.register_initializer(new)
+        self.written.append(new)
         if self.model.ir_version < 4:
             graph.inputs.append(new)
         self._set_input(node, index, new)
@@ -60,11 +65,12 @@ class Editor:
         node.replace_input_with(index, new)
 
     def requantize(
-        self, layer: ir.Node, index: int, chain: list[ir.Node], axis: int, parts: list[ir.Value | None]
+        self, layer: ir.Node, index: int, chain: list[ir.Node], axis: int | None, parts: list[ir.Value | None]
     ) -> None:
         """Gives the layer its own copy of a DequantizeLinear and the nodes after it; `parts` replace its inputs."""
         new = self._copy(chain[0], layer, list(chain[0].inputs))
-        new.attributes["axis"] = ir.AttrInt64("axis", axis)
+        if axis is not None:
+            new.attributes["axis"] = ir.AttrInt64("axis", axis)
         for position, part in enumerate(parts):
             if part is not None:
                 self.set_constant(new, position, part)
@@ -109,24 +115,61 @@ class Editor:
         self.labels[node] = known_as
         return node
 
-    def drop(self, norm: ir.Node, into_producer: bool) -> None:
-        """Takes out a batch norm whose work is now done elsewhere."""
-        data, *parameters = operands(norm)
-        output = norm.outputs[0]
-        self._released += parameters
-        detach(norm)
-        if into_producer and data.graph is norm.graph:
+    def insert_after(
+        self, value: ir.Value, name: str, op_type: str, *constants: ir.Value, **attributes: Any
+    ) -> ir.Node:
+        """Puts a node between a value of the main graph and its readers. Its result starts with the value's type."""
+        graph, uses, producer = self.model.graph, list(value.uses()), value.producer()
+        name = self.names.fresh(name)
+        node = ir.node(
+            op_type, [value], attributes, name=name, outputs=[ir.Value(name=self.names.fresh(f"{name}_output"))]
+        )
+        for reader, index in uses:
+            reader.replace_input_with(index, node.outputs[0])
+        if producer is None:
+            graph.insert_before(graph[0], node)
+        else:
+            graph.insert_after(producer, node)
+        self.labels[node] = name
+        self.constants.dtypes[node.outputs[0]] = self.constants.dtypes[value]
+        if value in self.shapes:
+            self.shapes[node.outputs[0]] = self.shapes[value]
+        for index, constant in enumerate(constants, 1):
+            self.set_constant(node, index, constant, "constant")
+        return node
+
+    def drop(self, nodes: Sequence[ir.Node], data: ir.Value, into_producer: bool) -> None:
+        """Takes out a run of nodes that starts at `data`, and whose work is now done elsewhere."""
+        last, output = nodes[-1], nodes[-1].outputs[0]
+        self._release(nodes)
+        self.dropped += nodes[:-1]
+        if into_producer and data.graph is last.graph:
             self._outputs.take_over(output, data)
-        elif output.is_graph_output() or any(node.graph is not norm.graph for node in output.consumers()):
+        elif output.is_graph_output() or any(node.graph is not last.graph for node in output.consumers()):
             # A subgraph must compute its outputs itself, and may use the name of `data` for something else.
-            norm.op_type = "Identity"
-            norm.attributes.clear()
-            norm.resize_inputs(1)
-            norm.replace_input_with(0, data)
+            self._become(last, "Identity", data)
             return
         else:
             output.replace_all_uses_with(data)
-        self.dropped.append(norm)
+        self.dropped.append(last)
+
+    def shorten(self, nodes: Sequence[ir.Node], data: ir.Value, op_type: str, constant: ir.Value) -> None:
+        """Replaces a run of nodes that starts at `data` by its last, which now applies `constant` to the data."""
+        self._release(nodes)
+        self.dropped += nodes[:-1]
+        self._become(nodes[-1], op_type, data)
+        self.set_constant(nodes[-1], 1, constant, "shift")
+
+    def _release(self, nodes: Sequence[ir.Node]) -> None:
+        for node in nodes:
+            self._released += operands(node)
+            detach(node)
+
+    def _become(self, node: ir.Node, op_type: str, data: ir.Value) -> None:
+        node.op_type = op_type
+        node.attributes.clear()
+        node.resize_inputs(1)
+        node.replace_input_with(0, data)
 
     def sweep(self) -> None:
         """Removes the constants that folding left unread, and lets their replacements have their names.
@@ -161,9 +204,15 @@ class Editor:
                     copy.name = node.name
 
 
-def open_editor(file: ModelFile, calls: set[inlining.Place] | None = None) -> Editor:
-    """A fresh copy of the file's graph, with the calls of local functions inlined: all of them, or only `calls`."""
+def open_editor(file: ModelFile, calls: set[inlining.Place] | None = None, *, freeze: bool = False) -> Editor:
+    """A fresh copy of the file's graph, with the calls of local functions inlined: all of them, or only `calls`.
+
+    `freeze` takes the initializers out of the inputs, so that they are constants.
+    """
     model = file.model()
+    if freeze and any(value.is_initializer() for value in model.graph.inputs):
+        model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.ir_version = max(model.ir_version, 4)  # IR 3 had to list them
     names = Names(model, {tensor.values.name for tensor in file.proto.graph.sparse_initializer})
     if model.functions:
         inlining.inline(model, names, calls)

@@ -26,7 +26,7 @@ class StandIns:
             if _holds_map(info.type):
                 self._maps[info.name] = info.type.SerializeToString()
                 info.ClearField("type")
-        for body in _bodies(proto):
+        for body in bodies(proto):
             for attribute in (each for node in body.node if _is_constant(node) for each in node.attribute):
                 if attribute.type == attribute.SPARSE_TENSOR and not attribute.ref_attr_name:
                     attribute.CopyFrom(self._dense_attribute(attribute.sparse_tensor, initializer=False))
@@ -61,7 +61,7 @@ class StandIns:
         for info in _descriptions(proto.graph):
             if info.name in self._maps:
                 info.type.ParseFromString(self._maps[info.name])
-        for body in _bodies(proto) if self._sparse else ():
+        for body in bodies(proto) if self._sparse else ():
             for index, node in reversed(list(enumerate(body.node))):
                 if _is_constant(node) and node.attribute and node.attribute[0].t.doc_string in self._sparse:
                     sparse, initializer = self._sparse[node.attribute[0].t.doc_string]
@@ -91,13 +91,13 @@ def _is_constant(node: onnx.NodeProto) -> bool:
     return node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.output) == 1
 
 
-def _bodies(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+def bodies(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
     """The main graph, the functions, and all their subgraphs."""
-    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
-    while bodies:
-        yield (body := bodies.pop())
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    while pending:
+        yield (body := pending.pop())
         for attribute in (each for node in body.node for each in node.attribute):
-            bodies += [attribute.g] if attribute.type == attribute.GRAPH else attribute.graphs
+            pending += [attribute.g] if attribute.type == attribute.GRAPH else attribute.graphs
 
 
 def _descriptions(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:

@@ -100,7 +100,7 @@ def test_batch_norms_beside_a_known_network_are_kept(fold):
     ids=["norms first", "nothing tells the order", "extra key", "uneven", "no shortcut", "no stem norm", "one pair"],
 )
 def test_anything_else_is_refused_and_not_guessed_at(fold, tmp_path, state):
-    with pytest.raises(Invalid, match=r"--dry-run.*--pairs"):
+    with pytest.raises(Invalid, match=r"dry_run.*pairs"):
         fold(state)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 

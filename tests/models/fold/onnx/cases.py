@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from tests.models.onnx.models import Net
 from tests.models.onnx.parts import define_norm, either, normed, quantized, quantized_conv, wide
@@ -86,7 +86,8 @@ case("subtract_constant", lambda n: n.bn(n.Sub(n.stem(), n.normal(4, 1, 1)), 4))
 case("sum_of_convs", lambda n: n.bn(n.Sum(n.stem(), n.stem(), n.stem()), 4))
 case("residual", lambda n: n.bn(n.Add(n.stem(), n.input(2, 4, 4, 4)), 4), "add1's input is an input")
 case("mul", lambda n: n.bn(n.Mul(n.stem(), n.normal(4, 1, 1)), 4))
-case("mul_by_zero", lambda n: n.bn(n.Mul(n.stem(), n.floats([0, 1, 2, 3]).reshape(4, 1, 1)), 4), "cannot be carried")
+case("mul_by_zero", lambda n: n.bn(n.Mul(n.stem(), n.floats([0, 1, 2, 3]).reshape(4, 1, 1)), 4))
+case("mul_by_mask", lambda n: n.bn(n.Mul(n.stem(), n.floats(np.eye(4))), 4), "cannot be carried")
 case("div", lambda n: n.bn(n.Div(n.stem(), n.floats(3)), 4))
 case("divisor", lambda n: n.bn(n.Div(n.floats(3), n.stem()), 4), "not known until run time")
 case("scale_layer_before", lambda n: n.bn(n.Add(n.Mul(n.input(2, 4), n.normal(4)), n.normal(4)), 4))
@@ -127,6 +128,43 @@ case("mean", lambda n: n.bn(n.ReduceMean(n.stem(), [-1, 2], keepdims=0), 4), ops
 case("mean_of_channels", lambda n: n.bn(n.ReduceMean(n.stem(), axes=[1], keepdims=0), 4), "axis of conv1's")
 case("slice", lambda n: n.bn(n.Slice(n.stem(), [1], [3], [-1]), 4))
 case("slice_reverses_channels", lambda n: n.bn(n.Slice(n.stem(), [-1], [-9], [1], [-1]), 4), "works along an axis")
+case("tile", lambda n: n.bn(n.Tile(n.stem(), [1, 1, 2, 3]), 4))
+case("tile_channels", lambda n: n.bn(n.Tile(n.stem(2), [1, 2, 1, 1]), 4), "works along an axis")
+case("gather_permutes_channels", lambda n: n.bn(n.Gather(n.stem(), [1, 2, -1, 0], axis=1), 4))
+case("gather_repeats_a_channel", lambda n: n.bn(n.Gather(n.stem(), [1, 2, 2, 0], axis=1), 4), "works along an axis")
+for mode in ("nearest", "linear", "cubic"):
+    case(f"resize_{mode}", lambda n, m=mode: n.bn(n.Resize(n.stem(), "", np.float32([1, 1, 2, 1.5]), mode=m), 4))
+case("resize_to_sizes", lambda n: n.bn(n.Resize(n.stem(), "", "", [2, 4, 7, 9], mode="linear"), 4))
+case("resize_opset_10", lambda n: n.bn(n.Resize(n.stem(), np.float32([1, 1, 2, 2])), 4), opset=10)
+case("upsample", lambda n: n.bn(n.Upsample(n.stem(), scales=[1.0, 1.0, 2.0, 2.0]), 4), opset=7)
+case("resize_channels", lambda n: n.bn(n.Resize(n.stem(2), "", np.float32([1, 2, 1, 1])), 4), "works along an axis")
+for mode in ("DCR", "CRD"):
+    case(f"depth_to_space_{mode}", lambda n, m=mode: n.bn(n.DepthToSpace(n.stem(12), blocksize=2, mode=m), 3))
+case("space_to_depth", lambda n: n.bn(n.SpaceToDepth(n.stem(2), blocksize=2), 8), "different scales")
+case("cast_from_integers", lambda n: n.bn(n.Cast(n.Cast(n.stem(), to=6), to=1), 4), "one float type to another")
+
+
+@defined("fill in a constant")
+def resize_extrapolates(n):
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
+    return n.bn(n.Resize(n.stem(), np.float32([0, 0, 0, 0, 1, 1, 2, 2]), "", [2, 4, 5, 5], **crop), 4)
+
+
+@defined()
+def resize_to_the_size_of_another(n):
+    y = n.stem(4, ("N", "H", "W"))
+    sizes = n.Concat(n.Shape(y, end=2), n.Shape("x1", start=2), axis=0)
+    return n.bn(n.Resize(y, "", "", sizes, mode="linear"), 4)
+
+
+@defined(dtype=np.float16)
+def cast_around(n):
+    return n.Cast(n.bn(n.Cast(n.stem(), to=1), 4, **wide(n, 4)), to=10)
+
+
+@defined("pass through float16", dtype=np.float16)
+def cast_for_the_range(n):
+    return n.Cast(n.Tanh(n.bn(n.Cast(n.stem(), to=1), 4, **wide(n, 4, gamma=[5000] * 4))), to=10)
 
 
 @defined(ranks=3)
@@ -184,6 +222,9 @@ case(
 )
 case("before_concat", lambda n: n.conv(n.Concat(normed(n, 2, 2, 5, 5), normed(n, 2, 3, 5, 5), axis=1), 5, 4))
 case("before_scale_layer", lambda n: n.Add(n.Mul(normed(n, 2, 4, 3), n.normal(4, 1)), n.normal(4, 1)))
+case("before_space_to_depth", lambda n: n.conv(n.SpaceToDepth(normed(n, 2, 3, 6, 6), blocksize=2), 12, 4))
+case("before_resize", lambda n: n.conv(n.Resize(normed(n, 2, 3, 4, 4), "", np.float32([1, 1, 2, 2])), 3, 4))
+case("before_concat_twice", lambda n: n.conv(n.Concat(*[normed(n, 2, 2, 5, 5)] * 2, axis=1), 4, 4))
 case("used_as_weights", lambda n: n.Conv(n.input(2, 4, 5, 5), normed(n, 4, 4, 3, 3)), "cannot cross")
 case("on_both_sides", lambda n: n.bn(n.conv(n.bn(n.Relu(n.input(2, 4, 5, 5)), 4), 4, 4), 4))
 
@@ -247,6 +288,13 @@ def computed_constants(n):
     return n.bn(y, 4, gamma=gamma, beta=beta, mean=mean, var=n.Add(n.Abs(n.normal(4)), n.floats(1)))
 
 
+@defined()
+def sparse_constant(n):
+    values, places = numpy_helper.from_array(n.normal(3), "v"), numpy_helper.from_array(np.array([1, 5, 10]))
+    weights = n.Constant(sparse_value=helper.make_sparse_tensor(values, places, [3, 4]))
+    return n.bn(n.Gemm(n.input(2, 3), weights), 4)
+
+
 case("computed_at_opset_9", lambda n: n.bn(n.Add(n.stem(), n.Unsqueeze(n.normal(4), axes=[1, 2])), 4), opset=9)
 case("overridable", lambda n: n.bn(n.stem(), 4, gamma=n.constant(n.normal(4), n.input(4, name="g"))), "may change")
 case("open_mean", lambda n: n.bn(n.stem(), 4, mean=n.input(4)), "mean is not known")
@@ -281,6 +329,17 @@ def float16_large_weights_and_large_scale_apart(n):
 @defined("loses its digits", dtype=np.float16, spread=1e4)
 def float16_underflow(n):
     return n.Gemm(n.bn(n.input(2, 3), 3, **wide(n, 3, var=[1e10] * 3)), n.normal(3, 4) / 100)
+
+
+@defined("drown the rest in float16", dtype=np.float16)
+def float16_raw_features(n):
+    given = {"mean": n.floats([980, 310, 1900]), "var": n.floats([16, 9, 4])}
+    return n.Gemm(n.bn(n.input("N", 3), 3, **given), n.normal(6, 3), transB=1)
+
+
+@defined("drown the rest in float32")
+def timestamps(n):
+    return n.Gemm(n.bn(n.input("N", 2), 2, mean=n.floats([1.7e9, 0]), var=n.floats([1e8, 1])), n.normal(2, 4))
 
 
 case("mixed_types", lambda n: n.bn(n.stem(), 4, **wide(n, 4, var=[1, 1e5, 2, 1])), dtype=np.float16, opset=15)

@@ -12,7 +12,8 @@ def test_weights_that_would_overflow_once_dequantized_keep_their_batch_norm(fold
     net = Net(dtype=np.float16, opset=19, ir_version=9)
     weights = net.DequantizeLinear(np.full((2, 3, 1, 1), integer, np.int8), net.floats([2, 2]), axis=0)
     y = net.Conv(net.input(1, 3, 2, 2), weights)
-    report, _ = fold(net.model(net.bn(y, 2, gamma=net.floats([1, -1]), var=net.floats([1, 0]), epsilon=1e-5)))
+    given = {"gamma": net.floats([1, -1]), "mean": net.floats([0, 0]), "var": net.floats([1, 0])}
+    report, _ = fold(net.model(net.bn(y, 2, **given, epsilon=1e-5)))
     assert report.kept == kept  # the step becomes 632
     assert all("overflow float16" in each.reason for each in report.batch_norms if not each.folded)
 

@@ -72,6 +72,25 @@ class Grower:
         inputs = (x, constant) if kind == "Div" or self.pick(0, 1) else (constant, x)
         return self.net.node(kind, *inputs), np.broadcast_shapes(shape, constant.shape)
 
+    def chain(self, x, shape):
+        axis = self.pick(1, 1, 1, len(shape) - 1)
+        for _ in range(self.pick(1, 2, 2, 3, 4)):
+            extents = self.pick((), (1,), *[(shape[axis], *[1] * (len(shape) - 1 - axis))] * 2)
+            constant = self.net.floats(self.random.uniform(0.5, 2, extents) * self.pick(1, 1, -1))
+            kind = self.pick("Add", "Sub", "Mul", "Div")
+            x = self.net.node(kind, *((x, constant) if kind == "Div" or self.pick(0, 1) else (constant, x)))
+        return x, shape
+
+    def resample(self, x, shape):
+        if len(shape) != 4:
+            return None
+        n, c, h, w = shape
+        if c % 4 == 0 and self.pick(0, 1):
+            return self.net.DepthToSpace(x, blocksize=2, mode=self.pick("DCR", "CRD")), (n, c // 4, 2 * h, 2 * w)
+        if h % 2 == w % 2 == 0 and self.pick(0, 1):
+            return self.net.SpaceToDepth(x, blocksize=2), (n, 4 * c, h // 2, w // 2)
+        return self.net.Resize(x, "", "", [n, c, h + 1, w], mode=self.pick("nearest", "linear")), (n, c, h + 1, w)
+
     def join(self, x, shape):
         source = self.pick(x, self.net.input(*shape), self.net.input(*shape))
         other = self.pick(self.norm, self.norm, self.relu)(source, shape)[0]
@@ -117,7 +136,11 @@ class Grower:
     def model(self):
         shape = tuple(self.pick(1, 2, 2, 4, 4) for _ in range(self.pick(2, 3, 4)))
         x, self.outputs = self.net.input(*shape), []
-        steps = [self.norm] * 4 + [self.conv, self.product, self.transpose, self.reshape, self.elementwise] * 2
+        steps = (
+            [self.norm, self.chain] * 3
+            + [self.resample]
+            + [self.conv, self.product, self.transpose, self.reshape, self.elementwise] * 2
+        )
         for _ in range(12):
             x, shape = self.pick(*steps, self.join, self.cut, self.pad, self.pool, self.relu)(x, shape) or (x, shape)
             if self.random.random() < 0.04 and self.net.nodes:
@@ -127,13 +150,26 @@ class Grower:
 
 @pytest.mark.parametrize("batch", range(6))
 def test_random_graphs_are_never_folded_wrongly(fold, batch):
-    folds = 0
+    folds = chains = 0
     for seed in range(50 * batch, 50 * batch + 50):
         original = Grower(seed).model()
         report, folded = fold(original)
         assert_equivalent(original, folded, 1e-4)
         assert count(folded, NORM) == report.kept
-        assert not any(INCONSISTENT in (each.reason or "") for each in report.batch_norms), seed
-        assert fold(folded)[0].folded == 0, seed
+        assert not any(INCONSISTENT in (each.reason or "") for each in report.batch_norms + report.chains), seed
+        assert report.nodes_after == len(folded.graph.node)
+        if not report.folded:
+            assert report.nodes_after <= report.nodes_before, seed
+        again, _ = fold(folded)
+        assert (again.folded, again.nodes_after) == (0, report.nodes_after), seed
+        chains += sum(each.folded for each in report.chains)
         folds += report.folded
-    assert folds > 25  # or there was little to judge
+    assert min(folds, chains) > 20  # or there was little to judge
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_check_refuses_no_random_graph(fold):
+    for seed in range(1000, 1040):
+        report, _ = fold(Grower(seed).model(), verify=True)
+        assert report.verified == "model", seed
+        assert not [warning for warning in report.warnings if "int8" not in warning], seed

@@ -26,7 +26,7 @@ def test_case_folds_as_far_as_is_exact(fold, name):
     assert_equivalent(original, folded, case.tolerance, case.spread)
     if not original.functions:
         assert count(folded, *LAYERS) == count(original, *LAYERS)
-        assert count(folded, "Mul") == count(original, "Mul")
+        assert count(folded, "Mul") <= count(original, "Mul")
     read = {each for node in all_nodes(folded) for each in node.input}
     assert read.issuperset(arrays(folded))
     if not report.folded:

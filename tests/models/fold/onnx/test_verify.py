@@ -1,22 +1,21 @@
 """The check: that it passes right folds, stops wrong ones, and outlives models that cannot be run."""
 
+import json
+import os
+import signal
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from normserve.errors import Invalid
-from normserve.models import child
 from normserve.models.child import ChildLimits
-from normserve.models.fold.onnx import move
+from normserve.models.fold.onnx import comparison, move, scaling, verify
+from normserve.models.onnx.file import ModelFile
 from tests.models.fold.onnx.cases import CASES
 from tests.models.onnx.models import Net
 from tests.models.onnx.parts import either, endless
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Saves the second that each child takes to start."""
-    monkeypatch.setattr(child, "call", lambda work, *limits: work())
 
 
 @pytest.fixture
@@ -41,14 +40,19 @@ def test_a_child_runs_both_models(fold):
 @pytest.mark.usefixtures("in_process")
 def test_every_case_passes_as_a_whole(fold):
     for name, case in CASES.items():
-        assert fold(case.model(), verify=True)[0].verified == ("layers" if "unknown" in name else "model"), name
+        report, _ = fold(case.model(), verify=True)
+        assert (report.verified, report.kept) == ("layers" if "unknown" in name else "model", case.left), name
+        assert not [warning for warning in report.warnings if "int8" not in warning], name
 
 
 @pytest.mark.usefixtures("in_process")
 def test_every_fold_passes_by_layers(fold):
     for name, case in CASES.items():
         report, _ = fold(with_unknown_operator(case), verify=True)
-        assert report.verified == ("layers" if report.folded else "none"), (name, report.reason)
+        assert report.verified == ("layers" if report.folded or any(c.into for c in report.chains) else "none"), (
+            name,
+            report.reason,
+        )
         assert "Opaque" in report.reason
 
 
@@ -56,7 +60,7 @@ def test_every_fold_passes_by_layers(fold):
 @pytest.mark.usefixtures("in_process", "wrong_epsilon")
 def test_a_wrong_fold_is_not_written(fold, tmp_path, build):
     model = build(CASES["conv_opset_9"])
-    with pytest.raises(Invalid, match=r"the bar is 0\.0001") as caught:
+    with pytest.raises(Invalid, match="At fault: 'bn1'") as caught:
         fold(model, verify=True)
     assert caught.value.problems[0].code == "verification_failed"
     assert [path.name for path in tmp_path.iterdir()] == ["in.onnx"]
@@ -119,7 +123,7 @@ def test_input_shape_gives_the_extents_that_a_model_needs(fold):
 def test_a_model_that_never_ends_is_stopped(fold):
     report, _ = fold(endless(), verify=True, limits=ChildLimits(seconds=6))
     assert report.verified != "model"
-    assert "took more than 3 s" in report.reason
+    assert "took more than" in report.reason
 
 
 def test_a_model_that_wants_too_much_memory_is_checked_by_layers(fold):
@@ -135,3 +139,130 @@ def test_extents_that_no_array_can_have_leave_the_check_to_layers(fold):
     model = net.model(net.bn(net.stem(4, ("N", "H", "W")), 4))
     report, _ = fold(model, verify=True, input_shape=[f"x1={10**9},3,{10**9},{10**9}"])
     assert (report.verified, "cannot be made" in report.reason) == ("layers", True)
+
+
+def tower(net, depth=3):
+    y = net.input(2, 4, 5, 5)
+    for _ in range(depth):
+        y = net.Relu(net.bn(net.conv(y, 4, 4, (1, 1)), 4))
+        y = net.Tanh(net.Add(net.Mul(net.conv(y, 4, 4, (1, 1)), net.normal(4, 1, 1)), net.normal(4, 1, 1)))
+    return y
+
+
+MISTAKES = {
+    "scale off by 0.03%": lambda scale, shift: (scale * 1.0003, shift),
+    "shift off by 0.001": lambda scale, shift: (scale, shift + 1e-3),
+    "one channel off by 0.1%": lambda scale, shift: (scale * np.reshape([1, 1, 1.001, 1], scale.shape), shift),
+    "no shift": lambda scale, shift: (scale, 0 * shift),
+    "channels reversed": lambda scale, shift: (scale[:, ::-1], shift[:, ::-1]),
+}
+
+
+def plant(monkeypatch, name, mistake):
+    def scaling_of(move, into_producer):
+        right = scaling.scaling_of(move, into_producer)
+        wrong = mistake(right.scale, right.shift) if move.subject.name == name else (right.scale, right.shift)
+        return scaling.Scaling(*wrong, right.statistics)
+
+    monkeypatch.setattr("normserve.models.fold.onnx.driver.scaling_of", scaling_of)
+
+
+@pytest.mark.parametrize("name", ["bn2", "mul2"])
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.usefixtures("in_process")
+def test_a_planted_mistake_is_named_though_the_output_hides_it(fold, tmp_path, monkeypatch, name, mistake):
+    plant(monkeypatch, name, MISTAKES[mistake])
+    net = Net()
+    model = net.model(net.Sigmoid(net.Max(tower(net), net.floats(2))))
+    with pytest.raises(Invalid, match=f"At fault: '{name}'[.]") as caught:
+        fold(model, verify=True, report=tmp_path / "report.json")
+    assert [problem.message for problem in caught.value.problems[1:]] == [name]
+    assert json.loads((tmp_path / "report.json").read_text())["at_fault"] == [name]
+    assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(np.float32, 1.001), (np.float16, 1.02)])
+@pytest.mark.usefixtures("in_process")
+def test_a_mistake_in_a_faint_channel_is_caught(fold, monkeypatch, dtype, factor):
+    plant(monkeypatch, "bn1", lambda scale, shift: (scale * [1, 1, 1, factor], shift))
+    net = Net(dtype=dtype)
+    faint = net.floats([100, 100, 100, 0.01])
+    with pytest.raises(Invalid, match="At fault: 'bn1'"):
+        fold(net.model(net.bn(net.stem(), 4, gamma=faint, beta=faint)), verify=True)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_damage_that_only_the_file_has_is_traced_to_its_fold(fold, monkeypatch):
+    write = ModelFile.write
+
+    def damage(file, model):
+        write(file, model)
+        proto = onnx.load(file.workspace.staged)
+        name = next(node for node in proto.graph.node if node.name == "conv3").input[2]
+        next(each for each in proto.graph.initializer if each.name == name).raw_data = bytes(16)
+        onnx.save(proto, file.workspace.staged)
+
+    monkeypatch.setattr(ModelFile, "write", damage)
+    net = Net()
+    with pytest.raises(Invalid, match=r"at the output.*At fault: 'bn2'[.]"):
+        fold(net.model(tower(net)), verify=True)
+
+
+def compare_and_crash(job):
+    for item in comparison.compare(job):
+        yield item
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def test_a_folded_model_that_crashes_the_runtime_is_not_written(fold, tmp_path, monkeypatch, request):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(request.config.rootpath), os.getenv("PYTHONPATH", "")]))
+    monkeypatch.setattr(verify, "compare", compare_and_crash)
+    with pytest.raises(Invalid, match=r"the original runs and the folded model does not \(it crashed"):
+        fold(CASES["conv_opset_9"].model(), verify=True)
+    assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_sigmoid_that_never_leaves_zero_does_not_refuse_a_right_fold(fold):
+    net = Net()
+    y = net.bn(net.stem(1, (1, 64, 64)), 1, gamma=net.floats([0.02]), beta=net.floats([-14]))
+    report, _ = fold(net.model(net.Sigmoid(y)), verify=True)
+    assert (report.verified, report.warnings, report.max_error < 1e-5) == ("model", [], True)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_an_output_that_rounds_is_excused_with_a_warning_unless_a_bar_is_given(fold):
+    net = Net()
+    y = net.Floor(net.Mul(net.Tanh(net.bn(net.stem(4, (2, 40, 40)), 4)), net.floats(3000)))
+    model = net.model(y)
+    report, _ = fold(model, verify=True)
+    assert (report.verified, "could not judge" in report.warnings[0]) == ("model", True)
+    with pytest.raises(Invalid, match="at the output"):
+        fold(model, verify=True, max_error=1e-4)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_fold_that_loses_digits_on_the_sample_is_left_out(fold, tmp_path):
+    """Two large features that the layer subtracts: no statistic tells of them."""
+    net = Net(dtype=np.float16)
+    x = net.input("N", 2)
+    y = net.Gemm(net.Mul(x, net.floats([0.37, 0.74])), net.floats([[1.3, 2.2], [-0.65, -1.1]]) + net.floats([1e-3, 0]))
+    model = net.model([y, net.bn(net.Gemm(x, net.normal(2, 4)), 4)])
+    np.save(tmp_path / "x.npy", 1000 + net.normal(8, 2))
+    assert fold(model, verify=True)[0].chains[0].folded
+    report, _ = fold(model, verify=True, sample=[tmp_path / "x.npy"])
+    assert (report.folded, "rounding the fold would cost" in report.chains[0].reason) == (1, True)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_samples_run_a_model_that_seeded_inputs_cannot(fold, tmp_path):
+    net = Net()
+    model = net.model(net.Reshape(net.bn(net.stem(4, ("N", "H", "W")), 4), [3, 4 * 11 * 13]))
+    np.save(tmp_path / "good.npy", net.normal(3, 3, 13, 15))
+    np.savez(tmp_path / "small.npz", x1=net.normal(1, 3, 8, 8))
+    np.save(tmp_path / "grey.npy", net.normal(3, 1, 13, 15))
+    for name, message in [("small.npz", "does not run on the sample 'small.npz'"), ("grey.npy", "wants 'x1' as")]:
+        with pytest.raises(Invalid, match=message):
+            fold(model, verify=True, sample=[tmp_path / "good.npy", tmp_path / name])
+    assert not (tmp_path / "out.onnx").exists()
+    assert fold(model, verify=True, sample=[tmp_path / "good.npy"])[0].verified == "model"

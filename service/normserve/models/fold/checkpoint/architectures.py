@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 
+from normserve.models.fold.checkpoint.keys import split
 from normserve.tensors import Shape
 
 NORM_KEYS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -73,6 +74,7 @@ _FAMILIES = (
         _transformers_resnet,
     ),
 )
+_NORM_WORD = re.compile(r"batch_?normalization|batch_?norm(?:2d)?|normalization|norm|bn", re.IGNORECASE)
 _MAX_PREFIX = 1000
 """In characters. It keeps the search linear in the size of the header."""
 
@@ -111,21 +113,27 @@ def _pairs(shapes: Shapes, stem: list[Names], blocks: list[_Block]) -> list[Name
     return pairs if telling else []
 
 
-def propose(shapes: Shapes, norms: list[str]) -> dict[str, str]:
+def propose(shapes: Shapes, norms: list[str], fits: Callable[[str, str], bool]) -> dict[str, str]:
     """A guess from names and shapes at the layer before each of `norms`, for a person to check against the code."""
     layers: dict[str, str] = {}
     taken = set(norms)
     for norm in norms:
-        parent, dot, name = norm.rpartition(".")
-        if name.isascii() and name.isdigit():
-            siblings = [str(int(name[:9]) - 1)]
-        else:
-            word = re.compile(r"batch_?norm|normalization|norm|bn", re.IGNORECASE)
-            siblings = [word.sub(kind, name) for kind in ("conv", "convolution", "c", "fc", "linear", "dense")]
-        for layer in (parent + dot + sibling for sibling in siblings):
+        for layer in _candidates(norm):
             weights = shapes.get(f"{layer}.weight", ())
-            if layer not in taken and len(weights) > 1 and weights[:1] == shapes.get(f"{norm}.running_var"):
+            if layer not in taken and len(weights) > 1 and fits(layer, norm):
                 layers[norm] = layer
                 taken.add(layer)
                 break
     return layers
+
+
+def _candidates(norm: str) -> Iterator[str]:
+    parent, separator, name, _ = split(norm)
+    if name.isascii() and name.isdigit():
+        yield f"{parent}{separator}{int(name[:9]) - 1}"
+        return
+    for kind in ("conv", "convolution", "c", "fc", "linear", "dense", "conv2d", "depthwise_conv2d", "Conv2D"):
+        yield parent + separator + _NORM_WORD.sub(kind, name)
+    yield parent  # detectron2 and TF-Slim keep the norm inside its convolution: res2.0.conv1.norm
+    yield re.sub(r"[_/.](bn|BN|BatchNorm)$", "", norm)  # Keras's applications: Conv_1_bn follows Conv_1
+    yield re.sub(r"(?<![^./])bn_", "", norm)

@@ -8,8 +8,11 @@ import numpy as np
 from normserve.errors import Invalid, Problem, quoted
 from normserve.models.accuracy import relative_error
 from normserve.models.checkpoint.file import FLOATS, Entry, computed
+from normserve.models.fold import int8
 from normserve.models.fold.checkpoint.architectures import NORM_KEYS
+from normserve.models.fold.checkpoint.keys import key
 from normserve.models.fold.options import Pair, Treatment
+from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite, unknown_name
 from normserve.models.rounding import check_fits, check_statistics, fits, largest, scaled
 from normserve.operators.batch_normalization import BatchNormalization
@@ -23,10 +26,6 @@ from normserve.tensors import Descriptor, DType, Layout
 
 Entries = Mapping[str, Entry]
 _PROBE_ROWS = 8
-
-
-def key(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 def prefixes(entries: Entries, name: str) -> list[str]:
@@ -44,11 +43,11 @@ class Unit:
     epsilon: float
 
     @classmethod
-    def of(cls, pair: Pair, epsilon: float | None) -> "Unit":
+    def of(cls, pair: Pair, epsilon: float | None, weights_format: WeightsFormat) -> "Unit":
         epsilon = epsilon if pair.epsilon is None else pair.epsilon
         if epsilon is None:
             raise no_epsilon()
-        return cls(pair.layer, pair.norm, pair.weights_format or WeightsFormat.OIHW, pair.groups, epsilon)
+        return cls(pair.layer, pair.norm, pair.weights_format or weights_format, pair.groups, epsilon)
 
     def keys(self, entries: Entries) -> dict[str, str]:
         """The keys that are there, by the names of fuse_batch_normalization's tensors."""
@@ -83,8 +82,7 @@ class Unit:
         weights = entries[keys["weights"]]
         if not weights.nbytes:
             raise CannotRewrite(f"{keys['weights']} is empty")
-        vectors = {slot: entries[name].values() for slot, name in keys.items() if slot != "weights"}
-        scale, bias = fold_statistics(epsilon=self.epsilon, **vectors)
+        scale, bias = self._scale_and_bias(entries)
         check_statistics(scale, bias)
 
         def product(dtype: DType) -> np.ndarray:
@@ -113,6 +111,14 @@ class Unit:
                     vector(keys[slot], values)
         return changes
 
+    def _scale_and_bias(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+        vectors = {slot: entries[name].values() for slot, name in self.keys(entries).items() if slot != "weights"}
+        return fold_statistics(epsilon=self.epsilon, **vectors)
+
+    def scaled(self, entries: Entries) -> int8.Scaled:
+        factors = {(self.weights_format, self.groups): self._scale_and_bias(entries)[0]}
+        return int8.Scaled(self.layer, entries[key(self.layer, "weight")].values, factors)
+
     def error(self, original: Entries, folded: Entries) -> float | None:
         return relative_error(self._run(original), self._run(folded))
 
@@ -133,7 +139,7 @@ class Unit:
 
 def no_epsilon() -> Invalid:
     message = (
-        "a checkpoint does not store its epsilon, so epsilon is required: PyTorch trains with 1e-5 by default and "
-        "Keras with 1e-3, and the wrong one gives wrong numbers that no check here can notice"
+        f"a checkpoint does not store its epsilon, so {option('epsilon')} is required: PyTorch trains with 1e-5 by "
+        "default and Keras with 1e-3, and the wrong one gives wrong numbers that no check here can notice"
     )
     return Invalid.at("epsilon", "missing_field", message)

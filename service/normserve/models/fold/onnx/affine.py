@@ -1,4 +1,4 @@
-"""The map x → x · scale + shift that a batch norm is, as it looks from each tensor that it is carried to."""
+"""The map x → x · scale + shift that a batch norm or a chain is, as it looks from each tensor that it is carried to."""
 
 import math
 from collections import Counter
@@ -38,6 +38,13 @@ class Affine:
             raise ValueError("the map has more axes than the tensor")
         shape = self.scale.shape + (1,) * (rank - self.scale.ndim)
         return self.scale.reshape(shape), self.shift.reshape(shape)
+
+    def then(self, other: "Affine") -> "Affine":
+        rank = max(self.scale.ndim, other.scale.ndim)
+        (scale, shift), (outer_scale, outer_shift) = self.at_rank(rank), other.at_rank(rank)
+        if np.broadcast(scale, outer_scale).size > MAX_ELEMENTS:
+            raise ValueError("the map would be too large")
+        return Affine(scale * outer_scale, shift * outer_scale + outer_shift)
 
     def rearranged(self, rank: int, move: Callable[[np.ndarray], np.ndarray]) -> "Affine":
         return Affine(*map(move, self.at_rank(rank)))

@@ -1,20 +1,30 @@
-"""The few nodes around one fold, before and after it, as two small float32 models for the check by layers."""
+"""The few nodes around one fold, before and after it, as two small float32 models for the check.
+
+Each model computes its nodes twice: as they are, and on the magnitudes of its inputs and constants. The nodes are
+linear or take a maximum, so the second result bounds every term of the first, and with that its rounding error.
+"""
 
 from dataclasses import dataclass
-from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import helper, numpy_helper
 
+from normserve.models.fold.onnx.subjects import Statistics
+from normserve.models.fold.onnx.trials import Probe, Trial
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, op
+from normserve.tensors import DType
 
 _OPSETS = range(7, 22)
 """Those that ONNX Runtime runs. The operators that a fold touches mean the same just outside them."""
 _DROPPED_ATTRIBUTES = ("is_test", "consumed_inputs", "broadcast", "allowzero")
 """Those that opset 7 lacks, and the one that would keep a 0 in a Reshape's target from copying an open extent."""
+_ON_ALL_INPUTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Sum", "Mul", "Div", "Concat", NORM)
+"""The other operators have their data first, and then settings."""
 
 
 @dataclass(frozen=True)
@@ -32,68 +42,144 @@ class Snapshot:
         outputs = node.outputs if op(node) == "Split" else node.outputs[:1]
         return cls(node.op_type, attributes, tuple(node.inputs), tuple(outputs))
 
-    def bypassed(self) -> "Snapshot":
-        return Snapshot("Identity", (), self.inputs[:1], self.outputs)
-
 
 @dataclass(frozen=True)
 class Excerpt:
-    norm: str
-    nested: bool
-    """In a subgraph, which a run of the whole model may never enter."""
+    name: str
     before: list[Snapshot]
     after: list[Snapshot]
+    original_names: dict[ir.Value, str]
+    """Under which the original model computes the values that these nodes read and write."""
+    data: ir.Value
+    statistics: Statistics
+    """Of `data`, the subject's input."""
+    dtypes: frozenset[DType]
+    """Those that the fold rounds to."""
 
-    def write(self, editor: Editor, stem: Path) -> tuple[Path, Path]:
-        names: dict[ir.Value, str] = {}
+    @property
+    def outputs(self) -> list[ir.Value]:
         read = {value for step in self.before for value in step.inputs}
-        outputs = [value for step in self.before for value in step.outputs if value not in read]
-        paths = stem.with_suffix(".before"), stem.with_suffix(".after")
-        for path, steps in zip(paths, (self.before, self.after), strict=True):
-            path.write_bytes(self._model(editor, steps, outputs, names).SerializeToString())
-        return paths
+        return [value for step in self.before for value in step.outputs if value not in read]
 
-    def _model(
-        self, editor: Editor, steps: list[Snapshot], outputs: list[ir.Value], names: dict[ir.Value, str]
-    ) -> onnx.ModelProto:
-        def name(value: ir.Value | None) -> str:
-            return "" if value is None else names.setdefault(value, f"v{len(names)}")
+    def trial(self, editor: Editor, tappable: set[str]) -> Trial:
+        """`tappable` names the values that a run of the original can give."""
+        names: dict[ir.Value, str] = {}
+        before, after = (_Builder(editor, steps, names) for steps in (self.before, self.after))
+        probes = []
+        for value in before.inputs:
+            tap = self.original_names.get(value)
+            statistics = self.statistics if value is self.data else Statistics(np.zeros(()), np.ones(()))
+            shape = self._shape(editor, value)
+            probes.append(Probe(names[value], shape, tap if tap in tappable else None, *statistics))
+        outputs = self.outputs
+        return Trial(before.model(outputs), after.model(outputs), probes, self.dtypes)
 
-        graph = onnx.GraphProto(name="excerpt")
-        defined = {None, *(value for step in steps for value in step.outputs)}
+    def _shape(self, editor: Editor, value: ir.Value) -> tuple[int | str | None, ...]:
+        """Where the model does not tell the channels of the subject's input, its statistics do."""
+        shape: tuple[int | str | None, ...] = editor.shapes.get(value, (None,))
+        if value is not self.data:
+            return shape
+        own = self.statistics.mean.shape
+        shape += (None,) * (len(own) - len(shape))
+        return (
+            *(known if known > 1 else extent for known, extent in zip(own, shape, strict=False)),
+            *shape[len(own) :],
+        )
+
+
+class _Builder:
+    """The value `v3` has its magnitude in `v3+`."""
+
+    def __init__(self, editor: Editor, steps: list[Snapshot], names: dict[ir.Value, str]) -> None:
+        self._editor, self._names = editor, names
+        self._graph = onnx.GraphProto(name="excerpt")
+        self._defined = {value for step in steps for value in step.outputs}
+        self.inputs: list[ir.Value] = []
         for step in steps:
-            node = graph.node.add(op_type=step.op_type, input=map(name, step.inputs), output=map(name, step.outputs))
-            node.attribute.extend(map(ir.serde.serialize_attribute, step.attributes))
-            for index, value in enumerate(step.inputs):
-                if value is None or value in defined:
-                    continue
-                defined.add(value)
-                if value in editor.constants:
-                    array = editor.constants.read(value)
-                    array = array.astype(np.float32) if ir.DataType.from_numpy(array.dtype) in FLOATS else array
-                    graph.initializer.append(onnx.numpy_helper.from_array(array, name(value)))
-                elif (step.op_type, index) == ("Reshape", 1):
-                    graph.initializer.append(onnx.numpy_helper.from_array(_target(editor, step), name(value)))
-                else:
-                    shape = self._shape(editor, value)
-                    graph.input.append(onnx.helper.make_tensor_value_info(name(value), onnx.TensorProto.FLOAT, shape))
-        graph.output.extend(onnx.ValueInfoProto(name=name(value)) for value in outputs)
-        opset = min(max(editor.opset, _OPSETS[0]), _OPSETS[-1])
-        return onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", opset)])
+            self._add(step)
 
-    def _shape(self, editor: Editor, value: ir.Value) -> tuple[int | str | None, ...] | None:
-        """Where the model does not tell the channels of a batch norm's input, its parameters do."""
-        shape = editor.shapes.get(value)
-        for step in self.before:
-            if step.op_type == NORM and step.inputs[0] is value and step.inputs[1] is not None:
-                channels, known = editor.constants.read(step.inputs[1]).shape, shape or (None,)
-                return (*known[:1], *channels, *known[1 + len(channels) :])
-        return shape
+    def model(self, outputs: list[ir.Value]) -> bytes:
+        for suffix in ("", "+"):
+            self._graph.output.extend(onnx.ValueInfoProto(name=self._name(value) + suffix) for value in outputs)
+        opset = helper.make_opsetid("", min(max(self._editor.opset, _OPSETS[0]), _OPSETS[-1]))
+        return onnx.ModelProto(graph=self._graph, ir_version=10, opset_import=[opset]).SerializeToString()
 
+    def _name(self, value: ir.Value) -> str:
+        return self._names.setdefault(value, f"v{len(self._names)}")
 
-def _target(editor: Editor, reshape: Snapshot) -> np.ndarray:
-    """A constant in place of a shape that the model computes as it runs."""
-    assert reshape.inputs[0] is not None
-    old, new = editor.shapes[reshape.inputs[0]], editor.shapes[reshape.outputs[0]]
-    extents = [e if isinstance(e, int) else 0 if old[axis : axis + 1] == (e,) else -1 for axis, e in enumerate(new)]
-    return np.array(extents, np.int64)
+    def _add(self, step: Snapshot) -> None:
+        kind, values, attributes = step.op_type, step.inputs, step.attributes
+        outputs = [self._name(value) for value in step.outputs]
+        count = len(values) if kind in _ON_ALL_INPUTS else 1
+        data = [self._operand(value) if value else "" for value in values[:count]]
+        settings = self._settings(step, values[count:])
+        if kind == "Cast" or settings is None:  # a Slice or a Resize by run-time values leaves the channels alone
+            self._round(step, data[0], outputs[0])
+            self._graph.node.add(op_type="Identity", input=[f"{data[0]}+"], output=[f"{outputs[0]}+"])
+            return
+        node = self._graph.node.add(op_type=kind, input=data + settings, output=outputs)
+        node.attribute.extend(map(ir.serde.serialize_attribute, attributes))
+
+        magnitudes = [name and f"{name}+" for name in data]
+        if kind == NORM:  # |x| − (−|mean|), over the variance itself
+            self._graph.node.add(op_type="Neg", input=[magnitudes[3]], output=[f"{outputs[0]}_mean"])
+            magnitudes[3:] = f"{outputs[0]}_mean", data[4]
+        twin = self._graph.node.add(op_type="Add" if kind == "Sub" else kind, input=magnitudes + settings)
+        twin.output.extend(f"{name}+" for name in outputs)
+        twin.attribute.extend(node.attribute)
+        for each in twin.attribute:
+            if each.name in ("alpha", "beta"):
+                each.f = abs(each.f)
+
+    def _round(self, step: Snapshot, source: str, target: str) -> None:
+        """A Cast from or to float16 rounds as it does in the model, and may overflow."""
+        kinds = (self._editor.constants.dtypes.get(value) for value in (step.inputs[0], step.outputs[0]) if value)
+        if step.op_type != "Cast" or ir.DataType.FLOAT16 not in kinds:
+            self._graph.node.add(op_type="Identity", input=[source], output=[target])
+            return
+        self._graph.node.append(helper.make_node("Cast", [source], [f"{target}_half"], to=onnx.TensorProto.FLOAT16))
+        self._graph.node.append(helper.make_node("Cast", [f"{target}_half"], [target], to=onnx.TensorProto.FLOAT))
+
+    def _operand(self, value: ir.Value) -> str:
+        name = self._name(value)
+        if value in self._defined:
+            return name
+        self._defined.add(value)
+        if value in self._editor.constants:
+            array = self._editor.constants.read(value)
+            self._store(name, array)
+            # Below the smallest normal number, the rounding error no longer shrinks with the value.
+            least = self._store(f"{name}_least", np.array(ml_dtypes.finfo(array.dtype).smallest_normal))
+            self._graph.node.add(op_type="Abs", input=[name], output=[f"{name}_abs"])
+            self._graph.node.add(op_type="Add", input=[f"{name}_abs", least], output=[f"{name}+"])
+        else:
+            self.inputs.append(value)
+            self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+            self._graph.node.add(op_type="Abs", input=[name], output=[f"{name}+"])
+        return name
+
+    def _settings(self, step: Snapshot, values: tuple[ir.Value | None, ...]) -> list[str] | None:
+        """None where the model computes them as it runs, and the shapes do not tell them."""
+        names, shapes = [], self._editor.shapes
+        for index, value in enumerate(values, 1):
+            name = f"{self._name(step.outputs[0])}_setting{index}"
+            result = shapes.get(step.outputs[0], ("open",))
+            if value is None:
+                names.append("")
+            elif value in self._editor.constants:
+                names.append(self._store(name, self._editor.constants.read(value)))
+            elif step.op_type == "Reshape" and step.inputs[0] in shapes and step.outputs[0] in shapes:
+                old = shapes[step.inputs[0]]
+                target = [
+                    e if isinstance(e, int) else 0 if old[i : i + 1] == (e,) else -1 for i, e in enumerate(result)
+                ]
+                names.append(self._store(name, np.array(target, np.int64)))
+            else:
+                return None
+        return names
+
+    def _store(self, name: str, array: np.ndarray) -> str:
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32, copy=False) if ir.DataType.from_numpy(array.dtype) in FLOATS else array
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return name

@@ -1,53 +1,134 @@
 """Folds an ONNX file: read, inline the calls that need it, fold, write, and check what was written."""
 
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import onnx
 import onnx_ir as ir
 
-from normserve.models.fold.onnx.driver import Result, fold_graph, names_of
-from normserve.models.fold.onnx.verify import verify
-from normserve.models.fold.options import Options
-from normserve.models.fold.report import NOT_ASKED, Outcome, Report
+from normserve.models.fold import int8
+from normserve.models.fold.normalization import Normalization
+from normserve.models.fold.onnx.baking import bake
+from normserve.models.fold.onnx.chains import ARITHMETIC
+from normserve.models.fold.onnx.comparison import Inputs
+from normserve.models.fold.onnx.driver import Folder, names_of
+from normserve.models.fold.onnx.model_input import new_input_types, normalization_of
+from normserve.models.fold.onnx.verify import Check
+from normserve.models.fold.options import CHECKPOINT_OPTIONS, Options
+from normserve.models.fold.report import NOT_ASKED, BakedInput, Outcome, Report
 from normserve.models.onnx import inlining
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.graph import NORM, label, op
-from normserve.models.onnx.inputs import input_types, with_shapes
+from normserve.models.onnx.inputs import with_shapes
+from normserve.models.onnx.stand_ins import bodies
 from normserve.models.refusals import unknown_name
+from normserve.models.samples import read_samples
 from normserve.models.workspace import Workspace
+
+_ATTEMPTS = 4
+"""Each leaves out the folds that the check of the one before found to lose digits."""
+
+
+@dataclass
+class _Result:
+    folder: Folder
+    norms: list[Outcome]
+    chains: list[Outcome]
+    baked: BakedInput | None
 
 
 def fold_onnx(workspace: Workspace, options: Options) -> Report:
     workspace.progress("Reading", 0, None)
     file = ModelFile.read(workspace)
-    editor = open_editor(file)
-    with_shapes(input_types(editor.model), options.input_shape)
-    known = {name for node in editor.model.graph.all_nodes() if op(node) == NORM for name in names_of(node)}
-    for name in sorted(set(options.exclude) - known):
-        raise unknown_name("exclude", name, "batch norm", known)
+    editor = open_editor(file, freeze=options.freeze_initializers)
+    normalization, warnings = normalization_of(editor, options) if options.bakes_input else (None, [])
+    warnings += options.unused("an ONNX model", *CHECKPOINT_OPTIONS)
+    warnings += [] if normalization else options.unused("a fold with no input normalization", "input")
+    types = new_input_types(editor, normalization)
+    shaped = with_shapes(types, options.input_shape)
+    for path in options.sample:
+        read_samples([path], types)  # a bad one is refused before the work
+    inputs = Inputs(types if options.sample else shaped, options.sample, normalization)
+    frozen = len(file.proto.graph.input) - len(editor.model.graph.inputs)
 
-    result = fold_graph(editor, set(options.exclude), workspace.progress)
-    outcomes = [*result.outcomes.values(), *_out_of_reach(editor.model)]
-    if file.proto.functions and result.excerpts:
-        editor, result = _with_fewer_calls_inlined(file, editor, result, options)
+    deadline, verdict = time.monotonic() + workspace.limits.seconds, NOT_ASKED
+    lossy: dict[str, str] = {}
+    for attempt in range(_ATTEMPTS):
+        editor = open_editor(file, freeze=options.freeze_initializers) if attempt else editor
+        result = _rewrite(editor, file, options, normalization, lossy)
+        if file.proto.functions and (result.folder.excerpts or normalization or frozen):
+            result = _with_fewer_calls_inlined(result, file, options, normalization)
+        editor, changed = result.folder.editor, bool(result.folder.excerpts or normalization or frozen)
+        for stale in workspace.staged.parent.iterdir():
+            stale.unlink()
+        if changed:
+            file.write(editor.model)
+        else:
+            file.write_unchanged()
+        if options.no_verify:
+            break
+        check = Check(file, editor, result.folder.excerpts, inputs, options, deadline)
+        verdict = check.run()
+        if not (verdict.at_fault and check.lossy.keys() & verdict.at_fault):
+            break
+        lossy |= check.lossy
 
-    if result.excerpts:
-        file.write(editor.model)
-    else:
-        file.write_unchanged()
-    verdict = NOT_ASKED if options.no_verify else verify(file, editor, result.excerpts, options)
-    return Report.of(outcomes, verdict, options.unused("an ONNX model", "epsilon", "pairs", "batch_norm"))
+    if options.sample and verdict.verified != "model":
+        warnings.append("The samples were not compared at the model's outputs.")
+    nodes = _count_nodes(file.proto)
+    report = Report.of(
+        result.norms,
+        verdict,
+        warnings + int8.warnings(_spreads(editor)),
+        chains=result.chains,
+        input_normalization=result.baked,
+        frozen_initializers=frozen if options.freeze_initializers else None,
+        nodes_before=nodes,
+        nodes_after=_count_model_nodes(editor.model) if changed else nodes,
+        bytes_before=file.nbytes,
+        bytes_after=sum(path.stat().st_size for path in workspace.staged.parent.iterdir()),
+    )
+    return report.enforce(workspace)
+
+
+def _rewrite(
+    editor: Editor, file: ModelFile, options: Options, normalization: Normalization | None, lossy: dict[str, str]
+) -> _Result:
+    folder = Folder(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
+    position = {node: index for index, node in enumerate(editor.model.graph.all_nodes())}
+    folder.fold_graph(with_chains=not options.no_chains)
+    baked = bake(folder, normalization) if normalization else None
+    editor.sweep()
+    chains = [folder.chains[node] for node in sorted(folder.chains, key=position.__getitem__)]
+    return _Result(folder, [*folder.norms.values(), *_out_of_reach(editor.model)], chains, baked)
+
+
+def _excluded(editor: Editor, names: list[str]) -> set[ir.Node]:
+    candidates = (node for node in editor.model.graph.all_nodes() if op(node) in (NORM, *ARITHMETIC))
+    known, wanted = {node: names_of(node, editor) for node in candidates} if names else {}, set(names)
+    for name in sorted(wanted.difference(*known.values())):
+        raise unknown_name("exclude", name, "batch norm or chain", set().union(*known.values()))
+    return {node for node, own in known.items() if own & wanted}
 
 
 def _with_fewer_calls_inlined(
-    file: ModelFile, editor: Editor, result: Result, options: Options
-) -> tuple[Editor, Result]:
+    result: _Result, file: ModelFile, options: Options, normalization: Normalization | None
+) -> _Result:
     """Folds again with only the calls inlined that the folds touched, so that the others stay as they were."""
 
-    def folded(result: Result) -> dict[inlining.Place, Outcome]:
-        return {inlining.place(node): outcome for node, outcome in result.outcomes.items() if outcome.folded}
+    def folds(result: _Result) -> list[str]:
+        return sorted(excerpt.name for excerpt in result.folder.excerpts)
 
-    leaner = open_editor(file, inlining.calls_around([*result.involved, *editor.dropped]))
-    again = fold_graph(leaner, set(options.exclude), file.workspace.progress)
-    return (leaner, again) if folded(again) == folded(result) else (editor, result)
+    first = result.folder
+    calls = inlining.calls_around([*first.involved, *first.editor.dropped])
+    leaner = open_editor(file, calls, freeze=options.freeze_initializers)
+    visible = {name for node in leaner.labels for name in names_of(node, leaner)}
+    options = options.model_copy(update={"exclude": [name for name in options.exclude if name in visible]})
+    again = _rewrite(leaner, file, options, normalization, dict(first.lossy))
+    return _Result(again.folder, result.norms, result.chains, again.baked) if folds(again) == folds(result) else result
 
 
 def _out_of_reach(model: ir.Model) -> list[Outcome]:
@@ -59,3 +140,19 @@ def _out_of_reach(model: ir.Model) -> list[Outcome]:
         for node in function.all_nodes()
         if op(node) == NORM
     ]
+
+
+def _count_nodes(proto: onnx.ModelProto) -> int:
+    return sum(len(body.node) for body in bodies(proto))
+
+
+def _count_model_nodes(model: ir.Model) -> int:
+    roots = (model.graph, *(function.graph for function in model.functions.values()))
+    return sum(len(graph) for root in roots for graph in (root, *root.subgraphs()))
+
+
+def _spreads(editor: Editor) -> Iterator[int8.Scaled]:
+    for value, scaled in editor.constants.scaled.items():
+        if value.is_initializer() and value.uses():
+            name = editor.labels[value.consumers()[0]]
+            yield int8.Scaled(name, partial(editor.constants.read, scaled.source), scaled.factors)

@@ -20,7 +20,9 @@ from normserve.models.refusals import CannotRewrite
 from normserve.operators.fuse_batch_normalization import WeightsFormat, scale_weights, weights_view
 
 
-def _channels(move: Move, layer: ir.Node, affine: Affine, axis: int, extent: int) -> tuple[np.ndarray, np.ndarray]:
+def channel_vectors(
+    move: Move, layer: ir.Node, affine: Affine, axis: int, extent: int
+) -> tuple[np.ndarray, np.ndarray]:
     vectors = affine.along(axis, extent)
     if vectors is None:
         if axis in affine.extents and len(affine.extents) > 1:
@@ -38,6 +40,7 @@ def _rebias(move: Move, layer: ir.Node, scale: np.ndarray | float, shift: np.nda
     if op(layer) == "MatMul":
         if move.editor.opset < 7:
             raise CannotRewrite(f"giving {move.name(layer)} a bias needs opset 7")
+        move.added_nodes += len(move.shape(layer.outputs[0], layer)) != 2
         move.edits.append(partial(move.editor.add_bias, layer, value))
         return
     move.set(layer, 2, value)
@@ -63,7 +66,7 @@ def pads(move: Move, node: ir.Node, kernel: tuple[int, ...]) -> bool:
 def after_convolution(move: Move, layer: ir.Node, affine: Affine) -> None:
     transposed = op(layer) == "ConvTranspose"
     form, groups = (WeightsFormat.IOHW, attribute(layer, "group", 1)) if transposed else (WeightsFormat.OIHW, 1)
-    scale, shift = _channels(move, layer, affine, 1, _extent(move, layer, 1, form, groups))
+    scale, shift = channel_vectors(move, layer, affine, 1, _extent(move, layer, 1, form, groups))
     weights.scale(move, layer, 1, scale, form, groups)
     _rebias(move, layer, scale, shift)
 
@@ -73,7 +76,7 @@ def before_convolution(move: Move, layer: ir.Node, affine: Affine) -> None:
     if affine.shifts and pads(move, layer, shape[2:]):
         raise CannotRewrite(f"{move.name(layer)} pads with zeros, which the shift would not reach")
     # A convolution's input channels lie in its weights where a transposed convolution's output channels do.
-    scale, shift = _channels(move, layer, affine, 1, _extent(move, layer, 1, WeightsFormat.IOHW, groups))
+    scale, shift = channel_vectors(move, layer, affine, 1, _extent(move, layer, 1, WeightsFormat.IOHW, groups))
     weights.scale(move, layer, 1, scale, WeightsFormat.IOHW, groups)
     response = scale_weights(move.exact(layer, 1, "weight"), shift, WeightsFormat.IOHW, groups)
     _rebias(move, layer, 1, response.reshape(shape[0], -1).sum(axis=1))
@@ -100,7 +103,7 @@ def after_product(move: Move, layer: ir.Node, affine: Affine) -> None:
     index = 0 if layer.inputs[0] in move.constants and layer.inputs[1] not in move.constants else 1
     last = bool(attribute(layer, ("transA", "transB")[index])) != bool(index)
     form = WeightsFormat.HWIO if last else WeightsFormat.HWOI
-    scale, shift = _channels(move, layer, affine, rank - 2 + index, _extent(move, layer, index, form))
+    scale, shift = channel_vectors(move, layer, affine, rank - 2 + index, _extent(move, layer, index, form))
     weights.scale(move, layer, index, scale, form)
     shape = (-1,) if index else (-1, 1)
     _rebias(move, layer, scale.reshape(shape), shift.reshape(shape), index)
@@ -114,7 +117,7 @@ def before_product(move: Move, layer: ir.Node, index: int, affine: Affine) -> np
     # Whether the product sums over the last axis of A and of B, or over the one before it.
     last = not attribute(layer, "transA"), bool(attribute(layer, "transB"))
     form = WeightsFormat.HWIO if last[other] else WeightsFormat.HWOI
-    scale, shift = _channels(move, layer, affine, rank - 2 + last[index], _extent(move, layer, other, form))
+    scale, shift = channel_vectors(move, layer, affine, rank - 2 + last[index], _extent(move, layer, other, form))
     weights.scale(move, layer, other, scale, form)
     matrix = move.exact(layer, other, "weight")
     response = attribute(layer, "alpha", 1) * (shift @ (matrix.T if last[other] else matrix))

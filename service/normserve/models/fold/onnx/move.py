@@ -1,4 +1,4 @@
-"""The edits that would fold one batch norm, gathered while the rules walk away from it."""
+"""The edits that would fold one batch norm or chain, gathered while the rules walk away from it."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,13 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
+from normserve.models.fold.onnx.affine import MAX_ELEMENTS
+from normserve.models.fold.onnx.subjects import Subject
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
-from normserve.models.onnx.graph import attribute, operand, operands
+from normserve.models.onnx.graph import attribute, op, operand, operands
 from normserve.models.onnx.shape_inference import Extents
+from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import check_fits, check_statistics
 from normserve.operators.fuse_batch_normalization import fold_statistics
@@ -21,36 +23,35 @@ MAX_DEPTH = 64
 """How far a batch norm is carried. It keeps a pass linear in the size of the model."""
 
 _DEFAULT_EPSILON = float(np.float32(1e-5))
-_NEGLIGIBLE_GAMMA = 1e-2
 
 
 class Move:
-    def __init__(self, editor: Editor, norm: ir.Node, excluded: set[ir.Node]) -> None:
+    def __init__(self, editor: Editor, subject: Subject, excluded: set[ir.Node]) -> None:
         self.editor, self.constants = editor, editor.constants
-        self.norm = norm
+        self.subject = subject
         self.nodes: dict[ir.Node, None] = {}
-        """Those that the batch norm passes or ends in."""
+        """The subject's own, and those that it passes or ends in."""
         self.into: dict[ir.Node, None] = {}
         self.edits: list[Callable[[], object]] = []
-        self._excluded = excluded
-        self.enter(norm, 0)
-        gamma, scale, shift = self.statistics(norm)
-        self.affine = Affine(scale[None], shift[None])
-        shape = editor.shapes.get(operands(norm)[0], ())
-        if any(isinstance(a, int) and a != b for a, b in zip(shape[1:], scale.shape, strict=False)):
-            raise CannotRewrite(f"its parameters have shape {list(scale.shape)}, which does not fit its input")
-        matter = np.abs(gamma) > _NEGLIGIBLE_GAMMA * np.abs(gamma).max()
-        self.least_scale = float(np.abs(scale[matter]).min(initial=np.inf))
+        self.rounded_to: set[DType] = set()
+        """The types of the constants that it writes."""
+        self.cast_to: set[DType] = set()
+        """The narrower type of each Cast that it crosses."""
+        self.added_nodes = 0
+        self.least_scale = 1.0
         """Among the channels that training has not switched off."""
+        self._excluded = excluded
+        for node in subject.nodes:
+            self.enter(node, 0)
 
     def name(self, node: ir.Node) -> str:
         return self.editor.labels[node]
 
     def whose(self, node: ir.Node) -> str:
-        return "its" if node is self.norm else f"{self.name(node)}'s"
+        return "its" if node in self.subject.nodes else f"{self.name(node)}'s"
 
     def enter(self, node: ir.Node, depth: int) -> None:
-        subject = "it" if node is self.norm else self.name(node)
+        subject = "it" if not depth else self.name(node)
         if node in self._excluded:
             raise CannotRewrite(f"{subject} is excluded")
         if node in self.nodes:
@@ -71,15 +72,22 @@ class Move:
         if not (gamma.shape == beta.shape == mean.shape == var.shape and gamma.ndim and gamma.size):
             raise CannotRewrite(f"{self.whose(norm)} four parameters are not vectors of one length")
         scale, shift = fold_statistics(mean, var, attribute(norm, "epsilon", _DEFAULT_EPSILON), gamma=gamma, beta=beta)
-        if norm is self.norm:
+        if norm is self.subject.nodes[0]:
             check_statistics(scale, shift)
         return gamma, scale, shift
+
+    def check_broadcast(self, node: ir.Node) -> None:
+        if self.editor.opset < (8 if op(node) == "Sum" else 7) and (
+            attribute(node, "broadcast") or any(value in self.constants for value in node.inputs)
+        ):
+            raise CannotRewrite(f"{self.name(node)} does not broadcast as NumPy does at opset {self.editor.opset}")
 
     def constant(self, node: ir.Node, index: int, role: str) -> ir.Value:
         value = operand(node, index)
         if value is None or value not in self.constants:
             default = value is not None and value.is_initializer()
-            why = "is also a model input, which a caller may change" if default else "is not known until run time"
+            changeable = f"is also a model input, which a caller may change (see {option('freeze_initializers')})"
+            why = changeable if default else "is not known until run time"
             raise CannotRewrite(f"{self.whose(node)} {role} {why}")
         return value
 
@@ -105,6 +113,7 @@ class Move:
 
     def floats(self, node: ir.Node, role: str, exact: np.ndarray, dtype: DType) -> ir.Value:
         check_fits(exact, dtype, f"{self.name(node)}'s folded {role}")
+        self.rounded_to.add(dtype)
         return self.constants.of_floats(exact, dtype)
 
     def set(self, node: ir.Node, index: int, value: ir.Value) -> None:

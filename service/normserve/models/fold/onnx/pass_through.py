@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.fold.onnx.affine import Affine
+from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
 from normserve.models.fold.onnx.layers import pads
 from normserve.models.fold.onnx.move import Move
+from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.graph import attribute, op, operand, operands
 from normserve.models.refusals import CannotRewrite
 
@@ -23,7 +24,7 @@ def _sides(node: ir.Node, forward: bool) -> tuple[ir.Value, ir.Value]:
     return (data, output) if forward else (output, data)
 
 
-def _integers(move: Move, node: ir.Node, name: str, index: int) -> list[int] | None:
+def _listed(move: Move, node: ir.Node, name: str, index: int) -> list | None:
     """A list that older opsets give as an attribute and newer ones as an input."""
     if operand(node, index) is None:
         return attribute(node, name)
@@ -50,6 +51,16 @@ def _dropout(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine
     return affine
 
 
+def _cast(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    kinds = [move.constants.dtypes.get(value) for value in _sides(node, forward)]
+    types = {FLOATS[kind] for kind in kinds if kind in FLOATS}
+    if not all(kind in FLOATS for kind in kinds):
+        raise CannotRewrite(f"{move.name(node)} is not a cast from one float type to another")
+    if len(types) > 1:
+        move.cast_to.update(each for each in types if each.itemsize == min(other.itemsize for other in types))
+    return affine
+
+
 def _transpose(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
     order = attribute(node, "perm") or range(len(move.shape(node.outputs[0], node)))[::-1]
     inverse = [order.index(axis) for axis in range(len(order))]
@@ -57,6 +68,8 @@ def _transpose(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affi
 
 
 def _reshape(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    if not affine.extents:
+        return affine
     moved = affine.reshaped(*(move.shape(value, node) for value in _sides(node, forward)))
     if moved is None:
         raise CannotRewrite(f"open extents hide where {move.name(node)} puts the channels")
@@ -65,7 +78,7 @@ def _reshape(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine
 
 def _pool(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
     if "Max" in node.op_type and (affine.scale <= 0).any():
-        raise CannotRewrite(f"{move.name(node)} takes a maximum, which a gamma that is not positive would change")
+        raise CannotRewrite(f"{move.name(node)} takes a maximum, which a scale that is not positive would change")
     overhangs = pads(move, node, attribute(node, "kernel_shape", ())) or attribute(node, "ceil_mode")
     if affine.shifts and attribute(node, "count_include_pad") and overhangs:
         raise CannotRewrite(f"{move.name(node)} averages over padding, which the shift would not reach")
@@ -75,7 +88,7 @@ def _pool(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
 def _mean(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
     rank = len(move.shape(operands(node)[0], node))
     default = () if attribute(node, "noop_with_empty_axes") else range(rank)
-    axes = tuple(sorted({axis % rank for axis in _integers(move, node, "axes", 1) or default}))
+    axes = tuple(sorted({axis % rank for axis in _listed(move, node, "axes", 1) or default}))
     if attribute(node, "keepdims", 1):
         return _avoid(move, node, affine, axes)
     if forward:
@@ -85,17 +98,84 @@ def _mean(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
 
 def _slice(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
     rank = len(move.shape(operands(node)[0], node))
-    axes = _integers(move, node, "axes", 3) or range(len(_integers(move, node, "starts", 1) or ()))
+    axes = _listed(move, node, "axes", 3) or range(len(_listed(move, node, "starts", 1) or ()))
     return _avoid(move, node, affine, [axis % rank for axis in axes])
 
 
 def _pad(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    widths = _integers(move, node, "pads", 1) or attribute(node, "paddings", [])
+    widths = _listed(move, node, "pads", 1) or attribute(node, "paddings", [])
     if attribute(node, "mode", "constant") == "constant" and any(width > 0 for width in widths):
-        raise CannotRewrite(f"{move.name(node)} pads with a constant, which the batch norm would not reach")
+        filler = move.exact(node, 2, "constant") if operand(node, 2) else attribute(node, "value", 0)
+        if affine.shifts or np.any(filler):
+            raise CannotRewrite(f"{move.name(node)} pads with a constant, which the fold would not reach")
     rank = len(move.shape(operands(node)[0], node))
-    axes = list(_integers(move, node, "axes", 3) or range(rank))
+    axes = list(_listed(move, node, "axes", 3) or range(rank))
     return _avoid(move, node, affine, [axis % rank for axis, width in zip(axes * 2, widths, strict=True) if width])
+
+
+def _tile(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    repeats = _listed(move, node, "repeats", 1) or ()
+    return _avoid(move, node, affine, [axis for axis, times in enumerate(repeats) if times != 1])
+
+
+def _gather(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    """By a constant list of indices. Backwards along the map's own axis, that list must be a permutation."""
+    indices = move.constants.read(move.constant(node, 1, "list of indices"))
+    if indices.ndim != 1 or not indices.size:
+        raise CannotRewrite(f"{move.name(node)} does not gather by a plain list")
+    shape = move.shape(operands(node)[0], node)
+    axis = attribute(node, "axis", 0) % len(shape)
+    if axis not in affine.extents:
+        return affine
+    if not forward:
+        if shape[axis] != len(indices) or len(set(indices % len(indices))) < len(indices):
+            return _avoid(move, node, affine, [axis])
+        indices = np.argsort(indices % len(indices))
+    return affine.rearranged(len(shape), lambda array: array.take(indices, axis))
+
+
+def _resize(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    """Every mode of interpolation is an average."""
+    transform = attribute(node, "coordinate_transformation_mode")
+    if transform == "tf_crop_and_resize":
+        raise CannotRewrite(f"{move.name(node)} may fill in a constant, which the fold would not reach")
+    if not affine.extents:
+        return affine
+    shape = move.shape(_sides(node, forward)[1], node)
+    axes = [axis % len(shape) for axis in attribute(node, "axes") or range(len(shape))]
+    if operand(node, 3) is None:
+        scales = _listed(move, node, "scales", 2 if len(node.inputs) > 2 else 1) or ()
+        resized = [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1]
+    elif attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+        resized = [axis for axis in axes if shape[axis] != affine.extents.get(axis)]
+    else:
+        resized = axes
+    return _avoid(move, node, affine, axes if transform == "tf_half_pixel_for_nn" else resized)
+
+
+def _blocks(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    """DepthToSpace and SpaceToDepth: each channel of the wide side is a block of channels on the deep side."""
+    _avoid(move, node, affine, (2, 3))
+    if 1 not in affine.extents:
+        return affine
+    block = attribute(node, "blocksize") ** 2
+    # In the mode CRD a block's channels lie side by side. In DCR they lie a whole set of channels apart.
+    axis = 2 if attribute(node, "mode") == "CRD" else 1
+
+    def deepen(array: np.ndarray) -> np.ndarray:
+        return np.expand_dims(array, axis).repeat(block, axis).reshape(len(array), -1)
+
+    def widen(array: np.ndarray) -> np.ndarray:
+        blocks = array.reshape(len(array), *((-1, block) if axis == 2 else (block, -1)))
+        if (blocks != blocks.take([0], axis)).any():
+            raise CannotRewrite(f"{move.name(node)} would put channels with different scales into one")
+        return blocks.take(0, axis)
+
+    if forward != (op(node) == "SpaceToDepth"):
+        return affine.rearranged(2, widen)
+    if affine.scale.size * block > MAX_ELEMENTS:
+        raise ValueError("the map would be too large")
+    return affine.rearranged(2, deepen)
 
 
 PASS_THROUGH: dict[str, Callable[[Move, ir.Node, Affine, bool], Affine]] = {
@@ -107,6 +187,11 @@ PASS_THROUGH: dict[str, Callable[[Move, ir.Node, Affine, bool], Affine]] = {
     "ReduceMean": _mean,
     "Slice": _slice,
     "Pad": _pad,
+    "Cast": _cast,
+    "Tile": _tile,
+    "Gather": _gather,
+    **dict.fromkeys(["Resize", "Upsample"], _resize),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _blocks),
 }
 """Each links its first input to its first output."""
 

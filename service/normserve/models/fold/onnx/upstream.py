@@ -17,7 +17,7 @@ from normserve.models.fold.onnx import layers
 from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
 from normserve.models.fold.onnx.move import Move
 from normserve.models.fold.onnx.pass_through import PASS_THROUGH, spans, to_parts, to_whole
-from normserve.models.onnx.graph import NORM, attribute, op, operands, readers
+from normserve.models.onnx.graph import NORM, op, operands, readers
 from normserve.models.refusals import CannotRewrite
 
 Pending = Iterator[tuple[ir.Value, Affine]]
@@ -32,8 +32,8 @@ _LAYERS: dict[str, Callable[[Move, ir.Node, Affine], None]] = {
 }
 
 
-def fold(move: Move) -> None:
-    pending = [(operands(move.norm)[0], move.affine, move.norm, 1)]
+def fold(move: Move, affine: Affine) -> None:
+    pending = [(move.subject.data, affine, move.subject.nodes[0], 1)]
     while pending:
         value, affine, reader, depth = pending.pop()
         node = _match(move, value, reader)
@@ -73,15 +73,8 @@ def _step(move: Move, node: ir.Node, value: ir.Value, affine: Affine) -> Pending
             else:
                 yield part, carried
     else:
-        check_broadcast(move, node)
+        move.check_broadcast(node)
         yield from _ELEMENTWISE[op(node)](move, node, *affine.at_rank(len(move.shape(value, node))))
-
-
-def check_broadcast(move: Move, node: ir.Node) -> None:
-    if move.editor.opset < (8 if op(node) == "Sum" else 7) and (
-        attribute(node, "broadcast") or any(value in move.constants for value in node.inputs)
-    ):
-        raise CannotRewrite(f"{move.name(node)} does not broadcast as NumPy does at opset {move.editor.opset}")
 
 
 def _sum(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:

@@ -1,56 +1,195 @@
-"""Decides how a folded model is checked: as a whole where ONNX Runtime can run it, and else fold by fold."""
+"""Checks a folded model at its outputs, where ONNX Runtime can run it, and each fold where it happens."""
 
+import pickle
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import onnx_ir as ir
 
 from normserve.models import child
-from normserve.models.fold.onnx import comparison
+from normserve.models.child import ChildLimits
+from normserve.models.fold.onnx.comparison import Baseline, Broken, Comparison, Difference, Inputs, NoBaseline, compare
 from normserve.models.fold.onnx.excerpts import Excerpt
-from normserve.models.fold.options import Options
-from normserve.models.fold.report import Verdict
+from normserve.models.fold.onnx.trials import Finding, run_trials
+from normserve.models.fold.options import Options, default_bar
+from normserve.models.fold.report import Verdict, past_the_bar
+from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.file import ModelFile
+from normserve.models.onnx.graph import op, operand
+from normserve.models.onnx.runtime import Source
+from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 
 _HALVES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+_ONLY_MOVE = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Resize")
+_HANGS = 10
+"""A folded model that is stopped after this many times the original's time does not count as merely slow."""
+_MAX_SUSPECTS = 3
 
 
-def verify(file: ModelFile, editor: Editor, excerpts: list[Excerpt], options: Options) -> Verdict:
-    workspace = file.workspace
-    deadline = time.monotonic() + workspace.limits.seconds
+@dataclass
+class Check:
+    file: ModelFile
+    editor: Editor
+    excerpts: list[Excerpt]
+    inputs: Inputs
+    options: Options
+    deadline: float
+    lossy: dict[str, str] = field(default_factory=dict)
+    """After `run`: the folds whose algebra is right, but which lose too many digits, with the reason to keep each."""
 
-    def compare(pairs: Sequence[tuple[Path, Path]], shapes: comparison.Shapes, share: float) -> list[float | str]:
-        limits = replace(workspace.limits, seconds=share * (deadline - time.monotonic()))
+    def run(self) -> Verdict:
+        self.file.workspace.progress("Verifying", 0, None)
+        original = self.file.runnable()
+        half = not _HALVES.isdisjoint(self.editor.constants.dtypes.values()) or any(
+            tensor.dtype in _HALVES for graph in self.editor.model.graphs() for tensor in graph.initializers.tensors()
+        )
+        whole, runs = self._compare(original, half)
+        findings = self._try_each(original, runs)
+        verdict = self._verdict(whole, findings)
+
+        faults = self._faults(findings)
+        if faults:
+            worst = max(faults, key=faults.__getitem__)
+            why = f"the result changes by {faults[worst]:.2g} where it happens"
+            if not any(finding.wrong for finding in findings):
+                why = past_the_bar(faults[worst], self.options.bar(half))
+            return verdict.failed(why, list(faults))
+        errors = zip(self.excerpts, (finding.error or 0 for finding in findings), strict=True)
+        suspects = [excerpt.name for excerpt, _ in sorted(errors, key=lambda pair: -pair[1])[:_MAX_SUSPECTS]]
+        if isinstance(whole, Broken):
+            return verdict.failed(f"the original runs and the folded model does not ({whole.reason})", [])
+        if isinstance(whole, Difference) and whole.error > self.options.bar(half):
+            why = f"at the output {whole.output}, {past_the_bar(whole.error, self.options.bar(half))}"
+            return verdict.failed(why, [whole.first_at_fault] if whole.first_at_fault else suspects)
+        return verdict
+
+    def _limits(self, share: float) -> ChildLimits:
+        return replace(self.file.workspace.limits, seconds=share * max(self.deadline - time.monotonic(), 0))
+
+    def _compare(self, original: Source, half: bool) -> tuple[Difference | Broken | NoBaseline, Inputs | None]:
+        """How the outputs compare, and the inputs on which the original runs."""
+        graph = self.editor.model.graph
+        floats = (v for v in self.editor.written if v.is_initializer() and v.graph is graph and v.dtype in FLOATS)
+        job = Comparison(
+            original,
+            self.file.workspace.staged,
+            self.inputs,
+            self.options.bar(half),
+            frozenset(value.name or "" for value in graph.outputs if _is_bounded(value)),
+            nudged=[value.name or "" for value in floats if self.options.max_error is None],
+            nudge_floats=not (half and self.inputs.samples),  # there a tenth of the bar is the fold's own rounding
+            landmarks=self._landmarks(),
+            advice=f"{option('sample')} or {option('input_shape')} may help",
+        )
+        limits, baseline = self._limits(0.5), None
         try:
-            return child.call(partial(comparison.compare, pairs, shapes), limits, file.nbytes) if pairs else []
+            for item in child.stream(partial(compare, job), limits, self.file.nbytes):
+                if isinstance(item, Baseline):
+                    baseline = item
+                elif isinstance(item, NoBaseline):
+                    return item, item.runs
+                else:
+                    return item, baseline.inputs if baseline else None
         except child.Stopped as stopped:
-            return [f"it {stopped}"] * len(pairs)
+            slow = isinstance(stopped, child.OutOfTime) and baseline and _HANGS * baseline.seconds > limits.seconds
+            if baseline is None or slow or isinstance(stopped, child.OutOfMemory):
+                return NoBaseline(f"it {stopped}"), None
+            return Broken(f"it {stopped}"), None
+        raise AssertionError("compare ends with a result")
 
-    workspace.progress("Verifying", 0, None)
-    inferred = {value.name or "": editor.shapes[value] for value in editor.model.graph.inputs if value in editor.shapes}
-    [whole] = compare([(file.runnable(), workspace.staged)], inferred | options.input_shape, share=0.5)
+    def _computed(self) -> set[str]:
+        """The values of the original's main graph."""
+        graph = self.file.proto.graph
+        inputs = (name for name, kind in self.inputs.types.items() if not kind.optional)
+        return {*inputs, *(name for node in graph.node for name in node.output if name)}
 
-    singly = [excerpt for excerpt in excerpts if isinstance(whole, str) or excerpt.nested]
-    scratch = workspace.staged.parent.parent
-    try:
-        parts = compare([excerpt.write(editor, scratch / str(index)) for index, excerpt in enumerate(singly)], {}, 1)
-    except CannotRewrite as uncomputable:
-        parts = [str(uncomputable)] * len(singly)
-    error = max((result for result in (whole, *parts) if not isinstance(result, str)), default=None)
-    half = not _HALVES.isdisjoint(editor.constants.dtypes.values()) or any(
-        tensor.dtype in _HALVES for graph in editor.model.graphs() for tensor in graph.initializers.tensors()
-    )
-    if not isinstance(whole, str):
-        return Verdict("model", error).enforce(options, half)
+    def _landmarks(self) -> dict[str, str]:
+        """Each fold's results, but for those that another fold has changed by passing through them."""
+        steps = (step for excerpt in self.excerpts for step in excerpt.before)
+        touched = Counter(value for step in steps for value in step.outputs)
+        folds = {
+            excerpt.original_names.get(value): excerpt.name
+            for excerpt in self.excerpts
+            for value in excerpt.outputs
+            if touched[value] == 1 or value is excerpt.after[-1].outputs[0]
+        }
+        computed = self._computed()
+        names = (value.name for node in self.editor.model.graph for value in node.outputs)
+        return {name: folds[name] for name in names if name in folds and name in computed}
 
-    reason = f"the whole model could not be run ({whole})"
-    verdict = Verdict("layers", error, reason).enforce(options, half)
-    for excerpt, result in zip(singly, parts, strict=True):
-        if isinstance(result, str):
-            return Verdict("none", reason=f"{reason}, nor could the layers around {excerpt.norm} ({result})")
-    return verdict if parts else Verdict("none", reason=f"{reason}, and nothing was folded")
+    def _try_each(self, original: Source, runs: Inputs | None) -> list[Finding]:
+        workspace, total = self.file.workspace, len(self.excerpts)
+        findings, tappable = [Finding()] * total, self._computed()
+        taps: dict[str, None] = {}
+        path = workspace.scratch / "trials"
+        with path.open("wb") as file:
+            for index, excerpt in enumerate(self.excerpts):
+                workspace.progress("Preparing the check", index, total)
+                try:
+                    trial = excerpt.trial(self.editor, tappable)
+                except (CannotRewrite, ValueError) as reason:  # the second for a layer past 2 GiB
+                    pickle.dump(None, file)
+                    findings[index] = Finding(reason=str(reason))
+                else:
+                    pickle.dump(trial, file)
+                    taps |= dict.fromkeys(probe.tap for probe in trial.probes if probe.tap)
+        # Tapped values may not fit in memory, and then seeded ones must do.
+        for inputs in (runs, None)[runs is None :] if total else ():
+            work = partial(run_trials, path, list(taps), original, inputs)
+            steps = total * max(len(inputs.samples) if inputs else 1, 1)
+            try:
+                limits = self._limits(0.75 if inputs else 1)
+                for done, (index, finding) in enumerate(child.stream(work, limits, self.file.nbytes)):
+                    workspace.progress("Verifying each fold", done, steps)
+                    findings[index] = findings[index].worse(finding)
+                break
+            except child.Stopped as stopped:
+                findings = [finding.worse(Finding(reason=f"it {stopped}")) for finding in findings]
+        path.unlink()
+        return findings
+
+    def _faults(self, findings: list[Finding]) -> dict[str, float]:
+        """The errors of the folds that fail. A bar that the caller has raised excuses even a wrong one."""
+        faults = {}
+        for excerpt, finding in zip(self.excerpts, findings, strict=True):
+            half = any(dtype.itemsize == 2 for dtype in excerpt.dtypes)
+            error, bar = finding.error or 0, self.options.bar(half)
+            if error > bar or (finding.wrong and bar <= default_bar(half)):
+                faults[excerpt.name] = error
+                if not finding.wrong and error > default_bar(half):
+                    self.lossy[excerpt.name] = f"rounding the fold would cost an error of {error:.2g} on its values"
+        if any(finding.wrong for finding in findings):
+            faults = {name: error for name, error in faults.items() if name not in self.lossy} or faults
+        return faults
+
+    def _verdict(self, whole: Difference | Broken | NoBaseline, findings: list[Finding]) -> Verdict:
+        errors = [finding.error for finding in findings if finding.error is not None]
+        untried = [(e.name, f.reason) for e, f in zip(self.excerpts, findings, strict=True) if f.error is None]
+        if isinstance(whole, Difference):
+            warnings = [
+                f"The output {name} differs by {error:.2g}, but moves as far when the weights change by a tenth of "
+                "the bar, so it could not judge the folds."
+                for name, error in whole.sensitive.items()
+            ]
+            if untried:
+                name, why = untried[0]
+                warnings.append(f"{len(untried)} of the folds, such as {name}, were judged at the outputs alone: {why}")
+            return Verdict("model", max([whole.error, *errors]), warnings=warnings)
+        reason = f"the whole model could not be run ({whole.reason})"
+        if untried:
+            return Verdict("none", reason=f"{reason}, nor could the layers around {untried[0][0]} ({untried[0][1]})")
+        return (
+            Verdict("layers", max(errors), reason)
+            if errors
+            else Verdict("none", None, f"{reason}, and nothing was folded")
+        )
+
+
+def _is_bounded(value: ir.Value | None) -> bool:
+    while value is not None and (node := value.producer()) is not None and op(node) in _ONLY_MOVE:
+        value = operand(node, 0)
+    return value is not None and op(value.producer()) in ("Sigmoid", "HardSigmoid")

@@ -13,14 +13,17 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.fold.onnx.move import Move
-from normserve.models.onnx.constants import FLOATS, Scaled
+from normserve.models.onnx.constants import Scaled
 from normserve.models.onnx.graph import attribute, op, operand, operands
 from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import check_fits, fits, largest
 from normserve.operators.fuse_batch_normalization import WeightsFormat, scale_weights
+from normserve.tensors import DType
 
 _LEAST_STEPS = 128
 """The largest weight must stay this many of its type's smallest steps from zero: an error of 0.4% at most."""
+_MAX_COPIED = 2**18
+"""Elements of shared weights that folding a chain may copy. A language model's head shares its whole embedding."""
 
 
 def weights_shape(move: Move, layer: ir.Node, index: int = 1) -> tuple[int, ...]:
@@ -32,6 +35,10 @@ def weights_shape(move: Move, layer: ir.Node, index: int = 1) -> tuple[int, ...]
 def scale(move: Move, layer: ir.Node, index: int, factor: np.ndarray, form: WeightsFormat, groups: int = 1) -> None:
     value = move.constant(layer, index, "weight")
     move.into[layer] = None
+    if (factor == 1).all():
+        return
+    if not move.subject.is_norm and math.prod(weights_shape(move, layer, index)) > _MAX_COPIED and _is_shared(value):
+        raise CannotRewrite(f"{move.name(layer)} shares its weights, and a copy would outweigh the gain")
     if chain := _dequantization(value):
         factors = scale_weights(np.ones(weights_shape(move, layer, index), np.int8), factor, form, groups)
         for node in reversed(chain):
@@ -52,7 +59,17 @@ def scale(move: Move, layer: ir.Node, index: int, factor: np.ndarray, form: Weig
         raise CannotRewrite(
             f"{what} would sink to {peak_before * move.least_scale:.3g}, where {dtype} loses its digits"
         )
+    move.rounded_to.add(dtype)
     move.set(layer, index, move.constants.of_scaled(after, dtype, weights_shape(move, layer, index)))
+
+
+def _is_shared(weights: ir.Value) -> bool:
+    while len(weights.uses()) == 1:
+        node = weights.producer()
+        if node is None or not operands(node):
+            return False
+        weights = operands(node)[0]
+    return True
 
 
 def _dequantization(weights: ir.Value) -> list[ir.Node]:
@@ -68,21 +85,24 @@ def _dequantization(weights: ir.Value) -> list[ir.Node]:
 def _scale_quantized(move: Move, layer: ir.Node, index: int, chain: list[ir.Node], factors: np.ndarray) -> None:
     name, constants, source = move.name(layer), move.constants, chain[0]
     integers, steps = constants.read(move.constant(source, 0, "input")), move.exact(source, 1, "scale")
-    given = operand(source, 2)
+    given, dtype = operand(source, 2), move.dtype(source, 1)
     zeros = constants.read(given) if given is not None else np.zeros((), integers.dtype)
     axes = [axis for axis in range(factors.ndim) if (factors != factors.take([0], axis)).any()]
     axis = attribute(source, "axis", 1) % factors.ndim if steps.size > 1 else min(axes, default=0)
     if attribute(source, "block_size") or axes not in ([], [axis]):
         raise CannotRewrite(f"{name}'s weights are not quantized channel by channel along the batch norm's axis")
+    if steps.size == 1 and not axes and factors.flat[0] > 0:
+        step = _checked_steps(name, steps * factors.flat[0], dtype)
+        check_fits(move.exact(layer, index, "weight") * factors.flat[0], move.dtype(layer, index), f"{name}'s weights")
+        only_step = [None, move.floats(layer, "quantization scale", step, dtype)]
+        move.edits.append(partial(move.editor.requantize, layer, index, chain, None, only_step))
+        return
     if move.editor.opset < 13:
         raise CannotRewrite(f"{name}'s weights have one quantization scale, and one for each channel needs opset 13")
 
     rows = np.moveaxis(integers, axis, 0)
     factor = np.moveaxis(factors, axis, 0).reshape(len(rows), -1)[:, 0]
-    dtype = FLOATS.get(ir.DataType.from_numpy(constants.read(move.constant(source, 1, "scale")).dtype))
-    steps = steps.ravel() * np.where(factor == 0, 1, np.abs(factor))
-    if dtype is None or (np.abs(dtype.round(steps).astype(np.float64) - steps) > np.abs(steps) / _LEAST_STEPS).any():
-        raise CannotRewrite(f"{name}'s folded quantization scales would not fit their type")
+    steps = _checked_steps(name, steps.ravel() * np.where(factor == 0, 1, np.abs(factor)), dtype)
     new_rows, new_zeros = _mirror(rows.reshape(len(rows), -1), np.broadcast_to(zeros.ravel(), len(rows)), factor)
     reach = np.abs(new_rows.astype(np.float64) - new_zeros.astype(np.float64)[:, None]).max(axis=1)
     check_fits(reach * dtype.round(steps).astype(np.float64), move.dtype(layer, index), f"{name}'s folded weights")
@@ -92,6 +112,13 @@ def _scale_quantized(move: Move, layer: ir.Node, index: int, chain: list[ir.Node
         constants.of_integers(new_zeros) if given is not None or new_zeros.any() else None,
     ]
     move.edits.append(partial(move.editor.requantize, layer, index, chain, axis, parts))
+
+
+def _checked_steps(layer: str, steps: np.ndarray, dtype: DType) -> np.ndarray:
+    steps = np.asarray(steps)
+    if (np.abs(dtype.round(steps).astype(np.float64) - steps) > np.abs(steps) / _LEAST_STEPS).any():
+        raise CannotRewrite(f"{layer}'s folded quantization scales would not fit their type")
+    return steps
 
 
 def _mirror(rows: np.ndarray, zeros: np.ndarray, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

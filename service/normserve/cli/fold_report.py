@@ -1,0 +1,62 @@
+"""Prints the report of `normserve fold`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from normserve.cli.terminal import print_lines, print_table
+
+if TYPE_CHECKING:
+    from normserve.models.fold.report import BakedInput, Outcome, Report
+
+_HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", "none": "Not verified"}
+_MAX_KEPT_CHAINS = 10
+"""Every constant Add or Mul of an activation function is a chain, and their rows would bury the others."""
+
+
+def show(report: "Report", output: Path | None) -> None:
+    print_table(("Batch norm", "Result", "Into, or why not"), map(_row, report.batch_norms))
+    chains = report.chains or []
+    kept = sum(not chain.into for chain in chains)
+    shown = [chain for chain in chains if chain.into or kept <= _MAX_KEPT_CHAINS]
+    print_table(("Chain", "Result", "Into, or why not"), map(_row, shown))
+
+    lines = [f"Folded {report.folded}, kept {report.kept}."]
+    if chains:
+        folded = sum(chain.folded for chain in chains)
+        shortened = f", took the scale of {len(chains) - folded - kept}" if folded + kept < len(chains) else ""
+        hint = " (--report says why)" if len(shown) < len(chains) else ""
+        lines.append(f"Chains: folded {folded}{shortened}, kept {kept}{hint}.")
+    if report.input_normalization:
+        lines += _input_lines(report.input_normalization)
+    if report.frozen_initializers is not None:
+        lines.append(f"Froze {report.frozen_initializers} initializers.")
+    if report.added_keys is not None and report.removed_keys is not None:
+        lines.append(f"Added {len(report.added_keys)} keys, removed {len(report.removed_keys)}.")
+    nodes = "" if report.nodes_before is None else f"Nodes: {report.nodes_before:,} to {report.nodes_after:,}. "
+    lines.append(f"{nodes}Bytes: {report.bytes_before:,} to {report.bytes_after:,}.")
+    why = f": {report.reason}" if report.reason else ""
+    error = "" if report.max_error is None else f", with a largest error of {report.max_error:.2g}"
+    lines.append(f"{_HOW[report.verified]}{error}{why}.")
+    lines.append(f"Wrote {output}." if output else "Dry run: no model was written.")
+    print_lines(lines + [f"Warning: {warning}" for warning in report.warnings])
+    if report.pairs:
+        pairs = [f"  {pair.model_dump_json()}," for pair in report.pairs]
+        print_lines(["", "Proposed for --pairs:", "[", *pairs[:-1], pairs[-1].removesuffix(","), "]"])
+
+
+def _row(outcome: "Outcome") -> tuple[tuple[str, str, str], str | None]:
+    if outcome.folded:
+        return (outcome.name, "folded", outcome.into or ""), None
+    if outcome.into:
+        return (outcome.name, "scale", f"{outcome.into}; {outcome.reason}"), None
+    return (outcome.name, "kept", outcome.reason or ""), "yellow"
+
+
+def _input_lines(baked: "BakedInput") -> Iterator[str]:
+    form = filter(None, (baked.dtype, baked.layout, "with its channels reversed" if baked.reverse_channels else None))
+    mean, std = (",".join(f"{number:g}" for number in numbers) for numbers in (baked.mean, baked.std))
+    yield f"Input {baked.input} now takes {' '.join(form)}. {baked.note}"
+    yield f"  Rescale {baked.rescale:.6g}, mean {mean}, std {std}" + (f"; into {baked.into}." if baked.into else ".")
+    for step in baked.stayed:
+        yield f"  {step.operator} {step.name}: {step.reason}."

@@ -1,0 +1,150 @@
+"""Fits the input options to a model: which input they mean, where its channels lie, and what it will take."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.errors import Invalid, quoted
+from normserve.models.fold.normalization import Normalization
+from normserve.models.fold.onnx.chains import ARITHMETIC
+from normserve.models.fold.options import Layout, Options
+from normserve.models.fold.preprocessor_config import constants_of
+from normserve.models.onnx.constants import FLOATS
+from normserve.models.onnx.editor import Editor
+from normserve.models.onnx.graph import NORM, attribute, op, readers
+from normserve.models.onnx.inputs import input_types
+from normserve.models.option_names import option
+from normserve.models.refusals import unknown_name
+from normserve.models.samples import InputType
+
+_MAX_COLOURS = 4
+_MAX_LISTED = 8
+_ONLY_MOVE = ("Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Resize", "Gather", "Slice")
+
+
+def input_value(editor: Editor, name: str) -> ir.Value:
+    return next(value for value in editor.model.graph.inputs if value.name == name)
+
+
+def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, list[str]]:
+    """What to bake in, and warnings about it."""
+    constants, value = constants_of(options), _chosen(editor, options.input)
+    name, shape = quoted(value.name, 200), editor.shapes.get(value)
+    if not isinstance(value.type, ir.TensorType) or value.dtype not in FLOATS:
+        kind = value.dtype.name.lower() if isinstance(value.type, ir.TensorType) and value.dtype else "no tensor"
+        raise _bad("input", f"the input {name} takes {kind}, and only floats can be normalized; is it raw already?")
+    if not shape:
+        raise _bad("input", f"the input {name} has no known axes, so there is no telling where its channels are")
+    if value.is_graph_output():
+        raise _bad("input", f"the input {name} is also an output, which would lose its name")
+    counts = {len(constants.mean), len(constants.std)} - {1}
+    if len(counts) > 1:
+        raise _bad("input_std", f"there are {len(constants.mean)} means and {len(constants.std)} deviations")
+    count = min(counts, default=None)
+    axis = new_axis = _channel_axis(value, shape, count)
+    described = input_types(editor.model)[value.name or ""]
+    if count and isinstance(shape[axis], int) and shape[axis] != count:
+        field = "input_mean" if len(constants.mean) > 1 else "input_std"
+        field = field if getattr(options, field) else "preprocessor_config"
+        raise _bad(field, f"it has {count} channels, but the input {name}, {described}, has {shape[axis]}")
+    if options.reverse_channels and not (count or isinstance(shape[axis], int)):
+        raise _bad("reverse_channels", f"the input {name} has any number of channels; give a mean for each")
+    if options.input_layout:
+        if len(shape) != 4:
+            raise _bad("input_layout", f"the input {name}, {described}, does not have four axes")
+        new_axis = 3 if options.input_layout is Layout.NHWC else 1
+
+    old_dtype = value.dtype.numpy()
+    normalization = Normalization(
+        input=value.name or "",
+        mean=constants.mean,
+        std=constants.std,
+        rescale=constants.rescale,
+        reverse=options.reverse_channels,
+        old_dtype=old_dtype,
+        new_dtype=np.dtype(options.input_dtype or old_dtype),
+        rank=len(shape),
+        old_axis=axis,
+        new_axis=new_axis,
+    )
+    with np.errstate(all="ignore"):
+        steps = np.concatenate([constants.mean / constants.rescale, constants.rescale / constants.std])
+        if not np.isfinite(steps.astype(np.float32)).all() or not steps[-len(constants.std) :].astype(np.float32).all():
+            raise _bad("input_std", "mean / rescale and rescale / std must fit in float32")
+    return normalization, _warnings(editor, value, normalization, constants.flips_channels)
+
+
+def new_input_types(editor: Editor, baked: Normalization | None) -> Mapping[str, InputType]:
+    """What the new model will take. Extents that the old one leaves open are filled in where its layers tell them."""
+    types = input_types(editor.model)
+    for value in editor.model.graph.inputs:
+        name, inferred = value.name or "", editor.shapes.get(value)
+        if name in types and inferred is not None:
+            declared = types[name].shape or (None,) * len(inferred)
+            shape = [known if isinstance(known, int) else own for own, known in zip(declared, inferred, strict=True)]
+            dtype = types[name].dtype
+            if baked and name == baked.input:
+                if (count := max(baked.mean.size, baked.std.size)) > 1:
+                    shape[baked.old_axis] = count
+                shape.insert(baked.new_axis, shape.pop(baked.old_axis))
+                dtype = baked.new_dtype
+            types[name] = InputType(dtype, tuple(shape), types[name].optional)
+    return types
+
+
+def _bad(field: str, why: str) -> Invalid:
+    return Invalid.at(field, "invalid_value", f"{option(field)}: {why}" if field != "input" else why)
+
+
+def _chosen(editor: Editor, name: str | None) -> ir.Value:
+    names = [name for name, kind in input_types(editor.model).items() if not kind.optional]
+    if name is None and len(names) != 1:
+        listed = ", ".join(quoted(each) for each in names[:_MAX_LISTED])
+        message = f"the model has {len(names)} inputs ({listed}); say which is normalized with {option('input')}"
+        raise Invalid.at("input", "missing_field", message)
+    if name is not None and name not in names:
+        raise unknown_name("input", name, "input", names)
+    return input_value(editor, names[0] if name is None else name)
+
+
+def _channel_axis(value: ir.Value, shape: tuple[int | str, ...], count: int | None) -> int:
+    """Axis 1, unless the first nodes or the extents show otherwise."""
+    rank = len(shape)
+    orders = {tuple(attribute(node, "perm", ())) if op(node) == "Transpose" else () for node, _ in readers(value)}
+    if rank > 2 and orders == {(0, rank - 1, *range(1, rank - 1))} and (rank > 3 or shape[1] != count):
+        return rank - 1
+    for axis in (min(1, rank - 1), rank - 1, *{3: [0], 5: [2]}.get(rank, [])):
+        extent = shape[axis]
+        if isinstance(extent, int) and (extent == count or (count is None and 1 < extent <= _MAX_COLOURS)):
+            return axis
+    is_grey_nhwc = rank == 4 and shape[3] == 1 and shape[1] != 1 and count is None
+    return 3 if is_grey_nhwc else min(1, rank - 1)
+
+
+def _warnings(editor: Editor, value: ir.Value, baked: Normalization, flips_channels: bool) -> list[str]:
+    warnings = []
+    rescales = baked.mean.any() or (baked.std != baked.rescale).any()
+    if rescales and (node := _own_normalization(editor, value)):
+        warnings.append(
+            f"The model seems to normalize its input already, in {editor.labels[node]}. If so, it now does it twice."
+        )
+    if baked.new_dtype == np.uint8 and baked.rescale == 1 and baked.mean.any() and baked.mean.max() <= 1:
+        warnings.append(
+            f"The mean suits pixels from 0 to 1, and uint8 goes to 255: is {option('input_rescale')} 1/255 missing?"
+        )
+    if flips_channels and not baked.reverse:
+        warnings.append(f"The config says that the model takes BGR; to feed it RGB, add {option('reverse_channels')}.")
+    return warnings
+
+
+def _own_normalization(editor: Editor, value: ir.Value) -> ir.Node | None:
+    """A node that scales or shifts the input by a constant before any layer has read it."""
+    pending = [value]
+    while pending:
+        for node, index in readers(pending.pop()):
+            if op(node) == NORM or (op(node) in ARITHMETIC and any(each in editor.constants for each in node.inputs)):
+                return node
+            if op(node) in _ONLY_MOVE and index == 0:
+                pending += node.outputs[:1]
+    return None

@@ -1,0 +1,38 @@
+"""Removes two nodes that undo each other, once a fold has taken out what lay between them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from normserve.models.onnx.constants import FLOATS
+from normserve.models.onnx.editor import Editor
+from normserve.models.onnx.graph import attribute, op, operand
+
+
+def drop_round_trips(editor: Editor, around: Iterable[ir.Node]) -> list[ir.Node]:
+    """Drops each pair that one of the given nodes belongs to, and gives the dropped nodes."""
+    dropped: list[ir.Node] = []
+    for node in around:
+        data = operand(node, 0)
+        for first in filter(None, (node, None if data is None else data.producer())):
+            source, middle = operand(first, 0), first.outputs[0]
+            if source is None or middle.is_graph_output() or len(middle.uses()) != 1:
+                continue
+            [second] = middle.consumers()
+            if first.graph is second.graph and _undoes(editor, first, second):
+                alone = source.producer() is not None and len(source.uses()) == 1 and not source.is_graph_output()
+                editor.drop((first, second), source, into_producer=alone)
+                dropped += first, second
+    return dropped
+
+
+def _undoes(editor: Editor, first: ir.Node, second: ir.Node) -> bool:
+    if op(first) == op(second) == "Transpose":
+        order = attribute(first, "perm")
+        return bool(order) and np.argsort(order).tolist() == list(attribute(second, "perm", ()))
+    if op(first) == op(second) == "Cast":  # only widening loses nothing
+        values = (*first.inputs, *first.outputs, *second.outputs)
+        start, middle, end = (editor.constants.dtypes.get(value) if value else None for value in values)
+        return start == end and start in FLOATS and middle in FLOATS and start.bitwidth < middle.bitwidth
+    return False
