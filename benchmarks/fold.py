@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import tempfile
-import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -135,18 +134,30 @@ def resnet(folder):
 
 
 def growth(folder):
-    def row(norms):
-        net = Net()
-        y = net.input(1, 4, 5, 5)
-        for _ in range(norms):
-            y = net.Relu(net.bn(net.conv(y, 4, 4, (1, 1)), 4))
-        onnx.save(net.model(y), f"{folder}/chain.onnx")
-        start = time.perf_counter()
-        normserve(f"{folder}/chain.onnx", f"{folder}/folded.onnx")
-        return norms, (time.perf_counter() - start) * 1e3 / norms
+    from normserve.models.fold import Options, fold_file
 
-    row(1)
-    print_table("Time against the size of the graph", ["Batch norms", "ms each"], map(row, (100, 1000, 10_000)))
+    def seconds(**options):
+        """Of the processor, with the children's, so that a busy machine does not bend the line."""
+        start = sum(os.times()[:4])
+        report = fold_file(f"{folder}/tower.onnx", f"{folder}/folded.onnx", Options(**options))
+        assert options or report.verified == "model"
+        return sum(os.times()[:4]) - start
+
+    def row(nodes):
+        net = Net()
+        y, near_one = net.input(1, 4, 5, 5), net.floats([1.1, 0.9, 1, 0.8])
+        for index in range(nodes // 7 * 2):
+            y = net.Conv(y, net.normal(4, 4, 1, 1) / 4)
+            if index % 2:
+                y = net.Tanh(net.bn(y, 4, gamma=near_one))
+            else:
+                y = net.Tanh(net.Add(net.Mul(y, near_one.reshape(4, 1, 1)), net.normal(4, 1, 1)))
+        onnx.save(net.model(y), f"{folder}/tower.onnx")
+        unchecked, checked = seconds(no_verify=True), seconds()
+        return nodes, unchecked, checked, checked * 1e3 / nodes
+
+    header = ["Nodes", "Seconds, unchecked", "Seconds, checked", "ms a node, checked"]
+    print_table("Time against the size of the graph", header, map(row, (2000, 6000, 20_000)))
 
 
 if __name__ == "__main__":
