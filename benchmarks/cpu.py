@@ -1,25 +1,27 @@
-"""The CPU kernels beside OpenVINO, ONNX Runtime, PyTorch and a loop that only adds 1, all with the same threads."""
+"""The CPU kernels beside their peers and a plain loop that moves the same bytes, all with the same threads."""
 
 import argparse
 import itertools
 import re
 import time
 import tracemalloc
+from collections import defaultdict
 from functools import partial
 from importlib.metadata import version
+from statistics import median
 
 import numba
 
 from benchmarks import cpu_jobs as jobs
 from benchmarks import layers
-from benchmarks.cpu_peers import PEERS
-from benchmarks.cpu_race import loops, measure, prepare, race
+from benchmarks.cpu_peers import IMAGE_PEERS, PEERS
+from benchmarks.cpu_race import copying_loop, measure, prepare, race
 from benchmarks.timing import print_table
 from normserve.backends import discover
 from normserve.operators import OPERATORS
 from normserve.operators.accuracy import grade
 from normserve.runtime.host import usable_processors
-from normserve.tensors import DType, Layout
+from normserve.tensors import Descriptor, DType, Layout
 
 DTYPES = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 NHWC = Layout.NHWC
@@ -65,32 +67,62 @@ def activations():
         yield name, jobs.activation(shape, name)
 
 
+def images():
+    for dtype in DTYPES[:2]:
+        yield "image", jobs.image((128, 3, 224, 224), dtype)
+
+
+def residuals():
+    for dtype in DType.FLOAT32, DType.BFLOAT16:
+        yield "add + RMS", jobs.with_residual(jobs.rms_norm((4096, 4096), dtype=dtype))
+        yield "add + layer", jobs.with_residual(jobs.layer_norm((4096, 4096), dtype=dtype))
+
+
+def integers():
+    for name in "logistic", "gelu":
+        yield name, jobs.quantized(jobs.activation((4096, 3072), name))
+    yield "layer", jobs.quantized(jobs.layer_norm((4096, 768)))
+
+
+def _percent(share):
+    return share and f"{share:.0%}"
+
+
 class Bench:
     def __init__(self, device, options):
         self.device, self.options = device, options
-        self.peers = {} if options.no_peers else PEERS
 
     def measure(self, job, seconds, peers):
         return measure(self.device, self.options.threads, job, seconds * self.options.patience, peers)
 
-    def against_peers(self, title, work, seconds):
-        leads = []
+    def against_peers(self, title, work, seconds, peers=PEERS, medians=False):
+        """A peer writes a new output, so it is compared with ours out of place. Each way has its own loop."""
+        peers, leads, shares = {} if self.options.no_peers else peers, [], defaultdict(list)
 
         def rows():
             for name, job in work():
                 if re.search(self.options.match, label := f"{name} {job.label}"):
-                    times = self.measure(job, seconds, self.peers)
-                    theirs = [times.get(peer) for peer in self.peers]
+                    times = self.measure(job, seconds, peers)
+                    theirs = [times.get(peer) for peer in peers]
                     lead = min(filter(None, theirs)) / times["ours"] if any(theirs) else None
                     leads.append((lead, label))
-                    ours = times["ours"], times.get("apart", times["ours"])
-                    yield label, *ours, times["loop"], *theirs, f"{times['loop'] / times['ours']:.0%}", lead
+                    share, in_place = times["loop"] / times["ours"], times.get("in place")
+                    share_in_place = in_place and times["loop in place"] / in_place
+                    shares[f"{job.dtype} {job.layout}, batch {job.shape[0]}"].append((share, share_in_place))
+                    yield label, times["ours"], _percent(share), *theirs, lead, in_place, _percent(share_in_place)
 
-        header = ["ms", "ours", "out of place", "loop", *self.peers, "of the loop", "× best peer"]
+        header = ["ms", "out of place", "of its loop", *peers, "× best peer", "in place", "of its loop"]
         print_table(title, header, rows())
         if compared := [row for row in leads if row[0]]:
-            lost = [label for lead, label in compared if lead < 1]
-            print(f"\nA peer is faster on {len(lost)} of {len(compared)} rows. {'; '.join(lost)}")
+            lost = "; ".join(label for lead, label in compared if lead < 1) or "none"
+            print(f"\nOf {len(compared)} rows, a peer is faster on: {lost}. The least lead is {min(compared)[0]:.2f}×.")
+        if medians:
+            header = ["share of the loop", "out of place: median", "least", "in place: median", "least"]
+            summary = (
+                (group, *(_percent(pick(way)) for way in zip(*found, strict=True) for pick in (median, min)))
+                for group, found in shares.items()
+            )
+            print_table(f"{title}, summed up", header, summary)
 
     def fuse(self):
         """Every convolution of ResNet-50, coefficients and biases included."""
@@ -98,14 +130,14 @@ class Bench:
         convolutions, launches, bodies, overwrites = [], [], [], []
         for shape in layers.resnet50_weights():
             parameters = jobs.vectors(shape[0], "mean", "var", "gamma", "beta")
-            values = {"weights": jobs.noise(shape, DType.FLOAT32), **parameters}
-            out = jobs.aligned(shape, DType.FLOAT32)
-            launches.append(prepare(self.device, model, values, Layout.NCHW, out))
+            weights, out = jobs.noise(shape, DType.FLOAT32), jobs.aligned(shape, DType.FLOAT32)
+            bind = partial(prepare, self.device, model, {"weights": Descriptor(shape)}, parameters)
+            launches.append(bind([weights], [out]))
             launches[-1]()
-            assert grade(out, model.reference(values, Layout.NCHW)["fused_weights"]).passed
-            convolutions.append((values["weights"], parameters))
+            assert grade(out, model.reference({"weights": weights, **parameters}, Layout.NCHW)["fused_weights"]).passed
+            convolutions.append((weights, parameters))
             bodies.append(body := jobs.aligned(shape, DType.FLOAT32))
-            overwrites.append(prepare(self.device, model, {**values, "weights": body}, Layout.NCHW, body))
+            overwrites.append(bind([body], [body]))
 
         def kernels():
             for launch in launches:
@@ -124,8 +156,8 @@ class Bench:
             return (time.perf_counter() - start) * 1e3
 
         contenders = {"ours": whole, "in place": in_place, "kernels": kernels}
-        contenders |= loops([w.nbytes for w, _ in convolutions], in_place=False)
-        if "PyTorch" in self.peers:
+        contenders |= copying_loop([w.nbytes for w, _ in convolutions])
+        if "PyTorch" in PEERS and not self.options.no_peers:
             import torch
 
             torch.set_num_threads(self.options.threads)
@@ -154,7 +186,8 @@ class Bench:
                 row = [2**power]
                 for job in jobs.batch_norm(shape, relu=True), jobs.lrn(shape, "cross_map", 0.75):
                     times = self.measure(job, 0.2, {})
-                    row += [2 * 2**power / times[name] / 1e6 for name in ("ours", "loop")]
+                    names = ("in place", "loop in place") if job.in_place else ("ours", "loop")
+                    row += [2 * 2**power / times[name] / 1e6 for name in names]
                 yield row
 
         header = ["bytes", "batch norm + ReLU", "loop, in place", "LRN", "loop, out of place"]
@@ -171,8 +204,8 @@ class Bench:
                 runs, peaks = {}, []
                 for factor in 1, 10:
                     job = make(factor)
-                    data, out = jobs.noise(job.stored_shape, job.dtype), jobs.aligned(job.stored_shape, job.dtype)
-                    runs[factor] = prepare(self.device, job.model, {"input": data, **job.parameters}, job.layout, out)
+                    inputs, (out,) = jobs.inputs_of(job), jobs.empty_outputs(job)
+                    runs[factor] = prepare(self.device, job.model, job.inputs, job.parameters, inputs, [out])
                     tracemalloc.start()  # It sees all that a kernel uses, but for a fixed part of the stack.
                     runs[factor]()
                     peaks.append(tracemalloc.get_traced_memory()[1] / 1024)
@@ -186,11 +219,14 @@ class Bench:
 
 SECTIONS = {
     "headline": partial(Bench.against_peers, title="Headline", work=headline, seconds=2),
-    "batch-norm": partial(Bench.against_peers, title="Batch normalization, in place", work=batch_norm, seconds=0.1),
+    "batch-norm": partial(Bench.against_peers, title="Batch norm", work=batch_norm, seconds=0.1, medians=True),
     "fuse": Bench.fuse,
     "lrn": partial(Bench.against_peers, title="Local response normalization, size 5", work=lrn, seconds=0.15),
     "statistics": partial(Bench.against_peers, title="Statistics from the input", work=statistics, seconds=0.3),
     "activations": partial(Bench.against_peers, title="Activations", work=activations, seconds=0.3),
+    "images": partial(Bench.against_peers, title="Images, to NCHW", work=images, seconds=2, peers=IMAGE_PEERS),
+    "residuals": partial(Bench.against_peers, title="Residuals", work=residuals, seconds=2),
+    "integers": partial(Bench.against_peers, title="int8 to int8", work=integers, seconds=1),
     "bandwidth": Bench.bandwidth,
     "scaling": Bench.scaling,
 }
@@ -210,7 +246,8 @@ def main():
     numba.set_num_threads(options.threads)
     (adapter,) = discover("cpu", options.threads)
     packages = {"Numba": "numba", "OpenVINO": "openvino", "ONNX Runtime": "onnxruntime", "PyTorch": "torch"}
-    versions = ", ".join(f"{name} {version(packages[name])}" for name in ("Numba", *PEERS))
+    packages["OpenCV"] = "opencv-python-headless"
+    versions = ", ".join(f"{name} {version(packages[name])}" for name in ("Numba", *IMAGE_PEERS))
     print(f"## CPU kernels\n\n{adapter.name}, {adapter.details['vectors']}, {options.threads} threads. {versions}.")
     bench = Bench(adapter.open(), options)
     for section in options.sections or SECTIONS:

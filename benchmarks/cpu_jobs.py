@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
 from normserve.operators import OPERATORS
-from normserve.tensors import DType, Layout
+from normserve.tensors import Descriptor, DType, Layout, Quantization
 
 EPSILON = 1e-5
 
@@ -19,7 +19,10 @@ class Job:
     shape: tuple
     """Channels first, whatever the layout."""
     onnx: list
-    """(operator, inputs, attributes) on channels-first data. `x` is the input, and `_` the last node's output."""
+    """(operator, inputs, attributes) on channels-first data. `x` is the input, and `_` the last node's output.
+
+    With a residual, that is `residual`, and the first node's last output is the sum.
+    """
     torch: Callable
     """Takes `torch.nn.functional`, the input and the parameters by name."""
     parameters: dict = field(default_factory=dict)
@@ -27,7 +30,10 @@ class Job:
     """What only the ONNX graph needs."""
     dtype: DType = DType.FLOAT32
     layout: Layout = Layout.NCHW
+    quantization: Quantization | None = None
+    residual: bool = False
     in_place: bool = False
+    """Whether it is timed in place too."""
     pointwise: bool = False
     """Whether NHWC data can be given to the graph as `[positions, channels]`, which spares it two transposes."""
 
@@ -40,8 +46,19 @@ class Job:
         return self.shape if self.layout is Layout.NCHW else (self.shape[0], *self.shape[2:], self.shape[1])
 
     @property
+    def inputs(self):
+        """The descriptors of the streamed tensors, by slot."""
+        data = Descriptor(self.stored_shape, self.dtype, self.layout, self.quantization)
+        return dict.fromkeys(["input", "residual"][: 1 + self.residual], data)
+
+    @property
+    def outputs(self):
+        return self.model.infer_outputs(self.inputs)
+
+    @property
     def label(self):
-        return f"{'×'.join(map(str, self.shape))} {self.layout} {self.dtype}"
+        result = self.outputs["output"].dtype
+        return f"{'×'.join(map(str, self.shape))} {self.layout} {self.dtype}" + f" to {result}" * (result != self.dtype)
 
 
 def vectors(length, *names):
@@ -133,6 +150,52 @@ def activation(shape, name, **how):
     return Job("activation", {"activation": name}, shape, nodes, lambda f, x: getattr(f, call)(x), **how)
 
 
+def with_residual(job):
+    """Layer or RMS norm of a sum. ONNX Runtime has a fused node for that."""
+    ((operator, inputs, attributes),) = job.onnx
+    fused = "SkipLayerNormalization" if operator == "LayerNormalization" else "SkipSimplifiedLayerNormalization"
+    nodes = [(fused, inputs.replace("x", "x residual"), attributes | {"domain": "com.microsoft"})]
+
+    def torch(f, x, residual, **parameters):
+        total = x + residual
+        return job.torch(f, total, **parameters), total
+
+    return replace(job, onnx=nodes, torch=torch, residual=True, in_place=True)
+
+
+def quantized(job):
+    """From int8 to int8, in the form of ONNX that quantizers write, and that the peers fuse where they can."""
+    steps = Quantization(1 / 32, -3)
+    attributes = job.attributes | {"output_quantization": asdict(steps)}
+    nodes = [(name, inputs.replace("x", "y0"), rest) for name, inputs, rest in job.onnx]
+    nodes = [("DequantizeLinear", "x scale zero", {}), *nodes, ("QuantizeLinear", "_ scale zero", {})]
+    constants = {"scale": np.float32(steps.scale), "zero": np.int8(steps.zero_point)}
+
+    def torch(f, x, **parameters):
+        y = job.torch(f, x.float().sub_(steps.zero_point).mul_(steps.scale), **parameters)
+        return y.div_(steps.scale).round_().add_(steps.zero_point).clamp_(-128, 127).to(x.dtype)
+
+    changes = {"attributes": attributes, "onnx": nodes, "torch": torch, "constants": constants}
+    return replace(job, dtype=DType.INT8, quantization=steps, **changes)
+
+
+def image(shape, output_dtype):
+    """From uint8 NHWC to NCHW, with ImageNet's statistics. The peers get them as one scale and one shift."""
+    mean, std = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+    constants = {"scale": (1 / (255 * std)).reshape(3, 1, 1), "shift": (-mean / std).reshape(3, 1, 1)}
+    casts = {DType.FLOAT32: 1, DType.FLOAT16: 10}  # onnx.TensorProto's numbers
+    nodes = [("Cast", "x", {"to": 1}), ("Mul", "_ scale", {}), ("Add", "_ shift", {})]
+    nodes += [("Cast", "_", {"to": casts[output_dtype]})] * (output_dtype is not DType.FLOAT32)
+
+    def torch(f, x, mean, std):
+        y = x.new_empty(x.shape, dtype=getattr(f.torch, output_dtype)).copy_(x)
+        return y.mul_((1 / (255 * std)).view(3, 1, 1).to(y.dtype)).sub_((mean / std).view(3, 1, 1).to(y.dtype))
+
+    attributes = {"rescale": 1 / 255, "output_layout": "NCHW", "output_dtype": output_dtype}
+    parameters = {"mean": mean, "std": std}
+    return Job("image_normalization", attributes, shape, nodes, torch, parameters, constants, DType.UINT8, Layout.NHWC)
+
+
 def aligned(shape, dtype):
     """On a cache line, as the service's buffers and the peers' own are."""
     nbytes = math.prod(shape) * dtype.itemsize
@@ -140,11 +203,21 @@ def aligned(shape, dtype):
     return memory[-memory.ctypes.data % 64 :][:nbytes].view(dtype.numpy).reshape(shape)
 
 
-def noise(shape, dtype):
-    """Normal values. A prime number of them repeats, since drawing gigabytes would take longer than the timing."""
-    data = aligned(shape, dtype)
-    drawn = dtype.round(np.random.default_rng(0).standard_normal(min(data.size, 100_003), np.float32))
+def noise(shape, dtype, seed=0):
+    """Normal floats or uniform integers. A prime number of them repeats, since drawing gigabytes would take long."""
+    data, rng = aligned(shape, dtype), np.random.default_rng(seed)
+    count = min(data.size, 100_003)
+    drawn = rng.integers(256, size=count) if dtype.is_integer else rng.standard_normal(count, np.float32)
+    drawn = drawn.astype(dtype.numpy)
     whole = data.size - data.size % drawn.size
     data.reshape(-1)[:whole].reshape(-1, drawn.size)[:] = drawn
     data.reshape(-1)[whole:] = drawn[: data.size - whole]
     return data
+
+
+def inputs_of(job):
+    return [noise(tensor.shape, tensor.dtype, seed) for seed, tensor in enumerate(job.inputs.values())]
+
+
+def empty_outputs(job):
+    return [aligned(tensor.shape, tensor.dtype) for tensor in job.outputs.values()]

@@ -1,4 +1,8 @@
-"""The peers, set up for their best times. Each takes (job, data, threads) and gives a call to time and one to check."""
+"""The peers, set up for their best times.
+
+Each takes (job, input arrays, threads), and gives a call to time and one that returns the outputs to check.
+OpenVINO and ONNX Runtime write into arrays that exist already, as our kernels do. PyTorch and OpenCV allocate theirs.
+"""
 
 import os
 import sys
@@ -7,7 +11,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from benchmarks.cpu_jobs import aligned
+from benchmarks.cpu_jobs import empty_outputs
 from normserve.tensors import DType, Layout, raw_bytes
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -15,27 +19,41 @@ sys.modules["openvino_telemetry"] = None  # Without this package, OpenVINO uses 
 
 
 def _onnx_model(job):
-    """The serialized graph, and the shape of its input and output."""
+    """The serialized graph, and the shapes of its inputs and of its outputs."""
     from onnx import helper, numpy_helper
 
-    steps, shape, source = job.onnx, job.stored_shape, "x"
+    steps, source, outputs = job.onnx, "x", job.outputs.values()
+    shape, output_shape = job.stored_shape, job.outputs["output"].shape
     if job.layout is Layout.NHWC and job.pointwise:
-        shape = (int(np.prod(shape[:-1])), shape[-1])
+        shape = output_shape = (int(np.prod(shape[:-1])), shape[-1])
     elif job.layout is Layout.NHWC:
-        steps, source = [*steps, ("Transpose", "_", {"perm": [0, 2, 3, 1]})], "stored"
+        source = "stored"
+        if job.outputs["output"].layout is Layout.NHWC:
+            steps = [*steps, ("Transpose", "_", {"perm": [0, 2, 3, 1]})]
     nodes = [helper.make_node("Transpose", [source], ["x"], perm=[0, 3, 1, 2])] * (source != "x")
     for index, (operator, inputs, attributes) in enumerate(steps):
         inputs = [f"y{index - 1}" if name == "_" else name for name in inputs.split()]
-        nodes.append(helper.make_node(operator, inputs, [f"y{index}"], **attributes))
-    weights = [
-        numpy_helper.from_array(np.asarray(value, job.dtype.numpy), name)
-        for name, value in {**job.parameters, **job.constants}.items()
-    ]
-    kind = helper.np_dtype_to_tensor_dtype(job.dtype.numpy)
-    ends = [[helper.make_tensor_value_info(name, kind, shape)] for name in (source, nodes[-1].output[0])]
-    opset = helper.make_opsetid("", 23 if job.operator == "rms_normalization" else 21)
-    model = helper.make_model(helper.make_graph(nodes, "job", *ends, weights), opset_imports=[opset], ir_version=10)
-    return model.SerializeToString(), shape
+        results = [f"y{index}", "", "", "sum"] if "residual" in inputs else [f"y{index}"]
+        nodes.append(helper.make_node(operator, inputs, results, **attributes))
+
+    def weight(name, value):
+        as_data = not job.dtype.is_integer
+        return numpy_helper.from_array(np.asarray(value, job.dtype.numpy if as_data else None), name)
+
+    def described(names, tensors, shape):
+        kinds = [helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy) for tensor in tensors]
+        return [helper.make_tensor_value_info(name, kind, shape) for name, kind in zip(names, kinds, strict=False)]
+
+    graph = helper.make_graph(
+        nodes,
+        "job",
+        described([source, "residual"], job.inputs.values(), shape),
+        described([nodes[-1].output[0], "sum"], outputs, output_shape),
+        [weight(*each) for each in (job.parameters | job.constants).items()],
+    )
+    opset = 23 if job.operator == "rms_normalization" else 21
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), shape, output_shape
 
 
 @cache
@@ -45,68 +63,94 @@ def _openvino_core():
     return openvino.Core()
 
 
-def openvino(job, data, threads):
+def openvino(job, inputs, threads):
     import openvino as ov
 
-    model, shape = _onnx_model(job)
+    model, shape, output_shape = _onnx_model(job)
     # Pinning would tie this process's main thread, and so every other contender, to one processor.
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
-    core, out = _openvino_core(), aligned(data.shape, job.dtype)
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    kind = {DType.FLOAT32: ov.Type.f32, DType.FLOAT16: ov.Type.f16, DType.BFLOAT16: ov.Type.bf16}[job.dtype]
-    request.set_input_tensor(ov.Tensor(raw_bytes(data), ov.Shape(shape), kind))
-    request.set_output_tensor(ov.Tensor(raw_bytes(out), ov.Shape(shape), kind))
+    core, outputs = _openvino_core(), empty_outputs(job)
+    compiled = core.compile_model(core.read_model(model), "CPU", settings)
+    request = compiled.create_infer_request()
+    for ports, arrays, extents in (compiled.inputs, inputs, shape), (compiled.outputs, outputs, output_shape):
+        for port, array in zip(ports, arrays, strict=True):
+            request.set_tensor(port, ov.Tensor(raw_bytes(array), ov.Shape(extents), port.element_type))
 
     def run():
         request.infer(share_outputs=True, decode_strings=False)
-        return out
+        return outputs
 
     return run, run
 
 
-def onnxruntime(job, data, threads):
+def onnxruntime(job, inputs, threads):
     import onnxruntime as ort
     from onnx import helper
 
-    model, shape = _onnx_model(job)
+    model, shape, output_shape = _onnx_model(job)
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    binding, out = session.io_binding(), aligned(data.shape, job.dtype)
-    kind = helper.np_dtype_to_tensor_dtype(job.dtype.numpy)
-    binding.bind_input(session.get_inputs()[0].name, "cpu", 0, kind, shape, data.ctypes.data)
-    binding.bind_output(session.get_outputs()[0].name, "cpu", 0, kind, shape, out.ctypes.data)
+    binding, outputs = session.io_binding(), empty_outputs(job)
+    for bind, ports, arrays, extents in (
+        (binding.bind_input, session.get_inputs(), inputs, shape),
+        (binding.bind_output, session.get_outputs(), outputs, output_shape),
+    ):
+        for port, array in zip(ports, arrays, strict=True):
+            bind(port.name, "cpu", 0, helper.np_dtype_to_tensor_dtype(array.dtype), extents, array.ctypes.data)
 
     def run():
         session.run_with_iobinding(binding)
-        return out
+        return outputs
 
     return run, run
 
 
-def pytorch(job, data, threads):
+def pytorch(job, inputs, threads):
     import torch
 
     torch.set_num_threads(threads)
-    kind, last = getattr(torch, job.dtype), job.layout is Layout.NHWC
-    x = torch.from_numpy(raw_bytes(data)).view(kind).view(data.shape)
-    x = x.permute(0, 3, 1, 2) if last else x
+    tensors = [torch.from_numpy(raw_bytes(array)).view(getattr(torch, job.dtype)).view(array.shape) for array in inputs]
+    tensors = [x.permute(0, 3, 1, 2) if job.layout is Layout.NHWC else x for x in tensors]
     parameters = {name: torch.from_numpy(value) for name, value in job.parameters.items()}
+    if job.residual:  # as a model in a half type holds them; with float32 weights, RMS norm takes a slower path
+        parameters = {name: value.to(tensors[0].dtype) for name, value in parameters.items()}
 
     def run():
-        return job.torch(torch.nn.functional, x, **parameters)
+        return job.torch(torch.nn.functional, *tensors, **parameters)
 
-    def result():
-        y = run().permute(0, 2, 3, 1) if last else run()
-        return y.contiguous().view(torch.uint8).numpy().view(data.dtype)
+    def results():
+        for y, wanted in zip(run() if job.residual else [run()], job.outputs.values(), strict=True):
+            y = y.permute(0, 2, 3, 1) if wanted.layout is Layout.NHWC else y
+            yield y.contiguous().view(torch.uint8).numpy().view(wanted.dtype.numpy)
 
-    return run, result
+    return run, results
+
+
+def opencv(job, inputs, threads):
+    """It has image normalization alone, to float32."""
+    import cv2
+
+    if job.outputs["output"].dtype is not DType.FLOAT32:
+        raise NotImplementedError("blobFromImages writes no float16")
+    cv2.setNumThreads(threads)
+    settings = cv2.dnn.Image2BlobParams()
+    settings.mean = (255 * job.parameters["mean"]).tolist()
+    settings.scalefactor = (1 / (255 * job.parameters["std"])).tolist()
+    images = list(inputs[0])
+
+    def run():
+        return [cv2.dnn.blobFromImagesWithParams(images, param=settings)]
+
+    return run, run
 
 
 _NEEDS = {
     "OpenVINO": (openvino, "openvino", "onnx"),
     "ONNX Runtime": (onnxruntime, "onnxruntime", "onnx"),
     "PyTorch": (pytorch, "torch"),
+    "OpenCV": (opencv, "cv2"),
 }
-PEERS = {name: peer for name, (peer, *modules) in _NEEDS.items() if all(map(find_spec, modules))}
+IMAGE_PEERS = {name: peer for name, (peer, *modules) in _NEEDS.items() if all(map(find_spec, modules))}
+PEERS = {name: peer for name, peer in IMAGE_PEERS.items() if peer is not opencv}

@@ -5,19 +5,20 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numba
 import numpy as np
 
-from benchmarks.cpu_jobs import aligned, noise
+from benchmarks.cpu_jobs import aligned, empty_outputs, inputs_of
 from benchmarks.cpu_peers import PEERS
 from benchmarks.timing import interleave
 from normserve.operators.accuracy import grade
 from normserve.tensors import Descriptor, DType, raw_bytes
 
 TURN_SECONDS = 0.003
+SERIAL = ", one thread"
 CHECKED = 100_000  # About so many elements at each end of a result are compared with the definition.
 
 
@@ -31,21 +32,61 @@ def _add_one(x, y):
         y[i] = x[i] + np.float32(1)
 
 
-_LOOPS = {loop: [numba.njit(loop), numba.njit(loop, parallel=True)] for loop in (_add_one_in_place, _add_one)}
+def _add_both_in_place(x, residual):
+    for i in numba.prange(x.size):
+        residual[i] += x[i]
+        x[i] += np.float32(1)
 
 
-def loops(sizes, in_place):
-    """The limit: plain loops that add 1 to arrays of these many bytes, on one thread and on all. The faster counts."""
-    arrays = [[aligned((size // 4,), DType.FLOAT32) for _ in range(1 if in_place else 2)] for size in sizes]
-    for each in arrays:
-        each[0][:] = 0
+def _add_both(x, residual, y, total):
+    for i in numba.prange(x.size):
+        total[i] = x[i] + residual[i]
+        y[i] = x[i] + np.float32(1)
 
-    def run(loop):
-        for each in arrays:
-            loop(*each)
 
-    serial, parallel = _LOOPS[_add_one_in_place if in_place else _add_one]
-    return {"loop": partial(run, parallel)} | ({"serial": partial(run, serial)} if min(sizes) < 1 << 22 else {})
+def _widen(x, y):
+    for i in numba.prange(x.size):
+        y[i] = x[i]
+
+
+@cache
+def _compiled(loop, parallel):
+    return numba.njit(loop, parallel=parallel)
+
+
+def _contenders(name, loop, arguments):
+    """The loop on all threads and, for small arrays, on one. `race` keeps the faster."""
+
+    def run(parallel):
+        for each in arguments:
+            _compiled(loop, parallel)(*each)
+
+    small = min(each[0].nbytes for each in arguments) < 1 << 22
+    return {name: partial(run, True)} | ({name + SERIAL: partial(run, False)} if small else {})
+
+
+def _zeros(nbytes, dtype=np.float32):
+    array = aligned((nbytes,), DType.UINT8).view(dtype)
+    array[:] = 0
+    return array
+
+
+def copying_loop(sizes):
+    """The limit: a plain loop that adds 1 to arrays of these many bytes, out of place."""
+    return _contenders("loop", _add_one, [(_zeros(size), _zeros(size)) for size in sizes])
+
+
+def _loops(job):
+    """Plain loops that move the same bytes as the job."""
+    nbytes, output = job.inputs["input"].nbytes, job.outputs["output"]
+    if output.nbytes != nbytes:
+        arrays = _zeros(nbytes, np.uint8), _zeros(output.nbytes, f"u{output.dtype.itemsize}")
+        return _contenders("loop", _widen, [arrays])
+    apart, in_place = (_add_both, _add_both_in_place) if job.residual else (_add_one, _add_one_in_place)
+    count = len(job.inputs)
+    arrays = [_zeros(nbytes) for _ in range(2 * count)]
+    found = _contenders("loop", apart, [arrays])
+    return found | _contenders("loop in place", in_place, [arrays[:count]]) if job.in_place else found
 
 
 def _settle():
@@ -77,63 +118,66 @@ def race(contenders, seconds):
         return lasted[name] * 1e3
 
     times = interleave({name: partial(burst, name) for name in contenders}, seconds=seconds, min_rounds=3)
-    if "serial" in times:
-        times["loop"] = min(times["loop"], times.pop("serial"))
-    return times
+    return {name: min(ms, times.get(f"{name}{SERIAL}", ms)) for name, ms in times.items()}
 
 
-def prepare(device, model, values, layout, target):
-    """Our launch with its buffers bound, as a plan holds them."""
-    (_, data), *rest = values.items()
-    launch = device.compile(model.lower({name: Descriptor.of(value, layout) for name, value in values.items()}))
-    table = model.coefficients(dict(rest), DType.of(data))
-    if table is not None:
-        contents, table = raw_bytes(table), device.allocate(table.nbytes)
-        table.write(contents)
-    inputs = [device.borrow(raw_bytes(data)), *filter(None, [table])]
-    return partial(launch, inputs, [device.borrow(raw_bytes(target))])
+def prepare(device, model, tensors, parameters, inputs, outputs):
+    """Our launch with its buffers bound, as a plan holds them. `tensors` describes the arrays `inputs`, by slot."""
+    data = next(iter(tensors.values()))
+    launch = device.compile(model.lower(tensors | {name: Descriptor.of(value) for name, value in parameters.items()}))
+    sources = [device.borrow(raw_bytes(array)) for array in inputs]
+    if (table := model.coefficients(parameters, data.dtype, data.quantization)) is not None:
+        sources.append(device.allocate(table.nbytes))
+        sources[-1].write(raw_bytes(table))
+    return partial(launch, sources, [device.borrow(raw_bytes(array)) for array in outputs])
 
 
-def _checker(job, data):
-    """A function of a result and a tolerance, which says whether both its ends are right."""
-    model, shape = job.model, data.shape
+def _checker(job, inputs):
+    """A function of results and a tolerance, which says whether both ends of each are right."""
+    data, model, outputs = inputs[0], job.model, job.outputs
     items = max(1, CHECKED * len(data) // data.size)
     ends = [np.s_[:items], np.s_[-items:]][: 1 + (items < len(data))]
     if job.pointwise and data[0].size > CHECKED:  # Rows of a map are independent too.
         rows = max(1, CHECKED * job.shape[2] // data[0].size)
         skip = (slice(None),) * (job.layout.channel_axis(data.ndim) == 1)
         ends = [(slice(1), *skip, slice(rows)), (slice(-1, None), *skip, slice(-rows, None))]
-    references = [model.reference({"input": data[end], **job.parameters}, job.layout)["output"] for end in ends]
-    return lambda result, tolerance=None: all(
-        grade(result.reshape(shape)[end], reference, tolerance=tolerance).passed
-        for end, reference in zip(ends, references, strict=True)
+
+    def reference(end):
+        values = {slot: tensor.to_real(x[end]) for (slot, tensor), x in zip(job.inputs.items(), inputs, strict=True)}
+        return model.reference(values | job.parameters, job.layout)
+
+    references = [(end, reference(end)) for end in ends]
+    return lambda results, tolerance=None: all(
+        grade(result.reshape(tensor.shape)[end], right[slot], 0.0, tolerance, tensor.quantization).passed
+        for result, (slot, tensor) in zip(results, outputs.items(), strict=True)
+        for end, right in references
     )
 
 
 def measure(device, threads, job, seconds, peers=PEERS):
-    """Milliseconds by contender. `ours` runs as the service does; `apart` is out of place where that differs."""
-    data, out = noise(job.stored_shape, job.dtype), aligned(job.stored_shape, job.dtype)
-    right = _checker(job, data)
-    contenders = {"ours": prepare(device, job.model, {"input": data, **job.parameters}, job.layout, out)}
+    """Milliseconds by contender. `ours`, `loop` and the peers write a new output; `in place` overwrites the input."""
+    inputs, outputs = inputs_of(job), empty_outputs(job)
+    right, bind = _checker(job, inputs), partial(prepare, device, job.model, job.inputs, job.parameters)
+    contenders = {"ours": bind(inputs, outputs)}
     contenders["ours"]()
-    assert right(out), f"wrong result for {job.operator} {job.label}"
+    assert right(outputs), f"wrong result for {job.operator} {job.label}"
     if job.in_place:
-        contenders["apart"] = contenders["ours"]
-        own = noise(job.stored_shape, job.dtype)
-        contenders["ours"] = prepare(device, job.model, {"input": own, **job.parameters}, job.layout, own)
-        contenders["ours"]()
+        own = inputs_of(job)
+        contenders["in place"] = bind(own, own)
+        contenders["in place"]()
         assert right(own), f"wrong result in place for {job.operator} {job.label}"
-    contenders |= loops([data.nbytes], job.in_place)
+    contenders |= _loops(job)
 
+    exact = job.outputs["output"].dtype is DType.FLOAT32
     for name, peer in peers.items():
         try:
-            run, result = peer(job, data, threads)
-            found = result()
+            run, results = peer(job, inputs, threads)
+            found = list(results())
         except Exception as error:  # Each peer has kinds of its own for an operator or a dtype that it lacks.
-            if job.dtype is DType.FLOAT32:
+            if exact or job.quantization:
                 print(f"{name} cannot run {job.operator} {job.label}: {str(error)[-200:]}", file=sys.stderr)
             continue
-        if right(found, 1e-3 if job.dtype is DType.FLOAT32 else 0.1):
+        if right(found, 1e-3 if exact else 0.1):
             contenders[name] = run
         else:
             print(f"{name} is left out: wrong result for {job.operator} {job.label}", file=sys.stderr)
