@@ -77,6 +77,20 @@ def test_launches_from_many_threads_while_the_helpers_sleep_and_wake():
     device.close()
 
 
+def test_a_launch_uses_as_many_threads_as_it_is_allowed_just_then():
+    allowed, used = iter([4, 1, 2, 99, 0]), []
+    device = discover("cpu", 4, lambda: next(allowed))[0].open()
+    run = device._pool.run
+    device._pool.run = lambda task, addresses, threads: (used.append(threads), run(task, addresses, threads))
+    data, add = counter(device, 500_000)
+    for _ in range(5):
+        add()
+    counter(device, 100)[1]()  # too small to ask
+    device.close()
+    assert used == [4, 1, 2, 4, 1, 1]
+    assert (data == 5).all()
+
+
 def test_python_runs_while_a_kernel_does(device):
     data, add = counter(device, 20_000_000)
     seen_midway, stop = False, time.monotonic() + 30

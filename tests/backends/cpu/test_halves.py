@@ -1,9 +1,10 @@
 """Every half value is loaded exactly, and results round as NumPy and ml_dtypes round them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from normserve.kernels import Affine
+from normserve.kernels import Affine, Epilogue, Function
 from tests.backends.devices import run
 from tests.cases.case import BF16, F16
 
@@ -44,3 +45,17 @@ def test_rounding_at_every_tie_and_on_either_side(device, dtype):
     table = np.stack([np.zeros_like(wanted), wanted, -np.zeros_like(wanted)])
     launch = device.compile(Affine(dtype, 1, 1, wanted.size, 1))
     assert_identical(run(device, launch, np.ones(wanted.size, dtype.numpy), table), expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 256), (1, 8, 32, 1)], ids=["runs", "columns"])
+def test_a_subnormal_result_is_kept_whatever_makes_it(device, dtype, shape):
+    tiny = float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    data = np.ones(shape, dtype.numpy)
+    for coefficients, epilogue in (
+        ([0, 3 * tiny, 0], Epilogue()),
+        ([0, 259 * tiny, -256 * tiny], Epilogue()),
+        ([0, 1, 1], Epilogue(Function.CLAMP, 0, 3 * tiny)),
+    ):
+        table = np.float32(coefficients).repeat(shape[2])
+        result = run(device, device.compile(Affine(dtype, *shape, epilogue)), data, table)
+        assert_identical(result, np.full(shape, 3 * tiny).astype(dtype.numpy))

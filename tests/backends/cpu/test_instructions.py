@@ -6,23 +6,24 @@ from functools import cache
 import pytest
 
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.abi import PLAIN
+from normserve.backends.cpu.abi import PLAIN, RESIDUAL
 from normserve.backends.cpu.jit.compiler import lower
 from normserve.kernels import Function
-from tests.cases.case import BF16, F16, F32, F64
+from tests.cases.case import BF16, F16, F32, F64, I8, NCHW, NHWC, U8
 
 _WIDEST = {"AVX-512": "zmm", "AVX2": "ymm"}.get(processor.VECTORS)
 if processor.VECTORS == "NEON":
     MULTIPLY_ADD = {F32: r"fmla\s+v\d+\.4s", F64: r"fmla\s+v\d+\.2d"}
     CONVERSIONS = {
         F16: [r"fcvtl2?\s+v\d+\.4s", r"fcvtn2?\s+v\d+\.[48]h"],
-        BF16: [r"shll2?\s+v\d+\.4s", r"(uzp2|shrn2?)\s+v\d+\.[48]h"],
+        BF16: [r"(shll2?\s+v\d+\.4s|zip[12]\s+v\d+\.8h)", r"(uzp2|shrn2?)\s+v\d+\.[48]h"],
     }
 else:
+    _TO_BFLOAT16 = "vcvtne2?ps2bf16" if processor.CONVERTS_BFLOAT16 else "vpaddd"
     MULTIPLY_ADD = {F32: rf"vfmadd\d+ps\s.*%{_WIDEST}", F64: rf"vfmadd\d+pd\s.*%{_WIDEST}"}
     CONVERSIONS = {
         F16: [rf"vcvtph2ps\s.*%{_WIDEST}", rf"vcvtps2ph\s.*%{_WIDEST}"],
-        BF16: [rf"vpmovzxwd\s.*%{_WIDEST}", rf"vpaddd\s.*%{_WIDEST}"],
+        BF16: [rf"(vpmovzxwd|vperm\w*w|vpunpck[lh]wd)\s.*%{_WIDEST}", rf"{_TO_BFLOAT16}\s.*%{_WIDEST}"],
     }
     pytestmark = pytest.mark.skipif(not _WIDEST, reason="the patterns are those of AVX2, AVX-512 and NEON")
 
@@ -34,6 +35,9 @@ STRUCTURES = [
     ("direct", F16, "three_quarters", "short"),
     ("staged", BF16, "any", "long"),
     ("along", F16, Function.SWISH, F16, PLAIN),
+    ("along", BF16, Function.IDENTITY, BF16, RESIDUAL),
+    ("runs", I8, Function.IDENTITY, U8, PLAIN),
+    ("image", U8, F32, NHWC, NCHW, "3"),
     ("across", F32, Function.ELU, F32, PLAIN),
 ]
 
@@ -48,6 +52,10 @@ def test_arithmetic_and_conversions_are_vector_instructions(structure):
     dtype = structure[1]
     for pattern in MULTIPLY_ADD[dtype.compute], *CONVERSIONS.get(dtype, []):
         assert re.search(pattern, assembly(structure)), pattern
+
+
+def test_a_table_is_looked_up_by_shuffles():
+    assert re.search(r"\b(tbl|vperm[it]2b|vpshufb)\s", assembly(("lookup",)))
 
 
 @pytest.mark.parametrize("structure", STRUCTURES, ids="-".join)

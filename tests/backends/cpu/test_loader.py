@@ -65,6 +65,21 @@ def test_an_edit_to_a_callee_takes_effect(warm, tmp_path):
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm, PYTHONPATH=tmp_path) == "-200.0 compiled"
 
 
+@pytest.mark.parametrize("compiler", ["numba", "llvmlite"])
+def test_another_version_of_a_compiler_has_files_of_its_own(monkeypatch, compiler):
+    before, version = loader._digest_of_sources(), loader.version
+    monkeypatch.setattr(loader, "version", lambda package: version(package) + ".post1" * (package == compiler))
+    assert loader._digest_of_sources() != before
+
+
+def test_a_process_that_has_compiled_much_leaves_the_rest_to_children(monkeypatch):
+    monkeypatch.setattr(loader, "MAX_COMPILES_IN_PROCESS", 0)
+    monkeypatch.setitem(sys.modules, "normserve.backends.cpu.jit.compiler", None)  # Importing it here would fail.
+    assert loader._link(loader._compile(("lookup",)))
+    with pytest.raises(RuntimeError, match="no_such_routine"):
+        loader._compile(("no_such_routine",))
+
+
 def test_code_from_sources_that_changed_under_the_process_is_not_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(loader, "_fingerprint", lambda: "at-the-start")

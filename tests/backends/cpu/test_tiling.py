@@ -1,29 +1,40 @@
 """Each routine, with its work cut for any number of threads, covers every element once and touches nothing else."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from normserve.backends import discover
+from normserve.backends.cpu import tiling
 from normserve.backends.cpu.abi import STAGE, TILE
 from normserve.backends.cpu.tiling import tile
-from normserve.kernels import Affine, Statistic, Statistics, Window
-from tests.backends.devices import run
+from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
+from tests.backends.devices import hold_to, lowered, run
 from tests.cases.case import (
     BF16,
     F16,
     F32,
     F64,
     GROUP,
+    I8,
     INSTANCE,
     L2,
     LAYER,
+    LRN,
+    NCHW,
     NHWC,
     RMS,
+    U8,
+    activation,
     batch_norm,
+    image,
     lrn,
     normal,
     statistical,
 )
+
+BACKENDS = ("cpu",)
 
 
 def outlier_first(rng, shape):
@@ -52,6 +63,13 @@ CASES = [
     ("across", statistical("narrow", INSTANCE, (1, 3, 211, 223), layout=NHWC, fill=outlier_first)),
     ("across", statistical("tiles", GROUP, (3, 1330, 5, 7), F16, NHWC, groups=70)),
     ("across", statistical("middle", L2, (1, 53, 2501), axis=1)),
+    ("along", statistical("rows", RMS, (37, 1040), BF16).with_residual()),
+    ("along", statistical("one", LAYER, (1, 100_003)).with_residual()),
+    ("along", statistical("rows", LAYER, (67, 768)).quantized(I8, 0.04, -9).converting(I8, 0.025, 7)),
+    ("image", image("planes", (3, 3, 96, 101), output_layout="NCHW")),
+    ("image", image("pixels", (3, 3, 96, 101), U8, NCHW, output_layout="NHWC")),
+    ("image", image("gathered", (2, 7, 61, 67), output_layout="NCHW", reverse_channels=True)),
+    ("lookup", activation("table", (70_001,), "gelu").quantized(I8, 0.04, -9).converting(U8, 0.02, 14)),
 ]
 
 
@@ -64,13 +82,19 @@ def threaded(request):
 
 @pytest.mark.parametrize(("routine", "case"), CASES, ids=[case.id for _, case in CASES])
 def test_any_number_of_threads(threaded, routine, case):
-    values = case.values()
-    (_, data), *parameters = values.items()
-    kernel = case.model.lower(case.descriptors(values))
-    assert tile(kernel, 2).structure[0] == routine
-    launch, table = threaded.compile(kernel), case.model.coefficients(dict(parameters), case.dtype)
-    for in_place in {False, kernel.in_place}:
-        case.check(values, {"output": run(threaded, launch, data, table, in_place=in_place, lend=True)})
+    assert tile(lowered(case), 2).structure[0] == routine
+    hold_to(case, threaded)
+
+
+@pytest.mark.parametrize("case", [case for _, case in CASES if case.operator != LRN], ids=lambda case: case.id)
+def test_the_way_that_large_tensors_take_through_the_caches(monkeypatch, device, case):
+    """The device's own memory is aligned, so results are streamed to it. Lent memory is not."""
+    monkeypatch.setattr(tiling, "CACHED_BYTES", 0)
+    monkeypatch.setattr(tiling, "STREAMING_BYTES", 0)
+    (arguments, *_) = tile(lowered(case), 2).passes
+    assert arguments.ahead
+    assert arguments.streaming
+    hold_to(case, device)
 
 
 @pytest.mark.parametrize("inner", [1, 9, 49])
@@ -97,9 +121,25 @@ def test_a_small_job_stays_on_its_thread():
 @pytest.mark.parametrize("size", [2**22, 2**34])
 def test_a_large_job_has_work_for_every_thread_and_little_scratch(size):
     for kernel in kernels(size):
-        tiling = tile(kernel, 8)
-        assert tiling.threads == 8 <= tiling.units
-        assert tiling.scratch_bytes < 2**20
+        cut = tile(kernel, 8)
+        assert cut.threads == 8 <= cut.units
+        assert cut.scratch_bytes < 2**20
+
+
+def test_no_extent_or_number_makes_a_new_structure():
+    rng, structures = np.random.default_rng(0), set()
+    for _ in range(2000):
+        shape, (a, b, step) = (2 ** rng.integers(0, 12, 4) + rng.integers(0, 3, 4)).tolist(), rng.random(3).tolist()
+        ending = {"epilogue": Epilogue(Function.CLAMP, a, b), "conversion": Conversion(I8, step, shape[0] % 100)}
+        for kernel in (
+            Affine(U8, 1, *shape[1:], **ending),
+            Statistics(U8, list(Statistic)[shape[2] % 3], *shape, 1, a, zero_point=shape[1] % 256, **ending),
+            Image(U8, shape[0], shape[1] + 1, shape[2], NHWC, NCHW, a < b, conversion=ending["conversion"]),
+            Lookup(U8 if a < b else I8, shape[0], conversion=ending["conversion"]),
+        ):
+            structures.add(tile(kernel, int(rng.integers(1, 64))).structure)
+    routines = Counter(structure[0] for structure in structures)
+    assert routines == {"runs": 1, "columns": 1, "along": 1, "across": 1, "image": 4, "lookup": 1}
 
 
 def test_every_unit_fits_the_room_on_its_stack():
@@ -112,9 +152,9 @@ def test_every_unit_fits_the_room_on_its_stack():
             Window(F32, *shape, size // 2, (size - 1) // 2, 1, 1, 1),
             Statistics(F32, Statistic.VARIANCE, *shape, 1, 0),
         ):
-            tiling = tile(kernel, threads)
-            n = tiling.passes[0]
-            match tiling.structure[0]:
+            cut = tile(kernel, threads)
+            n = cut.passes[0]
+            match cut.structure[0]:
                 case "columns":
                     assert n.tile <= TILE, kernel
                 case "staged":

@@ -18,6 +18,8 @@ ENTRY = "entry"
 PLAIN, RESIDUAL = "plain", "residual"
 """In a structure, whether the kernel adds a residual."""
 
+CACHE_LINE = 64  # bytes
+
 # Sizes, in elements.
 VECTOR = 16  # The widest vector of floats. Every narrower one divides it.
 TILE = 1024  # How many coefficients or moments a unit keeps on its stack, in the first-level cache.
@@ -25,9 +27,7 @@ PITCH = TILE + 2 * VECTOR  # From one such array to the next. A whole page would
 BATCH = 4096  # How much is read twice in a row, the second time from that cache.
 STAGE = 16 * 1024  # A window's sums on the stack: room for four times the widest halo, one vector deep.
 TAPS = 16  # The most terms of a window that are added one after another.
-
-PREFETCH_BYTES = 2048
-"""How far ahead kernels prefetch. The processor's own prefetcher stops at the end of each page."""
+BANDS = 4  # How many rows share one load of their coefficients.
 
 
 class Runs(NamedTuple):
@@ -40,6 +40,7 @@ class Runs(NamedTuple):
     inner: int
     entries: int  # The length of each row of the coefficients.
     ahead: int  # How many elements ahead to prefetch, or 0 for no prefetching.
+    streaming: int  # Whether results may bypass the caches.
     a: float  # Here and below: the epilogue's parameters, and the conversion's.
     b: float
     multiplier: float
@@ -59,6 +60,7 @@ class Columns(NamedTuple):
     inner: int
     entries: int
     ahead: int
+    streaming: int
     a: float
     b: float
     multiplier: float
@@ -117,7 +119,9 @@ class Moments(NamedTuple):
     epsilon: float
     floor: float
     least: float  # A smaller Σ may have lost digits to underflow. It is −∞ if epsilon or the floor outweighs that.
+    next_batch: int  # For `along`, how many elements on the next batch begins, or 0 if a batch outgrows the cache.
     ahead: int
+    streaming: int
     a: float
     b: float
     multiplier: float
@@ -157,6 +161,7 @@ class Pixels(NamedTuple):
     block: int
     blocks: int  # Units in an item.
     ahead: int
+    streaming: int
     multiplier: float
     zero_point: int
 
@@ -167,6 +172,7 @@ class Bytes(NamedTuple):
     size: int
     step: int
     ahead: int
+    streaming: int
 
 
 # A task is one pass over a kernel's units. These are its int64 words; the routine's arguments come last.

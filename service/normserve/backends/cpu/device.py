@@ -9,21 +9,19 @@ import numpy as np
 from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
 from normserve.backends.compiled import CompiledCode
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.abi import Structure
+from normserve.backends.cpu.abi import CACHE_LINE, Structure
 from normserve.backends.cpu.loader import load
 from normserve.backends.cpu.thread_pool import ThreadPool, pack_task
 from normserve.backends.cpu.tiling import Tiling, tile
 from normserve.kernels import Kernel
 from normserve.tensors import DType
 
-CACHE_LINE = 64
-
 
 class HostBuffer(Buffer):
     def __init__(self, memory: np.ndarray) -> None:
         self.memory = memory
         # The first way takes a quarter of the time, which shows in a small run.
-        self.address = addressof(c_char.from_buffer(memory)) if memory.flags.writeable else memory.ctypes.data
+        self.address = addressof(c_char.from_buffer(memory.data)) if memory.flags.writeable else memory.ctypes.data
 
     def write(self, host: np.ndarray) -> None:
         self.memory[:] = host
@@ -62,7 +60,9 @@ class CpuDevice(Device):
         return self._launch(kernel, tiling, routine) if routine else None
 
     def _launch(self, kernel: Kernel, tiling: Tiling, routine: int) -> Launch:
-        tasks = [pack_task(routine, tiling.units, arguments) for arguments in tiling.passes]
+        apart = in_place = [pack_task(routine, tiling.units, arguments) for arguments in tiling.passes]
+        if (passes := tiling.passes_in_place) != tiling.passes:
+            in_place = [pack_task(routine, tiling.units, arguments) for arguments in passes]
         pack = struct.Struct(f"{1 + len(kernel.inputs) + len(kernel.outputs)}P").pack
         run, scratch_bytes = self._pool.run, tiling.scratch_bytes
         most_threads, threads_now = tiling.threads, self._threads_now if tiling.threads > 1 else None
@@ -75,7 +75,7 @@ class CpuDevice(Device):
                 words.append(buffer.address)
             addresses = pack(*words)
             threads = max(1, min(threads_now(), most_threads)) if threads_now else most_threads
-            for task in tasks:
+            for task in in_place if inputs[0].address == outputs[0].address else apart:
                 run(task, addresses, threads)
 
         return launch  # type: ignore[return-value]

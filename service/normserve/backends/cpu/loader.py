@@ -18,7 +18,6 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
@@ -115,7 +114,7 @@ def _folder() -> Path:
 
 def _digest_of_sources() -> str:
     """Of all that decides the machine code: the compilers' versions, the processor, and this package's source."""
-    versions = version("numba"), llvmlite.__version__
+    versions = version("numba"), version("llvmlite")
     digest = hashlib.sha256(" ".join([*versions, processor.TRIPLE, processor.NAME, processor.FEATURES]).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())

@@ -23,6 +23,9 @@ VECTORS = "NEON" if _ARM else next((name for flag, name in _X86_SETS.items() if 
 VECTOR_BYTES = 64 if VECTORS == "AVX-512" else 32
 """The size of a kernel's vectors. Narrower registers work in pairs, which hides their latency."""
 CONVERTS_FLOAT16 = _ARM or "f16c" in ENABLED
+CONVERTS_BFLOAT16 = VECTORS == "AVX-512" and "avx512bf16" in ENABLED
+STREAMS = NAME.startswith("znver")
+"""Whether non-temporal stores are known to be faster than prefetched ones, for a tensor that no cache holds."""
 
 
 def target_machine() -> llvm.TargetMachine:

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from normserve.backends.cpu import abi
-from normserve.backends.cpu.abi import APPLY, BATCH, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
+from normserve.backends.cpu.abi import APPLY, BANDS, BATCH, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
 from normserve.kernels import Affine, Image, Kernel, Lookup, Statistic, Statistics, Window
 from normserve.tensors import DType, Layout
 
@@ -14,6 +15,10 @@ LARGEST_UNIT = 64 * 1024
 """The most elements in a unit, where there is a choice: what one thread may be left waiting for."""
 CACHED_BYTES = 4 * 2**20
 """A tensor up to this size is likely in some cache, where prefetching only takes load slots."""
+STREAMING_BYTES = 30 * 2**20
+"""A kernel that reads and writes this much pushes its own results out of the caches."""
+PREFETCH_BYTES = 8192
+"""How far ahead a kernel prefetches, shared among the places where it reads or writes at once."""
 SHUFFLED_CHANNELS = 4
 """Up to so many interleaved channels have code of their own."""
 
@@ -23,9 +28,14 @@ class Tiling:
     structure: Structure
     units: int
     threads: int
-    passes: tuple[tuple, ...]
+    passes: tuple[Any, ...]
     """The routine's arguments for each pass over the units. A pass ends before the next begins."""
     scratch_bytes: int = 0
+
+    @property
+    def passes_in_place(self) -> tuple[Any, ...]:
+        """Reading the input has then brought the output into the cache, and bypassing that would only cost time."""
+        return tuple(n._replace(streaming=False) if getattr(n, "streaming", False) else n for n in self.passes)
 
 
 def tile(kernel: Kernel, threads: int) -> Tiling:
@@ -42,7 +52,7 @@ def tile(kernel: Kernel, threads: int) -> Tiling:
         case Image():
             return _image(kernel, threads, step)
         case Lookup():
-            arguments = abi.Bytes(kernel.size, step, _prefetch_distance(kernel))
+            arguments = abi.Bytes(kernel.size, step, *_cache_use(kernel))
             return Tiling(("lookup",), _ceil_div(kernel.size, step), threads, (arguments,))
 
 
@@ -56,19 +66,26 @@ def _piece_size(total: int, most: int, multiple: int = 1, among: int = 1) -> int
     return min(total, _ceil_div(_ceil_div(total, pieces), multiple) * multiple)
 
 
-def _prefetch_distance(kernel: Kernel) -> int:
-    itemsize = max(kernel.dtype.itemsize, kernel.output_dtype.itemsize)
-    return abi.PREFETCH_BYTES // itemsize if kernel.size * itemsize > CACHED_BYTES else 0
+def _cache_use(kernel: Kernel, places: int = 1) -> tuple[int, bool]:
+    """The arguments `ahead` and `streaming`, for a kernel that works at so many places of each tensor at once."""
+    itemsize, tensors = max(kernel.dtype.itemsize, kernel.output_dtype.itemsize), 1 + kernel.residual
+    ahead = PREFETCH_BYTES // (itemsize * tensors * places) if kernel.size * itemsize > CACHED_BYTES else 0
+    return ahead, sum(operand.nbytes for operand in (*kernel.inputs, *kernel.outputs)) >= STREAMING_BYTES
 
 
-def _rows_to_join(width: int, rows: int) -> int:
-    """How many narrow rows to take as one, so that it is several vectors long, and whole vectors if possible."""
+def _rows_to_join(width: int, rows: int, vectors: int) -> int:
+    """How many narrow rows to take as one, so that it is so many vectors long, and whole vectors if possible."""
     whole = VECTOR // math.gcd(width, VECTOR)
-    return max(1, min(rows, TILE // width, whole * _ceil_div(4 * VECTOR, whole * width)))
+    return max(1, min(rows, TILE // width, whole * _ceil_div(vectors * VECTOR, whole * width)))
 
 
 def _quantization(kernel: Kernel) -> tuple[float, int]:
     return (kernel.conversion.multiplier, kernel.conversion.zero_point) if kernel.conversion else (1.0, 0)
+
+
+def _ending(kernel: Affine | Statistics, places: int = 1) -> tuple[int, bool, float, float, float, int]:
+    """The arguments from `ahead` on, which say how results are finished and stored."""
+    return *_cache_use(kernel, places), kernel.epilogue.a, kernel.epilogue.b, *_quantization(kernel)
 
 
 def _choices(kernel: Affine | Statistics) -> Structure:
@@ -81,19 +98,20 @@ def _affine(kernel: Affine, threads: int, step: int) -> Tiling:
         outer, inner = 1, outer * inner
     if outer == 1:
         groups, channels = 1, groups * channels
-    ending = kernel.epilogue.a, kernel.epilogue.b, *_quantization(kernel)
-    shared = channels, inner, groups * channels, _prefetch_distance(kernel), *ending
+    entries = groups * channels
     # Runs of a few vectors spend much of their time at the borders. Many rows repay broadcasting the coefficients.
     if inner >= (4 * VECTOR if outer >= 16 else VECTOR):
-        runs = abi.Runs(kernel.size, step, outer, *shared)
+        runs = abi.Runs(kernel.size, step, outer, channels, inner, entries, *_ending(kernel))
         return Tiling(("runs", *_choices(kernel)), _ceil_div(kernel.size, step), threads, (runs,))
 
-    joined = _rows_to_join(channels * inner, outer)
+    joined = _rows_to_join(channels * inner, outer, 16 if kernel.size > LEAST_SHARE else 4)
     span, all_rows = joined * channels * inner, _ceil_div(outer, joined)
     width = _piece_size(span, TILE, VECTOR)
     rows = _piece_size(all_rows, step // width, among=threads if groups == 1 else 1)
     blocks, tiles = _ceil_div(all_rows, rows), _ceil_div(span, width)
-    columns = abi.Columns(kernel.size // groups, span, rows, blocks, width, tiles, *shared)
+    columns = abi.Columns(
+        kernel.size // groups, span, rows, blocks, width, tiles, channels, inner, entries, *_ending(kernel, BANDS)
+    )
     return Tiling(("columns", *_choices(kernel)), groups * blocks * tiles, threads, (columns,))
 
 
@@ -140,7 +158,7 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
         routine, length = "across", rows
         tile = _piece_size(kept, TILE // columns, VECTOR // math.gcd(columns, VECTOR))
         tile = min(tile, TILE // columns)
-        batch = grain = _rows_to_join(kept * columns, rows) if tile == kept else 1
+        batch = grain = _rows_to_join(kept * columns, rows, 4) if tile == kept else 1
         tiles = _ceil_div(kept, tile)
         groups, states = outer * tiles, batch * tile * columns
 
@@ -151,6 +169,7 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     part = _piece_size(length, longest, grain, threads) if few else length
     parts = _ceil_div(length, part)
 
+    next_batch = batch * count if rows == 1 and parts == 1 and count <= 2 * BATCH else 0
     norm = kernel.statistic is Statistic.NORM
     weight, epsilon, floor = (1.0, 0.0, kernel.epsilon) if norm else (1 / count, kernel.epsilon, 0.0)
     least_square = abi.SAFE_RANGES[kernel.dtype.compute].least_square
@@ -158,8 +177,8 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     arguments = abi.Moments(
         *(MEASURE | APPLY, outer, rows, kept, columns, kernel.repeat, kept * columns // kernel.repeat),
         *(tile, tiles, part, parts, batch, kernel.statistic is Statistic.VARIANCE),
-        *(kernel.zero_point, weight, epsilon, floor, least),
-        *(_prefetch_distance(kernel), kernel.epilogue.a, kernel.epilogue.b, *_quantization(kernel)),
+        *(kernel.zero_point, weight, epsilon, floor, least, next_batch),
+        *_ending(kernel, BANDS if routine == "across" else 1),
     )
     structure = routine, *_choices(kernel)
     if parts == 1:
@@ -179,7 +198,8 @@ def _image(kernel: Image, threads: int, step: int) -> Tiling:
     items, blocks = max(1, step // (channels * pixels)), _ceil_div(pixels, block)
     arguments = abi.Pixels(
         *(kernel.batch, channels, pixels, kernel.reverse, items, block, blocks),
-        *(_prefetch_distance(kernel), *_quantization(kernel)),
+        *_cache_use(kernel, SHUFFLED_CHANNELS),
+        *_quantization(kernel),
     )
     layouts = kernel.input_layout, kernel.output_layout
     structure = "image", kernel.dtype, kernel.output_dtype, *layouts, str(channels) if shuffled else "many"

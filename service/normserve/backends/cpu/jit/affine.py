@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from normserve.backends.cpu.abi import PITCH, Columns, Runs
+from normserve.backends.cpu.abi import BANDS, PITCH, Columns, Runs
 from normserve.backends.cpu.jit.broadcast import broadcaster
+from normserve.backends.cpu.jit.conversions import encode
 from normserve.backends.cpu.jit.intrinsics import (
     KERNEL_SIGNATURE,
     Routine,
@@ -14,36 +15,48 @@ from normserve.backends.cpu.jit.intrinsics import (
     udivmod,
     unpack,
 )
-from normserve.backends.cpu.jit.memory import Cursor, Tensors
+from normserve.backends.cpu.jit.memory import Cursor, Tensors, write_results
+from normserve.backends.cpu.jit.simd import Lanes
 from normserve.backends.cpu.jit.vector_loops import vector_loop, width_of
 from normserve.backends.cpu.jit.vector_math import EPILOGUES, LATENCY_BOUND
 from normserve.kernels import Function
 from normserve.tensors import DType
 
-BANDS = 4
-"""How many rows share one load of their coefficients."""
+
+def _never_subnormal(function: Function, shift: Lanes, n: Any) -> Any:
+    """A flag that says that no result can be subnormal, or None where that is not known.
+
+    A product has 48 bits, so adding it to the shift gives 0, or about 2⁻⁴⁸ of the shift at least.
+    """
+    if function not in (Function.IDENTITY, Function.CLAMP):
+        return None
+    builder, least = shift.builder, 2.0**-70
+    a, b = abs(shift.like(n.a)), abs(shift.like(n.b))
+    tiny_bound = ((a > 0.0) & (a < least)) | ((b > 0.0) & (b < least))
+    return builder.not_(builder.or_((abs(shift) < least).any(), tiny_bound.any()))
 
 
 def _transform(
     function: Function, rows: list[Tensors], coefficients: list[Any], n: Any, ahead: Any, factor: Any = None
 ) -> None:
     """The family's formula on one vector of each row. A `factor` multiplies the data first."""
-    builder = rows[0].data.builder
-    with builder.if_then(builder.icmp_signed("!=", ahead, ahead.type(0))):
-        for row in rows:
-            row.at(ahead).prefetch()
     loaded = [row.read() for row in rows]
     centre, scale, shift = map(loaded[0].like, coefficients)
-    for row, x in zip(rows, loaded, strict=True):
+    normal = _never_subnormal(function, shift, n)
+    results = []
+    for x in loaded:
         centred = x - centre if factor is None else x.fma(factor, -centre)
-        row.output.store(EPILOGUES[function](centred.fma(scale, shift), n.a, n.b), n)
+        results.append(
+            encode(EPILOGUES[function](centred.fma(scale, shift), n.a, n.b), rows[0].output.dtype, n, normal)
+        )
+    write_results([row.output for row in rows], results, [row.at(ahead) for row in rows], ahead, n)
 
 
 def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
     """Takes whole vectors whatever a run's length: a vector that spans two runs blends their coefficients."""
     width, buffers = width_of(dtype), buffer_reader(dtype, output_dtype, dtype.compute, residual)
 
-    @vector_loop(dtype, unroll=4 if function in LATENCY_BOUND else 2)
+    @vector_loop(dtype, unroll=4 if function in LATENCY_BOUND or dtype is DType.BFLOAT16 else 2)
     def within_run(tensors: Tensors, coefficients: list[Any], n: Any) -> None:
         _transform(function, [tensors], coefficients, n, n.ahead)
 
@@ -55,7 +68,7 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Runs)
-        tensors, table, _ = buffers(addresses)
+        tensors, coefficients, _ = buffers(addresses)
         channels, entries, at = n.channels, n.entries, unit * n.step
         stop = minimum(at + n.step, n.size)
         run, into = udivmod(at, n.inner)
@@ -63,7 +76,7 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
         group, row = udivmod(row, n.outer)
         k, border = group * channels + channel, at - into + n.inner
         wrap = k - channel + channels  # Where k goes back to this group's first channel, or on to the next group.
-        new = table[k], table[entries + k], table[2 * entries + k]
+        new = coefficients[k], coefficients[entries + k], coefficients[2 * entries + k]
         while at < stop:
             old = new
             count = (minimum(border, stop) - at) & -width
@@ -76,7 +89,7 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
                     k -= channels
                 else:
                     row, wrap = 0, wrap + channels
-            new = table[k], table[entries + k], table[2 * entries + k]
+            new = coefficients[k], coefficients[entries + k], coefficients[2 * entries + k]
             if at < border:
                 if at + width <= stop:
                     across_border(width, tensors + at, border - at, old, new, n)
@@ -95,7 +108,7 @@ def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> An
     """
 
     def in_bands(bands: int) -> Any:
-        @vector_loop(dtype)
+        @vector_loop(dtype, unroll=2 if dtype is DType.BFLOAT16 and bands > 1 else 1)  # Conversions take pairs.
         def transform(tensors: Tensors, centres: Cursor, gap: Any, ahead: Any, n: Any) -> None:
             rows = [tensors.at(centres.builder.mul(gap, gap.type(band))) for band in range(bands)]
             factor = centres.at(3 * PITCH).load() if rescaled else None
@@ -128,14 +141,14 @@ def columns(dtype: DType, function: Function, output_dtype: DType, residual: str
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Columns)
-        tensors, table, _ = buffers(addresses)
+        tensors, coefficients, _ = buffers(addresses)
         block, tile = udivmod(unit, n.tiles)
         group, block = udivmod(block, n.blocks)
         first = tile * n.tile
         width = minimum(n.tile, n.span - first)
         by_column = room()
         for i in range(3):
-            by_channel = table + (i * n.entries + group * n.channels)
+            by_channel = coefficients + (i * n.entries + group * n.channels)
             broadcast(by_channel, n.channels, n.inner, first, width, by_column + i * PITCH)
         start = block * n.rows * n.span + first
         size = minimum(n.rows * n.span, n.group_size - start)

@@ -6,17 +6,18 @@ from typing import Any
 from llvmlite import ir
 
 from normserve.backends.cpu.abi import Pixels
+from normserve.backends.cpu.jit.conversions import decode, encode
 from normserve.backends.cpu.jit.intrinsics import KERNEL_SIGNATURE, Routine, buffer_reader, minimum, udivmod, unpack
-from normserve.backends.cpu.jit.memory import Cursor, decode, encode
+from normserve.backends.cpu.jit.memory import Cursor, write_results
 from normserve.backends.cpu.jit.simd import INT32, INT64, Lanes, call, concatenated, loop, mangled
 from normserve.backends.cpu.jit.vector_loops import Iteration, emitted, iterations, width_of
 from normserve.tensors import DType, Layout
 
 
-def _coefficients(table: Cursor, channel: ir.Value, n: Any) -> list[ir.Value]:
+def _coefficients(by_channel: Cursor, channel: ir.Value, n: Any) -> list[ir.Value]:
     """The centre, scale and shift of an output channel."""
-    builder = table.builder
-    rows = (table.at(builder.mul(n.channels, INT64(row))) for row in range(3))
+    builder = by_channel.builder
+    rows = (by_channel.at(builder.mul(n.channels, INT64(row))) for row in range(3))
     return [builder.load(row.at(channel).pointer) for row in rows]
 
 
@@ -48,11 +49,11 @@ def _few_channels(dtype: DType, source_layout: Layout, target_layout: Layout, ch
     """All channels go in one iteration, and shuffles in registers separate or interleave them."""
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> None:
-        source, target, table, n = bind(Iteration(INT64(0), 1))
+        source, target, by_channel, n = bind(Iteration(INT64(0), 1))
         # Shuffles need constant indices, so channels are counted in the interleaved side's order, and planes follow.
         own = [INT64(channel) for channel in range(channels)]
         mirrored = [_mirrored(builder, channel, n) for channel in own]
-        coefficients = [_coefficients(table, c, n) for c in (own if target_layout is Layout.NHWC else mirrored)]
+        coefficients = [_coefficients(by_channel, c, n) for c in (own if target_layout is Layout.NHWC else mirrored)]
         for iteration in iterations(builder, count, [width_of(dtype)]):
             width = iteration.width
             if source_layout is Layout.NHWC:
@@ -71,12 +72,8 @@ def _few_channels(dtype: DType, source_layout: Layout, target_layout: Layout, ch
                 results = [concatenated(results).shuffle(order)]
             else:
                 targets = [_in_plane(target, channel, iteration, n) for channel in mirrored]
-            for cursor, result in zip(targets, results, strict=True):
-                cursor.store_raw(result)
-            with builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0))):
-                for writing, cursors in enumerate((sources, targets)):
-                    for cursor in cursors:
-                        cursor.at(builder.mul(n.ahead, INT64(cursor.width // width))).prefetch(bool(writing))
+            source_ahead, ahead = (builder.mul(n.ahead, INT64(side[0].width // width)) for side in (sources, targets))
+            write_results(targets, results, [cursor.at(source_ahead) for cursor in sources], ahead, n)
 
     return emitted(emit)
 
@@ -95,9 +92,9 @@ def _many_channels(dtype: DType, source_layout: Layout, target_layout: Layout) -
     """One channel at a time, gathered from NHWC or scattered to it. A unit's pixels stay in cache meanwhile."""
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> None:
-        source, target, table, n = bind(Iteration(INT64(0), 1))
+        source, target, by_channel, n = bind(Iteration(INT64(0), 1))
         with loop(builder, INT64(0), n.channels) as channel:
-            origin, coefficients = _mirrored(builder, channel, n), _coefficients(table, channel, n)
+            origin, coefficients = _mirrored(builder, channel, n), _coefficients(by_channel, channel, n)
             for iteration in iterations(builder, count, [width_of(dtype)]):
                 if source_layout is Layout.NHWC:
                     kind = ir.VectorType(source.pointer.type.pointee, iteration.width)
@@ -125,13 +122,13 @@ def image(dtype: DType, output_dtype: DType, source_layout: Layout, target_layou
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Pixels)
-        (target, source), table, _ = buffers(addresses)
+        (target, source), by_channel, _ = buffers(addresses)
         group, block = udivmod(unit, n.blocks)
         first = block * n.block
         source_offset = first * n.channels if source_interleaved else first
         target_offset = first * n.channels if target_interleaved else first
         for item in range(group * n.items, minimum((group + 1) * n.items, n.batch)):
             start, count = item * n.channels * n.pixels, minimum(n.block, n.pixels - first)
-            move(count, source + (start + source_offset), target + (start + target_offset), table, n)
+            move(count, source + (start + source_offset), target + (start + target_offset), by_channel, n)
 
     return KERNEL_SIGNATURE, routine

@@ -10,7 +10,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
 from normserve.backends.cpu.abi import PLAIN, RESIDUAL
-from normserve.backends.cpu.jit.memory import STORED, is_tensors
+from normserve.backends.cpu.jit.conversions import STORED
+from normserve.backends.cpu.jit.memory import is_tensors
 from normserve.backends.cpu.jit.simd import INT64
 from normserve.tensors import DType
 

@@ -9,6 +9,7 @@ from llvmlite import ir
 from normserve.backends.cpu import processor
 from normserve.backends.cpu.abi import Bytes
 from normserve.backends.cpu.jit.intrinsics import KERNEL_SIGNATURE, Routine, buffer_reader, minimum, unpack
+from normserve.backends.cpu.jit.memory import write_results
 from normserve.backends.cpu.jit.simd import INT64, Lanes, call
 from normserve.backends.cpu.jit.vector_loops import Iteration, emitted, iterations
 from normserve.tensors import DType
@@ -29,17 +30,13 @@ def _intrinsic(name: str, *operands: Lanes) -> Lanes:
     return Lanes(first.builder, call(first.builder, name, first.value.type, *(each.value for each in operands)))
 
 
-def _registers(piece: Lanes, width: int) -> list[Lanes]:
-    return [piece.shuffle(range(start, start + width)) for start in range(0, piece.width, width)]
-
-
 def _vpermi2b(piece: Lanes, indices: Lanes) -> Lanes:
-    low, high = _registers(piece, 64)
+    low, high = piece.split(64)
     return _intrinsic("llvm.x86.avx512.vpermi2var.qi.512", low, indices, high)
 
 
 def _tbl(piece: Lanes, indices: Lanes) -> Lanes:
-    return _intrinsic("llvm.aarch64.neon.tbl4.v16i8", *_registers(piece, 16), indices)
+    return _intrinsic("llvm.aarch64.neon.tbl4.v16i8", *piece.split(16), indices)
 
 
 def _pshufb(name: str, width: int) -> Shuffle:
@@ -69,20 +66,16 @@ def _by_shuffles(shuffle: Shuffle) -> Any:
         pieces = [whole.at(start).load_raw() for start in range(0, ENTRIES, shuffle.entries)]
         for iteration in iterations(builder, count, [shuffle.width]):
             source, target, _, n = bind(iteration)
-            source.at(n.ahead).prefetch()
-            target.at(n.ahead).prefetch(writing=True)
             indices = source.load_raw()
-            candidates, bit = (
-                [shuffle.emit(piece, indices & (shuffle.entries - 1)) for piece in pieces],
-                shuffle.entries,
-            )
+            bit = shuffle.entries
+            candidates = [shuffle.emit(piece, indices & (bit - 1)) for piece in pieces]
             while len(candidates) > 1:
                 chosen = indices * (128 // bit) < 0  # Moves the bit to the sign, which is what blends test.
                 candidates = [
                     low.unless(chosen, high) for low, high in zip(candidates[::2], candidates[1::2], strict=True)
                 ]
                 bit *= 2
-            target.store_raw(candidates[0])
+            write_results([target], candidates, [source.at(n.ahead)], n.ahead, n)
 
     return emitted(emit)
 

@@ -1,66 +1,26 @@
-"""Loading and storing vectors, with the conversions between a storage type and the type that kernels compute in."""
+"""Loading, storing and prefetching vectors."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from normserve.backends.cpu.jit.simd import FLOAT, INT8, INT16, INT32, INT64, Lanes, call, loop, mangled
+from normserve.backends.cpu import processor
+from normserve.backends.cpu.abi import CACHE_LINE
+from normserve.backends.cpu.jit.conversions import decode, encode
+from normserve.backends.cpu.jit.simd import (
+    INT32,
+    INT64,
+    Lanes,
+    call,
+    loop,
+    mangled,
+)
 from normserve.tensors import DType
-
-# Numba has no half types, so a 16-bit integer type stands for each.
-STORED = {
-    DType.FLOAT32: types.float32,
-    DType.FLOAT64: types.float64,
-    DType.FLOAT16: types.uint16,
-    DType.BFLOAT16: types.int16,
-    DType.UINT8: types.uint8,
-    DType.INT8: types.int8,
-}
-DTYPES = {stored: dtype for dtype, stored in STORED.items()}
-
-CACHE_LINE = 64
-_ROUNDER = 1.5 * 2**23
-"""Adding this to a float32 rounds it to a whole number, ties to even, and leaves that number in the lowest bits."""
-
-
-def decode(raw: Lanes, dtype: DType) -> Lanes:
-    """Stored elements as floats of the same values."""
-    match dtype:
-        case DType.FLOAT16:
-            return raw.view(ir.HalfType()).to(FLOAT)
-        case DType.BFLOAT16:
-            return (raw.to(INT32) << 16).view(FLOAT)
-        case DType.UINT8:
-            return raw.to(INT32).to(FLOAT)
-        case DType.INT8:
-            return raw.to(FLOAT)
-    return raw
-
-
-def encode(values: Lanes, dtype: DType, conversion: Any = None) -> Lanes:
-    """Floats as stored elements. For an integer type, `conversion` has the `multiplier` and the `zero_point`."""
-    match dtype:
-        case DType.FLOAT16:
-            return values.to(ir.HalfType()).view(INT16)
-        case DType.BFLOAT16:
-            return _round_to_bfloat16(values).view(INT16).shuffle(range(1, 2 * values.width, 2))
-        case DType.UINT8 | DType.INT8:
-            steps, zero_point = values * conversion.multiplier, values.like(conversion.zero_point)
-            steps = steps.unless(values.is_nan(), 0.0)
-            steps = steps.at_least(dtype.lowest - zero_point).at_most(dtype.highest - zero_point)
-            return (steps + _ROUNDER).bits().to(INT8) + conversion.zero_point
-    return values.to(FLOAT if dtype is DType.FLOAT32 else ir.DoubleType())
-
-
-def _round_to_bfloat16(values: Lanes) -> Lanes:
-    """Bits whose upper half is rounded to nearest even. A NaN is left alone, since a carry could make it a number."""
-    bits = values.bits()
-    rounded = bits + bits.like(0x7FFF).unless(bits & 0x10000 > 0, 0x8000)
-    return rounded.unless(values.is_nan(), bits)
 
 
 @dataclass(frozen=True)
@@ -84,8 +44,8 @@ class Cursor:
     def load(self) -> Lanes:
         return decode(self.load_raw(), self.dtype)
 
-    def store(self, values: Lanes, conversion: Any = None) -> None:
-        self.store_raw(encode(values, self.dtype, conversion))
+    def store(self, values: Lanes) -> None:
+        self.store_raw(encode(values, self.dtype))
 
     def load_raw(self) -> Lanes:
         builder, kind = self.builder, ir.VectorType(self.pointer.type.pointee, self.width)
@@ -102,6 +62,17 @@ class Cursor:
         else:
             name = f"llvm.masked.store.{mangled(raw.value.type)}.p0"
             call(self.builder, name, ir.VoidType(), raw.value, pointer, INT32(1), self.mask.value)
+
+    def stream(self, raw: Lanes) -> None:
+        """A non-temporal store, of a whole vector at an address that `alignment` divides."""
+        pointer = self.builder.bitcast(self.pointer, raw.value.type.as_pointer())
+        store = self.builder.store(raw.value, pointer, self.alignment)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
+
+    @property
+    def alignment(self) -> int:
+        nbytes = self.width * self.dtype.itemsize
+        return min(nbytes & -nbytes, processor.VECTOR_BYTES)
 
     def prefetch(self, writing: bool = False) -> None:
         """Start bringing this vector into the cache. The address need not be valid."""
@@ -134,16 +105,41 @@ class Tensors:
         if not self.has_residual:
             return self.data.load()
         data, residual = self.inputs
-        total = data.load() + residual.load()
-        if data.dtype is DType.BFLOAT16:  # Masking is cheaper than widening what was just narrowed.
-            bits = _round_to_bfloat16(total)
-            self.normalized.store_raw(bits.view(INT16).shuffle(range(1, 2 * total.width, 2)))
-            return (bits & -0x10000).view(FLOAT)
-        self.normalized.store_raw(raw := encode(total, data.dtype))
+        self.normalized.store_raw(raw := encode(data.load() + residual.load(), data.dtype))
         return decode(raw, data.dtype)
 
     def prefetch(self) -> None:
+        """All but the output, which `write_results` looks after."""
         for cursor in self.inputs:
             cursor.prefetch()
-        for cursor in (self.output, *self._cursors[3:]):
-            cursor.prefetch(writing=True)
+        if self.has_residual:
+            self.normalized.prefetch(writing=True)
+
+
+def write_results(
+    targets: Sequence[Cursor], results: Sequence[Lanes], upcoming: Sequence[Cursor | Tensors], ahead: ir.Value, n: Any
+) -> None:
+    """Ends an iteration by storing its encoded results, in the way that suits the tensor's size.
+
+    If it is in the caches (`n.ahead` is 0), that is all. Otherwise `upcoming` is prefetched, and so are the targets,
+    `ahead` elements on. But with `n.streaming` aligned results go straight to memory, which spares reading their place.
+    """
+    builder, first = targets[0].builder, targets[0]
+    done = builder.append_basic_block()
+    with builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0)), likely=False):
+        for each in upcoming:
+            each.prefetch()
+        if processor.STREAMS and first.mask is None:
+            addresses = reduce(builder.or_, (builder.ptrtoint(target.pointer, INT64) for target in targets))
+            streaming = builder.icmp_signed("!=", n.streaming, INT64(0))
+            offset = builder.and_(addresses, builder.select(streaming, INT64(first.alignment - 1), INT64(-1)))
+            with builder.if_then(builder.icmp_signed("==", offset, INT64(0)), likely=False):
+                for target, raw in zip(targets, results, strict=True):
+                    target.stream(raw)
+                builder.branch(done)
+        for target in targets:
+            target.at(ahead).prefetch(writing=True)
+    for target, raw in zip(targets, results, strict=True):
+        target.store_raw(raw)
+    builder.branch(done)
+    builder.position_at_end(done)

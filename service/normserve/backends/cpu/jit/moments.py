@@ -10,8 +10,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from normserve.backends.cpu.abi import MOMENTS, PITCH, PREFETCH_BYTES, SAFE_RANGES
-from normserve.backends.cpu.jit.memory import STORED, Cursor
+from normserve.backends.cpu.abi import MOMENTS, PITCH, SAFE_RANGES
+from normserve.backends.cpu.jit.conversions import STORED
+from normserve.backends.cpu.jit.memory import Cursor, Tensors
 from normserve.backends.cpu.jit.simd import DOUBLE, INT64, Lanes, Variable
 from normserve.backends.cpu.jit.vector_loops import Iteration, emitted, iterations, vector_loop, width_of
 from normserve.tensors import DType
@@ -116,27 +117,42 @@ def column_measurer(dtype: DType) -> Any:
     return measure
 
 
+def _prefetch_while_measuring(tensors: Tensors, n: Any) -> None:
+    """Memory must not idle in either phase. A short batch was fetched while the last was applied, so its output is."""
+    builder = tensors.output.builder
+    with (
+        builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0))),
+        builder.if_else(builder.icmp_signed("!=", n.next_batch, INT64(0))) as (short, long),
+    ):
+        with short, builder.if_then(builder.icmp_signed("==", n.streaming, INT64(0))):
+            tensors.output.prefetch(writing=True)
+        with long:
+            tensors.normalized.at(n.ahead).prefetch()
+
+
 def deviation_summer(dtype: DType) -> Any:
-    """`(count, source, factor, pivot)` gives Σd and Σd², where d = x · factor − pivot."""
+    """`(count, tensors, factor, pivot, n)` gives Σd and Σd², where d = x · factor − pivot."""
     real, width = STORED[dtype.compute], width_of(dtype)
     element = DOUBLE if dtype is DType.FLOAT64 else ir.FloatType()
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> list[ir.Value]:
         sums = {
             size: [Variable(Lanes(builder, ir.VectorType(element, size)(None))) for _ in range(2)]
-            for size in (2 * width, width)
+            for size in (4 * width, width)
         }
         for iteration in iterations(builder, count, list(sums)):
-            source, factor, pivot = bind(iteration)
-            source.at(PREFETCH_BYTES // dtype.itemsize).prefetch()
-            x = source.load()
+            tensors, factor, pivot, n = bind(iteration)
+            _prefetch_while_measuring(tensors, n)
+            x = tensors.normalized.load()
             deviation = x.fma(factor, -x.like(pivot))
             if iteration.mask is not None:
                 deviation = deviation.like(0.0).unless(iteration.mask, deviation)
             total, squares = sums[iteration.width]
             total.set(total.get() + deviation)
             squares.set(deviation.fma(deviation, squares.get()))
-        return [(wide.get().halved() + narrow.get()).total() for wide, narrow in zip(*sums.values(), strict=True)]
+        return [
+            (wide.get().halved().halved() + narrow.get()).total() for wide, narrow in zip(*sums.values(), strict=True)
+        ]
 
     return emitted(emit, types.UniTuple(real, 2))
 

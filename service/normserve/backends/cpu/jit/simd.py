@@ -125,6 +125,9 @@ class Lanes:
         picks = ir.VectorType(INT32, len(picks))(list(picks))
         return Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value.type(None), picks))
 
+    def split(self, width: int) -> list["Lanes"]:
+        return [self.shuffle(range(start, start + width)) for start in range(0, self.width, width)]
+
     def intrinsic(self, name: str, *others: Any) -> "Lanes":
         kind, operands = self.value.type, [self.like(other).value for other in others]
         return Lanes(self.builder, call(self.builder, f"llvm.{name}.{mangled(kind)}", kind, self.value, *operands))

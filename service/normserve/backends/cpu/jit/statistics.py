@@ -7,10 +7,11 @@ Statistics that turn out too large or too small for the compute type are measure
 from functools import cache
 from typing import Any
 
-from normserve.backends.cpu.abi import APPLY, BATCH, MEASURE, MOMENTS, PITCH, PREFETCH_BYTES, Moments
+from normserve.backends.cpu.abi import APPLY, MEASURE, MOMENTS, PITCH, Moments
 from normserve.backends.cpu.jit import moments
 from normserve.backends.cpu.jit.affine import tile_applier
 from normserve.backends.cpu.jit.broadcast import broadcaster
+from normserve.backends.cpu.jit.conversions import STORED, encode
 from normserve.backends.cpu.jit.intrinsics import (
     KERNEL_SIGNATURE,
     Routine,
@@ -21,7 +22,7 @@ from normserve.backends.cpu.jit.intrinsics import (
     udivmod,
     unpack,
 )
-from normserve.backends.cpu.jit.memory import STORED, Tensors
+from normserve.backends.cpu.jit.memory import Tensors, write_results
 from normserve.backends.cpu.jit.moments import (
     COUNT,
     FACTOR,
@@ -40,7 +41,7 @@ from normserve.kernels import Function
 from normserve.tensors import DType
 
 # The most elements of a line, and the most rows, that are summed in the compute type.
-SEGMENT, BLOCK = 1024, 16
+SEGMENT, BLOCK = 2048, 16
 
 subroutine(merged)
 _state_room = stack_array(DType.FLOAT64, MOMENTS * PITCH)
@@ -53,10 +54,10 @@ def _line_measurer(dtype: DType) -> Any:
     @subroutine
     def measure_segment(x: Any, size: int, factor: float, n: Any) -> tuple[float, float, float]:
         if not n.centred and factor == 1 and n.origin == 0:  # With these constants, the loop only sums squares.
-            return float(size), 0.0, float(deviations(size, x, 1.0, 0.0)[1])
-        pivot, share = guess(size, x, factor) if n.centred else real(n.origin), n.centred / size
+            return float(size), 0.0, float(deviations(size, x, 1.0, 0.0, n)[1])
+        pivot, share = guess(size, x[-1], factor) if n.centred else real(n.origin), n.centred / size
         for last in (False, True):
-            total, squares = deviations(size, x, factor, pivot)
+            total, squares = deviations(size, x, factor, pivot, n)
             offset = total * share if n.centred else 0.0
             # Squares about a pivot far from the mean would cancel, so then go again from the mean just found.
             if last or not offset * total > 0.7 * squares:
@@ -87,20 +88,18 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
     measure, choose_factors = _line_measurer(dtype), moments.factor_chooser(dtype)
 
     @vector_loop(dtype, unroll=2)
-    def add_residual(tensors: Tensors) -> None:
+    def add_residual(tensors: Tensors, n: Any) -> None:
         if tensors.has_residual:
-            tensors.at(PREFETCH_BYTES // dtype.itemsize).prefetch()
+            tensors.at(n.ahead).prefetch()
             tensors.read()
 
-    @vector_loop(dtype, unroll=2)
+    @vector_loop(dtype, unroll=4)
     def apply(tensors: Tensors, scale: Any, shift: Any, own: list[Any], ahead: Any, n: Any) -> None:
-        for cursor in tensors.inputs:
-            cursor.at(ahead).prefetch()
-        tensors.output.at(PREFETCH_BYTES // output_dtype.itemsize).prefetch(writing=True)
         x = tensors.normalized.load()
         centre, gain, rest, factor = map(x.like, own)
         y = x.fma(factor, -centre).fma(gain, rest).fma(scale, shift)
-        tensors.output.store(EPILOGUES[function](y, n.a, n.b), n)
+        result = encode(EPILOGUES[function](y, n.a, n.b), output_dtype, n)
+        write_results([tensors.output], [result], [cursor.at(n.next_batch) for cursor in tensors.inputs], ahead, n)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Moments)
@@ -113,7 +112,7 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
         length = minimum(n.part, n.rows * n.columns - part * n.part)
         skipped, into = udivmod(column, n.repeat)
         per_line = udivmod(n.columns, n.repeat)[0] if n.entries > 1 else 0
-        shifts, ahead = scales + n.entries, n.batch * minimum(n.columns, BATCH)
+        shifts, ahead = scales + n.entries, 0 if n.next_batch else n.ahead
 
         line, stop = tile * n.tile, minimum((tile + 1) * n.tile, n.outer * n.kept)
         while line < stop:
@@ -123,13 +122,13 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
             line += batch
 
             if n.phases & MEASURE:
-                add_residual(batch * length, tensors + (origin + column))  # Such statistics follow one another.
+                add_residual(batch * length, tensors + (origin + column), n)  # Such rows follow one another.
                 reset_factors(batch, state)
                 rescaled = False
                 while True:
                     base, k = origin, first
                     for i in range(batch):
-                        found = measure(tensors[-1] + (base + k * n.columns), column, length, state[FACTOR + i], n)
+                        found = measure(tensors + (base + k * n.columns), column, length, state[FACTOR + i], n)
                         state[COUNT + i], state[MEAN + i], state[SQUARES + i] = found
                         base, k = (base + n.rows * stride, 0) if k + 1 == n.kept else (base, k + 1)
                     if rescaled or not choose_factors(batch, state, n):
@@ -191,7 +190,7 @@ def across(dtype: DType, function: Function, output_dtype: DType, residual: str)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Moments)
-        tensors, table, scratch = buffers(addresses)
+        tensors, by_channel, scratch = buffers(addresses)
         state, coefficients = _state_room(), room()
         group, part = udivmod(unit, n.parts)
         item, tile = udivmod(group, n.tiles)
@@ -225,7 +224,7 @@ def across(dtype: DType, function: Function, output_dtype: DType, residual: str)
 
         scales, shifts = coefficients + MOMENTS * PITCH, coefficients + (MOMENTS + 1) * PITCH
         for i in range(2):
-            broadcast(table + i * n.entries, n.entries, n.repeat, first, span, scales + i * PITCH)
+            broadcast(by_channel + i * n.entries, n.entries, n.repeat, first, span, scales + i * PITCH)
         to_coefficients(span, state, coefficients, scales, shifts, n)
         apply(full * stride + odd * width, span, stride, tensors + start, coefficients, n)
 

@@ -11,10 +11,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from normserve.backends.cpu import abi
+from normserve.backends.cpu import abi, processor
 from normserve.backends.cpu.abi import ACTIVE, ASLEEP, END, LINE, NEXT, OWNED, POSTED, THREADS, WAKE_LOCK, WORKERS
 from normserve.backends.cpu.jit.intrinsics import WORDS, Routine, subroutine, udivmod
-from normserve.backends.cpu.jit.simd import INT64
+from normserve.backends.cpu.jit.simd import INT64, call
 
 IDLE_YIELDS = 400
 """How often an idle worker yields before it sleeps: some 100 µs, a few times what waking it costs."""
@@ -48,6 +48,8 @@ def _run_unit(context: Any, task: Any, addresses: Any, unit: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [task.type, INT64, INT64])
         routine = builder.inttoptr(builder.load(builder.gep(task, [INT64(abi.ROUTINE)])), kind.as_pointer())
         builder.call(routine, [builder.gep(task, [INT64(abi.ARGUMENTS)]), addresses, unit])
+        if processor.STREAMS:  # Non-temporal stores are not ordered with the later ones that say the work is done.
+            call(builder, "llvm.x86.sse.sfence", ir.VoidType())
 
     return types.void(WORDS, types.int64, types.int64), emit
 

@@ -11,7 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from normserve.backends.cpu.jit.memory import DTYPES, Cursor, Tensors, is_tensors
+from normserve.backends.cpu.jit.conversions import DTYPES
+from normserve.backends.cpu.jit.memory import Cursor, Tensors, is_tensors
 from normserve.backends.cpu.jit.simd import INT32, INT64, Lanes, loop
 from normserve.backends.cpu.processor import VECTOR_BYTES
 from normserve.tensors import DType
