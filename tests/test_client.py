@@ -67,6 +67,56 @@ def test_the_manual_names_all_that_is_public():
     assert [name for name in methods + classes if f"`{name}" not in PAGE] == []
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int64])
+def test_a_bare_integer_array_means_floats_unless_the_plan_takes_integers(client, dtype):
+    x = np.array([[0, 3, 100]], dtype)
+    floats = client.configure("activation", input={"shape": [-1, 3]}, **RELU)
+    for outputs in (
+        client.run(floats, x),
+        client.run(floats["id"], {"input": x}),
+        client.run_once("activation", input=x, **RELU),
+    ):
+        assert_same(outputs["output"], x.astype(np.float32))
+    assert client.configure("activation", input=x, **RELU)["constants"]["input"]["dtype"] == "float32"
+    assert client.compare("activation", input=x, output=x, **RELU)["passed"]
+
+    steps = {"scale": 0.5, "zero_point": 3}
+    tensor = {"shape": [-1, 3], "dtype": "uint8", "quantization": steps}
+    integers = client.configure("activation", input=tensor, output_quantization=steps, **RELU)
+    for outputs in client.run(integers, x), client.run(integers["id"], x), client.run(integers, {"input": x}):
+        assert_same(outputs["output"], np.uint8([[3, 3, 100]]))
+    with pytest.raises(errors.Invalid, match=r"input\[0\]\[0\] must be a whole number from 0 to 255"):
+        client.run(integers, np.int8([[-1, 0, 0]]))
+    with pytest.raises(errors.Invalid, match="configure a plan"):
+        client.run(floats, {"input": {"data": x, "dtype": "uint8"}})
+
+
+def test_stated_integers_and_images_go_as_binary(client):
+    """JSON could not carry so many."""
+    frames = np.arange(4_200_000).astype(np.uint8).reshape(1, 1000, 1400, 3)
+    image = {"mean": [0, 0, 0], "std": [1, 1, 1], "rescale": 1}
+    stated, described = {"data": frames, "layout": "NHWC"}, {"shape": frames.shape, "dtype": np.uint8, "layout": "NHWC"}
+    node = {"name": "output", "operator": "image_normalization", "input": "x", **image}
+    for outputs in (
+        client.run_once("image_normalization", input=stated, **image),
+        client.run_once("graph", inputs={"x": stated}, nodes=[node], outputs=["output"]),
+        client.run(client.configure("image_normalization", input=described, **image), frames),
+        client.run_once("activation", input={"data": frames, "dtype": "uint8"}, **RELU),
+    ):
+        assert_same(outputs["output"], frames.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_residual_comes_back_as_the_sum_and_the_callers_arrays_stay(client, dtype):
+    x, residual = noise(3, 9, dtype=dtype), noise(9, 3, dtype=dtype).T
+    for other in residual, x:
+        outputs = client.run_once("layer_normalization", input=x, residual=other, epsilon=1e-5, verify=True)
+        assert_same(outputs["sum"], x + other)
+        assert outputs.within_tolerance
+        assert client.compare("layer_normalization", input=x, residual=other, epsilon=1e-5, **outputs)["passed"]
+    assert_same(x, noise(3, 9, dtype=dtype))
+
+
 @pytest.mark.parametrize("rows", [0, 3, 70_001])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_arrays_go_and_come_back_in_their_dtype(client, dtype, rows):

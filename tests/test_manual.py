@@ -31,7 +31,7 @@ def try_example(script, shown, url, folder):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/graphs.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/graphs.md", "docs/operators.md"])
 def test_the_curl_examples_work(server, tmp_path, page):
     examples = curl_examples(ROOT / page)
     assert len(examples) >= 2

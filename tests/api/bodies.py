@@ -10,6 +10,7 @@ import safetensors
 NPY, SAFETENSORS = "application/x-npy", "application/x-safetensors"
 BN = "/v1/operators/batch_normalization"
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
+_DTYPES |= {"U8": np.uint8, "I8": np.int8}
 
 
 def npy(array):

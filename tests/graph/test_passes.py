@@ -4,7 +4,7 @@ import pytest
 from normserve.graph.reference import reference_graph
 from normserve.operators.accuracy import grade
 from tests.graph.nodes import act, bn, graph
-from tests.runtime.running import plan_of
+from tests.runtime.running import draft_of, plan_of
 
 X = np.array([[-3, -3], [5, 2]], np.float32)
 NORMALIZED = [[-2, -2], [2, 3]]
@@ -100,6 +100,30 @@ def test_buffers_are_overwritten_unless_the_kernel_reads_neighbours():
     assert scratch(act("a", "x"), act("b", "a"), act("c", "b")) == 0
     assert scratch(LRN, act("b", "lrn")) == 1
     assert scratch(LRN, *(LRN | {"name": f"n{n}", "input": f"n{n - 1}" if n else "lrn"} for n in range(9))) == 2
+
+
+def test_a_sum_is_a_value_of_its_own_and_is_not_activated(execute):
+    first, second = bn("a", "x", residual="x"), bn("b", "r", residual="a:sum")
+    plan = plan_of(graph(first, act("r", "a"), second, act("s", "b:sum", "abs"), outputs=["b", "s", "a:sum"]))
+    assert names(plan) == ["a", "b", "s"]
+    expected = {"a:sum": [[-6, -6], [10, 4]], "b": [[-3.5, -5], [6.75, 10]], "s": [[6, 6], [14.5, 9]]}
+    assert lists(execute(plan, x=X)) == expected
+
+
+def test_a_node_without_a_residual_has_no_sum():
+    (problem,) = draft_of(graph(bn("a", "x"), outputs=["a:sum"])).problems
+    assert (problem.code, problem.field) == ("unknown_name", "outputs[0]")
+    assert "only a node with a residual has a sum" in problem.message
+
+
+def test_quantizing_is_fused_into_the_producer_but_never_fused_away(execute):
+    to_steps = {"output_dtype": "int8", "output_quantization": {"scale": 4}}
+    plan = plan_of(graph(bn("a", "x"), act("r", "a") | to_steps))
+    assert names(plan) == ["a"]
+    assert lists(execute(plan, x=X)) == {"r": [[0, 0], [0, 1]]}
+    plan = plan_of(graph(bn("a", "x", **to_steps), act("r", "a")))
+    assert "rounding to int8" in declined(plan, "fuse_activations")
+    assert lists(execute(plan, x=X)) == {"r": [[0, 0], [0, 4]]}
 
 
 def random_graph(rng):

@@ -76,3 +76,20 @@ def test_a_fused_activation_keeps_the_bound_that_a_large_beta_gives(verdict):
     error, passed = verdict(request, x)
     assert error > 1e-5
     assert passed
+
+
+@pytest.mark.slow
+def test_random_graphs_of_conversions_and_residuals_keep_the_bound(verdict):
+    types = {"float32": None, "float16": None, "int8": {"scale": 0.05, "zero_point": -7}}
+    for seed in range(200):
+        rng, dtypes, nodes = np.random.default_rng(seed), {"x": "float32"}, []
+        for name in "abcdef"[: rng.integers(2, 7)]:
+            source = list(dtypes)[-1] if rng.random() < 0.7 else str(rng.choice(list(dtypes)))
+            node = act(name, source) if rng.random() < 0.4 else bn(name, source, beta=[0.3, -0.2])
+            if "mean" in node and dtypes[source] != "int8" and rng.random() < 0.4:
+                node["residual"] = str(rng.choice([value for value in dtypes if dtypes[value] == dtypes[source]]))
+                dtypes[f"{name}:sum"] = dtypes[source]
+            dtypes[name] = str(rng.choice(list(types), p=[0.5, 0.25, 0.25]))
+            nodes.append(node | {"output_dtype": dtypes[name], "output_quantization": types[dtypes[name]]})
+        request, x = graph(*nodes, outputs=sorted({name, str(rng.choice(list(dtypes)))})), rng.normal(0, 3, (50, 2))
+        assert verdict(request, x.astype(np.float32))[1], request

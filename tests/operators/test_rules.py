@@ -10,7 +10,7 @@ from normserve.engine.requests.build import build_operator
 from normserve.errors import Invalid
 from normserve.operators import OPERATORS
 from tests.cases import VERDICTS
-from tests.cases.case import BATCH, FUSE, GROUP, INSTANCE, L2, LAYER, LRN, RMS
+from tests.cases.case import BATCH, FUSE, GROUP, IMAGE, INSTANCE, L2, LAYER, LRN, RMS
 
 
 def t(*shape, **rest):
@@ -28,9 +28,11 @@ VALID = {
     LAYER: {"input": X, "epsilon": 1e-5},
     RMS: {"input": X, "epsilon": 1e-5},
     L2: {"input": X},
+    IMAGE: {"input": t(2, 5, 7, 3, dtype="uint8", layout="NHWC"), "mean": t(3), "std": t(3), "rescale": 1},
 }
-ACTIVATED = [name for name in VALID if name not in (FUSE, LRN)]
-WITH_EPSILON = [name for name in VALID if name not in (LRN, "activation")]
+CONVERTING = [name for name in VALID if name not in (FUSE, LRN)]
+ACTIVATED = [name for name in VALID if name not in (FUSE, LRN, IMAGE)]
+WITH_EPSILON = [name for name in VALID if name not in (LRN, IMAGE, "activation")]
 
 
 def draft(operator, request):
@@ -39,6 +41,15 @@ def draft(operator, request):
 
 def f(function, **parameters):
     return {"activation": {"function": function, **parameters}}
+
+
+def q(scale, zero_point=0, dtype="uint8"):
+    return {"input": X | {"dtype": dtype, "quantization": {"scale": scale, "zero_point": zero_point}}}
+
+
+def to(dtype, scale=None, zero_point=0):
+    quantization = None if scale is None else {"scale": scale, "zero_point": zero_point}
+    return {"output_dtype": dtype, "output_quantization": quantization}
 
 
 # The operator, what is changed in its valid request, and the one problem: code, field, a pattern for the message.
@@ -120,6 +131,46 @@ BROKEN = [
     ),
     ("activation", f("bounded_relu", upper=nan), "not_finite", "activation.upper", "nan"),
     ("activation", f("leaky_relu", slope=1e39), "out_of_range", "activation.slope", r"1e\+39"),
+    *((LAYER, q(scale), "out_of_range", "input.quantization.scale", "must be positive") for scale in (0, -0.5)),
+    *((LAYER, q(scale), "not_finite", "input.quantization.scale", "finite") for scale in (nan, inf)),
+    *((LAYER, q(scale), "out_of_range", "input.quantization.scale", "reciprocal") for scale in (1e-39, 1e39)),
+    (LAYER, q(1, 256), "out_of_range", "input.quantization.zero_point", "256, but uint8 holds 0 to 255$"),
+    (LAYER, q(1, 128, "int8"), "out_of_range", "input.quantization.zero_point", "-128 to 127; it would fit uint8"),
+    (LAYER, q(1, 0, "float16"), "unexpected_quantization", "input.quantization", "the tensor is float16"),
+    (BATCH, q(1e37) | {"var": [1e-6] * 6}, "out_of_range", "var", "times the input's scale"),
+    (BATCH, {"mean": t(6, dtype="int8")}, "unsupported_dtype", "mean", "parameters are floats"),
+    (LRN, q(1), "unsupported_dtype", "input", "takes floats only"),
+    (FUSE, {"weights": t(6, 4, dtype="int8")}, "unsupported_dtype", "weights", "takes floats only"),
+    *((name, to("int8"), "missing_field", "output_quantization", "required") for name in CONVERTING),
+    *((name, to("float64"), "dtype_mismatch", "output_dtype", "both are float64") for name in CONVERTING),
+    (RMS, {"input": DOUBLE} | to("float32"), "dtype_mismatch", "output_dtype", "both are float64"),
+    (RMS, to(None, 1), "unexpected_quantization", "output_quantization", "float32; set output_dtype"),
+    (RMS, q(1) | to("float16", 1), "unexpected_quantization", "output_quantization", "the output is float16"),
+    (RMS, to("uint8", 0), "out_of_range", "output_quantization.scale", "must be positive"),
+    (RMS, to("uint8", 1, -1), "out_of_range", "output_quantization.zero_point", "it would fit int8"),
+    (
+        RMS,
+        q(1) | {"output": {"dtype": "uint8"}},
+        "dtype_mismatch",
+        "output",
+        "for uint8, set output_dtype",
+    ),
+    (RMS, to("int8", 1) | {"output": {"quantization": {"scale": 2}}}, "quantization_mismatch", "output", "scale 2.0"),
+    *(
+        (name, {"residual": t(1, 6, 5, 7)}, "shape_mismatch", "residual", r"\[1, 6, 5, 7\].*not broadcast")
+        for name in (BATCH, LAYER, RMS)
+    ),
+    (RMS, {"residual": X | {"dtype": "float16"}}, "dtype_mismatch", "residual", "float16, but input is float32"),
+    (BATCH, {"residual": X | {"layout": "NHWC"}}, "layout_mismatch", "residual", "NHWC, but input is NCHW"),
+    (LAYER, q(1) | {"residual": X}, "unsupported_dtype", "residual", "floats only, but input is uint8"),
+    (LAYER, {"sum": X}, "missing_field", "residual", "a sum only with a residual"),
+    (LAYER, {"residual": X, "sum": t(3)}, "shape_mismatch", "sum", r"\[3\]"),
+    (IMAGE, {"input": t(5, 7, 3, layout="NHWC")}, "rank_mismatch", "input", "height, width, channels; add the batch"),
+    (IMAGE, {"mean": t(5)}, "channel_mismatch", "mean", '"layout": "NCHW" would fit'),
+    (IMAGE, {"std": [1, 0, -0.0]}, "std_is_zero", "std", r"2 of 3 channels, first at std\[1\]"),
+    (IMAGE, {"std": [1, 1, 1e-30], "rescale": 1e10}, "out_of_range", "std", r"too large for float32 at std\[2\]"),
+    (IMAGE, {"rescale": nan}, "not_finite", "rescale", "nan"),
+    (IMAGE, {"output": {"layout": "NCHW"}}, "layout_mismatch", "output", "set output_layout"),
 ]
 # Schema errors, which are raised.
 MISSHAPEN = [
@@ -143,10 +194,16 @@ MISSHAPEN = [
     (LRN, {"type": "across"}, "unknown_value", "type", "cross_map"),
     (LRN, {"activation": "relu"}, "unknown_field", "activation", "not a known field"),
     (RMS, {"beta": t(7)}, "unknown_field", "beta", "not a known field"),
+    (GROUP, {"residual": X}, "unknown_field", "residual", "not a known field"),
+    (LRN, {"output_dtype": "float16"}, "unknown_field", "output_dtype", "not a known field"),
+    (IMAGE, {"rescale": None}, "missing_field", "rescale", "forgotten 1/255"),
+    (LAYER, q(1, 0.5), "wrong_type", "input.quantization.zero_point", "integer"),
+    (LAYER, q(None), "missing_field", "input.quantization.scale", "required"),
+    (LAYER, q([1, 2]), "wrong_type", "input.quantization.scale", "number"),
 ]
 ALLOWED = [
     *((name, {"input": t(-1, -1, -1, -1)}) for name in VALID if name != FUSE),
-    *((name, {"input": t(0, 6, 5, 7)}) for name in VALID if name != FUSE),
+    *((name, {"input": t(0, 6, 5, 7)}) for name in VALID if name not in (FUSE, IMAGE)),
     *((name, {"epsilon": 0}) for name in WITH_EPSILON),
     (BATCH, {"mean": t(-1), "gamma": None, "activation": None}),
     (BATCH, {"var": [-1e-6] * 6}),
@@ -158,6 +215,9 @@ ALLOWED = [
     (LRN, {"input": DOUBLE, "alpha": 1e39, "kappa": 1e-40}),
     (LAYER, {"axis": -4, "gamma": X}),
     ("activation", {"input": t(), "activation": "GELU"}),
+    *((LAYER, q(1, 3.0, name) | to(name, 0.5)) for name in ("U8", "qasymm8", "S8", "QASYMM8_SIGNED", "INT8")),
+    (BATCH, {"input": t(2, 6, 6, layout="NHWC", dtype="bfloat16"), "residual": t(-1, 6, 6)}),
+    (IMAGE, {"std": [-1, 1, 1], "output_layout": "nchw", "output": t(2, 3, 5, 7, layout="NCHW", dtype="float32")}),
 ]
 
 

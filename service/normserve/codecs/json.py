@@ -127,8 +127,7 @@ def _convert(field: str, values: np.ndarray, shape: Shape, dtype: DType) -> np.n
         with np.errstate(invalid="ignore"):
             array = values.astype(dtype.numpy)  # What does not fit becomes some other number.
         if (unfit := array != values).any():
-            at = int(unfit.argmax())
-            raise _not_an_integer(field, at, shape, dtype, repr(float(values[at])).removesuffix(".0"))
+            raise _not_an_integer(field, int(unfit.argmax()), shape, dtype)
         return array
     array = dtype.round(values)
     if array is not values and (overflowed := np.isinf(array) & np.isfinite(values)).any():
@@ -195,14 +194,14 @@ def _range(dtype: DType) -> str:
     return f"a whole number from {dtype.lowest:g} to {dtype.highest:g}, as {dtype} holds"
 
 
-def _not_an_integer(field: str, at: int, shape: Shape, dtype: DType, found: str) -> Invalid:
-    message = f"{_path(field, at, shape)} must be {_range(dtype)}, but is {found}"
+def _not_an_integer(field: str, at: int, shape: Shape, dtype: DType) -> Invalid:
+    message = f"{_path(field, at, shape)} must be {_range(dtype)}; send the stored integers, not their real values"
     return Invalid.at(field, "number_out_of_range", message)
 
 
 def _too_large(field: str, at: int, shape: Shape, dtype: DType) -> Invalid:
     if dtype.is_integer:
-        return _not_an_integer(field, at, shape, dtype, "far larger")
+        return _not_an_integer(field, at, shape, dtype)
     message = f"{_path(field, at, shape)} is too large for {dtype}, which ends at ±{dtype.highest:.6g}"
     return Invalid.at(field, "number_out_of_range", message)
 

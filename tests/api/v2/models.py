@@ -7,17 +7,24 @@ import numpy as np
 
 HEADER = "Inference-Header-Content-Length"
 NUMPY = {"FP32": np.float32, "FP16": np.float16, "BF16": ml_dtypes.bfloat16, "FP64": np.float64}
+INTEGERS = {"UINT8": np.uint8, "INT8": np.int8}
 _STATISTICS = {"mean": [1, -2, 0.5], "var": [4, 0.25, 1], "epsilon": 0}
 
 
 def configure(http):
-    """`v2-FP32` and so on, `v2-graph` with two outputs, `v2-mixed` with two inputs, and `v2-copy`."""
+    """`v2-FP32` and so on, `v2-graph` with two outputs, `v2-mixed` with two inputs, `v2-copy` and `v2-requantize`."""
     plans = {
         f"v2-{datatype}": ("operators/batch_normalization", {"input": {"shape": [-1, 3, 5], "dtype": datatype}})
         for datatype in NUMPY
     }
     plans = {name: (route, body | _STATISTICS) for name, (route, body) in plans.items()}
     plans["v2-copy"] = "operators/activation", {"input": {"shape": [-1, -1]}, "activation": "identity"}
+    requantize = {
+        "activation": "identity",
+        "output_dtype": "int8",
+        "output_quantization": {"scale": 1, "zero_point": -128},
+    }
+    plans["v2-requantize"] = "operators/activation", {"input": {"shape": [-1], "dtype": "uint8"}, **requantize}
     nodes = [
         {"name": "bn", "operator": "batch_normalization", "input": "x", **_STATISTICS},
         {"name": "act", "operator": "activation", "input": "bn", "activation": "relu"},
@@ -41,7 +48,7 @@ def normalized(x):
 
 
 def describe(name, array, **parameters):
-    datatype = next(datatype for datatype, kind in NUMPY.items() if kind == array.dtype)
+    datatype = next(datatype for datatype, kind in (NUMPY | INTEGERS).items() if kind == array.dtype)
     return {"name": name, "shape": list(array.shape), "datatype": datatype, "parameters": parameters}
 
 
@@ -64,7 +71,7 @@ def outputs_of(reply):
     position = int(reply.headers.get(HEADER, len(reply.content)))
     outputs = {}
     for tensor in json.loads(reply.content[:position])["outputs"]:
-        dtype = NUMPY[tensor["datatype"]]
+        dtype = (NUMPY | INTEGERS)[tensor["datatype"]]
         if "data" in tensor:
             values = np.array([float(value) for value in tensor["data"]]).astype(dtype)
         else:

@@ -218,3 +218,13 @@ def test_the_same_json_again_is_read_with_its_own_bytes_and_plan(v2):
     assert infer(both, b, a, a).status_code == 400
     configure(["b2"])
     assert list(outputs_of(infer(both, b, a))) == ["b2"]
+
+
+def test_integers_are_held_to_the_plans_datatype_and_its_range(v2):
+    route, x = "/v2/models/v2-requantize/infer", np.uint8([0, 255])
+    assert_equal(outputs_of(v2.post(route, json={"inputs": [as_json("input", x)]}))["output"], np.int8([-128, 127]))
+    for element in (256, 0.5, None):
+        reply = v2.post(route, json={"inputs": [as_json("input", x) | {"data": [0, element]}]})
+        assert_refused(reply, 422, "from 0 to 255")
+    reply = v2.post("/v2/models/v2-copy/infer", json={"inputs": [as_json("input", x[None])]})
+    assert_refused(reply, 422, "uint8", "configure")

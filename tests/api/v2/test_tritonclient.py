@@ -119,3 +119,12 @@ def test_query_parameters_of_the_callers_own_are_ignored(call):
     assert_equal(call("infer", "v2-FP32", [tensor("input", x)], query_params=query).as_numpy("output"), normalized(x))
     with pytest.raises(utils.InferenceServerException, match="gles is absent"):
         call("infer", "v2-FP32", [tensor("input", x)], query_params=query | {"device": "gles"})
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_integers(call, binary):
+    assert call("get_model_config", "v2-requantize")["input"][0]["data_type"] == "TYPE_UINT8"
+    assert call("get_model_metadata", "v2-requantize")["outputs"][0]["datatype"] == "INT8"
+    inputs = [tensor("input", np.arange(256), "UINT8", binary)]
+    result = call("infer", "v2-requantize", inputs, outputs=[triton.InferRequestedOutput("output", binary)])
+    assert_equal(result.as_numpy("output"), np.arange(-128, 128, dtype=np.int8))
