@@ -93,8 +93,9 @@ class S3Store(Store):
             size, version = reply.meta["size"], reply.meta["e_tag"] or ""
             contents, filled = allocate(size), 0
             for chunk in reply.stream(_CHUNK_BYTES):  # `reply.bytes()` would hold the file twice
-                contents[filled : filled + len(chunk)] = chunk
+                memoryview(contents)[filled : filled + len(chunk)] = chunk  # a bytearray would copy the chunk first
                 filled += len(chunk)
+                del chunk  # before the next arrives
             return contents, version
 
     def _get_start(self, name: str, nbytes: int) -> "obstore.GetResult | None":
