@@ -31,6 +31,8 @@ def read(data, dtype=F32, shape=None, **options):
 
 def one_nan(array):
     """JSON has one NaN, so payloads are not kept."""
+    if array.dtype.kind in "iu":
+        return array
     with np.errstate(invalid="ignore"):
         return np.where(np.isnan(array), np.array(np.nan, array.dtype), array)
 
@@ -121,7 +123,7 @@ def test_float16_takes_as_few_digits_as_in_numpy():
         assert digits <= len(Decimal(np.format_float_scientific(value)).normalize().as_tuple().digits)
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", [F32, F16, BF16, F64])
 def test_writes_short_numbers_and_quoted_words(dtype):
     array = dtype.round(np.array([[0.1, -0.0, np.nan], [np.inf, 3, -np.inf]]))
     assert written(array) == b'[[0.1,-0.0,"NaN"],["Infinity",3.0,"-Infinity"]]'

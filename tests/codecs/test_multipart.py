@@ -94,7 +94,7 @@ def test_a_file_may_be_safetensors_of_one_tensor():
     assert_same(read(file := safetensors.numpy.save({"any name": x})), x)
     for wrong, kind, words in [
         (safetensors.numpy.save({"a": x, "b": x}), Invalid, "2 tensors"),
-        (safetensors.numpy.save({"a": x.astype(np.int8)}), Invalid, "I8"),
+        (safetensors.numpy.save({"a": x.astype(np.int16)}), Invalid, "I16"),
         (file[:-1], Malformed, "11 bytes"),
     ]:
         with pytest.raises(kind, match=words) as caught:
