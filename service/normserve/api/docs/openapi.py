@@ -15,6 +15,7 @@ from normserve.api.http.media_types import JSON, PROBLEM
 from normserve.api.http.routing import FILE, MODELS, ref
 from normserve.engine.requests.schema import NodeOptions, request_model
 from normserve.engine.settings import VERSION
+from normserve.models.job import JobReport
 from normserve.operators import OPERATORS
 
 Json = dict[str, Any]
@@ -58,7 +59,9 @@ def _adapter(model: Any) -> TypeAdapter:
 
 def _schemas() -> Json:
     nodes = [ref(request_model(kind, NodeOptions)) for kind in OPERATORS.values()]
-    adapters: Any = [(name, "validation", _adapter(model)) for name, model in MODELS.items()]
+    # A report's computed fields are only in the schema of what it writes.
+    modes = {name: "serialization" if issubclass(model, JobReport) else "validation" for name, model in MODELS.items()}
+    adapters: Any = [(name, modes[name], _adapter(model)) for name, model in MODELS.items()]
     schemas = TypeAdapter.json_schemas(adapters, ref_template=_SCHEMAS + "{model}")[1]["$defs"]
     schemas["GraphRequest"]["properties"]["nodes"]["items"] = {"oneOf": nodes}
     schemas["Descriptor"]["properties"] |= {

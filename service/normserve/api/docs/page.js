@@ -6,6 +6,7 @@ const FORM_TYPE = "multipart/form-data";
 const NPY_TYPE = "application/x-npy";
 // Swagger UI colours every token of a reply, which freezes the tab for seconds past this size.
 const MAX_SHOWN_BYTES = 128 * 1024;
+const MAX_LINE_LENGTH = 100;
 
 // ---- Notices
 
@@ -32,7 +33,8 @@ function adaptFormField(field) {
   }
   // Without an example, Swagger UI invents a value such as "string" or 0, and sends it.
   if (field.type === "array") {
-    return {...field, examples: [field.default ?? []], items: adaptFormField(field.items ?? {})};
+    const shown = field.items?.format === "binary" ? [""] : field.default ?? []; // one file input is there at once
+    return {...field, examples: [shown], items: adaptFormField(field.items ?? {})};
   }
   return {...field, examples: [field.default ?? ""]};
 }
@@ -54,6 +56,40 @@ function adaptOperation(operation) {
       reply.description = "`*/*` asks for the request's own format: JSON for JSON, and a file for a file.\n\n" + reply.description;
     }
   }
+}
+
+// ---- JSON as people write it. Swagger UI gives each number a line of its own, which hides a tensor's shape.
+
+function formatJson(value, indent = "") {
+  // A line break in JSON text is never inside a string.
+  const line = JSON.stringify(value, null, 1).replace(/,\n */g, ", ").replace(/\n */g, "");
+  const isArray = Array.isArray(value);
+  const isNested = item => item !== null && typeof item === "object";
+  if (!isNested(value) || (isArray && !value.some(isNested)) || (indent && line.length <= MAX_LINE_LENGTH)) return line;
+  const inner = indent + "  ";
+  const lines = Object.entries(value).map(
+    ([key, item]) => inner + (isArray ? "" : `${JSON.stringify(key)}: `) + formatJson(item, inner),
+  );
+  return lines.length ? `${line[0]}\n${lines.join(",\n")}\n${indent}${line.at(-1)}` : line;
+}
+
+function reformat(text) {
+  return /^[[{]\n/.test(text) ? formatJson(JSON.parse(text)) : text;
+}
+
+function jsonPlugin({React}) {
+  return {
+    afterLoad({fn}) {
+      const sample = fn.getSampleSchema;
+      fn.getSampleSchema = (schema, ...rest) => {
+        const value = sample(schema, ...rest);
+        return typeof value === "string" ? reformat(value) : schema?.type === "object" ? formatJson(value) : value;
+      };
+    },
+    wrapComponents: {
+      HighlightCode: Original => props => React.createElement(Original, props, reformat(props.children)),
+    },
+  };
 }
 
 // ---- Request bodies: what is sent is what is shown
@@ -85,6 +121,9 @@ function requestBodyPlugin({React}) {
           system.oas3Actions.setRequestBodyValue({value: undefined, pathMethod});
         },
       }),
+      Button: Original => props => React.createElement(
+        Original, props, props.className?.includes("json-schema-form-item-add") ? "Add" : props.children,
+      ),
       // Every form is always live, so there is no "Try it out" to cancel.
       TryItOutButton: () => props => props.hasUserEditedBody && React.createElement(
         "div", {className: "try-out"},
@@ -190,6 +229,12 @@ function followLink(event) {
   requestAnimationFrame(() => document.getElementById(id)?.scrollIntoView());
 }
 
+// The resolver for OpenAPI 3.1 walks the whole document whenever a route is opened. Ours has only plain references,
+// which that for 3.0 follows as well.
+function quickResolverPlugin({fn: {resolveSubtree}}) {
+  return {fn: {resolveSubtree: (spec, ...rest) => resolveSubtree({...spec, openapi: "3.0.3"}, ...rest)}};
+}
+
 async function start() {
   const spec = await (await fetch("openapi.json")).json();
   Object.values(spec.paths).flatMap(Object.values).forEach(adaptOperation);
@@ -202,7 +247,7 @@ async function start() {
     tryItOutEnabled: true,
     defaultModelsExpandDepth: 0,
     validatorUrl: null,
-    plugins: [requestBodyPlugin],
+    plugins: [jsonPlugin, requestBodyPlugin, quickResolverPlugin],
     requestInterceptor: beforeRequest,
     responseInterceptor: afterReply,
   });

@@ -1,7 +1,8 @@
 """The example replies of the docs page: for each example request, what the server answers.
 
 Those of operators and graphs are computed from the requests, by the float64 references and with no device or store.
-The others are in recorded_replies.json. The tests compare both kinds with a server's replies.
+The others are in recorded_replies.json.
+The tests hold each to a server's reply or, if its request is a file, to its type.
 """
 
 from collections.abc import Iterator
@@ -88,4 +89,6 @@ class ReplyExamples:
         if status == "default":
             return self._recorded["/v2 error" if path.startswith("/v2") else "/v1 error"]
         path = path.replace("/versions/{version}", "")
+        if path.endswith("/check"):
+            path = "/v1/operators/*/check"
         return self._computed.get(path) or self._recorded.get(f"{path} {status}")

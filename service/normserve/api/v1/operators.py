@@ -59,12 +59,15 @@ async def compare(kind: type[Operator], request: HttpRequest) -> Reply:
 
 
 def _body(model: type[BaseModel], example: Json, files: Mapping[str, str], uploaded: Collection[str]) -> Json:
-    """JSON, or a form with `files`, by name and description. The form's example leaves the `uploaded` ones out."""
+    """JSON, or a form with `files`, by name and description. The form's example has no data for the `uploaded` ones."""
+    in_form = {name: value for name, value in example.items() if name not in uploaded}
+    in_form |= {name: {"layout": example[name]["layout"]} for name in uploaded if "layout" in example.get(name, ())}
     request = {
         "type": "string",
         "contentMediaType": JSON,
-        "description": "The JSON object, without the tensors that come as files.",
-        "examples": [json.dumps({name: value for name, value in example.items() if name not in uploaded})],
+        "description": "The JSON object, without the data that comes in files. A file has no layout or quantization: "
+        'give those here, as in `"input": {"layout": "NHWC"}`.',
+        "examples": [json.dumps(in_form)],
     }
     fields = {name: FILE | {"description": f"{text} A .npy file.".strip()} for name, text in files.items()}
     form = {"type": "object", "required": ["request"], "properties": {"request": request, **fields}}

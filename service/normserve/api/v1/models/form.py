@@ -114,6 +114,8 @@ def form_schema(options: type[JobOptions], model: str) -> dict[str, Any]:
         kind: dict[str, Any] = text
         if name == "sample":
             kind = {"type": "array", "items": FILE, "default": []}
+        elif field.annotation == bytes | None:
+            kind = FILE
         elif isinstance(field.json_schema_extra, dict):
             kind = field.json_schema_extra
         elif options.is_repeatable(name):
