@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+# Each server that the tests start would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint peers fuzz neon image bench
 
@@ -8,8 +10,9 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 run: .venv/installed
 	$(BIN)/normserve serve $(ARGS)
 
+# The quick tests, on every core. ARGS=--all adds the slow ones, and ARGS='-n 0' keeps to one process.
 test: .venv/test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .
@@ -17,11 +20,11 @@ lint: .venv/lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PyTorch and other projects' clients and tools, with which `make test` skips less.
+# PyTorch and other projects' clients and tools, with which `make test ARGS=--all` skips less.
 peers: .venv/peers
 
 fuzz: .venv/test
-	$(BIN)/pytest --hypothesis-profile=fuzz tests/codecs tests/api/v2/test_fuzz.py
+	$(BIN)/pytest --all --hypothesis-profile=fuzz tests/codecs tests/api/v2/test_fuzz.py
 
 neon:
 	tests/backends/cpu/neon.sh

@@ -24,6 +24,12 @@ def wait_for(condition, seconds=60, what="the condition"):
     return value
 
 
+def metric(http, name):
+    """The sum of the samples whose line starts with `name`."""
+    lines = http.get("/metrics").text.splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
+
+
 class Server:
     """`normserve serve` in a process of its own, on a free port, and on the CPU alone unless flags say otherwise."""
 
@@ -74,9 +80,7 @@ class Server:
         return socket.create_connection(("127.0.0.1", self.port), timeout=60)
 
     def metric(self, name):
-        """The sum of the samples whose line starts with `name`."""
-        lines = self.http.get("/metrics").text.splitlines()
-        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
+        return metric(self.http, name)
 
     def close(self):
         if self.http:

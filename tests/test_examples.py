@@ -7,6 +7,8 @@ from tests.backends.devices import adapter
 from tests.servers import Server
 from tests.test_manual import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("backend", ["cpu", "opencl"])
 def test_resnet18_agrees_with_pytorch(backend):

@@ -1,6 +1,5 @@
 """The package as users get it: with no extras, away from the checkout."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 from tests.servers import Server
 from tests.test_manual import ROOT, curl_examples, try_example
 
-pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="it downloads packages; set CI=true to run it")
+pytestmark = pytest.mark.slow
 
 
 def sh(*command, **options):

@@ -200,6 +200,7 @@ def spoiled(draw, value):
     return draw(ODD)
 
 
+@pytest.mark.slow
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.sampled_from([*REQUESTS, *[("/v1/graphs", examples.GRAPH_RUN)] * 4]), st.data())
 def test_nothing_gives_a_500_and_validate_speaks_for_configure(http, target, data):

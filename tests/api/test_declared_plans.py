@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.servers import Server
+from tests.apps import App
 
 BATCH_NORM = {"operator": "batch_normalization", "input": {"shape": [1, 1]}, "mean": [1], "var": [3], "epsilon": 1}
 GRAPH = {
@@ -40,7 +40,7 @@ def test_a_config_map_on_a_read_only_server(plans, tmp_path):
     (plans / "windows.JSON").write_text(json.dumps(BATCH_NORM, indent=1), "utf-8-sig", newline="\r\n")
     for ignored in ("README.md", "._bn.json"):
         (plans / ignored).write_text("not a plan")
-    with Server("--plans", plans, "--read-only", store=tmp_path / "store") as server:
+    with App(plans=plans, read_only=True, store=str(tmp_path / "store")) as server:
         assert [run(server, name) for name in ("bn", "Net.v2", "windows")] == [[[2]], [[5]], [[2]]]
         for refused in (server.http.post("/v1/graphs/configure", json=GRAPH), server.http.delete("/v1/plans/bn")):
             assert (refused.status_code, "read-only" in refused.json()["detail"]) == (403, True)
@@ -50,11 +50,12 @@ def test_a_config_map_on_a_read_only_server(plans, tmp_path):
 
 
 def test_a_writable_server_stores_them_in_place_of_what_was_there(plans, tmp_path):
-    with Server("--plans", plans, store=tmp_path / "store") as old:
+    store = str(tmp_path / "store")
+    with App(plans=plans, store=store) as old:
         assert run(old, "bn") == [[2]]
         old.http.post("/v1/graphs/configure", json=GRAPH | {"name": "other"}).raise_for_status()
     (plans / "bn.json").write_text(json.dumps(BATCH_NORM | {"mean": [3]}))
-    with Server("--plans", plans, store=tmp_path / "store"), Server("--read-only", store=tmp_path / "store") as reader:
+    with App(plans=plans, store=store), App(read_only=True, store=store) as reader:
         assert (names(reader), run(reader, "bn")) == (["bn", "other"], [[1]])
 
 
@@ -67,6 +68,7 @@ def failed_start(*flags):
     return done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
@@ -87,9 +89,11 @@ def test_a_bad_file_stops_the_start_is_named_and_nothing_is_stored(plans, tmp_pa
     assert not any((tmp_path / "store").iterdir())
 
 
+@pytest.mark.slow
 def test_a_missing_folder_stops_the_start(tmp_path):
     assert "absent: No such file" in failed_start("--plans", tmp_path / "absent", "--store", tmp_path)
 
 
+@pytest.mark.slow
 def test_an_unknown_kind_of_store_stops_the_start():
     assert "s3://bucket/prefix" in failed_start("--store", "ftp://127.0.0.1/plans")

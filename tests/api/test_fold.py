@@ -148,6 +148,7 @@ def test_an_upload_may_refer_to_no_file(http, cases):
     assert (reply.status_code, reply.json()["problems"][0]["code"]) == (422, "external_data")
 
 
+@pytest.mark.slow
 def test_models_are_folded_one_at_a_time(server):
     with ThreadPoolExecutor() as pool:
         replies, most = [pool.submit(post, server.http, epsilon="1e-5") for _ in range(3)], set()
@@ -164,6 +165,7 @@ def test_the_spool_is_bounded(server, spool):
         connection.close()
 
 
+@pytest.mark.slow
 def test_a_client_that_leaves_ends_its_fold(server, endless):
     with begin(server, endless):
         wait_for(lambda: len(children(server)) == 2)
@@ -173,6 +175,7 @@ def test_a_client_that_leaves_ends_its_fold(server, endless):
     assert all(process in gone or process.status() == psutil.STATUS_ZOMBIE for process in started)
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_folding_process_is_an_answer(server, endless):
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(post, server.http, endless)

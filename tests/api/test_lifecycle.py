@@ -6,14 +6,15 @@ import pytest
 import safetensors.numpy
 
 from tests.api.bodies import BN, NPY, SAFETENSORS, X, Y, batch_norm, configure, npy, outputs, problems
-from tests.cases import CASES, VERDICTS
+from tests.cases import CASES, SAMPLE, VERDICTS
+from tests.marks import each_case
 
 FUSE = "/v1/operators/fuse_batch_normalization"
 FUSION = {"mean": [1, 0], "var": [4, 1], "gamma": [4, 3], "bias": [3, 0], "epsilon": 0, "weights_format": "OIHW"}
 SMALL = [case for case in CASES if case.size <= 4000]
 
 
-@pytest.mark.parametrize("case", [c for i, c in enumerate(SMALL) if i % 23 == 0 or not c.size], ids=lambda c: c.id)
+@each_case(case for index, case in enumerate(SMALL) if index % 23 == 0 or not case.size or case.id in SAMPLE)
 def test_a_case_is_right_in_one_call_and_through_a_plan(http, case):
     values, route = case.values(), f"/v1/operators/{case.operator}"
     request = case.request(values)

@@ -137,6 +137,7 @@ def test_a_client_that_half_closes_gets_its_replies(server, gate, send):
     assert_halved(read_reply(connection), small)
 
 
+@pytest.mark.slow
 def test_the_deadline_gives_504_and_a_late_kernel_spoils_no_other_request(tmp_path):
     with serving("--request-seconds", 1.5, gate=(gate := tmp_path / "gate")) as server, server.connect() as connection:
         gate.touch()
@@ -186,6 +187,7 @@ def test_a_request_reserves_before_its_upload_what_the_last_of_its_kind_needed(s
     assert wait_for(lambda: server.metric("normserve_memory_reserved_bytes")) > 5 * len(text)
 
 
+@pytest.mark.slow
 def test_a_crowd_gets_only_right_answers_and_429(server):
     def call(seed):
         array = tensor([1024, 3 * MIB, 12 * MIB][seed % 3], seed)

@@ -10,6 +10,7 @@ import pytest
 from tests.servers import Server
 
 pytest.importorskip("schemathesis")
+pytestmark = pytest.mark.slow
 
 CONFIG = """
 [checks.not_a_server_error]

@@ -115,6 +115,7 @@ def test_a_refused_client_cannot_send_for_ever(server):
         assert wait_for(send, 20)
 
 
+@pytest.mark.slow
 def test_slow_readers_each_get_their_own_values():
     """Replies wait in pooled buffers while other requests of the same size come and go."""
 

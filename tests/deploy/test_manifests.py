@@ -89,6 +89,7 @@ def admit_pod(kubectl, spec):
     return kubectl("create", "--dry-run=server", "--filename=-", input=json.dumps(pod))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KUSTOMIZATIONS)
 def test_kubernetes_accepts_it_with_no_warning(kubectl, name):
     objects = rendered(name)
@@ -139,6 +140,7 @@ def test_every_variable_is_a_setting():
     assert used <= set(Settings.model_fields)
 
 
+@pytest.mark.slow
 def test_kserves_own_models_know_every_field():
     python = os.environ.get("KSERVE_PYTHON") or pytest.skip("KSERVE_PYTHON names no interpreter that has kserve")
     # A model refuses a field that it lacks. Kubernetes's own types within are for the API server to judge.

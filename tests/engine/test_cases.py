@@ -7,6 +7,7 @@ from normserve.client import Client
 from normserve.tensors import DType
 from tests.backends.devices import adapter
 from tests.cases import CASES
+from tests.marks import each_case
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -16,8 +17,8 @@ def client(request):
         yield opened
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+# Backwards, so that this and tests/backends, when they run at once, do not compile each kernel twice.
+@each_case(reversed(CASES))
 def test_case(client, case):
     values = case.values()
     fields = case.request(values, data=False)

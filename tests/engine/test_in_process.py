@@ -20,6 +20,7 @@ def client():
         yield opened
 
 
+@pytest.mark.slow
 def test_it_loads_no_web_framework_opens_no_port_and_ends_by_itself(tmp_path):
     script = """if True:
         import sys, psutil

@@ -4,6 +4,7 @@ import pytest
 from normserve.graph.reference import reference_graph
 from normserve.operators.accuracy import grade
 from tests.graph.nodes import act, bn, graph
+from tests.marks import quick_if
 from tests.runtime.running import draft_of, plan_of
 
 X = np.array([[-3, -3], [5, 2]], np.float32)
@@ -168,7 +169,7 @@ def random_graph(rng):
     return {"inputs": {"x": tensor, "y": tensor, "v": {"shape": [4]}}, "nodes": nodes, "outputs": outputs}
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", quick_if(lambda seed: seed < 10, range(150)))
 def test_a_random_graph_gives_the_same_with_the_passes_on_and_off_and_again(execute, seed):
     rng = np.random.default_rng(seed)
     request = random_graph(rng)

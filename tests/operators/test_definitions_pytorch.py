@@ -10,6 +10,7 @@ from tests.cases import CASES
 from tests.cases.case import BATCH, F32, FUSE, GROUP, IMAGE, INSTANCE, L2, LAYER, LRN, NCHW, NHWC, RMS
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 F = torch.nn.functional
 
 FUNCTIONS = {

@@ -18,7 +18,8 @@ from tests.api.v2.models import (
     outputs_of,
     sample,
 )
-from tests.servers import Server
+from tests.apps import App
+from tests.servers import metric
 
 INFER = "/v2/models/v2-FP32/infer"
 X = sample()
@@ -165,9 +166,8 @@ def test_wrong_header_lengths(v2, length):
 
 
 def test_limits_and_keys():
-    flags = ["--max-body-bytes", "8MiB", "--max-json-bytes", "64KiB", "--memory-budget", "10MiB"]
-    with Server(*flags, env={"NORMSERVE_API_KEYS": "secret"}) as server:
-        http = server.http
+    with App(max_body_bytes="8MiB", max_json_bytes="64KiB", memory_budget="10MiB", api_keys="secret") as app:
+        http = app.http
         assert http.get("/v2/health/ready").status_code == 200
         assert_refused(http.get("/v2"), 401, "Bearer")
         assert_refused(http.post(INFER), 401, "Bearer")
@@ -188,7 +188,7 @@ def test_limits_and_keys():
         wide = np.ones(7 * 2**17)
         assert_refused(infer("v2-mixed", half=np.ones(1, np.float16), wide=wide), 413, "memory budget")
         assert_equal(outputs_of(infer("v2-mixed", half=np.ones(4, np.float16), wide=wide))["wide/relu"], wide)
-        assert server.metric("normserve_memory_reserved_bytes") == 0
+        assert metric(http, "normserve_memory_reserved_bytes") == 0
 
 
 def test_a_repeated_json_is_matched_with_each_request_s_own_bytes(v2):

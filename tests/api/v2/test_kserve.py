@@ -8,7 +8,10 @@ import pytest
 from tests.api.v2.models import assert_equal, normalized, sample
 
 PYTHON = os.environ.get("KSERVE_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="set KSERVE_PYTHON to the python of an environment with kserve")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PYTHON, reason="set KSERVE_PYTHON to the python of an environment with kserve"),
+]
 
 GIVEN = {datatype: sample(datatype) for datatype in ("FP32", "FP64", "FP16")} | {
     "special": np.array([[np.nan, 1.5]], np.float32),

@@ -28,6 +28,7 @@ def sweep(dtype):
     return np.concatenate([sizes, -sizes]).astype(dtype.numpy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_activation(device, dtype, activation):
     model, data = Activation.model_validate(Activation.expand(activation)), sweep(dtype)

@@ -47,6 +47,7 @@ def assembly(structure):
     return processor.target_machine().emit_assembly(lower(structure))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES, ids="-".join)
 def test_arithmetic_and_conversions_are_vector_instructions(structure):
     dtype = structure[1]
@@ -58,6 +59,7 @@ def test_a_table_is_looked_up_by_shuffles():
     assert re.search(r"\b(tbl|vperm[it]2b|vpshufb)\s", assembly(("lookup",)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES, ids="-".join)
 def test_no_mathematics_is_left_to_a_library_but_the_special_cases_of_pow(structure):
     code = assembly(structure)

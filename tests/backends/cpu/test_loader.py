@@ -51,6 +51,7 @@ def test_a_warm_start_needs_no_numba(warm):
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm) == "200.0 loaded"
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_replaced(warm):
     (path,) = warm.rglob("runs-*")
     path.write_bytes(path.read_bytes()[:-100])
@@ -58,6 +59,7 @@ def test_a_damaged_file_is_replaced(warm):
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm) == "200.0 loaded"
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_callee_takes_effect(warm, tmp_path):
     package = shutil.copytree(Path(normserve.__file__).parent, tmp_path / "normserve")
     source = package / "backends/cpu/jit/vector_math.py"
@@ -87,12 +89,14 @@ def test_code_from_sources_that_changed_under_the_process_is_not_kept(monkeypatc
     assert not list(tmp_path.rglob("*.o"))
 
 
+@pytest.mark.slow
 def test_a_sound_file_under_another_name_is_not_run(warm):
     (path,), (other,) = warm.rglob("runs-*"), warm.rglob("worker_loop-*")
     shutil.copy(other, path)
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm) == "200.0 compiled"
 
 
+@pytest.mark.slow
 @x86_only
 def test_a_lesser_processor_has_its_own_code_and_refuses_what_it_cannot_convert(warm):
     script = DOUBLE + "print(device.check(Affine(DType.FLOAT16, 1, 1, 1, 1)))"
@@ -101,6 +105,7 @@ def test_a_lesser_processor_has_its_own_code_and_refuses_what_it_cannot_convert(
     assert "no float16 conversions" in refusal
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_only_costs_time(tmp_path):
     (tmp_path / "file").touch()  # Permissions would not stop root.
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=tmp_path / "file") == "200.0 compiled"
@@ -121,10 +126,11 @@ def test_the_oldest_files_make_room(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "c"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(processor.VECTORS != "AVX-512", reason="the other tests run the narrower vectors")
 def test_avx2_gives_the_same_answers():
     tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("tiling", "halves")]
-    python("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    python("-m", "pytest", "-qx", "--all", *tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
 
 
 SCATTERED = """

@@ -80,6 +80,7 @@ def threaded(request):
     device.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("routine", "case"), CASES, ids=[case.id for _, case in CASES])
 def test_any_number_of_threads(threaded, routine, case):
     assert tile(lowered(case), 2).structure[0] == routine

@@ -15,6 +15,8 @@ from normserve.backends.opencl.dispatch import GroupLimits
 from normserve.tensors import DType
 from tests.backends.opencl.variants import ACTIVATIONS, JOBS
 
+pytestmark = pytest.mark.slow
+
 needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="oclgrind is absent: apt install oclgrind")
 
 FAULTY = """

@@ -8,6 +8,8 @@ from normserve.tensors import DType, Layout
 from tests.backends.devices import adapter
 from tests.backends.opencl.variants import JOBS, LONG_JOBS, compute, group, layer, lrn, verify
 
+pytestmark = pytest.mark.slow
+
 BACKENDS = ("opencl",)
 
 

@@ -9,6 +9,7 @@ from normserve.models.fold import Options, fold_file
 
 torch = pytest.importorskip("torch")
 tensors = pytest.importorskip("safetensors.torch")
+pytestmark = pytest.mark.slow
 
 
 def download(repository, name="model.safetensors"):

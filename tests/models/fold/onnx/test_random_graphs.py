@@ -148,6 +148,7 @@ class Grower:
         return self.net.model(list(dict.fromkeys([*self.outputs, x])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", range(6))
 def test_random_graphs_are_never_folded_wrongly(fold, batch):
     folds = chains = 0

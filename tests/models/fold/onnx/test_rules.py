@@ -33,6 +33,7 @@ def test_case_folds_as_far_as_is_exact(fold, name):
         assert folded == original
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "norms"), [("resnet50", 53), ("inception_v2", 69), ("shufflenet", 49), ("densenet121", 121)]
 )

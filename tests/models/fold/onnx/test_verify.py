@@ -120,6 +120,7 @@ def test_input_shape_gives_the_extents_that_a_model_needs(fold):
             fold(model, input_shape=[given])
 
 
+@pytest.mark.slow
 def test_a_model_that_never_ends_is_stopped(fold):
     report, _ = fold(endless(), verify=True, limits=ChildLimits(seconds=6))
     assert report.verified != "model"
