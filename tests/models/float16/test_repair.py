@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from normserve.errors import Invalid
 from tests.models.float16.jobs import assert_within_bounds, far_rows, inspect, repair, rows
 from tests.models.float16.strict import Arithmetic, worst_row
 from tests.models.norms.spellings import LOOK_ALIKES, NORMS, SHAPE, WIDTH, Spelling, model_of
@@ -198,6 +199,22 @@ def test_rows_far_from_zero_keep_their_digits():
     new, report = repair(old, x, max_error=1e-2)  # one pass loses digits in float32 too
     assert report.norms[0].float16.is_wrong
     assert worst_row(Arithmetic(new, True)(x=x)[0], Arithmetic(new, False)(x=x)[0]) < 1e-2
+
+
+def test_a_model_that_amplifies_rounding_is_checked_value_by_value():
+    n = Net()
+    old = n.model(n.Sin(n.Mul(Spelling().write(n, n.input(*SHAPE, name="x"), SHAPE), n.floats(1e4))))
+    _, report = repair(old, rows(SHAPE, 700))
+    assert report.float32_error > 1e-4
+    assert "amplifies rounding errors" in report.warnings[-1]
+    with pytest.raises(Invalid, match=r"not written.*the bar is 0\.0001"):
+        repair(old, rows(SHAPE, 700), max_error=1e-4)
+
+
+def test_a_wrong_rewrite_is_not_written(monkeypatch):
+    monkeypatch.setattr("normserve.models.float16.rewrite._times", lambda build, value, _: build("Mul", value, 1.001))
+    with pytest.raises(Invalid, match=r"not written: its outputs move by 0\.001"):
+        repair(model_of("nodes"), rows(SHAPE, 700))
 
 
 def test_onnx_runtimes_converter_and_onnxs_evaluator_agree():

@@ -1,7 +1,7 @@
 """The changes of a repair. New nodes are written beside the old ones and take their readers. Unread nodes then go."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ class Edits:
         self.facts, self.model, self.names = facts, facts.editor.model, facts.editor.names
         self.touched: list[ir.Node] = []
         """The model's own nodes that new ones were written beside."""
+        self.successors: dict[ir.Value, ir.Value] = {}
+        """Each value that was replaced, and what took its readers."""
         self._outputs = Outputs()
-        self._successors: dict[ir.Value, ir.Value] = {}
         self._maybe_unread: list[ir.Value] = []
         self._small_constants: dict[Any, ir.Value] = {}
         self._heirs: list[tuple[ir.Value, ir.Value]] = []
@@ -31,8 +32,8 @@ class Edits:
 
     def current(self, value: ir.Value) -> ir.Value:
         """What stands in the place of a value of the model as it was."""
-        while value in self._successors:
-            value = self._successors[value]
+        while value in self.successors:
+            value = self.successors[value]
         return value
 
     def replace(self, old: ir.Value, new: ir.Value, build: "NodeWriter") -> None:
@@ -43,13 +44,8 @@ class Edits:
         build.unnamed.discard(new)
         self._outputs.take_over(old, new)
         old.name = self.names.fresh(f"{old.name}_unread")
-        self._successors[old] = new
+        self.successors[old] = new
         self._maybe_unread.append(old)
-
-    def set_input(self, node: ir.Node, index: int, new: ir.Value) -> None:
-        self.touched.append(node)
-        self._maybe_unread += filter(None, [node.inputs[index]])
-        node.replace_input_with(index, new)
 
     def made(self, value: ir.Value) -> None:
         self._maybe_unread.append(value)
@@ -143,6 +139,18 @@ class NodeWriter(Builder):
         dtypes.update({output: ir.DataType(dtype)} if dtype else {})
         edits.made(output)
         self.unnamed.add(output)
+        return output
+
+    def copy(self, node: ir.Node, inputs: Mapping[int, ir.Value], **attributes: float) -> ir.Value:
+        """The first output of a node like this one, with some inputs and attributes changed. It takes the name."""
+        output = self.node(node.op_type, [inputs.get(index, value) for index, value in enumerate(node.inputs)], {})
+        copy = output.producer()
+        assert copy is not None
+        copy.attributes.update(node.attributes)
+        copy.attributes.update({name: ir.AttrFloat32(name, value) for name, value in attributes.items()})
+        copy.name, node.name = node.name or copy.name, copy.name
+        copy.doc_string = node.doc_string
+        copy.metadata_props.update(node.metadata_props)
         return output
 
     def constant(self, array: np.ndarray) -> ir.Value:

@@ -8,11 +8,13 @@ import onnx
 import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
+from normserve.models.float16.edits import Edits
 from normserve.models.float16.inspection import Inspection, measure, open_model, worst_row_error
+from normserve.models.float16.local_check import ROUNDING, largest_local_error
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
 from normserve.models.float16.report import RepairedNorm, RepairReport, Verdict
-from normserve.models.float16.rewrite import Rewriter
+from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.find import Findings, find_norms
 from normserve.models.norms.norm import Norm
@@ -42,16 +44,23 @@ def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     before = None
     for exact in (False, True):  # constant epsilons keep the norms fast, and nearly always pass
         written = _write(workspace, options, before, exact)
-        before = after = written.before
-        error = 0.0 if before.samples else None
-        if written.changed:
-            gc.collect()  # the old model's graph has cycles, and holds its weights
-            _check_validity(workspace)
-            after = _inspect_staged(workspace, before, bool(options.sample))
-            errors = map(worst_row_error, before.outputs, after.outputs)
-            error = max((each for each in errors if each is not None), default=None)
+        before = written.before
+        if not written.changed:
+            return _report(written, before, 0.0 if before.samples else None)
+        gc.collect()  # the old model's graph has cycles, and holds its weights
+        _check_validity(workspace)
+        after = _inspect_staged(workspace, before, bool(options.sample))
+        errors = map(worst_row_error, before.outputs, after.outputs)
+        error = max((each for each in errors if each is not None), default=None)
+        report = _report(written, after, error)
         if error is None or error <= written.bar:
-            return _report(written, after, error)
+            return report
+        if options.max_error is None and (local := _local_error(workspace, options, before, exact)) <= ROUNDING:
+            report.warnings.append(
+                f"this model amplifies rounding errors: each rewritten value is within {local:.2g} of the old one in "
+                f"float32, and yet the outputs move by {error:.2g}"
+            )
+            return report
     raise _not_written(
         f"its outputs move by {error:.2g} in float32, and the bar is {written.bar:g}. "
         f"Set {option('max_error')} to accept that, or {option('exclude')} the norms at fault"
@@ -69,18 +78,31 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
     bar = options.max_error if options.max_error is not None else 1e-2 if halves else 1e-4
 
     workspace.progress("Rewriting", 0, None)
-    rows = dict(zip(findings.norms, before.report.norms, strict=True))
-    chosen = [
-        norm for norm, row in rows.items() if norm not in excluded and (options.all or row.float16 != Verdict.SAFE)
-    ]
-    rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
-    outcomes = rewriter.rewrite(chosen)
-    if not rewriter.edits.touched:
-        file.write_unchanged()
+    rewriter, outcomes = _rewrite(findings, options, before, exact)
+    if rewriter.edits.touched:
+        edits = _with_fewer_calls_inlined(file, rewriter, outcomes) if file.proto.functions else rewriter.edits
+        edits.sweep()
+        file.write(edits.model)
     else:
-        file.write(_with_fewer_calls_inlined(file, rewriter, chosen, outcomes) if file.proto.functions else model)
-    listed = [outcomes.get(norm, (False, "it is excluded" if norm in excluded else "it is safe")) for norm in rows]
+        file.write_unchanged()
+    listed = [
+        outcomes.get(norm, (False, "it is excluded" if norm in excluded else "it is safe")) for norm in findings.norms
+    ]
     return _Written(before, listed, bool(rewriter.edits.touched), bar)
+
+
+def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exact: bool) -> tuple[Rewriter, Outcomes]:
+    excluded, rows = _excluded(findings, options.exclude), zip(findings.norms, before.report.norms, strict=True)
+    chosen = [norm for norm, row in rows if norm not in excluded and (options.all or row.float16 != Verdict.SAFE)]
+    rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
+    return rewriter, rewriter.rewrite(chosen)
+
+
+def _local_error(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> float:
+    gc.collect()
+    rewriter, _ = _rewrite(open_model(workspace)[1], options, before, exact)
+    workspace.progress("Checking each rewritten value", 0, None)
+    return largest_local_error(rewriter.edits, before.samples)
 
 
 def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
@@ -95,10 +117,9 @@ def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
     return {norm for name in names for norm in known[name]}
 
 
-def _with_fewer_calls_inlined(
-    file: ModelFile, rewriter: Rewriter, chosen: list[Norm], outcomes: dict[Norm, tuple[bool, str]]
-) -> ir.Model:
+def _with_fewer_calls_inlined(file: ModelFile, rewriter: Rewriter, outcomes: Outcomes) -> Edits:
     """Rewrites again with only the calls inlined that the repair touched, so that the others stay as they were."""
+    chosen = [norm for norm in rewriter.readings if norm in outcomes]
     needed = [*rewriter.edits.touched, *(node for norm in chosen for node in norm.nodes)]
     findings = find_norms(Facts(open_editor(file, inlining.calls_around(needed))))
     by_place = {inlining.place(norm.anchor): norm for norm in findings.norms}
@@ -106,8 +127,8 @@ def _with_fewer_calls_inlined(
     if all(norm in twins and norm.formula == twins[norm].formula for norm in chosen):
         again = Rewriter(findings, {twin: rewriter.readings[norm] for norm, twin in twins.items()}, rewriter.exact)
         if again.rewrite([twins[norm] for norm in chosen]) == {twins[norm]: outcomes[norm] for norm in chosen}:
-            return again.edits.model
-    return rewriter.edits.model
+            return again.edits
+    return rewriter.edits
 
 
 def _complaint(path: Path) -> str | None:

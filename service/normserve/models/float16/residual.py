@@ -121,13 +121,8 @@ class _Stream:
             node: edits.before(node, node.name or "scaled", self.facts.dtypes[node.outputs[0]]) for node in ordered
         }
         for node, build in builders.items():
-            inputs = [twin(v, build) if v and index in self.nodes[node] else v for index, v in enumerate(node.inputs)]
-            new = twins[node.outputs[0]] = build.node(node.op_type, inputs, {})
-            copy = new.producer()
-            assert copy is not None
-            copy.attributes.update(node.attributes)
-            copy.name, node.name = node.name or copy.name, copy.name
-            copy.metadata_props.update(node.metadata_props)
+            scaled = {index: twin(value, build) for index in self.nodes[node] if (value := node.inputs[index])}
+            twins[node.outputs[0]] = build.copy(node, scaled)
         for node, build in builders.items():
             edits.replace(node.outputs[0], _times(build, twins[node.outputs[0]], 1 / factor), build)
         return {value: Scaled(new, factor) for value, new in twins.items()}

@@ -22,6 +22,9 @@ from normserve.models.refusals import CannotRewrite
 _MAX_SUMMED = 2**15
 """More squares of up to 1 than this are averaged, since their sum may overflow."""
 
+Outcomes = dict[Norm, tuple[bool, str]]
+"""For each norm, whether it was repaired, and how or why not."""
+
 
 class Rewriter:
     def __init__(self, findings: Findings, readings: Mapping[Norm, Readings | None], exact: bool) -> None:
@@ -29,8 +32,8 @@ class Rewriter:
         self.facts, self.readings, self.exact = findings.facts, readings, exact
         self.edits = Edits(findings.facts)
 
-    def rewrite(self, chosen: list[Norm]) -> dict[Norm, tuple[bool, str]]:
-        """For each norm, whether it was rewritten, and how or why not."""
+    def rewrite(self, chosen: list[Norm]) -> Outcomes:
+        """The old nodes stay until `edits.sweep`."""
         outcomes, sources = {}, {}
         for norm in chosen:
             try:
@@ -59,7 +62,6 @@ class Rewriter:
             elif too_large:
                 how += ", but its input itself passes 65,504, and no weights that write it can take a scale"
             outcomes[norm] = not too_large, how
-        self.edits.sweep()
         return outcomes
 
     def _check(self, norm: Norm) -> None:
@@ -118,12 +120,11 @@ class Rewriter:
 
     def _rewrite(self, norm: Norm, x: ir.Value, factor: float) -> str:
         if isinstance(norm, SpelledBatchNorm):
-            scale = self.edits.changed_constant(norm.scale, np.asarray, norm.scale.producer() or norm.anchor)
-            for reader, index in list(self.edits.current(norm.scale).uses()):
-                self.edits.set_input(reader, index, scale)
+            build = self._builder(norm, norm.scale.producer())
+            self.edits.replace(norm.scale, self.edits.changed_constant(norm.scale, np.asarray, build.place), build)
             return "its root is computed in advance"
         if norm.formula is None:
-            self._rescale_statistics(norm.anchor, x, factor)
+            self._rescale_statistics(self._builder(norm), norm.anchor, x, factor)
             return "its variance is moved into gamma"
 
         formula = norm.formula.for_input_times(factor / (norm.guard.gain if norm.guard else 1))
@@ -164,9 +165,8 @@ class Rewriter:
         if any(operator.used(index) for index in range(1, len(node.outputs)) if index != operator.sum_output):
             return False
         if operator.is_standard:
-            self.edits.set_input(node, 0, x)
-            if formula.inner:
-                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", formula.inner.value)
+            epsilon = {"epsilon": formula.inner.value} if formula.inner else {}
+            self.edits.replace(node.outputs[0], build.copy(node, {0: x}, **epsilon), build)
             return True
         op_type, since = ("LayerNormalization", 17) if formula.centred else ("RMSNormalization", 23)
         if not isinstance(operator, LayerNorm) or build.opset < since or formula.inner is None:
@@ -198,7 +198,7 @@ class Rewriter:
             build.unnamed.add(y)
         self.edits.replace(result.value, y, build)
 
-    def _rescale_statistics(self, node: ir.Node, x: ir.Value, factor: float) -> None:
+    def _rescale_statistics(self, build: NodeWriter, node: ir.Node, x: ir.Value, factor: float) -> None:
         """A batch norm needs only gamma / sqrt(var + epsilon), so var can be anything that float16 holds well."""
         edits = self.edits
         _, gamma, _, mean, var = operands(node)
@@ -211,12 +211,13 @@ class Rewriter:
             wanted = np.fmin(np.clip(total, 1, 2.0**14), np.maximum(total * (2.0**14 / exact_gamma) ** 2, 2.0**-9))
             new_var = (wanted - new_epsilon).astype(self.facts.constants.read(var).dtype)
             new_gamma = exact_gamma * np.sqrt((new_var.astype(np.float64) + new_epsilon) / total)
-        edits.set_input(node, 0, edits.current(x))
-        edits.set_input(node, 1, edits.changed_constant(gamma, lambda _: new_gamma, node))
-        edits.set_input(node, 4, edits.changed_constant(var, lambda _: new_var, node))
-        if factor != 1:
-            edits.set_input(node, 3, edits.changed_constant(mean, lambda array: array * factor, node))
-        node.attributes["epsilon"] = ir.AttrFloat32("epsilon", new_epsilon)
+        inputs = {
+            0: x,
+            1: edits.changed_constant(gamma, lambda _: new_gamma, node),
+            3: mean if factor == 1 else edits.changed_constant(mean, lambda array: array * factor, node),
+            4: edits.changed_constant(var, lambda _: new_var, node),
+        }
+        edits.replace(node.outputs[0], build.copy(node, inputs, epsilon=new_epsilon), build)
 
 
 def _times(build: NodeWriter, value: ir.Value, gain: float) -> ir.Value:

@@ -28,6 +28,9 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Mul": np.multiply,
     "Div": lambda a, b: a // b if a.dtype.kind == "i" else a / b,
     "Max": np.maximum,
+    "Mod": np.mod,
+    "Neg": np.negative,
+    "Range": lambda *bounds: np.array(range(*(int(each.item()) for each in bounds))[:_SMALL], np.int64),
     "Pow": np.power,
     "Sqrt": np.sqrt,
     "Reciprocal": np.reciprocal,
@@ -71,6 +74,8 @@ class Facts:
         if name in node.attributes or operand(node, index) is None:
             return list(attribute(node, name, []))
         array = self.small(node.inputs[index])
+        if array is None and (trials := self.from_extents(node.inputs[index])) is not None:
+            array = trials[0] if (trials == trials[0]).all() else None  # such as axes that are counted up to the rank
         return None if array is None else [int(each) for each in array.ravel()]
 
     def bounds(self, clip: ir.Node) -> tuple[float | None, float | None]:
