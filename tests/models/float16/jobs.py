@@ -48,7 +48,8 @@ def repair(model, *samples, **options):
 
 def interface(model):
     inputs = [each for each in model.graph.input if model.ir_version >= 4]
-    return inputs, list(model.graph.output), list(model.opset_import), model.ir_version, list(model.metadata_props)
+    opsets = [(each.domain, each.version) for each in model.opset_import]
+    return inputs, list(model.graph.output), opsets, model.ir_version, list(model.metadata_props)
 
 
 def rows(shape, scale=1.0, seed=0, dtype=np.float32):

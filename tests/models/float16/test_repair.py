@@ -56,6 +56,14 @@ def test_a_second_repair_changes_nothing(name):
     assert [norm.reason for norm in report.norms] == ["it was repaired before"]
 
 
+@pytest.mark.parametrize("epsilon", [1e-12, 1e-5])
+def test_the_squares_of_a_usual_row_have_a_sum_that_float16_holds(epsilon):
+    n, x = Net(), rows((64, 768), 700)
+    new, _ = repair(n.model(n.LayerNormalization(n.input(*x.shape, name="x"), n.normal(768), epsilon=epsilon)), x)
+    new.graph.output[0].name = new.graph.node[-1].input[0]
+    assert np.square(session(new).run(None, {"x": x})[0]).sum(axis=-1).max() < 65_504
+
+
 def three_norms():
     """They get x, 1,000 x and 5,000 x."""
     n = Net()

@@ -155,6 +155,24 @@ def flax_layer_norm(n, x):
     return n.Add(n.Mul(n.Sub(x, column(centre)), scale), beta)
 
 
+def jax_variance(n, x):
+    """jnp.var, which is NaN where there are no elements, behind Flax's deviation, which is exactly 0 on a flat row."""
+    flat = n.Equal(along(n, "ReduceMin", x, [2]), along(n, "ReduceMax", x, [2]))
+    deviation = n.Where(flat, n.floats(0), n.Sub(x, along(n, "ReduceMean", x, [2])))
+    count = n.Sub(n.floats(WIDTH), n.floats(0))
+    var = n.Div(along(n, "ReduceSumSquare", deviation, [2]), count)
+    var = n.Where(n.Greater(count, n.floats(0)), var, n.floats(np.nan))
+    return n.Mul(deviation, n.Div(n.floats(1), n.Sqrt(n.Add(var, n.floats(1e-5)))))
+
+
+def tensorflow_norm(n, x):
+    """x / (tf.norm(x) + epsilon), where a Where around the root has become arithmetic."""
+    total = along(n, "ReduceSum", n.Mul(x, x), [-1])
+    zero, to = n.Equal(total, n.floats(0)), helper.np_dtype_to_tensor_dtype(n.dtype)
+    root = n.Mul(n.Sqrt(n.Max(total, n.floats(1.2e-38))), n.Cast(n.Not(zero), to=to))
+    return n.Div(x, n.Add(n.Add(n.Mul(n.Cast(zero, to=to), n.floats(0)), root), n.floats(1e-6)))
+
+
 def paddle_layer_norm(n, x):
     """Its constants are nodes, and vectors of one element."""
 
@@ -189,6 +207,8 @@ NORMS = {
     "keras": (13, "layer", keras_layer_norm),
     "tf2onnx": (15, "layer", layer_norm_as_batch_norm),
     "flax": (21, "layer", flax_layer_norm),
+    "jax": (21, "layer", jax_variance),
+    "tensorflow norm": (15, "l2", tensorflow_norm),
     "paddle": (12, "layer", paddle_layer_norm),
     "torch normalize": (18, "l2", torch_normalize),
     "torch group norm": (14, "group", torch_group_norm),
@@ -246,6 +266,10 @@ LOOK_ALIKES = {
     "times the deviation": (lambda n, x: n.Mul(_centred(n, x), _std(n, x)), _UNUSED),
     "broadcast along the wrong axis": (lambda n, x: n.Div(_centred(n, x), _std(n, x, keepdims=0)), _UNUSED),
     "distance": (lambda n, x: along(n, "ReduceL2", n.Sub(x, n.normal(8)), [-1]), _UNUSED),
+    "a choice that the data makes": (
+        lambda n, x: n.Div(x, n.Where(n.Equal(x, n.floats(1)), n.floats(0), along(n, "ReduceL2", x, [-1]))),
+        _UNUSED,
+    ),
     "fourth moment": (lambda n, x: _moment(n, x, 4), _OTHER),
     "magnitude of a spectrum": (lambda n, x: n.Sqrt(n.Add(n.Mul(x, x), n.Pow(n.Neg(x), n.floats(2)))), _OTHER),
     "attention's scale": (_attention_scale, "an extent"),

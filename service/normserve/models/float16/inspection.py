@@ -99,7 +99,10 @@ def measure(findings: Findings, samples: list[Sample], given: bool, progress: Pr
             warnings.append(f"the whole model does not run in strict float16 ({reason})")
     labels = findings.facts.editor.labels
     roots = [OtherRoot(name=labels[node], reason=reason) for node, reason in findings.other_roots.items()]
-    report = InspectReport(float16_error=error, overflow=overflow, warnings=warnings, norms=rows, other_roots=roots)
+    passed = not any(row.float16.is_wrong for row in rows)
+    report = InspectReport(
+        passed=passed, float16_error=error, overflow=overflow, warnings=warnings, norms=rows, other_roots=roots
+    )
     return Inspection(report, readings, samples, outputs)
 
 

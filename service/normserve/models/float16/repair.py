@@ -166,6 +166,7 @@ def _report(written: _Written, after: Inspection, error: float | None) -> Repair
     if (new.float16_error or 0) > 2 * MAX_ERROR and not still_wrong and not new.overflow:
         warnings.append("nothing overflows now; the error that is left comes from rounding in other nodes")
     return RepairReport(
+        passed=not (new.overflow or still_wrong),
         float16_error=old.float16_error,
         float16_error_after=new.float16_error,
         float32_error=error,

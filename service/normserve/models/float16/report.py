@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, Field
 
 from normserve.models.job import JobReport
 from normserve.models.norms.formula import Kind
@@ -41,6 +41,7 @@ class OtherRoot(BaseModel):
 
 
 class InspectReport(JobReport):
+    passed: bool = Field(description="Whether no norm overflows or underflows.")
     float16_error: float | None = Field(
         description="The worst row's relative error of the outputs in strict float16; 1e38 if one is not finite."
     )
@@ -48,12 +49,6 @@ class InspectReport(JobReport):
     warnings: list[str]
     norms: list[InspectedNorm]
     other_roots: list[OtherRoot]
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def passed(self) -> bool:
-        """Whether no norm overflows or underflows."""
-        return not any(norm.float16.is_wrong for norm in self.norms)
 
 
 class RepairedNorm(InspectedNorm):
@@ -64,13 +59,8 @@ class RepairedNorm(InspectedNorm):
 class RepairReport(InspectReport):
     """`float16_error` and each norm's `float16` are those of the model as it was. `overflow` is the new model's."""
 
+    passed: bool = Field(description="Whether nothing in the new model overflows or underflows.")
     norms: list[RepairedNorm]  # type: ignore[assignment]
     float16_error_after: float | None
     float32_error: float | None = Field(description="How far the new model's outputs are from the old one's.")
     still_wrong: list[str] = Field(description="The norms that overflow or underflow in the new model.")
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def passed(self) -> bool:
-        """Whether nothing in the new model overflows or underflows."""
-        return self.overflow is None and not self.still_wrong

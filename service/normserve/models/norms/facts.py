@@ -28,6 +28,8 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Mul": np.multiply,
     "Div": lambda a, b: a // b if a.dtype.kind == "i" else a / b,
     "Max": np.maximum,
+    "Greater": np.greater,
+    "Less": np.less,
     "Mod": np.mod,
     "Neg": np.negative,
     "Range": lambda *bounds: np.array(range(*(int(each.item()) for each in bounds))[:_SMALL], np.int64),
@@ -39,6 +41,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Squeeze": lambda a, *_: a,
     "Unsqueeze": lambda a, *_: a,
     "Reshape": lambda a, *_: a,
+    "Expand": lambda a, *_: a.reshape(1),
     "Concat": lambda *parts: np.concatenate(parts),
     "Gather": lambda a, indices: a[indices],
 }
@@ -65,6 +68,13 @@ class Facts:
                 return array if (array := self.constants.read(value)).size <= _SMALL else None
         return None
 
+    def fixed(self, value: ir.Value | None) -> np.ndarray | None:
+        """The value if it is a small constant, or is computed from a rank or from extents that never change."""
+        if (array := self.small(value)) is not None:
+            return array
+        trials = self.from_extents(value)
+        return trials[0] if trials is not None and (trials == trials[0]).all() else None
+
     def scalar(self, value: ir.Value | None) -> float | None:
         array = self.small(value)
         return float(array.item()) if array is not None and array.size == 1 and array.dtype.kind != "O" else None
@@ -73,9 +83,7 @@ class Facts:
         """An argument that is an attribute in early opsets and an input later. Absent is [], and not constant None."""
         if name in node.attributes or operand(node, index) is None:
             return list(attribute(node, name, []))
-        array = self.small(node.inputs[index])
-        if array is None and (trials := self.from_extents(node.inputs[index])) is not None:
-            array = trials[0] if (trials == trials[0]).all() else None  # such as axes that are counted up to the rank
+        array = self.fixed(node.inputs[index])
         return None if array is None else [int(each) for each in array.ravel()]
 
     def bounds(self, clip: ir.Node) -> tuple[float | None, float | None]:

@@ -91,9 +91,8 @@ def _take_in_guard(facts: Facts, norm: Norm) -> None:
         source, wrapping = operands(there)[0], wrapping | {there}
     norm.input, norm.guard = source, found
     norm.nodes |= found.nodes | wrapping
-    if norm.epsilon is not None:
-        outside_root = isinstance(norm, SpelledNorm) and norm.formula.inner is None
-        norm.epsilon /= found.gain if outside_root else found.gain**2
+    if norm.epsilon is not None and norm.formula:
+        norm.epsilon = norm.formula.for_input_times(1 / found.gain).epsilon
 
 
 def _take_in_affine(terms: Terms, norm: Norm) -> None:

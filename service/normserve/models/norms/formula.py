@@ -55,7 +55,9 @@ class Formula:
 
     @property
     def epsilon(self) -> float | None:
-        found = self.inner or self.outer
+        """Of two, the one that matters."""
+        inner, outer = self.inner, self.outer
+        found = outer if outer and (not inner or outer.value**2 > inner.value) else inner
         return found.value if found else None
 
     def for_input_times(self, factor: float) -> Self:

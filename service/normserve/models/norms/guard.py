@@ -8,6 +8,8 @@ Rows below the floor all get the same factor, the guard's `gain`, and one consta
 rows are shrunk to the target, where that constant is a little too large: it moves the output of a row of n elements by
 at most n · epsilon / target². Where that is too much, the epsilon is computed for each row instead.
 
+The target is as small as that bound allows, for hardware that also adds the squares up in float16.
+
 The size of a row is its largest magnitude, or for a centred norm its range, which an offset does not inflate.
 """
 
@@ -22,10 +24,13 @@ from normserve.models.norms.facts import Facts
 from normserve.models.norms.formula import FLOAT16_LEAST, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Formula, Statistic
 from normserve.models.onnx.graph import op, operands
 
-_TARGET = 120.0
+_LEAST_TARGET = 8
+_MAX_TARGET = 120
 """A range can be twice the 65,504 that is seen of it, and 240² still fits."""
+_USUAL_DRIFT = 1e-5
+"""How far a constant epsilon may move the worst row, which has one large value and no other."""
 _MAX_DRIFT = 6e-5
-"""How far a constant epsilon may move the worst row. Usual rows move hundreds of times less."""
+"""The same, where the target cannot grow any more."""
 _OPEN_COUNT = 2**16
 """Assumed of a row whose length is chosen at run time, where that keeps an operator whole."""
 _LEAST_EPSILON = 2.0**-17
@@ -52,35 +57,32 @@ class Guard:
 def design(formula: Formula, *, operator: bool, exact: bool, offset: bool) -> Guard:
     """The cheapest guard for a norm. `exact` allows no drift, and `offset` says that rows lie far from zero."""
     summed = formula.statistic is Statistic.SUM
-    target = 1.0 if summed else _TARGET  # squares up to 1 have a sum that fits
     inner, outer = formula.inner, formula.outer
-    level = max(math.sqrt(inner.value) if inner else 0, outer.value if outer else 0)  # the spread that epsilon equals
-    most = 1 / FLOAT16_LEAST if summed else 2.0**27  # the floor is then the least that float16 holds exactly
-
-    def gain_for(wanted: float) -> float:
-        return min(most, 2.0 ** max(0, math.ceil(math.log2(wanted / level)))) if level else most
-
-    def drift(gain: float) -> float:
-        count = formula.count or (_OPEN_COUNT if operator else math.inf)
-        return count * (inner.value * gain**2 / target**2) if inner and inner.value and inner.added else 0
-
-    if inner is None and outer is None:
-        gain = target / FLOAT16_LEAST_NORMAL if summed else _MAX_FACTOR
-    elif summed or outer:
-        # Many small squares add up, or meet an epsilon that is not squared, so the squares must keep their digits.
-        gain = gain_for(0.25)
-    else:
-        gain = gain_for(math.sqrt(_LEAST_EPSILON))
-        # A normal epsilon also survives hardware that flushes subnormals to zero. Take it where it costs no node.
-        normal = gain_for(math.sqrt(FLOAT16_LEAST_NORMAL))
-        if (gain > 1 or not formula.centred) and drift(normal) <= _MAX_DRIFT / 4:
-            gain = normal
+    gain = _gain(formula)
     scaled = formula.for_input_times(gain)
     if scaled.inner and not scaled.outer:  # a row of zeros must not give 0 / 0
         scaled = replace(scaled, inner=replace(scaled.inner, value=max(scaled.inner.value, FLOAT16_LEAST)))
-    added = any(each and each.added and each.value for each in (inner, outer))
-    varies = added and (exact or summed or bool(outer and outer.added) or drift(gain) > _MAX_DRIFT)
-    return Guard(scaled, target, gain, formula.centred and (gain > 1 or offset), varies)
+
+    count = formula.count or (_OPEN_COUNT if operator else math.inf)
+    weight = count * max(scaled.inner.value if scaled.inner else 0, _LEAST_EPSILON)  # the drift is weight / target²
+    target = math.ceil(np.clip(math.sqrt(weight / _USUAL_DRIFT), _LEAST_TARGET, _MAX_TARGET))
+    target = 1 if summed else _MAX_TARGET if outer else target  # squares up to 1 have a sum that fits
+
+    inside, outside = (bool(each and each.added and each.value) for each in (inner, outer))
+    varies = outside or (inside and (exact or summed or weight / target**2 > _MAX_DRIFT))
+    return Guard(scaled, float(target), gain, formula.centred and (gain > 1 or offset), varies)
+
+
+def _gain(formula: Formula) -> float:
+    """The power of two that lifts epsilon, and the rows that it matters to, to where float16 keeps their digits."""
+    inner, outer, summed = formula.inner, formula.outer, formula.statistic is Statistic.SUM
+    if inner is None and outer is None:
+        return 1 / FLOAT16_LEAST_NORMAL if summed else _MAX_FACTOR
+    most = 1 / FLOAT16_LEAST  # float16 then still holds the floor exactly
+    level = max(math.sqrt(inner.value) if inner else 0, outer.value if outer else 0)  # the spread that epsilon equals
+    # Where many small squares add up, or meet an epsilon that is not squared, the squares too must keep their digits.
+    wanted = 0.25 if summed or outer else math.sqrt(_LEAST_EPSILON)
+    return min(most, 2.0 ** max(0, math.ceil(math.log2(wanted / level)))) if level else most
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,8 @@ def find(facts: Facts, rows: ir.Value) -> Found | None:
             (x, size), target = parts(rows, "Div", 2), 1.0
         else:
             x, factor = parts(rows, "Mul", 2)
-            if facts.scalar(factor) == _TARGET:
-                (x, size), target = parts(x, "Div", 2), _TARGET
+            if target := facts.scalar(factor) or 0:
+                x, size = parts(x, "Div", 2)
             else:
                 numerator, size = parts(factor, "Div", 2)
                 target = facts.scalar(numerator) or 0
@@ -159,7 +161,7 @@ def find(facts: Facts, rows: ir.Value) -> Found | None:
             sources = set(parts(parts(measure, "ReduceMax")[0], "Abs"))
     except LookupError:
         return None
-    if sources != {x} or target not in (1, _TARGET) or ceiling != FLOAT16_MAX or not floor or floor < 0:
+    if sources != {x} or not 1 <= target <= _MAX_TARGET or ceiling != FLOAT16_MAX or not floor or floor < 0:
         return None
     return Found(x, size, floor, target / floor, any(op(node) == "Min" for node in nodes), frozenset(nodes))
 

@@ -59,8 +59,8 @@ class Layout:
         open_rank = len(self.extents) == OPEN_RANK
         if kind in ("Squeeze", "Unsqueeze"):
             given = facts.integers(node, "axes", 1)
-            if not given:
-                return None
+            if not given:  # it drops every extent of 1, and an open one may be that
+                return () if given == [] and set(axes) == {None} else None
             if kind == "Squeeze":
                 return tuple(axis for i, axis in enumerate(axes) if i not in given and i - len(axes) not in given)
             rank, rest = len(axes) + len(given), iter(axes)

@@ -326,7 +326,7 @@ def centred_kind(axes: Sequence[int], shape: tuple[int | str, ...] | None) -> Ki
     covered = {axis % rank for axis in axes}
     if 0 in covered and len(covered) < rank and shape[0] != 1:
         return Kind.BATCH
-    spatial = rank > 3 and covered in (set(range(2, rank)), set(range(1, rank - 1)))
+    spatial = rank > 3 and 0 not in covered and len(covered) == rank - 2
     # Features have a fixed number. An open last axis beside fixed channels is time.
     over_time = rank == 3 and covered == {2} and isinstance(shape[1], int) and not isinstance(shape[2], int)
     return Kind.INSTANCE if spatial or (over_time and shape[1] != 1) else Kind.LAYER

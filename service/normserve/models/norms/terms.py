@@ -15,11 +15,13 @@ import onnx_ir as ir
 from normserve.models.norms import guard, layout
 from normserve.models.norms.facts import TRIALS, Facts
 from normserve.models.norms.layout import Layout
+from normserve.models.norms.selection import Selection, equalities, is_zero, selection
 from normserve.models.onnx.graph import attribute, op, operand, operands
 
 _MAX_TERMS = 8
 _MAX_NODES = 48
 _MAX_FACTORS = 3
+_NEGLIGIBLE = 1e-30
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalAveragePool")
 
 
@@ -117,6 +119,8 @@ class Terms:
         kind, first = op(node), node.inputs[0]
         if self.passes_on(node):
             yield from self.of(first)
+        elif choice := selection(node):
+            yield from (term.but(nodes=term.nodes | choice.nodes) for term in self._selected(choice))
         elif kind in layout.MOVES:
             for term in self.of(first):
                 if not term.factors and (term.reduced or kind == "Transpose"):
@@ -146,6 +150,29 @@ class Terms:
                 yield from self._sums(node)
         if kind in ("Pow", "Mul"):
             yield from self._squares(node)
+
+    def _selected(self, choice: Selection) -> Iterator[Term]:
+        """The terms of the branch that is always taken, or that equals the other wherever that is taken."""
+        always = self.facts.from_extents(choice.condition)
+        if always is not None and always.all() == always.any():
+            yield from self.of(choice.if_true if always.all() else choice.if_false)
+        elif is_zero(self.facts, choice.if_true):
+            pairs = list(equalities(choice.condition))
+            yield from (term for term in self.of(choice.if_false) if any(self._vanishes(term, *p) for p in pairs))
+
+    def _vanishes(self, term: Term, one: ir.Value, other: ir.Value) -> bool:
+        """Whether the term is 0 where the two are equal: as a flat row's deviation, or as the root of 0."""
+        low, high = one.producer(), other.producer()
+        if term.is_elements and low is not None and high is not None:
+            extremes = (op(low), op(high)) == ("ReduceMin", "ReduceMax") and low.inputs[0] is high.inputs[
+                0
+            ] is term.base
+            rows = (term.layout.reduce(self.facts.integers(node, "axes", 1) or [], True) for node in (low, high))
+            return extremes and all(found and found[0] == term.centre for found in rows)
+        negligible = not term.outer and (not term.inner or bool(term.inner.value.max() < _NEGLIGIBLE))
+        squares = ((each.base, each.reduced, each.centre) for each in self.of(one) if each.is_mean_square)
+        same = (term.base, term.reduced, term.centre) in squares
+        return term.power == 0.5 and negligible and same and is_zero(self.facts, other)
 
     def _reduce(self, term: Term, node: ir.Node) -> Term | None:
         kind, rank = op(node), len(term.layout.axes or ())
@@ -230,8 +257,8 @@ class Terms:
             yield from filter(None, (self._less_mean(one, other, node), self._less_mean(other, one, node)))
 
     def _epsilon(self, term: Term, value: ir.Value) -> tuple[float, set[ir.Node]] | None:
-        if (number := self.facts.scalar(value)) is not None:
-            return number, set()
+        if (number := self.facts.fixed(value)) is not None and number.size == 1:
+            return float(number.item()), set()
         found = guard.find(self.facts, term.base)
         return found and guard.varying_epsilon(self.facts, value, found)
 
