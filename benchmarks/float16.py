@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +40,10 @@ def sample(path, index):
     return path.with_name(f"{path.name.partition('.')[0]}.{index}.npz")
 
 
+@cache
 def repaired(path, scratch):
     """The new model's path and the report."""
-    new = scratch / "repaired.onnx"
+    new = scratch / path.name
     return new, command(scratch, "repair", path, "-o", new, "--sample", sample(path, 0))[0]
 
 
@@ -78,7 +79,7 @@ def cost(path, scratch):
         session.run(None, feed)
         return (time.thread_time() - start) * 1e3
 
-    times = interleave({name: partial(milliseconds, session) for name, session in sessions.items()}, min_rounds=7)
+    times = interleave({name: partial(milliseconds, session) for name, session in sessions.items()}, min_rounds=15)
     moved = worst_row(sessions["new"].run(None, feed)[0], sessions["old"].run(None, feed)[0])
     sessions.clear()
     # Only the product can read the runtime's fused operators in strict float16.
@@ -137,7 +138,7 @@ def main():
     models = [name for name in CHECKPOINTS if name in options.chosen] or CHECKPOINTS
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         scratch = Path(name)
-        if "size" in tables:  # first, since a child's peak memory counts that of its parent at the fork
+        if "size" in tables:  # first, since a child's peak memory counts that of its parent
             header = "Model", "MB", "Command", "Seconds", "Peak memory / size", "Strict float16 error"
             print_table("Time and memory", header, size(options.folder, scratch))
         for measure, title, header in (TABLES[table] for table in tables if table in TABLES):

@@ -23,7 +23,7 @@ from normserve.client import Client
 
 CHECKPOINT = "distilbert/distilgpt2"
 SAMPLE = "The quick brown fox jumps over the lazy dog."
-PROMPTS = ("The president of the United", "Thank you very", "I live in New York")
+PROMPTS = ("Once upon a", "Thank you very", "On the other", "The capital of the United")
 
 
 class NextWord(torch.nn.Module):

@@ -280,6 +280,19 @@ def test_fold_of_a_checkpoint(client, tmp_path):
     assert sorted(tmp_path.iterdir()) == [output, model]
 
 
+@pytest.mark.slow
+def test_inspect_and_repair(client, tmp_path):
+    spellings = pytest.importorskip("tests.models.norms.spellings")
+    model, output, x = tmp_path / "model.onnx", tmp_path / "repaired.onnx", noise(*spellings.SHAPE) * 700
+    model.write_bytes(spellings.model_of("nodes").SerializeToString())
+    assert [norm["float16"] for norm in client.inspect(model, sample=x)["norms"]] == ["overflows"]
+    assert client.repair(model, sample=x, exclude=["sqrt1"])["still_wrong"] == ["sqrt1"]
+    assert client.repair(model, output, sample=[{"x": x}], all=True)["float16_error_after"] < 3e-3
+    assert client.inspect(output, sample=x)["passed"]
+    with pytest.raises(errors.Invalid, match="the model wants 'x' as float32"):
+        client.inspect(model, sample=x[0])
+
+
 def test_fold_of_an_onnx_model(client, tmp_path):
     onnx = pytest.importorskip("onnx")
     text = """<ir_version: 8, opset_import: ["": 17]>

@@ -21,3 +21,13 @@ def test_resnet18_agrees_with_pytorch(backend):
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(f" {backend}:") == 20
     assert "all 40 results are within" in done.stdout
+
+
+@pytest.mark.slow
+def test_gpt2s_next_word_is_wrong_in_float16_until_it_is_repaired():
+    pytest.importorskip("transformers")
+    done = subprocess.run([sys.executable, ROOT / "examples/gpt2_float16.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    [row] = (line for line in done.stdout.splitlines() if line.startswith("Once upon a"))
+    right, before, after = row.split("'")[1::2]
+    assert before != right == after == " time"

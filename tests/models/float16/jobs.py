@@ -13,6 +13,8 @@ from normserve.models.float16.inspection import inspect_model
 from normserve.models.float16.repair import repair_model
 from tests.models.float16.strict import Arithmetic, worst_row
 
+INSPECT_HERE, REPAIR_HERE = replace(INSPECT, work=inspect_model), replace(REPAIR, work=repair_model)
+
 
 @contextmanager
 def saved(model, samples):
@@ -27,14 +29,14 @@ def saved(model, samples):
 
 def inspect(model, *samples):
     with saved(model, samples) as (source, paths):
-        return replace(INSPECT, work=inspect_model).run(source, None, INSPECT.options(sample=paths))
+        return INSPECT_HERE.run(source, None, INSPECT.options(sample=paths))
 
 
 def repair(model, *samples, **options):
     """The new model and the report. The new model must have the old one's interface, and be as valid."""
     with saved(model, samples) as (source, paths):
         target = source.with_name("out.onnx")
-        report = replace(REPAIR, work=repair_model).run(source, target, REPAIR.options(sample=paths, **options))
+        report = REPAIR_HERE.run(source, target, REPAIR.options(sample=paths, **options))
         new = onnx.load(target)
     assert interface(new) == interface(model)
     valid = False

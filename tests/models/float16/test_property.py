@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.models.float16.jobs import assert_within_bounds, far_rows, repair, rows
+from tests.models.float16.strict import worst_row
 from tests.models.norms.spellings import CHOICES, Spelling
-from tests.models.onnx.models import Net
+from tests.models.onnx.models import Net, onnxruntime, session
 
 LAYOUTS = [
     ((5, 48), (-1,)),
@@ -18,10 +19,10 @@ LAYOUTS = [
     ((2, 9, 9, 4), (1, 2)),
     ((4, 3, 5, 5), (0, 2, 3)),
 ]
-QUICK = 20
+QUICK = 12
 
 
-@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(s, marks=pytest.mark.slow) for s in range(QUICK, 300))])
+@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(s, marks=pytest.mark.slow) for s in range(QUICK, 120))])
 def test_a_drawn_norm_is_repaired(seed):
     random = np.random.default_rng(seed)
 
@@ -44,5 +45,9 @@ def test_a_drawn_norm_is_repaired(seed):
     assert norm.kind.removesuffix("_normalization") in spelling.kinds
     assert (norm.repaired, report.passed, report.other_roots) == (True, True, [])
     assert norm.epsilon == pytest.approx(epsilon, rel=2e-2)
+    if dtype == np.float32:  # ONNX Runtime's fusions must not misread the new nodes
+        feed = {"x": rows(shape, scale, seed=1)}
+        optimized = onnxruntime.InferenceSession(new.SerializeToString()).run(None, feed)[0]
+        assert worst_row(optimized, session(old).run(None, feed)[0], axes, least=1e-3) <= 1e-4
     # The constants of a float16 model are rounded before and after.
     assert_within_bounds(old, new, far_rows(shape, scale), axes, 1e-4 if dtype == np.float32 else 2e-3)

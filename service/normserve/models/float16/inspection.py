@@ -1,5 +1,6 @@
 """Inspects one model: find its norms, run it in float32 and in strict float16, and judge each norm."""
 
+import gc
 import math
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ from normserve.models.samples import Sample, read_samples
 from normserve.models.workspace import Workspace
 
 _MADE_UP_RUNS = 2
+_LARGE_BYTES = 2**24
 _LEAST_ROW = 1e-2
 """A row's error counts against at least this share of its tensor's usual row, so that one near zero cannot rule."""
 
@@ -49,6 +51,8 @@ def inspect_model(workspace: Workspace, options: InspectOptions) -> InspectRepor
 
 def open_model(workspace: Workspace) -> tuple[ModelFile, Findings]:
     workspace.progress("Reading", 0, None)
+    if workspace.source.stat().st_size > _LARGE_BYTES:
+        gc.collect()  # a graph that was read before has cycles, and holds its weights
     file = ModelFile.read(workspace)
     workspace.progress("Finding norms", 0, None)
     return file, find_norms(Facts(open_editor(file)))

@@ -14,6 +14,7 @@ from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.find import find_norms
 from normserve.models.onnx.editor import Editor
+from normserve.models.onnx.runtime import Unrunnable
 from normserve.models.samples import Sample
 
 ROUNDING = 1e-5
@@ -34,4 +35,7 @@ def largest_local_error(edits: Edits, samples: Sequence[Sample]) -> float:
                 trace.probe(value, "ReduceMax", wide("Div", wide("Abs", wide("Sub", one, other)), size))
 
     trace = Trace(findings, Weights(), strict=False, after_node=compare)
-    return float(np.max([error for sample in samples for error in trace.run(sample.arrays)[1].values()], initial=0))
+    try:
+        return float(np.max([error for sample in samples for error in trace.run(sample.arrays)[1].values()], initial=0))
+    except Unrunnable:
+        return np.inf

@@ -33,7 +33,7 @@ def first_overflow(findings: Findings, weights: Weights, feeds: Iterable[Feed]) 
     trace = Trace(findings, weights, strict=True, after_node=probe)
     infinite: set[ir.Value] = set()
     for feed in feeds:
-        infinite.update(value for value, total in trace.run(feed)[1].items() if not math.isfinite(total))  # type: ignore[misc]
+        infinite.update(value for value, total in trace.run(feed)[1].items() if not math.isfinite(total))
         for value in graph.inputs:
             if facts.is_float(value) and value.name in feed and _passes_range(feed[value.name], np.inf):
                 infinite.add(value)

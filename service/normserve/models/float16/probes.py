@@ -7,7 +7,7 @@ float32 to compare with, one in strict float16, and one in strict float16 on an 
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -57,10 +57,10 @@ class NormProbes:
         for norm in self._ending.get(node, ()):
             self._probe(trace, norm)
 
-    def record(self, readings: dict[Hashable, float]) -> None:
-        for (norm, name), value in readings.items():  # type: ignore[misc]
-            known = self._largest[norm]  # type: ignore[has-type]
-            known[name] = float(np.maximum(known.get(name, NEVER_RAN), value))  # type: ignore[has-type]
+    def record(self, readings: dict[tuple[Norm, str], float]) -> None:
+        for (norm, name), value in readings.items():
+            known = self._largest[norm]
+            known[name] = float(np.maximum(known.get(name, NEVER_RAN), value))
 
     def readings(self, norm: Norm) -> Readings | None:
         """None if no run reached the norm."""
@@ -71,8 +71,10 @@ class NormProbes:
 
     def _probe(self, trace: Trace, norm: Norm) -> None:
         wide, strict = trace.wide, trace.strict
-        fused = isinstance(norm, OperatorNorm) and norm.guard is None
-        x = norm.operator.source(wide, wide.inputs_of(norm.anchor)) if fused else wide.read(norm.input)  # type: ignore[attr-defined]
+        if isinstance(norm, OperatorNorm) and norm.guard is None:
+            x = norm.operator.source(wide, wide.inputs_of(norm.anchor))
+        else:
+            x = wide.read(norm.input)
         rounded = strict.rounded(x)
         reference, true_root = self._copy(wide, norm, rounded)
         result, root = self._copy(strict, norm, rounded)

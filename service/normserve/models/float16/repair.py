@@ -1,6 +1,5 @@
 """Repairs one model: inspect it, rewrite its norms, write it, and inspect what was written."""
 
-import gc
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,8 +46,6 @@ def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
         before = written.before
         if not written.changed:
             return _report(written, before, 0.0 if before.samples else None)
-        gc.collect()  # the old model's graph has cycles, and holds its weights
-        _check_validity(workspace)
         after = _inspect_staged(workspace, before, bool(options.sample))
         errors = map(worst_row_error, before.outputs, after.outputs)
         error = max((each for each in errors if each is not None), default=None)
@@ -99,7 +96,6 @@ def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exa
 
 
 def _local_error(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> float:
-    gc.collect()
     rewriter, _ = _rewrite(open_model(workspace)[1], options, before, exact)
     workspace.progress("Checking each rewritten value", 0, None)
     return largest_local_error(rewriter.edits, before.samples)
@@ -150,6 +146,7 @@ def _inspect_staged(workspace: Workspace, before: Inspection, given: bool) -> In
         workspace.progress(f"The new model: {stage.lower()}", done, total)
 
     _, findings = open_model(replace(workspace, source=workspace.staged, output=None, report=None, progress=progress))
+    _check_validity(workspace)
     try:
         after = measure(findings, before.samples, given, progress)
     except Invalid as error:

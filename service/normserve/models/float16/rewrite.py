@@ -17,6 +17,7 @@ from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, Statistic
 from normserve.models.norms.norm import Norm, OperatorNorm, Result, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, LayerNorm, NormOperator
 from normserve.models.onnx.graph import operand, operands
+from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 
 _MAX_SUMMED = 2**15
@@ -79,7 +80,8 @@ class Rewriter:
         else:
             needed = set(operands(norm.anchor)[1:]) if isinstance(operator, BatchNorm) else set()
         if any(value not in self.facts.constants for value in needed):
-            raise CannotRewrite("its constants are inputs that a caller may set; fold can freeze such initializers")
+            cure = f"if they have defaults, run fold with {option('freeze_initializers')} first"
+            raise CannotRewrite(f"its constants are inputs that a caller may set; {cure}")
         if not isinstance(norm, SpelledNorm):
             for value in needed:
                 self.facts.constants.read(value)

@@ -9,7 +9,7 @@ ONNX Runtime reads where they lie.
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -25,6 +25,9 @@ from normserve.models.onnx import runtime
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.file import read_tensor
 from normserve.models.onnx.graph import op, operand
+
+Key = Any
+"""What a probe is known by. Whoever adds the probe chooses it."""
 
 NEVER_RAN = -1.0
 """The reading of a probe in a branch or a loop that no run entered."""
@@ -184,7 +187,8 @@ class Trace:
         self._numbers = count()
         self._constants: dict[object, str] = {}
         self._fed: runtime.Feed = {}
-        self._probes: dict[Hashable, str] = {}
+        self._probes: dict[tuple[Key, ...], str] = {}
+        """Vectors of readings, by the keys of their elements."""
 
         model = self.facts.editor.model
         imports = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
@@ -198,7 +202,7 @@ class Trace:
             self.graph.output.add(name=self._readings)
         self._session: Any = None
 
-    def run(self, feed: runtime.Feed) -> tuple[list[np.ndarray], dict[Hashable, float]]:
+    def run(self, feed: runtime.Feed) -> tuple[list[np.ndarray], dict[Key, float]]:
         """The model's outputs, and the reading of each probe: the largest, where a loop gave several."""
         if self._session is None:
             self._session = runtime.open_session(self._model.SerializeToString(), in_order=True)
@@ -236,7 +240,7 @@ class Trace:
             self._model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
         return self._constants[tensor]
 
-    def probe(self, key: Hashable, reduction: str, name: str) -> None:
+    def probe(self, key: Key, reduction: str, name: str) -> None:
         """Reads one number from a whole tensor in every run."""
         self._probes[key,] = self.wide("Reshape", self.wide(reduction, name), (1,))
 
@@ -256,9 +260,9 @@ class Trace:
             self.graph.output.add(name=self.add("Identity", [name], {}) if is_tensor else name)
         return inputs
 
-    def _pack(self) -> tuple[list[Hashable], str]:
+    def _pack(self) -> tuple[list[Key], str]:
         """The probes of the current graph, as their keys and one vector."""
-        keys = [key for group in self._probes for key in group]  # type: ignore[attr-defined]
+        keys = [key for group in self._probes for key in group]
         return keys, self.add("Concat", self._probes.values(), {"axis": 0}) if keys else ""
 
     def _unread(self, length: int) -> str:

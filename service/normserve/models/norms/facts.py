@@ -97,7 +97,7 @@ class Facts:
 
     def shape(self, value: ir.Value) -> tuple[int | str, ...] | None:
         tensor = self.constants.stored(value)
-        return tensor.shape.numpy() if tensor is not None else self.editor.shapes.get(value)
+        return tuple(tensor.shape.numpy()) if tensor is not None else self.editor.shapes.get(value)
 
     def rank(self, value: ir.Value) -> int | None:
         shape = self.shape(value)
@@ -176,8 +176,9 @@ class Facts:
                 self._propagate(inner, dtypes)
             for index, value in enumerate(node.outputs):
                 declare(value)
-                if value not in dtypes and (found := self._output_type(node, index, dtypes)):
-                    dtypes[value] = found
+                with suppress(ValueError, IndexError, AttributeError, StopIteration):  # a node that makes no sense
+                    if value not in dtypes and (found := self._output_type(node, index, dtypes)):
+                        dtypes[value] = found
 
     def _output_type(self, node: ir.Node, index: int, dtypes: dict[ir.Value, ir.DataType]) -> ir.DataType | None:
         try:

@@ -8,7 +8,7 @@ Rows below the floor all get the same factor, the guard's `gain`, and one consta
 rows are shrunk to the target, where that constant is a little too large: it moves the output of a row of n elements by
 at most n · epsilon / target². Where that is too much, the epsilon is computed for each row instead.
 
-The target is as small as that bound allows, for hardware that also adds the squares up in float16.
+Some hardware also adds the squares up in float16. So n · target² stays within 65,504 as far as that bound allows.
 
 The size of a row is its largest magnitude, or for a centred norm its range, which an offset does not inflate.
 """
@@ -24,10 +24,9 @@ from normserve.models.norms.facts import Facts
 from normserve.models.norms.formula import FLOAT16_LEAST, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Formula, Statistic
 from normserve.models.onnx.graph import op, operands
 
-_LEAST_TARGET = 8
 _MAX_TARGET = 120
 """A range can be twice the 65,504 that is seen of it, and 240² still fits."""
-_USUAL_DRIFT = 1e-5
+_USUAL_DRIFT = 5e-6
 """How far a constant epsilon may move the worst row, which has one large value and no other."""
 _MAX_DRIFT = 6e-5
 """The same, where the target cannot grow any more."""
@@ -65,7 +64,7 @@ def design(formula: Formula, *, operator: bool, exact: bool, offset: bool) -> Gu
 
     count = formula.count or (_OPEN_COUNT if operator else math.inf)
     weight = count * max(scaled.inner.value if scaled.inner else 0, _LEAST_EPSILON)  # the drift is weight / target²
-    target = math.ceil(np.clip(math.sqrt(weight / _USUAL_DRIFT), _LEAST_TARGET, _MAX_TARGET))
+    target = int(min(math.sqrt(max(FLOAT16_MAX / count, weight / _USUAL_DRIFT)), _MAX_TARGET))
     target = 1 if summed else _MAX_TARGET if outer else target  # squares up to 1 have a sum that fits
 
     inside, outside = (bool(each and each.added and each.value) for each in (inner, outer))

@@ -86,7 +86,8 @@ def _product(extents: Sequence[int | str] | None) -> int | None:
 
 
 class LayerNorm(NormOperator):
-    kind, since = Kind.LAYER, 17
+    kind = Kind.LAYER
+    since: ClassVar[int | None] = 17
     statistics_outputs: ClassVar = {1: "mean", 2: "inverse"}
 
     def __init__(self, facts: Facts, node: ir.Node) -> None:
@@ -100,7 +101,8 @@ class LayerNorm(NormOperator):
 
 
 class RmsNorm(LayerNorm):
-    kind, since, beta = Kind.RMS, 23, None
+    kind, beta = Kind.RMS, None
+    since: ClassVar[int | None] = 23
     statistics_outputs: ClassVar = {}
 
 
@@ -110,7 +112,8 @@ class SimplifiedLayerNorm(RmsNorm):
 
 
 class SkipLayerNorm(LayerNorm):
-    since, sum_output, gamma, beta = None, 3, 2, 3
+    since, sum_output, gamma = None, 3, 2
+    beta: ClassVar[int | None] = 3
     bias: ClassVar[int] = 4
 
     def __init__(self, facts: Facts, node: ir.Node) -> None:
@@ -149,7 +152,8 @@ class EmbedLayerNorm(SkipLayerNorm):
 
 
 class InstanceNorm(NormOperator):
-    kind, since = Kind.INSTANCE, 1
+    kind = Kind.INSTANCE
+    since: ClassVar[int | None] = 1
 
     def __init__(self, facts: Facts, node: ir.Node) -> None:
         super().__init__(facts, node)
@@ -166,7 +170,8 @@ class InstanceNorm(NormOperator):
 
 
 class GroupNorm(InstanceNorm):
-    kind, since = Kind.GROUP, 18
+    kind = Kind.GROUP
+    since: ClassVar[int | None] = 18
 
     def __init__(self, facts: Facts, node: ir.Node) -> None:
         NormOperator.__init__(self, facts, node)

@@ -52,7 +52,8 @@ def _applied(terms: Terms, node: ir.Node) -> Iterator[SpelledNorm]:
             for elements, factors, nodes in _numerators(terms, data, _MAX_DEPTH):
                 if not _meets(spread, elements):
                     continue
-                value, offsets, nodes = node.outputs[0], (), nodes | elements.nodes | spread.nodes | {node}
+                offsets: Signed = ()
+                value, nodes = node.outputs[0], nodes | elements.nodes | spread.nodes | {node}
                 if spread.centre and not elements.centre:
                     centred = None if divides or factors else _centred_afterwards(terms, node, scale, elements, spread)
                     if centred is None:
@@ -158,26 +159,17 @@ def _norm(
         (Statistic.UNBIASED, counts / (counts - 1)),
     ):
         root_ratio = np.sqrt(ratio)
-        inner = spread.inner and spread.inner.value * ratio
-        outer = spread.outer and spread.outer.value * root_ratio
-        numbers = [each for each in (gain * root_ratio, inner, outer) if each is not None]
-        if not all(np.allclose(each, each[0], rtol=1e-9, atol=0) for each in numbers):
+        gains = gain * root_ratio
+        inner, outer = _fixed_epsilon(spread.inner, ratio), _fixed_epsilon(spread.outer, root_ratio)
+        if not _is_fixed(gains) or (spread.inner and not inner) or (spread.outer and not outer):
             continue
-        formula = Formula(
-            axes,
-            count,
-            bool(spread.centre),
-            statistic,
-            spread.inner and Epsilon(float(inner[0]), spread.inner.added),  # type: ignore[index]
-            spread.outer and Epsilon(float(outer[0]), spread.outer.added),  # type: ignore[index]
-        )
-        own_gain = float(numbers[0][0])
+        formula, own_gain = Formula(axes, count, bool(spread.centre), statistic, inner, outer), float(gains[0])
         root = None
         if spread.root:
             node, term = spread.root
             root_gain = term.scale / root_ratio if term.power > 0 else term.scale * root_ratio
             root = Root(node.outputs[0], float(root_gain[0]), term.power < 0, term.layout)
-            root = root if np.allclose(root_gain, root_gain[0], rtol=1e-9, atol=0) else None
+            root = root if _is_fixed(root_gain) else None
         is_one = terms.agree(np.array(abs(own_gain)), 1.0, result.value)
         options.append((abs(np.log(abs(own_gain))), formula, np.sign(own_gain) if is_one else own_gain, root))
     if not options:
@@ -197,6 +189,16 @@ def _norm(
         results=[replace(result, gain=float(own_gain))],
         root=root,
     )
+
+
+def _is_fixed(trials: np.ndarray) -> bool:
+    return bool(np.allclose(trials, trials[0], rtol=1e-9, atol=0))
+
+
+def _fixed_epsilon(bound: Bound | None, unit: np.ndarray) -> Epsilon | None:
+    if bound is None or not _is_fixed(trials := bound.value * unit):
+        return None
+    return Epsilon(float(trials[0]), bound.added)
 
 
 def _kind(terms: Terms, spread: Term, formula: Formula, result: Result) -> Kind:

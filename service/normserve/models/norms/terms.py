@@ -252,15 +252,14 @@ class Terms:
                     yield from [result.but(nodes=result.nodes | nodes)] if result else []
         if op(node) == "Max":
             return
-        for one, other in product(self.of(left), self.of(right)):
-            other = other.but(scale=sign * other.scale) if one.reduced or other.reduced else other
-            yield from filter(None, (self._less_mean(one, other, node), self._less_mean(other, one, node)))
+        for one, two in product(self.of(left), [term.but(scale=sign * term.scale) for term in self.of(right)]):
+            yield from filter(None, (self._less_mean(one, two, node), self._less_mean(two, one, node)))
 
     def _epsilon(self, term: Term, value: ir.Value) -> tuple[float, set[ir.Node]] | None:
         if (number := self.facts.fixed(value)) is not None and number.size == 1:
             return float(number.item()), set()
         found = guard.find(self.facts, term.base)
-        return found and guard.varying_epsilon(self.facts, value, found)
+        return guard.varying_epsilon(self.facts, value, found) if found else None
 
     def _less_mean(self, term: Term, mean: Term, node: ir.Node) -> Term | None:
         """term + mean, if that is x − mean(x), or the variance as mean(x²) − mean(x)²."""
