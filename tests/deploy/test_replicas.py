@@ -14,7 +14,7 @@ import pytest
 from tests.deploy.programs import daemon, free_port, program
 from tests.servers import Server, wait_for
 
-pytestmark = pytest.mark.usefixtures("any_workers")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("any_workers")]
 
 CONFIGURE = "/v1/operators/batch_normalization/configure"
 # It retries no request, so a single one that a replica drops or refuses is seen.
