@@ -44,6 +44,13 @@ def test_soft_relu_does_not_overflow():
     assert define("activation", [-inf, -1e4, 1e4, inf], activation="soft_relu").tolist() == [0, 0, 1e4, inf]
 
 
+@pytest.mark.skipif(np.finfo(np.longdouble).maxexp == 1024, reason="long double is float64 here")
+@pytest.mark.parametrize("size", [1e200, 1e-200])
+def test_a_window_whose_squares_leave_float64_is_still_defined(size):
+    output = define(LRN, [[size, -size]], size=3, alpha=3, beta=0.5, kappa=0)
+    np.testing.assert_allclose(output, [[0.5**0.5, -(0.5**0.5)]])
+
+
 def test_batch_normalization_subtracts_the_mean_first():
     vectors = {"mean": [2.0**52], "var": [9], "gamma": [1]}
     assert define(BATCH, [[2.0**52 + 1]], vectors, epsilon=0).item() == 1 / 3

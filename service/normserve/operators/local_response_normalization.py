@@ -140,4 +140,7 @@ class LocalResponseNormalization(Operator):
         return {"output": data / (self.kappa + self.coeff * total) ** self.beta}
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
-        return self.variant(values, layout)
+        data = values["input"]
+        if (np.abs(np.frexp(data)[1]) > 480).any():  # Its squares would overflow or vanish in float64.
+            data = data.astype(np.longdouble)
+        return {"output": self.variant({"input": data}, layout)["output"].astype(np.float64, copy=False)}

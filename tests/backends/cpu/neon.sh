@@ -27,10 +27,12 @@ if [ ! "$base/packages" -nt constraints.txt ]; then
     rm -rf "$base"/packages{,.new}
     "${PYTHON:-python3}" -m pip install --quiet --target "$base/packages.new" --only-binary :all: -c constraints.txt \
         --python-version "$("${arm[@]}" -c 'import platform; print(platform.python_version())')" \
-        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numba ml_dtypes platformdirs pydantic pytest
+        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+        cachetools numba ml_dtypes platformdirs pydantic pytest
     mv "$base/packages.new" "$base/packages"
 fi
 
-[ $# -gt 0 ] || set -- tests/backends/cpu/test_{instructions,halves,functions,tiling}.py
+[ $# -gt 0 ] || set -- tests/backends/cpu/test_{instructions,halves,functions,tiling}.py tests/backends/test_cases.py \
+    -k "not opencl and not gles"
 PYTHONPATH=$base/packages:service NUMBA_CACHE_DIR=$base/cache \
     exec "${arm[@]}" -m pytest --confcutdir tests/backends -p no:cacheprovider "$@"
