@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.marks import quick_if
 from tests.models.float16.jobs import assert_within_bounds, far_rows, repair, rows
 from tests.models.float16.strict import worst_row
 from tests.models.norms.spellings import CHOICES, Spelling
@@ -19,10 +20,9 @@ LAYOUTS = [
     ((2, 9, 9, 4), (1, 2)),
     ((4, 3, 5, 5), (0, 2, 3)),
 ]
-QUICK = 12
 
 
-@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(s, marks=pytest.mark.slow) for s in range(QUICK, 120))])
+@pytest.mark.parametrize("seed", quick_if(lambda seed: seed < 12, range(120)))
 def test_a_drawn_norm_is_repaired(seed):
     random = np.random.default_rng(seed)
 

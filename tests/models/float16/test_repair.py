@@ -6,6 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from normserve.errors import Invalid, NormserveError
+from tests.marks import quick_if
 from tests.models.float16.jobs import REPAIR_HERE, assert_within_bounds, far_rows, inspect, repair, rows, saved
 from tests.models.float16.strict import Arithmetic, worst_row
 from tests.models.norms.spellings import LOOK_ALIKES, NORMS, SHAPE, WIDTH, Spelling, model_of
@@ -13,7 +14,7 @@ from tests.models.onnx.models import Net, all_nodes, count, onnx, session
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", quick_if(lambda name: "Normalization" not in name or "Layer" in name, NORMS))
 def test_each_norm_overflows_and_is_repaired(name, dtype):
     old, x = model_of(name, dtype), rows(SHAPE, 700)
     if name == "torch normalize":  # ReduceL2 sums inside one node, so only its result can overflow
@@ -205,10 +206,14 @@ def test_a_batch_norm_whose_variance_float16_cannot_hold(spelled, var, verdict):
 
 
 def test_rows_far_from_zero_keep_their_digits():
-    old, x = model_of("flax"), (rows(SHAPE, 4) + 200).astype(np.float16).astype(np.float32)
-    new, report = repair(old, x, max_error=1e-2)  # one pass loses digits in float32 too
+    x = (rows(SHAPE) + 200).astype(np.float16).astype(np.float32)
+    n = Net()
+    new, report = repair(n.model(Spelling("one pass", affine=None).write(n, n.input(*SHAPE, name="x"), SHAPE)), x)
     assert report.norms[0].float16.is_wrong
-    assert worst_row(Arithmetic(new, True)(x=x)[0], Arithmetic(new, False)(x=x)[0]) < 1e-2
+    assert "takes the variance in one pass" in report.warnings[-1]
+    right = (x - x.mean(-1, float, keepdims=True)) / np.sqrt(x.var(-1, float, keepdims=True) + 1e-5)
+    assert worst_row(Arithmetic(new, False)(x=x)[0], right) < 1e-4
+    assert worst_row(Arithmetic(new, True)(x=x)[0], right) < 1e-2
 
 
 def test_a_model_that_amplifies_rounding_is_checked_value_by_value():

@@ -1,6 +1,7 @@
-"""Checks a repair value by value, for a model that turns a rounding error into a large one.
+"""Checks a repair value by value, where the outputs moved past the bar and the old model may be the cause.
 
-A vocoder's phase or a quantizer's step does that, and no rewrite could keep such a model's outputs within the bar.
+A vocoder's phase or a quantizer's step turns a rounding error into a large one, under any rewrite. And a variance that
+is computed in one pass may be wrong in float32 too, where the repaired norm is right.
 Until the edits are swept, each old value is still computed beside its successor, from the same inputs.
 """
 
@@ -10,18 +11,34 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.float16.edits import Edits
+from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.find import find_norms
+from normserve.models.norms.norm import SpelledNorm
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.runtime import Unrunnable
 from normserve.models.samples import Sample
 
-ROUNDING = 1e-5
+_ROUNDING = 1e-5
 """Up to this, a difference is float32's own rounding."""
+_ONE_PASS = 1e-6
+"""The same for a variance in one pass, to be multiplied by (mean / deviation)²."""
 
 
-def largest_local_error(edits: Edits, samples: Sequence[Sample]) -> float:
+def excuse(rewriter: Rewriter, outcomes: Outcomes, samples: Sequence[Sample]) -> str | None:
+    """Why the outputs moved, if it was through no fault of the repair."""
+    error = _largest_error(rewriter.edits, samples)
+    if error <= _ROUNDING:
+        return f"each rewritten value is within {error:.2g} of the old one, but this model amplifies rounding errors"
+    for norm in outcomes:
+        read = rewriter.readings[norm]
+        if isinstance(norm, SpelledNorm) and norm.one_pass and read and error <= _ONE_PASS * read.offset**2:
+            return f"the old {norm.name} loses digits there too, since it takes the variance in one pass"
+    return None
+
+
+def _largest_error(edits: Edits, samples: Sequence[Sample]) -> float:
     """The largest difference between a value and its successor, over the largest magnitude of that value."""
     findings = find_norms(Facts(Editor(edits.model, edits.names)))
     partners = edits.successors | {new: old for old, new in edits.successors.items()}

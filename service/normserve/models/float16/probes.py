@@ -153,7 +153,7 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Verdict
     if readings.peak > FLOAT16_MAX + 16:  # up to half a step further rounds down
         return Verdict.OVERFLOWS, "its input itself passes 65,504"
     if not math.isfinite(readings.root_sum):
-        return Verdict.OVERFLOWS, "its squares pass 65,504"
+        return Verdict.OVERFLOWS, "its squares, or their sum, pass 65,504"
 
     # An earlier repair's epsilon is scaled up, and the epsilon of stored statistics matters only where it shows.
     epsilon = norm.formula.epsilon if norm.formula and norm.epsilon is not None else norm.epsilon

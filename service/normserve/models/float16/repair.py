@@ -9,7 +9,7 @@ import onnx_ir as ir
 from normserve.errors import Invalid, quoted
 from normserve.models.float16.edits import Edits
 from normserve.models.float16.inspection import Inspection, measure, open_model, worst_row_error
-from normserve.models.float16.local_check import ROUNDING, largest_local_error
+from normserve.models.float16.local_check import excuse
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
 from normserve.models.float16.report import RepairedNorm, RepairReport, Verdict
@@ -52,11 +52,8 @@ def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
         report = _report(written, after, error)
         if error is None or error <= written.bar:
             return report
-        if options.max_error is None and (local := _local_error(workspace, options, before, exact)) <= ROUNDING:
-            report.warnings.append(
-                f"this model amplifies rounding errors: each rewritten value is within {local:.2g} of the old one in "
-                f"float32, and yet the outputs move by {error:.2g}"
-            )
+        if options.max_error is None and (why := _excuse(workspace, options, before, exact)):
+            report.warnings.append(f"the outputs move by {error:.2g} in float32: {why}")
             return report
     raise _not_written(
         f"its outputs move by {error:.2g} in float32, and the bar is {written.bar:g}. "
@@ -95,10 +92,10 @@ def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exa
     return rewriter, rewriter.rewrite(chosen)
 
 
-def _local_error(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> float:
-    rewriter, _ = _rewrite(open_model(workspace)[1], options, before, exact)
+def _excuse(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> str | None:
+    rewriter, outcomes = _rewrite(open_model(workspace)[1], options, before, exact)
     workspace.progress("Checking each rewritten value", 0, None)
-    return largest_local_error(rewriter.edits, before.samples)
+    return excuse(rewriter, outcomes, before.samples)
 
 
 def _excluded(findings: Findings, names: list[str]) -> set[Norm]:

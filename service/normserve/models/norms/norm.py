@@ -78,6 +78,8 @@ class SpelledNorm(Norm):
     results: list[Result]
     """More than one where several nodes apply the same statistics."""
     root: Root | None
+    one_pass: bool
+    """Whether its variance is mean(x²) − mean(x)², which loses digits on rows that lie far from 0."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -188,6 +188,7 @@ def _norm(
         formula=formula,
         results=[replace(result, gain=float(own_gain))],
         root=root,
+        one_pass=spread.one_pass,
     )
 
 

@@ -43,6 +43,8 @@ class Term:
     """One number for each trial, since it may depend on open extents."""
     centre: frozenset[int] = frozenset()
     """The axes of the mean that was subtracted from the base."""
+    one_pass: bool = False
+    """Whether that was done afterwards, as mean(x²) − mean(x)²."""
     degree: int = 1
     reduced: frozenset[int] = frozenset()
     """The axes that the mean was taken over."""
@@ -276,10 +278,11 @@ class Terms:
                 return term.but(centre=mean.reduced, nodes=nodes)
             if mean.layout.axes is None and not term.nodes and _reshapes(mean.base, term.base):
                 # Flax's group norm takes the mean of a reshaped input, and repeats it to the input's own shape.
-                return Term(mean.base, mean.layout, term.scale, mean.reduced, nodes=nodes)
+                return Term(mean.base, mean.layout, term.scale, centre=mean.reduced, nodes=nodes)
         alike = (term.base, term.reduced, term.centre) == (mean.base, mean.reduced, mean.centre)
         if term.is_mean_square and mean.power == 2 and alike and not term.inner and term.layout.same(mean.layout):
-            return term.but(centre=term.reduced, nodes=nodes) if term.centre in (frozenset(), term.reduced) else None
+            variance = term.but(centre=term.reduced, one_pass=not term.centre, nodes=nodes)
+            return variance if term.centre in (frozenset(), term.reduced) else None
         return None
 
 

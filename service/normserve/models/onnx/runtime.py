@@ -1,6 +1,7 @@
 """Runs a model in ONNX Runtime. Call these from work that `child` runs, since a model can crash or hang the runtime."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ def run(session: Any, feed: Feed, outputs: Sequence[str] | None = None) -> list[
 
 def _unrunnable(error: Exception, path: Path | None = None) -> Unrunnable:
     message = " ".join(str(error).replace(f"Load model from {path} failed:", "").split())
+    message = re.sub(r"\S+\.(cc|h):\d+ [^(]*\(.*?\) ", "", message)  # a C++ signature, which would fill the line
     return Unrunnable(f"ONNX Runtime says: {message.removeprefix('[ONNXRuntimeError] : ')[:300]}")
 
 
