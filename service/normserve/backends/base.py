@@ -50,6 +50,8 @@ class Device(ABC):
 
     workers: int = 1
     """How many jobs it can usefully run at once."""
+    is_host: bool = False
+    """Whether no driver stands between: it borrows every array, and a launch runs on the thread that calls it."""
 
     @abstractmethod
     def check(self, kernel: Kernel) -> str | None:
@@ -74,6 +76,7 @@ class Device(ABC):
         """`host` itself as a buffer, if kernels can work on it where it lies.
 
         It is flat uint8, aligned to its elements' size, and may be read-only if it is never an output.
+        A launch that uses it has ended when it returns, and its results are then in `host`.
         """
         return None
 

@@ -34,6 +34,7 @@ class HostBuffer(Buffer):
 
 
 class CpuDevice(Device):
+    is_host = True
     workers = 2  # One job has the thread pool. The other runs alone beside it, so that a small one need not wait.
 
     def __init__(self, threads: int, threads_now: Callable[[], int] | None = None) -> None:

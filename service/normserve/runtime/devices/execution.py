@@ -49,14 +49,15 @@ class Resident:
 class Execution:
     job: Job
     device: Device
-    shares_memory: bool
     memory: Memory
     resident: Resident
     values: dict[str, np.ndarray]
-    """The arrays on the host. If the device shares the host's memory, results join them as they are computed."""
+    """The arrays on the host. Results join them as they are computed."""
 
     def __post_init__(self) -> None:
         self._owned: dict[str, Buffer] = {}
+        self._borrowed: set[str] = set()
+        """The values that the device reads or writes where they lie on the host."""
         self._coefficients: list[Buffer | None] = []
 
     def upload(self, derived: Mapping[str, np.ndarray | None]) -> None:
@@ -91,8 +92,7 @@ class Execution:
         schedule, values = self.job.schedule, self.values
         for value in schedule.downloads:
             tensor = schedule.graph.descriptors[value]
-            if not self.shares_memory:
-                values[value] = self.memory.lease(tensor.nbytes, self.device.pin)
+            if value not in self._borrowed:
                 self._owned[value].read(values[value])
             if (array := values[value]).dtype != tensor.dtype.numpy or array.shape != tensor.shape:
                 values[value] = raw_bytes(array).view(tensor.dtype.numpy).reshape(tensor.shape)
@@ -103,28 +103,37 @@ class Execution:
 
     def _output_buffer(self, output: Output, before_overwriting: Callable[[Job], None]) -> Buffer:
         value, nbytes, source = output
-        if not self.shares_memory:
-            return self.device.allocate(nbytes) if source is None else self._owned.pop(source)
-        if source is not None and self.values[source].flags.writeable:
-            before_overwriting(self.job)
-            self.values[value] = self.values[source]
-            return self._owned.pop(source)
-        self.values[value] = self.memory.lease(nbytes)
-        return self._buffer_of(self.values[value])
+        device, values = self.device, self.values
+        if source in self._borrowed:
+            if device.is_host and values[source].flags.writeable:
+                before_overwriting(self.job)
+                values[value] = values[source]
+                self._borrowed.add(value)
+                return self._owned.pop(source)
+            source = None  # If a driver fails, the job moves to another device, which needs the inputs intact.
+        if device.is_host or value in self.job.schedule.downloads:
+            values[value] = self.memory.lease(nbytes, None if device.is_host else device.pin)
+            if buffer := self._borrow(value, values[value]):
+                return buffer
+        return device.allocate(nbytes) if source is None else self._owned.pop(source)
 
     def _place(self, key: str, array: np.ndarray, *, constant: bool) -> Buffer:
         home = self.resident.buffers if constant else self._owned
         if key not in home:
-            home[key] = self._buffer_of(array)
+            host = raw_bytes(array)
+            home[key] = self._borrow(key, host) or self._copy(host)
         return home[key]
 
-    def _buffer_of(self, array: np.ndarray) -> Buffer:
-        host = raw_bytes(array)
-        if (buffer := self.device.borrow(host)) is None:
-            buffer = self.device.allocate(host.nbytes)
-            try:
-                buffer.write(host)
-            except BaseException:
-                buffer.release()
-                raise
+    def _borrow(self, key: str, host: np.ndarray) -> Buffer | None:
+        if buffer := self.device.borrow(host):
+            self._borrowed.add(key)
+        return buffer
+
+    def _copy(self, host: np.ndarray) -> Buffer:
+        buffer = self.device.allocate(host.nbytes)
+        try:
+            buffer.write(host)
+        except BaseException:
+            buffer.release()
+            raise
         return buffer

@@ -253,7 +253,7 @@ class Pool:
             raise DeviceFault(device.last_fault)
         schedule, costs = job.schedule, device.costs
         moved = schedule.upload_bytes + schedule.download_bytes
-        if session.shares_memory:
+        if session.device.is_host:
             needed = schedule.scratch_bytes
         else:
             needed = moved + schedule.scratch_bytes if device.adapter.emulated else schedule.download_bytes
@@ -263,7 +263,7 @@ class Pool:
             costs.add_backlog(estimate)
         try:
             launches = session.bound.get(schedule) or (yield from self._launches(session, schedule))
-            if inline and session.shares_memory:
+            if inline and session.device.is_host:
                 result = session.run(job, launches)
             else:
                 result = yield self._enqueue(session, job, launches, reservation)

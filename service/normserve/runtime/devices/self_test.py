@@ -63,7 +63,7 @@ def check_answers(session: Session) -> None:
 
     On the CPU, which `auto` usually picks, this also compiles the usual kernels.
     """
-    cases = _ONE_OF_EACH_FAMILY + (_ALSO_USUAL if session.shares_memory else [])
+    cases = _ONE_OF_EACH_FAMILY + (_ALSO_USUAL if session.device.is_host else [])
     compile_errors = []
     for case in cases:
         try:
@@ -73,7 +73,7 @@ def check_answers(session: Session) -> None:
             compile_errors.append(str(error))
     if len(compile_errors) == len(cases):
         raise DeviceFault(f"no kernel compiles: {compile_errors[0]}")
-    if session.shares_memory:
+    if session.device.is_host:
         return
     for dtype in (DType.FLOAT16, DType.BFLOAT16):  # Each driver has conversions of its own for these.
         try:

@@ -42,7 +42,6 @@ class Result:
 class Session:
     def __init__(self, name: str, device: Device, memory: Memory) -> None:
         self.name, self.device, self._memory = name, device, memory
-        self.shares_memory = device.borrow(np.zeros(8, np.uint8)) is not None
         self.runner = Executor(name, device.workers)
         self.compiler = Executor(f"{name}-compiler", 2)
         self.ended = threading.Event()
@@ -122,7 +121,7 @@ class Session:
         def attempt() -> Result:
             start = perf_counter()
             resident = self._residents.get(job.plan) or self._residents.setdefault(job.plan, Resident())
-            execution = Execution(job, self.device, self.shares_memory, self._memory, resident, dict(values))
+            execution = Execution(job, self.device, self._memory, resident, dict(values))
             try:
                 execution.upload(coefficients)
                 uploaded = perf_counter()
