@@ -51,9 +51,9 @@ class _Memory:
     def __init__(self, device, contents, *, lend, writable):
         self.like, self.buffer = contents, None
         if lend:
-            # One element past a cache line: all the alignment that a request's body promises.
+            # One element past a cache line is all the alignment that a request's body promises. OpenCL needs a vector.
             self.guarded = np.full(contents.nbytes + 3 * GUARD, POISON, np.uint8)
-            start = GUARD + -self.guarded.ctypes.data % 64 + contents.itemsize
+            start = GUARD + -self.guarded.ctypes.data % 64 + (contents.itemsize if device.is_host else 16)
             self.inside = slice(start, start + contents.nbytes)
             host = self.guarded[self.inside]
             host[:] = raw_bytes(contents)

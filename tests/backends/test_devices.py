@@ -11,7 +11,9 @@ from tests.backends import devices
 
 DATA = np.arange(5, dtype=np.float32)
 HOST = SimpleNamespace(
-    borrow=lambda host: SimpleNamespace(address=host.ctypes.data, release=lambda: None), finish=lambda: None
+    is_host=True,
+    borrow=lambda host: SimpleNamespace(address=host.ctypes.data, release=lambda: None),
+    finish=lambda: None,
 )
 
 
@@ -21,7 +23,7 @@ def copy(inputs, outputs):
 
 @pytest.mark.parametrize(
     ("victim", "offset", "message"),
-    [(1, -1, "before a buffer"), (1, DATA.nbytes, "past a buffer"), (0, 0, "its source"), (2, 0, "its table")],
+    [(1, -1, "before a buffer"), (1, DATA.nbytes, "past a buffer"), (0, 0, "an input"), (2, 0, "an input")],
 )
 def test_a_stray_write_is_noticed(victim, offset, message):
     def launch(inputs, outputs):

@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from normserve.backends.gles.commands import BINDINGS, Dispatch, DriverLimits, divisor
-from normserve.kernels import Affine, Statistic, Statistics, Window
+from normserve.backends.gles.commands import BINDINGS, RESIDUAL_BINDINGS, Dispatch, DriverLimits, divisor
+from normserve.kernels import Affine, Conversion, Image, Lookup, Statistic, Statistics, Window
 from normserve.operators import OPERATORS
 from normserve.tensors import DType, Layout
+from tests.backends.devices import hold_to, lowered
 from tests.backends.gles.running import assert_right, lower, run
+from tests.cases import extremes, images, integers, residuals
+from tests.cases.case import image
 
 BATCH_NORM = OPERATORS["batch_normalization"](epsilon=1e-5)
 LAYER_NORM = OPERATORS["layer_normalization"](epsilon=1e-5)
@@ -51,7 +54,7 @@ def assert_within(limits, kernel):
             assert 0 < command.groups <= limits.groups
             assert command.shader.width <= limits.width
             for binding, (_, offset, nbytes) in command.ranges.items():
-                assert binding < BINDINGS
+                assert binding < (RESIDUAL_BINDINGS if kernel.residual else BINDINGS)
                 assert offset % limits.alignment == 0
                 assert 0 < nbytes <= limits.block_bytes
             numbers = np.hstack([value for value in command.uniforms.values() if not isinstance(value, float)])
@@ -73,6 +76,27 @@ def test_small_limits_change_no_result(device, shape, layout, dtype):
             values["input"] = dtype.round(rng.normal(1, 2, shape))
             assert_within(device.limits, lower(operator, values, layout)[0])
             assert_right(device, operator, values, layout)
+
+
+def split_cases():
+    for source in (extremes, images, integers, residuals):
+        yield from [case for case in source.cases() if 200 < case.size < 5000 and case.dtype is not DType.FLOAT64][::5]
+    for shape in [(9, 3, 2, 6), (9, 4, 4, 4), (2, 3, 20, 20), (2, 450, 1, 3)]:
+        yield image("quads", shape, output_layout="NCHW", reverse_channels=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", split_cases(), ids=lambda case: case.id)
+def test_conversions_residuals_and_rescaling_are_split(device, case):
+    for tile in (64, 404):
+        device.limits = with_tile(device.limits, tile)
+        assert_within(device.limits, lowered(case))
+        hold_to(case, device)
+
+
+def test_a_residual_is_refused_by_a_driver_with_too_few_storage_blocks(device):
+    device.limits = replace(device.limits, bindings=BINDINGS)
+    assert "allows 4; use cpu" in device.check(Affine(DType.FLOAT32, 1, 1, 1, 1, residual=True))
 
 
 @pytest.mark.parametrize("shape", [(6, 5, 3), (6, 100, 1), (12, 3, 8), (6, 2, 45)], ids=str)
@@ -97,6 +121,10 @@ def test_groups_of_channels_are_split(device, shape):
         Statistics(DType.FLOAT32, Statistic.VARIANCE, 1, 1, 1, 3 * 10**9, 1, 0),
         Statistics(DType.FLOAT32, Statistic.VARIANCE, 10**9, 1, 1, 4, 1, 0),
         Statistics(DType.FLOAT16, Statistic.NORM, 1, 2, 10**9, 1, 10**9, 0),
+        Statistics(DType.FLOAT16, Statistic.MEAN_SQUARE, 3, 1, 1, 10**9, 1, 0, residual=True),
+        Image(DType.UINT8, 2, 3, 10**9, Layout.NHWC, Layout.NCHW, True, conversion=Conversion(DType.FLOAT32)),
+        Image(DType.FLOAT32, 10**7, 4, 100, Layout.NHWC, Layout.NCHW),
+        Lookup(DType.INT8, 3 * 10**9),
     ],
 )
 def test_huge_kernels_keep_to_what_every_driver_allows(kernel, limits):

@@ -20,7 +20,7 @@ from normserve.backends.buffer_pool import size_class
 from normserve.backends.opencl import affine, programs, transfers
 from normserve.backends.opencl.device import dispatches_of
 from normserve.backends.opencl.dispatch import MAX_ELEMENTS, GroupLimits, divisor
-from normserve.kernels import Affine, Statistic, Statistics, Window
+from normserve.kernels import Affine, Conversion, Image, Lookup, Statistic, Statistics, Window
 from normserve.tensors import DType, Layout
 from tests.backends.devices import adapter
 from tests.backends.opencl.variants import batch, group, layer, lrn, verify
@@ -47,13 +47,15 @@ def test_extents_do_not_multiply_programs():
                 Window(F16, a, b, c, d, 2, 2, a, b, 1 / c),
                 Statistics(F16, Statistic.VARIANCE, a, 1, b, c * d, c, 1 / d),
                 Statistics(F16, Statistic.VARIANCE, a, b * c, d, 1, 1, 1 / d),
+                Image(DType.UINT8, a, b + 1, c * d, Layout.NHWC, Layout.NCHW, conversion=Conversion(DType.INT8, a, b)),
+                Lookup(DType.INT8, a * b),
             )
         ]
         return {
             dispatch.structure for kernel in kernels for dispatch in dispatches_of(kernel, GroupLimits(1024, 49152))
         }
 
-    assert len(structures(3000)) < 100
+    assert len(structures(3000)) < 110
 
 
 def test_the_largest_tensors_keep_every_index_below_what_divides_exactly():
@@ -66,6 +68,7 @@ def test_the_largest_tensors_keep_every_index_below_what_divides_exactly():
             Affine(dtype, *shape),
             Window(dtype, *shape, reach, reach, 1, 1, 1),
             Statistics(dtype, Statistic.VARIANCE, *shape, 1, 0),
+            Image(dtype, shape[0], shape[1], shape[2] * shape[3], Layout.NHWC, Layout.NCHW),
         ):
             for dispatch in dispatches_of(kernel, GroupLimits(1024, 49152)):
                 assert dispatch.items + dispatch.structure.group <= 2**31, kernel
@@ -192,7 +195,7 @@ def test_a_kernel_that_allows_fewer_work_items_than_its_device_is_planned_again(
         return SimpleNamespace(fits=False)
 
     monkeypatch.setattr(programs.Programs, "compile", modest)
-    for job in (layer((3, 777)), lrn((1, 2, 9, 9), type="in_map_2d")):
+    for job in (layer((3, 777)), lrn((1, 2, 9, 10), type="in_map_2d")):
         verify(fresh, *job.draw(F16))
     assert used == {"rows", "merge", "window_loop"}
 

@@ -13,6 +13,8 @@ from normserve.backends import opencl
 from normserve.backends.opencl.device import dispatches_of
 from normserve.backends.opencl.dispatch import GroupLimits
 from normserve.tensors import DType
+from tests.backends.devices import lowered
+from tests.backends.opencl.simulated import unlike_the_jobs
 from tests.backends.opencl.variants import ACTIVATIONS, JOBS
 
 pytestmark = pytest.mark.slow
@@ -40,8 +42,16 @@ def grind(folder, *arguments, group=1024, local_bytes=32768):
 @needs_oclgrind
 @pytest.mark.parametrize(("dtype", "group", "local_bytes"), [("float32", 64, 8192), ("bfloat16", 1024, 49152)])
 def test_every_variant_is_clean(tmp_path, dtype, group, local_bytes):
-    output, log = grind(tmp_path, "-m", "tests.backends.opencl.variants", dtype, group=group, local_bytes=local_bytes)
+    output, log = grind(tmp_path, "-m", "tests.backends.opencl.simulated", dtype, group=group, local_bytes=local_bytes)
     assert output.count("Oclgrind") >= len(JOBS)
+    assert log == ""
+
+
+@needs_oclgrind
+@pytest.mark.slow
+def test_conversions_residuals_and_rescaling_are_clean(tmp_path):
+    output, log = grind(tmp_path, "-m", "tests.backends.opencl.simulated", "cases", group=32, local_bytes=8192)
+    assert output.count("Oclgrind") > 100
     assert log == ""
 
 
@@ -54,11 +64,10 @@ def test_a_faulty_kernel_fills_the_log(tmp_path, statement, finding):
 
 
 def test_the_jobs_reach_every_file_and_every_macro():
-    dispatches = [
-        dispatch
-        for job in JOBS + ACTIVATIONS
-        for dispatch in dispatches_of(job.lower(DType.FLOAT32), GroupLimits(64, 8192))
-    ]
+    limits = GroupLimits(32, 8192)
+    kernels = [job.lower(dtype) for job in JOBS + ACTIVATIONS for dtype in (DType.FLOAT32, DType.BFLOAT16)]
+    kernels += map(lowered, unlike_the_jobs(limits))
+    dispatches = [dispatch for kernel in kernels for dispatch in dispatches_of(kernel, limits)]
     sources = {path.stem: path.read_text("utf-8") for path in Path(opencl.__file__).parent.glob("*.cl")}
     assert {name for dispatch in dispatches for name in dispatch.structure.files} == set(sources) - {"vectors"}
     for name in set(sources) - {"vectors"}:

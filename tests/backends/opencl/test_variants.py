@@ -34,6 +34,7 @@ HARD_VALUES = {
     "offset": lambda x: x + 1e4,
     "constant": lambda x: np.full_like(x, 1234.567),
     "first is an outlier": lambda x: np.where(np.arange(x.size).reshape(x.shape) == 0, 1e7, x),
+    "the sampled eighth is apart": lambda x: x + np.float32(1e3) * (np.indices(x.shape)[1] < x.shape[1] // 8),
     "one differs by a last place": lambda x: np.where(x == x.max(), np.float32(1e4 + 1e-3), np.float32(1e4)),
     "infinity": lambda x: np.where(x == x.max(), np.inf, x),
 }

@@ -1,14 +1,9 @@
-"""Jobs that between them reach every variant of the OpenCL kernels, at awkward shapes.
+"""Jobs that between them reach every variant of the OpenCL kernels on one float type, at awkward shapes."""
 
-Run as a module, it checks them on the first OpenCL device: that is how oclgrind sees them.
-"""
-
-import sys
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from normserve.backends import discover
 from normserve.operators import OPERATORS
 from normserve.operators.accuracy import grade
 from normserve.operators.activation_functions import Name
@@ -81,6 +76,10 @@ JOBS = [
     lrn((2, 5, 19), "NHWC", 8, even_window="high"),
     lrn((2, 19, 8), "NCHW", 2, even_window="low"),
     *(lrn(shape, type="in_map_2d") for shape in [(1, 3, 11, 13), (1, 3, 11, 24), (1, 2, 3, 6), (1, 2, 9, 1)]),
+    lrn((2, 2, 7, 9), size=9, type="in_map_2d"),
+    lrn((1, 3, 5, 19), size=4, type="in_map_2d", even_window="high"),
+    lrn((1, 3, 6, 23), size=2, type="in_map_2d", even_window="low"),
+    lrn((2, 5, 7, 6), "NHWC", 8, "in_map_2d", even_window="low"),
     *(lrn(shape, "NHWC", 3, "in_map_2d") for shape in [(2, 11, 9, 88), (2, 11, 51, 3)]),
     lrn((2, 29, 8), size=11),
     lrn((3, 29), size=255),
@@ -148,14 +147,3 @@ def verify(device, operator, values, layout=Layout.NCHW, guard=GUARD):
         result = compute(device, operator, values, layout, in_place=in_place, guard=guard)
         verdict = grade(result, reference, operator.shift(values, layout))
         assert verdict.passed, f"{verdict.wrong.sum()} wrong, first at {np.argwhere(verdict.wrong)[0]}"
-
-
-if __name__ == "__main__":
-    from normserve.backends.opencl import device as opencl_device
-
-    opencl_device.size_class = lambda nbytes: -(-nbytes // 16) * 16  # Spare room would hide an overrun.
-    [adapter] = discover("opencl", 1)
-    device, dtype = adapter.open(), DType(sys.argv[1])
-    for job in JOBS + ACTIVATIONS * (dtype is DType.FLOAT32):
-        print(adapter.name, job, flush=True)
-        verify(device, *job.draw(dtype), Layout(job.layout), guard=0)

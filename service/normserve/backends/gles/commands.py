@@ -12,13 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normserve.kernels import Epilogue
+from normserve.kernels import Epilogue, Kernel
+from normserve.tensors import DType
 
 BINDINGS = 4
 WIDTH = 128
 """The storage blocks, and the invocations in a work group, that every ES 3.1 driver allows."""
+RESIDUAL_BINDINGS = 6
+"""The storage blocks that a kernel with a residual may need."""
 
-GIVEN = ("source", "target", "table")
+GIVEN = ("source", "residual", "target", "sum", "table")
 """The roles of a launch's own buffers. Any other role names a scratch buffer."""
 
 Divisor = tuple[int, int, int]
@@ -37,11 +40,12 @@ class DriverLimits:
     alignment: int
     groups: int
     width: int
+    bindings: int = BINDINGS
 
     @property
     def granule(self) -> int:
         """Ranges begin at a multiple of this many elements, so that those of any type line up quad for quad."""
-        return max(4, self.alignment // 2)
+        return max(4, self.alignment)
 
     @property
     def tile(self) -> int:
@@ -111,16 +115,31 @@ def tiles(view: tuple[int, ...], most: int) -> Iterator[Tile]:
 def over_tile(
     shader: Shader,
     tile: Tile,
-    itemsize: int,
+    kernel: Kernel,
     limits: DriverLimits,
     ranges: Mapping[int, Range],
     uniforms: Mapping[str, Uniform],
 ) -> Dispatch:
     """A dispatch of a shader that includes tile.glsl, with invocations for all the tile's quads."""
     lead = limits.lead(tile.start)
-    tensors = {binding: limits.range(role, tile.start, tile.size, itemsize) for binding, role in enumerate(GIVEN[:2])}
+    streams = {0: ("source", kernel.dtype), 1: ("target", kernel.output_dtype)}
+    if kernel.residual:
+        streams |= {3: ("residual", kernel.dtype), 4: ("sum", kernel.dtype)}
+    tensors = {at: limits.range(role, tile.start, tile.size, dtype.itemsize) for at, (role, dtype) in streams.items()}
     groups = ceil_div(lead + tile.size, 4 * shader.quads * shader.width)
-    return Dispatch(shader, groups, {**tensors, **ranges}, {"lead": lead, "count": tile.size, **uniforms})
+    uniforms = {"lead": lead, "count": tile.size, **conversion_uniforms(kernel), **uniforms}
+    return Dispatch(shader, groups, {**tensors, **ranges}, uniforms)
+
+
+def storage_flags(dtype: DType, output_dtype: DType, residual: bool = False) -> tuple[str, ...]:
+    """For storage.glsl and tile.glsl."""
+    return f"INPUT {dtype.name}", f"OUTPUT {output_dtype.name}", *["RESIDUAL"] * residual
+
+
+def conversion_uniforms(kernel: Kernel) -> dict[str, Uniform]:
+    if not (kernel.conversion and kernel.output_dtype.is_integer):
+        return {}
+    return {"multiplier": single(kernel.conversion.multiplier), "output_zero_point": kernel.conversion.zero_point}
 
 
 def table_part(

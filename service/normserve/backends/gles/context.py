@@ -162,6 +162,7 @@ def _limits() -> DriverLimits:
         alignment=scalar(gl.GL_SHADER_STORAGE_BUFFER_OFFSET_ALIGNMENT),
         groups=along_x(gl.GL_MAX_COMPUTE_WORK_GROUP_COUNT),
         width=min(scalar(gl.GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS), along_x(gl.GL_MAX_COMPUTE_WORK_GROUP_SIZE)),
+        bindings=scalar(gl.GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS),
     )
 
 

@@ -12,12 +12,22 @@ from normserve.backends.base import Buffer, Device, DeviceFault, Launch
 from normserve.backends.compiled import CompiledCode
 from normserve.backends.gles.affine import affine_commands
 from normserve.backends.gles.buffers import Block, Buffers, copy, create
-from normserve.backends.gles.commands import BINDINGS, Command, Copy, Dispatch, DriverLimits, Shader, scratch_sizes
+from normserve.backends.gles.commands import (
+    RESIDUAL_BINDINGS,
+    Command,
+    Copy,
+    Dispatch,
+    DriverLimits,
+    Shader,
+    scratch_sizes,
+)
 from normserve.backends.gles.context import Context, Display, translate
+from normserve.backends.gles.image import image_commands
+from normserve.backends.gles.lookup import lookup_commands
 from normserve.backends.gles.program import Program, glsl
 from normserve.backends.gles.statistics import statistics_commands
 from normserve.backends.gles.window import window_commands
-from normserve.kernels import Affine, Kernel, Statistics, Window
+from normserve.kernels import Affine, Image, Kernel, Lookup, Statistics, Window
 from normserve.tensors import DType
 
 
@@ -29,7 +39,10 @@ def commands_of(kernel: Kernel, limits: DriverLimits) -> list[Command]:
             return list(window_commands(kernel, limits))
         case Statistics():
             return list(statistics_commands(kernel, limits))
-    raise NotImplementedError(kernel)
+        case Image():
+            return list(image_commands(kernel, limits))
+        case Lookup():
+            return list(lookup_commands(kernel, limits))
 
 
 class GlesBuffer(Buffer):
@@ -70,8 +83,8 @@ class GlesDevice(Device):
     def check(self, kernel: Kernel) -> str | None:
         if kernel.dtype is DType.FLOAT64:
             return "OpenGL ES has no float64; it runs on cpu"
-        if kernel.conversion or kernel.residual or not isinstance(kernel, Affine | Window | Statistics):
-            return "OpenGL ES has no kernels for integers, output_dtype, images or residuals; use cpu"
+        if kernel.residual and (allowed := self.limits.bindings) < RESIDUAL_BINDINGS:
+            return f"a residual needs {RESIDUAL_BINDINGS} storage blocks, and this driver allows {allowed}; use cpu"
         return None
 
     def compile(self, kernel: Kernel) -> Launch:
@@ -92,6 +105,8 @@ class GlesDevice(Device):
 
         def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
             given = {"source": inputs[0], "target": outputs[0], "table": inputs[-1] if kernel.coefficients else None}
+            if kernel.residual:
+                given |= {"residual": inputs[1], "sum": outputs[1]}
             blocks = {role: cast(GlesBuffer, buffer).block for role, buffer in given.items() if buffer}
             self._context.call(partial(self._run, commands, programs, blocks, scratch))
 
@@ -126,7 +141,7 @@ class GlesDevice(Device):
 
     def _warm_up(self, program: Program) -> None:
         """Drivers generate code at the first dispatch. With its uniforms still 0, a shader has no elements."""
-        for binding in range(BINDINGS):
+        for binding in range(min(self.limits.bindings, RESIDUAL_BINDINGS)):
             gl.glBindBufferBase(gl.GL_SHADER_STORAGE_BUFFER, binding, self._placeholder.name)
         program.dispatch(1, {})
         gl.glFinish()  # Another context is only sure to see an object once the commands on it have completed.

@@ -1,6 +1,6 @@
 """The commands of a Statistics kernel.
 
-A row that a work group can hold in registers takes one pass. Anything else is partials into moments, along the rows and
+A row that a work group can hold in registers takes one pass. Anything else is reduced to moments, along the rows and
 then along the columns, and normalized in a second pass.
 """
 
@@ -22,10 +22,12 @@ from normserve.backends.gles.commands import (
     epilogue_uniforms,
     over_tile,
     single,
+    storage_flags,
     table_flag,
     table_part,
     tiles,
 )
+from normserve.backends.rescaling import tiny_mean_square
 from normserve.kernels import Statistic, Statistics
 
 ROW_QUADS = 4
@@ -59,7 +61,7 @@ def _in_registers(kernel: Statistics, limits: DriverLimits) -> Iterator[Command]
         copies, table, uniforms = _output_arguments(kernel, tile, limits)
         rows = tile.size // kernel.columns
         uniforms |= {"team_bits": team_bits, "row_quads": row_quads, "row_count": rows}
-        dispatch = over_tile(shader, tile, kernel.dtype.itemsize, limits, {2: table}, uniforms)
+        dispatch = over_tile(shader, tile, kernel, limits, {2: table}, uniforms)
         yield from copies
         yield dispatch._replace(groups=ceil_div(rows, shader.width >> team_bits))
 
@@ -79,12 +81,14 @@ def _reductions(kernel: Statistics) -> list[tuple[int, int, int]]:
 def _reduce(
     kernel: Statistics, view: tuple[int, int, int], items: str, partials: str, limits: DriverLimits
 ) -> Iterator[Command]:
+    adds = kernel.residual and items == "source"
+    storage = storage_flags(kernel.dtype, kernel.dtype, adds)
     if items == "source":
         centred = ("VARIANCE",) if kernel.statistic is Statistic.VARIANCE else ()
-        shader = Shader("reduce", (kernel.dtype.name, "RAGGED", *centred), REDUCE_QUADS)
+        shader = Shader("reduce", (*storage, "RAGGED", *centred), REDUCE_QUADS)
         itemsize = kernel.dtype.itemsize
     else:
-        shader, itemsize = Shader("reduce", ("MERGE",)), _MOMENTS_BYTES
+        shader, itemsize = Shader("reduce", (*storage, "MERGE")), _MOMENTS_BYTES
     outer, length, inner = view
     plane, slots = length * inner, ceil_div(length, REDUCED_AT_ONCE) * inner
     # A plane is laid out in turns of `slots` items, of which the last may be short.
@@ -99,7 +103,10 @@ def _reduce(
             0: limits.range(items, start, planes * span, itemsize),
             1: limits.range(partials, first, count, _MOMENTS_BYTES),
         }
+        if adds:
+            ranges[2] = ranges[0]._replace(role="residual")
         uniforms: dict[str, Uniform] = {
+            **_moments_uniforms(kernel),
             "items_lead": limits.lead(start),
             "partial_lead": limits.lead(first),
             "partial_count": count,
@@ -118,9 +125,9 @@ def _normalize(kernel: Statistics, partials: str, limits: DriverLimits) -> Itera
         first = first_outer * kernel.kept + first_kept
         copies, table, uniforms = _output_arguments(kernel, tile, limits)
         uniforms |= channel_uniforms(rows, kept, entries * repeat) | {"partial_lead": limits.lead(first)}
-        ranges = {2: table, 3: limits.range(partials, first, outer * kept, _MOMENTS_BYTES)}
+        ranges = {2: table, 5 if kernel.residual else 3: limits.range(partials, first, outer * kept, _MOMENTS_BYTES)}
         yield from copies
-        yield over_tile(shader, tile, kernel.dtype.itemsize, limits, ranges, uniforms)
+        yield over_tile(shader, tile, kernel, limits, ranges, uniforms)
 
 
 def _tiles(kernel: Statistics, limits: DriverLimits) -> Iterator[Tile]:
@@ -134,7 +141,8 @@ def _output_flags(kernel: Statistics, limits: DriverLimits) -> tuple[str, ...]:
     # A tile may begin at any kept slice if it cannot hold them all.
     period = kernel.kept * kernel.columns if kernel.kept * kernel.columns <= limits.tile else kernel.columns
     table = "ONE_ENTRY" if length == 1 else table_flag(kernel.repeat, period)
-    return kernel.dtype.name, kernel.statistic.name, kernel.epilogue.function.name, table
+    storage = storage_flags(kernel.dtype, kernel.output_dtype, kernel.residual)
+    return *storage, kernel.statistic.name, kernel.epilogue.function.name, table
 
 
 def _output_arguments(
@@ -146,4 +154,8 @@ def _output_arguments(
     first, count = (first_kept * length // kernel.kept + first_entry, kept * entries) if length > 1 else (0, 1)
     copies, table, uniforms = table_part(2, length, first, count, limits)
     uniforms |= {"epsilon": single(kernel.epsilon), "repeat": divisor(repeat), "entries": divisor(count)}
-    return copies, table, uniforms | epilogue_uniforms(kernel.epilogue)
+    return copies, table, uniforms | epilogue_uniforms(kernel.epilogue) | _moments_uniforms(kernel)
+
+
+def _moments_uniforms(kernel: Statistics) -> dict[str, Uniform]:
+    return {"tiny": tiny_mean_square(kernel), "zero_point": float(kernel.zero_point)}

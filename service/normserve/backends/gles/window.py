@@ -17,6 +17,7 @@ from normserve.backends.gles.commands import (
     divisor,
     over_tile,
     single,
+    storage_flags,
     tiles,
 )
 from normserve.kernels import Window
@@ -50,6 +51,7 @@ def _pass(
 ) -> Iterator[Command]:
     view = (kernel.outer, kernel.height, kernel.width, kernel.inner)
     line = kernel.width * kernel.inner
+    storage = storage_flags(kernel.dtype, kernel.dtype)
     run = _reach(limits) // kernel.inner + 1
     for tile in tiles(view, limits.tile):
         rows, all_columns = _taps(kernel, view, tile, _HEIGHT), _taps(kernel, view, tile, _WIDTH)
@@ -62,7 +64,7 @@ def _pass(
                 "ALIGNED": kernel.inner % 4 == 0,
                 "PLANAR": kernel.height > 1,
             }
-            shader = Shader("window", (kernel.dtype.name, *(flag for flag, on in switches.items() if on)))
+            shader = Shader("window", (*storage, *(flag for flag, on in switches.items() if on)))
 
             lowest = rows[0] * line + columns[0] * kernel.inner
             start = max(tile.start + lowest, 0)
@@ -78,7 +80,7 @@ def _pass(
                 **(_axis_uniforms("height", view, tile, _HEIGHT, rows) if switches["PLANAR"] else {}),
                 **_power_uniforms(kernel),
             }
-            yield over_tile(shader, tile, kernel.dtype.itemsize, limits, ranges, uniforms)
+            yield over_tile(shader, tile, kernel, limits, ranges, uniforms)
 
 
 def _taps(kernel: Window, view: tuple[int, ...], tile: Tile, axis: int) -> range:

@@ -2,7 +2,7 @@
 // takes DEPTH of them, `stride` apart. What differs is how a vector finds its coefficients:
 //   PLANES    a channel's run is no shorter than a vector, so a vector meets two channels at most
 //   CHANNELS  its lanes are consecutive channels, at an aligned place in the table
-//   GATHER    each lane looks for itself
+//   GATHER    each lane looks up its own
 // In the last two, `stride` is a whole number of periods, so that one look-up serves all DEPTH vectors.
 
 typedef struct { lanes centre, scale, shift; } coefficients;
@@ -30,9 +30,9 @@ INLINE coefficients look_up(global const float *restrict table, uint entries, ui
     }
 #elif defined(CHANNELS)
     table += entry(i, inner, channels, group);
-    c.centre.all = *(global const floatn *)table;
-    c.scale.all = *(global const floatn *)(table + entries);
-    c.shift.all = *(global const floatn *)(table + 2 * entries);
+    c.centre.all = *(global const table_vector *)table;
+    c.scale.all = *(global const table_vector *)(table + entries);
+    c.shift.all = *(global const table_vector *)(table + 2 * entries);
 #elif defined(GATHER)
     EACH(l, LANES) {
         uint k = entry(min(i + l, size - 1), inner, channels, group);
@@ -44,15 +44,19 @@ INLINE coefficients look_up(global const float *restrict table, uint entries, ui
     return c;
 }
 
-KERNEL affine(global const packed *source, global packed *target, global const float *restrict table,
-              uint size, uint entries, divisor inner, divisor channels, divisor group, divisor stride,
-              float a, float b) {
+KERNEL affine(global const packed *source, global const packed *residual, global packed_output *target,
+              global packed *sums, global const float *restrict table, uint size, uint entries,
+              divisor inner, divisor channels, divisor group, divisor stride, float a, float b, quantization q) {
     uint id = get_global_id(0), vectors = (size + LANES - 1) / LANES;
     uint first = id + quotient(id, stride) * stride.x * (DEPTH - 1);
     if (first >= vectors) return;
 
     packed x[DEPTH];
-    EACH(d, DEPTH) if (first + d * stride.x < vectors) x[d] = source[first + d * stride.x];
+    EACH(d, DEPTH) if (first + d * stride.x < vectors) x[d] = load_within(source, first + d * stride.x, size);
+#ifdef RESIDUAL
+    packed addend[DEPTH];
+    EACH(d, DEPTH) if (first + d * stride.x < vectors) addend[d] = load_within(residual, first + d * stride.x, size);
+#endif
     coefficients c = look_up(table, entries, first * LANES, size, inner, channels, group);
     EACH(d, DEPTH) {
         uint at = first + d * stride.x;
@@ -60,7 +64,11 @@ KERNEL affine(global const packed *source, global packed *target, global const f
 #ifdef PLANES
         if (d) c = look_up(table, entries, at * LANES, size, inner, channels, group);
 #endif
+#ifdef RESIDUAL
+        x[d] = pack(unpack(x[d]) + unpack(addend[d]));
+        store_within(sums, at, 0, size, x[d]);
+#endif
         floatn y = (unpack(x[d]) - c.centre.all) * c.scale.all + c.shift.all;
-        store_within(target, at, 0, size, epilogue(y, a, b));
+        store_output_within(target, at, size, pack_output(epilogue(y, a, b), q));
     }
 }

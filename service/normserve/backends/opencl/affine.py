@@ -1,4 +1,4 @@
-"""The launch of affine.cl."""
+"""The dispatch of affine.cl."""
 
 import math
 
@@ -11,21 +11,22 @@ from normserve.backends.opencl.dispatch import (
     ceil_div,
     divisor,
     floats,
-    lanes_dividing,
+    quantization,
     uint,
+    vector_lanes,
 )
 from normserve.kernels import Affine
 
 GROUP = 128
-DEPTH = {4: 1, 8: 2}
-"""Vectors for each work-item, by lanes."""
 CACHE_LINE = 8
 """In vectors."""
 
 
 def dispatches(kernel: Affine, limits: GroupLimits) -> list[Dispatch]:
-    lanes, group = lanes_dividing(kernel.dtype), min(limits.group, GROUP)
-    vectors, depth = ceil_div(kernel.size, lanes), DEPTH[lanes]
+    lanes, group = vector_lanes(kernel), min(limits.group, GROUP)
+    vectors = ceil_div(kernel.size, lanes)
+    # The narrower the input, the more loads must be in flight to keep the memory busy.
+    depth = 4 // kernel.dtype.itemsize
     outer, inner = (1, kernel.outer * kernel.inner) if kernel.channels == 1 else (kernel.outer, kernel.inner)
     period = kernel.channels * inner
     if inner >= lanes:
@@ -37,11 +38,13 @@ def dispatches(kernel: Affine, limits: GroupLimits) -> list[Dispatch]:
         whole = math.lcm(period // math.gcd(period, lanes), CACHE_LINE)
         stride = min(ceil_div(group, whole) * whole, vectors)
     epilogue = kernel.epilogue
-    structure = Structure(("epilogue", "affine"), (mode, epilogue.function.name), kernel.dtype, lanes, group, depth)
+    macros = mode, epilogue.function.name, *["RESIDUAL"] * kernel.residual
+    structure = Structure(("epilogue", "affine"), macros, kernel.dtype, kernel.output_dtype, lanes, group, depth)
     arguments: Arguments = (
-        *(Role.SOURCE, Role.TARGET, Role.TABLE),
+        *(Role.SOURCE, Role.RESIDUAL, Role.TARGET, Role.SUM, Role.TABLE),
         *map(uint, (kernel.size, kernel.groups * kernel.channels)),
         *map(divisor, (inner, kernel.channels, outer * period, stride)),
         *map(floats, (epilogue.a, epilogue.b)),
+        quantization(kernel),
     )
     return [Dispatch(structure, ceil_div(vectors, stride * depth) * stride, arguments)]

@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
 from normserve.backends.buffer_pool import MAX_IDLE_HOST_BYTES, BufferPool, size_class
-from normserve.backends.opencl import affine, statistics, window
+from normserve.backends.opencl import affine, image, lookup, statistics, window
 from normserve.backends.opencl.dispatch import (
     MAX_ELEMENTS,
     VECTOR_BYTES,
@@ -23,7 +24,7 @@ from normserve.backends.opencl.errors import translated
 from normserve.backends.opencl.pocl import PoclCompiler
 from normserve.backends.opencl.programs import Program, Programs
 from normserve.backends.opencl.transfers import Transfers
-from normserve.kernels import Affine, Kernel, Statistics, Window
+from normserve.kernels import Affine, Image, Kernel, Lookup, Statistics, Window
 from normserve.tensors import DType
 
 MAX_IDLE_BYTES = 4 * 2**30
@@ -39,12 +40,15 @@ def dispatches_of(kernel: Kernel, limits: GroupLimits) -> list[Dispatch]:
             return window.dispatches(kernel, limits)
         case Statistics():
             return statistics.dispatches(kernel, limits)
-    raise NotImplementedError(kernel)
+        case Image():
+            return image.dispatches(kernel, limits)
+        case Lookup():
+            return lookup.dispatches(kernel, limits)
 
 
 class OpenCLBuffer(Buffer):
-    def __init__(self, device: "OpenCLDevice", memory: cl.Buffer, size: int) -> None:
-        self._device, self._size = device, size
+    def __init__(self, device: "OpenCLDevice", memory: cl.Buffer, size: int, borrowed: bool = False) -> None:
+        self._device, self._size, self.borrowed = device, size, borrowed
         self.memory: cl.Buffer | None = memory
 
     def write(self, host: np.ndarray) -> None:
@@ -61,7 +65,7 @@ class OpenCLBuffer(Buffer):
 
     def release(self) -> None:
         memory, self.memory = self.memory, None
-        if memory is not None:
+        if memory is not None and not self.borrowed:
             self._device.pool.give(memory, self._size)
 
 
@@ -74,15 +78,14 @@ class OpenCLDevice(Device):
             group = min(device.max_work_group_size, device.max_work_item_sizes[0])
             self.limits = GroupLimits(power_of_two_within(group), device.local_mem_size)
             self._largest = device.max_mem_alloc_size // VECTOR_BYTES * VECTOR_BYTES
-            shared = emulated or device.host_unified_memory
+            shared = self._shares_memory = emulated or bool(device.host_unified_memory)
             cap = min(device.global_mem_size // 4, MAX_IDLE_HOST_BYTES if shared else MAX_IDLE_BYTES)
             self.queue = cl.CommandQueue(context)
             # The driver frees a buffer that the pool drops once the launches that use it have ended.
             self.pool: BufferPool[cl.Buffer] = BufferPool(cap)
-            self._programs = Programs(context, pocl)
+            self._programs = Programs(context, pocl, borrows=shared)
             self.transfers = Transfers(context, stagers=0 if shared else threads)
         self.workers = 1 if shared else 3  # One job uploads and another downloads while a third computes.
-        self._emulated = emulated
         self._launching = threading.Lock()
         self.events: list[cl.Event] = []
         """The events of the latest launch."""
@@ -90,8 +93,6 @@ class OpenCLDevice(Device):
     def check(self, kernel: Kernel) -> str | None:
         if kernel.dtype is DType.FLOAT64:
             return "float64 runs on cpu only"
-        if kernel.conversion or kernel.residual or not isinstance(kernel, Affine | Window | Statistics):
-            return "OpenCL has no kernels for integers, output_dtype, images or residuals; use cpu"
         if kernel.size > MAX_ELEMENTS:
             return f"{kernel.size:,} elements are more than the {MAX_ELEMENTS:,} that OpenCL kernels index; use cpu"
         scratch_bytes = max(dispatch.scratch_bytes for dispatch in dispatches_of(kernel, self.limits))
@@ -114,9 +115,11 @@ class OpenCLDevice(Device):
         scratch_bytes = max(dispatch.scratch_bytes for dispatch, _ in prepared)
 
         def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-            source, target, table = inputs[0], outputs[0], inputs[-1] if kernel.coefficients else None
+            residual, sums = (inputs[1], outputs[1]) if kernel.residual else (None, None)
+            table = inputs[-1] if kernel.coefficients else None
             scratch = self.allocate(scratch_bytes) if scratch_bytes else None
-            operands = [_memory(buffer) for buffer in (source, target, table, scratch)]
+            buffers = inputs[0], residual, outputs[0], sums, table, scratch  # in the order of Role
+            operands = [_own(buffer).memory if buffer else None for buffer in buffers]
             try:
                 with self._launching, translated("launch a kernel"):
                     events: list[cl.Event] = []
@@ -125,11 +128,24 @@ class OpenCLDevice(Device):
                         # Recorded after each dispatch, so that `finish` covers a launch that fails halfway.
                         self.events = events = [*events, program.enqueue(self.queue, dispatch.items, arguments)]
                     self.queue.flush()
+                    for output in map(_own, outputs):
+                        if output.borrowed and output.memory:
+                            self._show_to_host(output.memory)
             finally:
                 if scratch:
                     scratch.release()
+                if any(_own(buffer).borrowed for buffer in (*inputs, *outputs)):
+                    self.finish()  # The caller may free its arrays as soon as this returns.
 
         return launch
+
+    def _show_to_host(self, memory: cl.Buffer) -> None:
+        """Only a mapping is sure to update a borrowed array. It copies nothing if the kernel wrote there."""
+        # pyopencl's annotations leave out the event that comes with the array.
+        mapped: Any = cl.enqueue_map_buffer(
+            self.queue, memory, cl.map_flags.READ, 0, (memory.size,), np.dtype(np.uint8)
+        )
+        mapped[0].base.release(self.queue).wait()
 
     def _prepare(self, kernel: Kernel, program_of: ProgramOf) -> list[tuple[Dispatch, Program]] | None:
         """The dispatches with their programs, for the largest work-groups that the driver allows each program."""
@@ -157,8 +173,16 @@ class OpenCLDevice(Device):
             memory = self.pool.take(size) or cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
             return OpenCLBuffer(self, memory, size)
 
+    def borrow(self, host: np.ndarray) -> Buffer | None:
+        if not self._shares_memory or host.ctypes.data % VECTOR_BYTES:
+            return None
+        access = cl.mem_flags.READ_WRITE if host.flags.writeable else cl.mem_flags.READ_ONLY
+        with translated(f"borrow {host.size:,} bytes"):
+            memory = cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+        return OpenCLBuffer(self, memory, host.size, borrowed=True)
+
     def pin(self, nbytes: int) -> np.ndarray | None:
-        if not self._emulated:
+        if not self._shares_memory:
             with suppress(cl.Error):  # Pinned memory is scarce, and ordinary memory still works.
                 return self.transfers.pin(nbytes)
         return None
@@ -179,8 +203,6 @@ class OpenCLDevice(Device):
         self.transfers.close()
 
 
-def _memory(buffer: Buffer | None) -> cl.Buffer | None:
-    if buffer is None:
-        return None
+def _own(buffer: Buffer) -> OpenCLBuffer:
     assert isinstance(buffer, OpenCLBuffer) and buffer.memory is not None  # noqa: PT018
-    return buffer.memory
+    return buffer

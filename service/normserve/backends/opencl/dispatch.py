@@ -1,4 +1,4 @@
-"""How a kernel becomes launches: which code, how many work-items, and with what arguments. No driver is needed."""
+"""A dispatch is one call of a program: which code, how many work-items, and what arguments. No driver is needed."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,12 @@ from enum import IntEnum
 
 import numpy as np
 
+from normserve.kernels import Kernel
 from normserve.tensors import DType
 
 VECTOR_BYTES = 16
+MAX_LANES = 8
+"""With more, neighbouring work-items would load their float32 coefficients from different cache lines."""
 MAX_ELEMENTS = 2**30
 """Kernels index in 32 bits, divide only below 2^31, and count past a tensor's end."""
 
@@ -17,9 +20,11 @@ class Role(IntEnum):
     """An argument that is a buffer."""
 
     SOURCE = 0
-    TARGET = 1
-    TABLE = 2
-    SCRATCH = 3
+    RESIDUAL = 1
+    TARGET = 2
+    SUM = 3
+    TABLE = 4
+    SCRATCH = 5
 
 
 Arguments = tuple[Role | np.ndarray, ...]
@@ -44,14 +49,17 @@ class Structure:
     """The last one names the entry point."""
     macros: tuple[str, ...]
     dtype: DType
+    output_dtype: DType
     lanes: int
     group: int
+    """Work-items in a work-group."""
     depth: int = 1
+    """Vectors for each work-item."""
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """One launch. Its kernel touches no memory when every number is 0."""
+    """Every program touches no memory when all its arguments are 0, which is how it is warmed up."""
 
     structure: Structure
     items: int
@@ -59,9 +67,9 @@ class Dispatch:
     scratch_bytes: int = 0
 
 
-def lanes_dividing(dtype: DType, *extents: int) -> int:
-    """The widest vector that cuts each extent evenly."""
-    return math.gcd(VECTOR_BYTES // dtype.itemsize, *extents)
+def vector_lanes(kernel: Kernel, *extents: int) -> int:
+    """The lanes of the widest vector that cuts each extent evenly, and fits 16 bytes in the input and the output."""
+    return math.gcd(MAX_LANES, VECTOR_BYTES // max(kernel.dtype.itemsize, kernel.output_dtype.itemsize), *extents)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -82,6 +90,10 @@ def uint(value: int) -> np.ndarray:
 
 def floats(*values: float) -> np.ndarray:
     return DType.FLOAT32.round(np.array(values, np.float64))
+
+
+def quantization(kernel: Kernel) -> np.ndarray:
+    return floats(kernel.conversion.multiplier, kernel.conversion.zero_point) if kernel.conversion else floats(1, 0)
 
 
 def divisor(value: int) -> np.ndarray:

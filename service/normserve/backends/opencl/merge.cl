@@ -1,13 +1,21 @@
 // Joins the moments of tiles. Scratch memory holds `count` scalings, which this fills, and then `parts` moments for
 // each of them. A team of 2^order work-items takes one statistic.
 
+// A tile's moments as if its values had been multiplied by `factor`, in place of the factor that its count is marked with.
+INLINE moments converted(moments m, float factor) {
+    float undo = m.w < 1.0f ? 1.0f / SHRINK : m.w >= GROW ? 1.0f / GROW : 1.0f;
+    m.w *= undo;
+    if (undo * factor == 1.0f) return m;
+    return (moments)(m.xy * undo * factor, m.z * undo * undo * factor * factor, m.w);
+}
+
 // This member's share of the sums of x − pivot and of its square, added in blocks so that rounding does not pile up.
-INLINE term sums_about(float pivot, global const moments *part, uint parts, uint member, uint team) {
+INLINE term sums_about(float pivot, float factor, global const moments *part, uint parts, uint member, uint team) {
     term total = 0.0f;
     for (uint start = member; start < parts; start += DEPTH * team) {
         term block = 0.0f;
-        EACH(i, DEPTH) {
-            moments m = start + i * team < parts ? part[start + i * team] : (moments)(pivot, 0.0f, 0.0f, 0.0f);
+        for (uint i = start; i < min(parts, start + DEPTH * team); i += team) {
+            moments m = converted(part[i], factor);
             float distance = (m.x - pivot) + m.y;
             block += (term)(m.w * distance, m.z + m.w * distance * distance);
         }
@@ -16,16 +24,26 @@ INLINE term sums_about(float pivot, global const moments *part, uint parts, uint
     return total;
 }
 
-KERNEL merge(global float4 *scratch, uint count, uint parts, uint order, float size, float epsilon) {
+KERNEL merge(global float4 *scratch, uint count, uint parts, uint order, float size, float epsilon, float tiny) {
     local term terms[GROUP];
+    local int ballot;
     uint id = get_global_id(0), team = 1 << order, member = id & (team - 1), statistic = id >> order;
     global const moments *part = scratch + count + statistic * parts;
     uint held = statistic < count ? parts : 0;
-    float pivot = 0.0f;
+    if (!get_local_id(0)) ballot = 0;
+
+    float factor = 1.0f;
+    moments m;
+    for (int attempt = 0;; attempt++) {
+        float pivot = 0.0f;
 #ifdef VARIANCE
-    float first = held ? part->x : 0.0f;
-    pivot = first + team_sum(sums_about(first, part, held, member, team), order, terms).x / size;
+        float first = held ? converted(*part, factor).x : 0.0f;
+        pivot = first + team_sum(sums_about(first, factor, part, held, member, team), order, terms).x / size;
 #endif
-    term total = team_sum(sums_about(pivot, part, held, member, team), order, terms);
-    if (held && !member) scratch[statistic] = scaling_of(moments_about(pivot, total.x, total.y, size), epsilon);
+        term total = team_sum(sums_about(pivot, factor, part, held, member, team), order, terms);
+        m = moments_about(pivot, total.x, total.y, size);
+        if (held && !attempt) factor = factor_for(m, tiny);
+        if (!any_neighbour(!attempt && factor != 1.0f, order, &ballot) || attempt) break;
+    }
+    if (held && !member) scratch[statistic] = scaling_of(m, epsilon, factor);
 }

@@ -1,14 +1,26 @@
 // What the statistics kernels share.
 //
-// A mean is kept as pivot + offset, since one float32 is too coarse for values such as 1e4 + noise. The pivot is
-// first + mean(x − first): exact for constant values, and near the mean even if the first is an outlier. Then
-// offset = mean(x − pivot) is no larger than the deviation, so Σ(x − pivot)² − count · offset² loses no digits.
+// Precision. A mean is kept as pivot + offset, since one float32 is too coarse for values such as 1e4 + noise. The pivot
+// is first + mean(x − first) over a sample: exact for constant values, and near the mean even if the first is an outlier.
+// The sample is an eighth of the values or more, so offset = mean(x − pivot) is at most √7 deviations, and
+// Σ(x − pivot)² − count · offset² loses at most three bits. It is what arrives first, while the other loads are under way.
 //
-// A tile that holds all of a statistic's values reads them once (WHOLE). Otherwise one launch takes each tile's
+// Stages. A tile that holds all of a statistic's values reads them once (WHOLE). Otherwise one launch takes each tile's
 // moments (MEASURE), merge.cl joins them, and a third launch reads the values again (APPLY).
+//
+// Range. If the squares overflow or vanish, the values are measured again, times a `factor` of SHRINK or GROW: see
+// rescaling.py. An ordinary statistic pays for one comparison and one vote.
 
-typedef float4 moments;  // (pivot, offset, Σ(x − mean)², count); the first two are 0 unless VARIANCE
-typedef float4 scaling;  // (pivot, gain, bias = −offset · gain, unused)
+#define SAMPLED ((DEPTH + 7) / 8)  // of each work-item's vectors
+#define RESCALES (INPUT == FLOAT32 || INPUT == BFLOAT16)  // The squares of the other types always fit.
+#define SHRINK 0x1p-82f
+#define GROW 0x1p90f
+
+// (pivot, offset, Σ(x − mean)², count); the first two are 0 unless VARIANCE. In scratch memory the count is multiplied
+// by the factor that the values were multiplied by.
+typedef float4 moments;
+// (pivot, gain, bias = −offset · gain, the factor to multiply the values by first)
+typedef float4 scaling;
 
 // From the sums of x − pivot and of its square.
 INLINE moments moments_about(float pivot, float sum, float squares, float count) {
@@ -20,22 +32,38 @@ INLINE moments moments_about(float pivot, float sum, float squares, float count)
 #endif
 }
 
-INLINE scaling scaling_of(moments m, float epsilon) {
-#ifdef NORM
-    float norm = sqrt(m.z), gain = 1.0f / (norm < epsilon ? epsilon : norm);
-#else
-    float gain = rsqrt(m.z / m.w + epsilon);
-#endif
-    return (scaling)(m.x, gain, -m.y * gain, 0.0f);
+INLINE float factor_for(moments m, float tiny) {
+    if (!(fabs(m.z) < 0x1p100f)) return SHRINK;
+    return fabs(m.z) < tiny * m.w && fabs(m.x) < 0x1p-20f ? GROW : 1.0f;
 }
 
-#ifdef VARIANCE
-#define NORMALIZED(x, pivot, gain, bias) (((x) - (pivot)) * (gain) + (bias))
+INLINE moments marked(moments m, float factor) { return (moments)(m.xyz, m.w * factor); }
+
+INLINE scaling scaling_of(moments m, float epsilon, float factor) {
+#ifdef NORM
+    float norm = sqrt(m.z), least = epsilon * factor, gain = 1.0f / (norm < least ? least : norm);
 #else
-#define NORMALIZED(x, pivot, gain, bias) ((x) * (gain))
+    float gain = rsqrt(m.z / m.w + epsilon * factor * factor);
+#endif
+    return (scaling)(m.x, gain, -m.y * gain, factor);
+}
+
+// What is measured of an unpacked element. With VARIANCE a zero point cancels.
+#if RESCALES
+#define VALUE(x, factor) ((x) * (factor))
+#elif INPUT >= UINT8 && !defined(VARIANCE)
+#define VALUE(x, factor) ((x) - zero_point)
+#else
+#define VALUE(x, factor) (x)
 #endif
 
-// APPLY starts where MEASURE ended, on what is still in the cache.
+#ifdef VARIANCE
+#define NORMALIZED(x, pivot, gain, bias, factor) ((VALUE(x, factor) - (pivot)) * (gain) + (bias))
+#else
+#define NORMALIZED(x, pivot, gain, bias, factor) (VALUE(x, factor) * (gain))
+#endif
+
+// APPLY takes the work-groups in reverse, so that it starts on what MEASURE has left in the cache.
 INLINE uint group_in_turn(void) {
 #ifdef APPLY
     return get_num_groups(0) - 1 - get_group_id(0);
@@ -51,7 +79,7 @@ typedef float2 term;
 #endif
 
 // Each work-item has its own `slot`, and gets the sum over the slots that equal it modulo `width`, a power of two.
-// The first barrier also keeps any store in place behind every load of a first element.
+// In place, the first barrier also keeps every store behind every load of a statistic's first element.
 INLINE term reduce(term value, uint slot, uint width, local term *terms) {
     uint id = get_local_id(0);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
@@ -68,6 +96,16 @@ INLINE term reduce(term value, uint slot, uint width, local term *terms) {
     }
     return terms[slot & (width - 1)];
 }
+
+// Whether any work-item of the group votes yes. `ballot` must have been cleared before an earlier barrier.
+INLINE bool any_in_group(bool vote, local int *ballot) {
+    if (vote) atomic_or(ballot, 1);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return *ballot;
+}
+
+// A team is the 2^order consecutive work-items that share one statistic. `team_sum` adds over a team, and
+// `any_neighbour` votes among all the work-items that must call `team_sum` together.
 
 #if PTX && GROUP >= 32 && !defined(COLUMNS)
 
@@ -91,12 +129,21 @@ INLINE term team_sum(term value, uint order, local term *terms) {
     return warp_sum(terms[(id / 32 & -warps) + (id & (warps - 1))], warps);
 }
 
+INLINE bool any_neighbour(bool vote, uint order, local int *ballot) {
+    if (order > 5) return 1u << order == GROUP ? vote : any_in_group(vote, ballot);
+    uint any = vote;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; vote.sync.any.pred p, p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "+r"(any));
+    return any;
+}
+
 #else
 
-// The sum over a team: 2^order consecutive work-items.
 INLINE term team_sum(term value, uint order, local term *terms) {
     uint id = get_local_id(0), teams = GROUP >> order;
     return reduce(value, (id & ((1 << order) - 1)) * teams + (id >> order), teams, terms);
 }
+
+INLINE bool any_neighbour(bool vote, uint order, local int *ballot) { return any_in_group(vote, ballot); }
 
 #endif

@@ -35,8 +35,8 @@ class Program:
 
 
 class Programs:
-    def __init__(self, context: cl.Context, pocl: PoclCompiler | None) -> None:
-        self._queue, self._pocl = cl.CommandQueue(context), pocl
+    def __init__(self, context: cl.Context, pocl: PoclCompiler | None, borrows: bool) -> None:
+        self._queue, self._pocl, self._borrows = cl.CommandQueue(context), pocl, borrows
         self._compiled: CompiledCode[Structure, Program] = CompiledCode()
 
     def find(self, dispatch: Dispatch) -> Program | None:
@@ -52,7 +52,7 @@ class Programs:
 
     def _build(self, dispatch: Dispatch) -> Program:
         context, device = self._queue.context, self._queue.device
-        source = _source(dispatch, _compute_capability(device))
+        source = _source(dispatch, _compute_capability(device), self._borrows)
         with translated(f"compile {source.entry}.cl"):
             if self._pocl:
                 built = cl.Program(context, [device], [self._pocl.compile(source)]).build()
@@ -66,12 +66,15 @@ class Programs:
             return Program(source, built, self._queue)
 
 
-def _source(dispatch: Dispatch, compute_capability: int) -> ProgramSource:
+def _source(dispatch: Dispatch, compute_capability: int, borrows: bool) -> ProgramSource:
     structure = dispatch.structure
     parts = [files(__package__).joinpath(f"{name}.cl") for name in ("vectors", *structure.files)]
     text = "".join(f'#line 1 "{part.name}"\n{part.read_text("utf-8")}' for part in parts)
-    sizes = f"LANES={structure.lanes}", f"GROUP={structure.group}", f"DEPTH={structure.depth}"
-    macros = *structure.macros, structure.dtype.name, *sizes, f"PTX={compute_capability}"
+    macros = [*structure.macros, f"PTX={compute_capability}", f"BORROWS={borrows:d}"]
+    macros += f"LANES={structure.lanes}", f"GROUP={structure.group}", f"DEPTH={structure.depth}"
+    for side, dtype in (("INPUT", structure.dtype), ("OUTPUT", structure.output_dtype)):
+        macros += f"{side}={dtype.name}", f"{side}_BYTES={dtype.itemsize}"
+        macros.append(f"{side}_VECTOR_BYTES={dtype.itemsize * structure.lanes}")
     options = "-cl-std=CL1.2", "-w", *(f"-D{macro}" for macro in macros)
     argument_bytes = tuple(None if isinstance(each, Role) else each.nbytes for each in dispatch.arguments)
     return ProgramSource(text, options, structure.files[-1], structure.group, argument_bytes)

@@ -1,6 +1,6 @@
 // Statistics over contiguous rows. A team of 2^order work-items holds a tile of a row in registers, DEPTH aligned
-// vectors each. A RAGGED row starts or ends inside a vector: its first and last few elements are held one a work-item.
-// The table has an entry PER_ROW, PER_VECTOR or PER_LANE, or else changes anywhere (PER_RUN).
+// vectors each. A RAGGED row starts or ends inside a vector: its first and last few elements, the edges, are held one to
+// a work-item. The coefficients change PER_ROW, PER_VECTOR or PER_LANE, or else at any element (PER_RUN).
 
 #ifdef RAGGED
 #define EDGES 2
@@ -18,7 +18,7 @@ INLINE float lane_sum(floatn x) {
 // Scales and shifts the vector at `i` in the row at `origin`, both counted in elements from the first kept row.
 INLINE floatn weighted(floatn x, global const float *table, uint entries, uint origin, uint i, divisor repeat) {
 #if defined(PER_LANE)
-    return x * *(global const floatn *)(table + i) + *(global const floatn *)(table + entries + i);
+    return x * *(global const table_vector *)(table + i) + *(global const table_vector *)(table + entries + i);
 #else
 #ifdef PER_ROW
     i = origin;
@@ -38,19 +38,36 @@ INLINE floatn weighted(floatn x, global const float *table, uint entries, uint o
 #endif
 }
 
-KERNEL rows(global const element *source, global element *target, global const float *restrict table,
-            global float4 *restrict scratch, uint count, uint columns, uint order, divisor tiles, divisor kept,
-            divisor repeat, uint entries, float epsilon, float a, float b) {
+#if INPUT >= UINT8
+// sum + a · b, over the four bytes of two words.
+INLINE int add_products(int sum, uint a, uint b) {
+#if PTX >= 61 && INPUT == INT8
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#elif PTX >= 61
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#else
+    float4 products = widen(a) * widen(b);
+    sum += (int)(products.x + products.y + products.z + products.w);
+#endif
+    return sum;
+}
+#endif
+
+KERNEL rows(global const element *source, global const element *residual, global output_element *target,
+            global element *sums, global const float *restrict table, global float4 *restrict scratch,
+            divisor count, uint columns, uint order, uint tiles, divisor kept, divisor repeat, uint entries,
+            float epsilon, float tiny, float zero_point, float a, float b, quantization q) {
     uint id = group_in_turn() * GROUP + get_local_id(0), team = 1 << order, member = id & (team - 1);
 #ifdef WHOLE
     uint row = id >> order, tile = 0;
     bool last = true;
 #else
-    uint row = quotient(id >> order, tiles), tile = modulo(id >> order, tiles);
-    bool last = tile + 1 == tiles.x;
+    // Neighbouring teams take the same tile of different rows, so that they share its coefficients in the cache.
+    uint row = modulo(id >> order, count), tile = quotient(id >> order, count);
+    bool last = tile + 1 >= tiles;
 #endif
-    // A team past the last row holds nothing, but must still reach the barriers.
-    if (row >= count) columns = 0;
+    // A team past the end holds nothing, but must still reach the barriers.
+    if (row >= count.x || tile >= tiles) columns = 0;
     source += row * columns;
     target += row * columns;
 
@@ -60,52 +77,108 @@ KERNEL rows(global const element *source, global element *target, global const f
     uint held = (end - body) / LANES, place[2] = {begin + member, body + held * LANES + member}, stop[2] = {body, end};
 #define EACH_HELD(d) EACH(d, DEPTH) if (member + d * team < held)
 #define EACH_EDGE(e) EACH(e, EDGES) if (place[e] < stop[e])
+#define LOAD(tensor, d) (member + d * team < held ? ((global const packed *)(tensor + body) + member)[d * team] : (packed)0)
+#define LOAD_ONE(tensor, inside, at) unpack_one(inside ? tensor[at] : 0)
+#define RESCALE(factor) EACH(d, DEPTH) x[d] = pack(unpack(x[d]) * factor); EACH(e, EDGES) edge[e] *= factor
 
     packed x[DEPTH];
-    float edge[2];
-    global const packed *vectors = (global const packed *)(source + body) + member;
-    EACH(d, DEPTH) x[d] = member + d * team < held ? vectors[d * team] : (packed)0;
-    EACH(e, EDGES) edge[e] = widen_one(place[e] < stop[e] ? source[place[e]] : 0);
+    float edge[2], first = 0.0f;
+    EACH(d, DEPTH) x[d] = LOAD(source, d);
+    EACH(e, EDGES) edge[e] = LOAD_ONE(source, place[e] < stop[e], place[e]);
+#if defined(VARIANCE) && !defined(APPLY) && INPUT < UINT8
+    first = LOAD_ONE(source, columns, begin);
+#endif
+
+#ifdef RESIDUAL
+    residual += row * columns;
+    sums += row * columns;
+    packed addend[DEPTH];
+    EACH(d, DEPTH) addend[d] = LOAD(residual, d);
+    EACH(e, EDGES) edge[e] = unpack_one(pack_one(edge[e] + LOAD_ONE(residual, place[e] < stop[e], place[e])));
+#ifdef VARIANCE
+    first = unpack_one(pack_one(first + LOAD_ONE(residual, columns, begin)));
+    barrier(CLK_GLOBAL_MEM_FENCE);  // The sums may overwrite the residual, whose first element every member reads.
+#endif
+    EACH(d, DEPTH) x[d] = pack(unpack(x[d]) + unpack(addend[d]));
+    EACH_HELD(d) ((global packed *)(sums + body) + member)[d * team] = x[d];
+    EACH_EDGE(e) sums[place[e]] = pack_one(edge[e]);
+#endif
 
 #ifdef APPLY
     if (!columns) return;
     scaling s = scratch[row];
+    if (RESCALES && s.w != 1.0f) { RESCALE(s.w); }
 #else
     local term terms[GROUP];
-    float pivot = 0.0f, size = end - begin;
-    floatn sum = 0.0f, squares = 0.0f;
-    term share = 0.0f;
-#ifdef VARIANCE
-    float first = widen_one(columns ? source[begin] : 0);
-    EACH_HELD(d) sum += unpack(x[d]) - first;
-    EACH_EDGE(e) share.x += edge[e] - first;
-    pivot = first + team_sum((term)(share.x + lane_sum(sum), 0.0f), order, terms).x / size;
-    sum = share.x = 0.0f;
-#endif
-    EACH_HELD(d) {
-        floatn centred = unpack(x[d]) - pivot;
-        sum += centred;
-        squares += centred * centred;
+    float size = end - begin, factor = 1.0f;
+    moments m;
+#if INPUT >= UINT8
+    // A member's sums of integers are exact, and so are those about a whole pivot, which follow from them.
+    int sum = 0, squares = 0, elements = 0, pivot = zero_point;
+    EACH(d, DEPTH) {
+        input_words in = words_of(x[d]);
+        EACH(w, INPUT_WORDS) {
+            sum = add_products(sum, in.word[w], 0x01010101u);
+            squares = add_products(squares, in.word[w], in.word[w]);
+        }
     }
-    EACH_EDGE(e) share += (edge[e] - pivot) * (term)(1.0f, edge[e] - pivot);
-    term total = team_sum(share + (term)(lane_sum(sum), lane_sum(squares)), order, terms);
-    moments m = moments_about(pivot, total.x, total.y, size);
-    scaling s = scaling_of(m, epsilon);
+    EACH_HELD(d) elements += LANES;
+    EACH_EDGE(e) {
+        int value = edge[e];
+        sum += value;
+        squares += value * value;
+        elements++;
+    }
+#ifdef VARIANCE
+    pivot = rint(team_sum((term)((float)sum, 0.0f), order, terms).x / fmax(size, 1.0f));
+#endif
+    int2 share = (int2)(sum - elements * pivot, squares - pivot * (2 * sum - elements * pivot));
+    term total = team_sum(convert_float2(share), order, terms);
+    m = moments_about(pivot, total.x, total.y, size);
+#else
+    local int ballot;
+    if (RESCALES && !get_local_id(0)) ballot = 0;
+    EACH(attempt, 2) {
+        float pivot = 0.0f;
+        floatn sum = 0.0f, squares = 0.0f;
+        term share = 0.0f;
+#ifdef VARIANCE
+        EACH_HELD(d) if (d < SAMPLED) sum += unpack(x[d]) - first;
+        float sampled = clamp(held, 1u, SAMPLED * team) * LANES;
+        pivot = first + team_sum((term)(lane_sum(sum), 0.0f), order, terms).x / sampled;
+        sum = 0.0f;
+#endif
+        EACH_HELD(d) {
+            floatn centred = unpack(x[d]) - pivot;
+            sum += centred;
+            squares += centred * centred;
+        }
+        EACH_EDGE(e) share += (edge[e] - pivot) * (term)(1.0f, edge[e] - pivot);
+        term total = team_sum(share + (term)(lane_sum(sum), lane_sum(squares)), order, terms);
+        m = moments_about(pivot, total.x, total.y, size);
+        if (!RESCALES || attempt) break;
+        if (columns) factor = factor_for(m, tiny);
+        if (!any_neighbour(factor != 1.0f, order, &ballot)) break;
+        RESCALE(factor);
+        first *= factor;
+    }
+#endif
+    scaling s = scaling_of(m, epsilon, factor);
 #endif
 
 #ifdef MEASURE
-    if (columns && !member) scratch[count + (id >> order)] = m;
+    if (columns && !member) scratch[count.x + row * tiles + tile] = marked(m, factor);
 #else
     uint origin = modulo(row, kept) * columns;
     EACH_HELD(d) {
         uint i = origin + body + (member + d * team) * LANES;
-        floatn y = weighted(NORMALIZED(unpack(x[d]), s.x, s.y, s.z), table, entries, origin, i, repeat);
-        ((global packed *)(target + body))[member + d * team] = pack(epilogue(y, a, b));
+        floatn y = weighted(NORMALIZED(unpack(x[d]), s.x, s.y, s.z, 1.0f), table, entries, origin, i, repeat);
+        ((global packed_output *)(target + body))[member + d * team] = pack_output(epilogue(y, a, b), q);
     }
     EACH_EDGE(e) {
         uint j = quotient(origin + place[e], repeat);
-        float y = NORMALIZED(edge[e], s.x, s.y, s.z) * table[j] + table[entries + j];
-        target[place[e]] = narrow_one(activate(y, a, b));
+        float y = NORMALIZED(edge[e], s.x, s.y, s.z, 1.0f) * table[j] + table[entries + j];
+        target[place[e]] = narrow(activate(y, a, b), OUTPUT, q);
     }
 #endif
 }

@@ -1,6 +1,7 @@
-"""The launches of rows.cl, columns.cl and merge.cl. moments.cl explains the stages."""
+"""The dispatches of rows.cl, columns.cl and merge.cl. moments.cl explains the stages."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from normserve.backends.opencl.dispatch import (
     Arguments,
@@ -12,42 +13,67 @@ from normserve.backends.opencl.dispatch import (
     ceil_log2,
     divisor,
     floats,
-    lanes_dividing,
+    quantization,
     uint,
+    vector_lanes,
 )
+from normserve.backends.rescaling import tiny_mean_square
 from normserve.kernels import Statistics
 from normserve.tensors import DType
 
 MOMENTS_BYTES = 16
 ROW_TILES = [(256, 4), (256, 8), (512, 10), (512, 20)]
-"""(work-items, vectors for each). A row takes the first that holds it, or else is cut into tiles of the first."""
-COLUMN_TILES = {
-    1: [(256, 16), (512, 32)],
-    2: [(256, 16), (512, 32)],
-    4: [(256, 8), (512, 16)],
-    8: [(256, 16), (512, 16)],
-}
-"""Likewise, by lanes."""
+"""(work-items, vectors for each). A row takes the first that holds it."""
+DEEP_ROW_TILE = 128, 8
+"""For the pieces of a longer row, and in place of the first for 8-bit elements, whose vectors are half as long."""
+COLUMN_TILES = [(256, 16), (512, 32)]
+COLUMN_VECTOR_BYTES = 8
+"""Each lane has a statistic to add up and finish, so that work halves with the vector."""
 SHORTEST_TEAM = 4
 """With fewer work-items, a load would use only part of the memory that it fetches."""
 LINE_BYTES, SECTOR_BYTES = 128, 32
 """What a tile of columns should read from each row, and the least that is worth it to read the tensor only once."""
-MERGE_TILE = 1024, 16
+MERGE_TILE = 256, 32
+APPLY_ROW_TEAM, APPLY_ROW_DEPTH, APPLY_COLUMN_DEPTH = 16, 1, 4
+"""APPLY adds nothing up, so its tiles can be small. A work-group then spans rows, which share their coefficients."""
+
+
+class Tiling(NamedTuple):
+    """How one launch of rows.cl or columns.cl covers the tensor."""
+
+    structure: Structure
+    items: int
+    shape: Arguments
+    parts: int
+    """The sets of moments that it takes of each statistic."""
 
 
 def dispatches(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
-    return _rows(kernel, limits) if kernel.rows == 1 else _columns(kernel, limits)
+    """One dispatch if each statistic is in one part, and else three."""
+    tiling_of = _rows if kernel.rows == 1 else _columns
+    tiling = tiling_of(kernel, limits, measures=True)
+    if tiling.parts == 1:
+        return [_stage(kernel, tiling, "WHOLE")]
+    return [
+        _stage(kernel, tiling, "MEASURE"),
+        _merge(kernel, limits, tiling.parts),
+        _stage(kernel, tiling_of(kernel, limits, measures=False), "APPLY"),
+    ]
 
 
-def _rows(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
-    lanes, choices = lanes_dividing(kernel.dtype), _fitting(ROW_TILES, limits, term_bytes=8)
+def _rows(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
+    [deep] = _fitting([DEEP_ROW_TILE], limits, term_bytes=8)
+    choices = _fitting([deep, *ROW_TILES[1:]] if kernel.dtype.is_integer else ROW_TILES, limits, term_bytes=8)
+    lanes = vector_lanes(kernel)
     # Ragged edges need a work-item for each lane.
     if kernel.columns < SHORTEST_TEAM * lanes or choices[0][0] < lanes:
-        lanes = lanes_dividing(kernel.dtype, kernel.columns)
+        lanes = vector_lanes(kernel, kernel.columns)
     count, (length, ragged) = kernel.outer * kernel.kept, divmod(kernel.columns, lanes)
-    group, depth = next((shape for shape in choices if shape[0] * shape[1] >= length), choices[0])
+    group, depth = next((tile for tile in choices if tile[0] * tile[1] >= length), deep)
     order = ceil_log2(min(max(ceil_div(length, depth), lanes if ragged else min(length, SHORTEST_TEAM)), group))
-    if length <= 2 << order:
+    if not measures:
+        depth, order = APPLY_ROW_DEPTH, ceil_log2(min(APPLY_ROW_TEAM, group))
+    elif length <= 2 << order:
         depth = 2
     tiles = ceil_div(length, depth << order)
     if kernel.repeat >= kernel.columns:
@@ -57,30 +83,36 @@ def _rows(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
     else:
         table = "PER_RUN" if kernel.repeat % lanes else "PER_VECTOR"
     macros = (table, "RAGGED") if ragged else (table,)
-    structure = Structure(("moments", "epilogue", "rows"), macros, kernel.dtype, lanes, group, depth)
-    shape = *map(uint, (count, kernel.columns, order)), divisor(tiles), divisor(kernel.kept)
-    return _stages(kernel, limits, structure, count * tiles << order, shape, parts=tiles)
+    structure = Structure(
+        ("moments", "epilogue", "rows"), macros, kernel.dtype, kernel.output_dtype, lanes, group, depth
+    )
+    shape = divisor(count), *map(uint, (kernel.columns, order, tiles)), divisor(kernel.kept)
+    return Tiling(structure, count * tiles << order, shape, parts=tiles)
 
 
-def _columns(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
-    lanes = lanes_dividing(kernel.dtype, kernel.kept * kernel.columns)
+def _columns(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
+    lanes = vector_lanes(kernel, kernel.kept * kernel.columns, COLUMN_VECTOR_BYTES // kernel.dtype.itemsize)
     line = kernel.kept * kernel.columns // lanes
 
     def tallest(group: int, nbytes: int) -> int:
         """How many work-items can stand above each other in a tile that is `nbytes` wide."""
         return max(1, group >> ceil_log2(min(line, nbytes // (lanes * kernel.dtype.itemsize))))
 
-    choices = _fitting(COLUMN_TILES[lanes], limits, term_bytes=4 * lanes)
+    choices = _fitting(COLUMN_TILES, limits, term_bytes=4 * lanes)
     whole = [(g, d) for g, d in choices if kernel.columns == 1 and tallest(g, SECTOR_BYTES) * d >= kernel.rows]
     group, depth = (whole or choices)[0]
+    if not measures:
+        depth = APPLY_COLUMN_DEPTH
     team = min(1 << ceil_log2(ceil_div(kernel.rows, depth)), tallest(group, SECTOR_BYTES if whole else LINE_BYTES))
     tiles = ceil_div(kernel.rows, team * depth)
-    structure = Structure(("moments", "epilogue", "columns"), ("COLUMNS",), kernel.dtype, lanes, group, depth)
+    structure = Structure(
+        ("moments", "epilogue", "columns"), ("COLUMNS",), kernel.dtype, kernel.output_dtype, lanes, group, depth
+    )
     shape = (
         *map(uint, (kernel.outer, kernel.rows, ceil_log2(group // team))),
         *(divisor(line), divisor(tiles), uint(kernel.kept), divisor(kernel.columns)),
     )
-    return _stages(kernel, limits, structure, kernel.outer * tiles * line * team, shape, parts=tiles * kernel.columns)
+    return Tiling(structure, kernel.outer * tiles * line * team, shape, parts=tiles * kernel.columns)
 
 
 def _fitting(tiles: list[tuple[int, int]], limits: GroupLimits, term_bytes: int) -> list[tuple[int, int]]:
@@ -90,31 +122,31 @@ def _fitting(tiles: list[tuple[int, int]], limits: GroupLimits, term_bytes: int)
     return [(min(group, most), depth), *(tile for tile in larger if tile[0] <= most)]
 
 
-def _stages(
-    kernel: Statistics, limits: GroupLimits, structure: Structure, items: int, shape: Arguments, parts: int
-) -> list[Dispatch]:
-    """One launch if each statistic is in one part, and else three."""
-    epsilon = floats(kernel.epsilon)
+def _stage(kernel: Statistics, tiling: Tiling, name: str) -> Dispatch:
+    # MEASURE stores no result, so one program serves every epilogue and output type. It does store the sums.
+    measures, adds = name == "MEASURE", kernel.residual and name != "APPLY"
+    function = "IDENTITY" if measures else kernel.epilogue.function.name
+    macros = *tiling.structure.macros, name, kernel.statistic.name, function, *["RESIDUAL"] * adds
+    structure = replace(tiling.structure, macros=macros, output_dtype=kernel.dtype if measures else kernel.output_dtype)
+    source = Role.SUM if kernel.residual and not adds else Role.SOURCE
+    streams = (source, Role.RESIDUAL, Role.TARGET, Role.SUM) if kernel.rows == 1 else (source, Role.TARGET)
     arguments = (
-        *Role,
-        *shape,
+        *(*streams, Role.TABLE, Role.SCRATCH, *tiling.shape),
         *(divisor(kernel.repeat), uint(kernel.kept * kernel.columns // kernel.repeat)),
-        *(epsilon, floats(kernel.epilogue.a), floats(kernel.epilogue.b)),
+        *map(floats, (kernel.epsilon, tiny_mean_square(kernel), kernel.zero_point)),
+        *(floats(kernel.epilogue.a), floats(kernel.epilogue.b), quantization(kernel)),
     )
+    return Dispatch(structure, tiling.items, arguments)
 
-    def stage(name: str, function: str) -> Dispatch:
-        macros = *structure.macros, name, kernel.statistic.name, function
-        return Dispatch(replace(structure, macros=macros), items, arguments)
 
-    if parts == 1:
-        return [stage("WHOLE", kernel.epilogue.function.name)]
-    count, elements = kernel.outer * kernel.kept, kernel.rows * kernel.columns
+def _merge(kernel: Statistics, limits: GroupLimits, parts: int) -> Dispatch:
+    count = kernel.outer * kernel.kept
     [(group, depth)] = _fitting([MERGE_TILE], limits, term_bytes=8)
-    order = ceil_log2(min(ceil_div(parts, depth), group))
-    merge = Dispatch(
-        Structure(("moments", "merge"), (kernel.statistic.name,), DType.FLOAT32, 1, group, depth),
+    order = ceil_log2(min(parts, group))
+    numbers = kernel.rows * kernel.columns, kernel.epsilon, tiny_mean_square(kernel)
+    return Dispatch(
+        Structure(("moments", "merge"), (kernel.statistic.name,), DType.FLOAT32, DType.FLOAT32, 1, group, depth),
         count << order,
-        (Role.SCRATCH, *map(uint, (count, parts, order)), floats(elements), epsilon),
+        (Role.SCRATCH, *map(uint, (count, parts, order)), *map(floats, numbers)),
         scratch_bytes=count * (parts + 1) * MOMENTS_BYTES,
     )
-    return [stage("MEASURE", "IDENTITY"), merge, stage("APPLY", kernel.epilogue.function.name)]

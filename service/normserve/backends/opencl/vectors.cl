@@ -1,5 +1,14 @@
-// Vectors of LANES elements: `packed` as they lie in memory, `floatn` as they are computed on.
-// PTX is defined, as the compute capability, on NVIDIA's driver only.
+// Loads and stores vectors of LANES elements. Every program begins with this file.
+//
+// A vector is `packed` as it lies in the input, `packed_output` as it lies in the output, and `floatn` in between.
+// programs.py defines INPUT and OUTPUT as two of the types below, their sizes, and PTX: the compute capability on
+// NVIDIA's own driver, and 0 on any other. BORROWS is 1 if a buffer may be an array of the host.
+
+#define FLOAT32 1
+#define FLOAT16 2
+#define BFLOAT16 3
+#define UINT8 4
+#define INT8 5
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
@@ -12,105 +21,204 @@ typedef float floatn;
 #else
 typedef JOIN(float, LANES) floatn;
 #endif
+typedef floatn __attribute__((aligned(LANES < 4 ? 4 * LANES : 16))) table_vector;  // A buffer is aligned to 16 bytes.
 typedef union { floatn all; float lane[LANES]; } lanes;
+typedef union { float4 all; float lane[4]; } four_lanes;
 
-// (d, multiplier, shift) from dispatch.py. Exact below 2^31.
+// Narrow types travel several to a word, because compilers split the load of a ushort8 or a uchar16.
+typedef uchar bytes1;
+typedef ushort bytes2;
+typedef uint bytes4;
+typedef uint2 bytes8;
+typedef uint4 bytes16;
+typedef JOIN(bytes, INPUT_BYTES) element;
+typedef JOIN(bytes, OUTPUT_BYTES) output_element;
+typedef JOIN(bytes, INPUT_VECTOR_BYTES) packed;
+typedef JOIN(bytes, OUTPUT_VECTOR_BYTES) packed_output;
+#define INPUT_WORDS ((INPUT_VECTOR_BYTES + 3) / 4)
+#define OUTPUT_WORDS ((OUTPUT_VECTOR_BYTES + 3) / 4)
+typedef union { uint word[INPUT_WORDS]; packed all; } input_words;
+typedef union { uint word[OUTPUT_WORDS]; packed_output all; } output_words;
+
+// (1 / scale, zero point) of an integer output.
+typedef float2 quantization;
+
+// (d, multiplier, shift) from dispatch.py. The quotient is exact below 2^31.
 typedef uint4 divisor;
 INLINE uint quotient(uint n, divisor d) { return (mul_hi(n, d.y) + n) >> d.z; }
 INLINE uint modulo(uint n, divisor d) { return n - quotient(n, d) * d.x; }
 
-#ifdef FLOAT32
-
-typedef float element;
-typedef floatn packed;
-INLINE float widen_one(element x) { return x; }
-INLINE element narrow_one(float x) { return x; }
-INLINE floatn unpack(packed x) { return x; }
-INLINE packed pack(floatn x) { return x; }
-
-#else
-
-// Half types travel two to a word, because compilers split the load of a ushort8.
-typedef ushort element;
-#if LANES == 8
-typedef uint4 packed;
-#elif LANES == 4
-typedef uint2 packed;
-#elif LANES == 2
-typedef uint packed;
-#else
-typedef ushort packed;
-#endif
-
-INLINE float2 widen(uint word) {
-#if defined(BFLOAT16)
-    return (float2)(as_float(word << 16), as_float(word & 0xffff0000u));
-#elif PTX
+// The one, two or four elements of a word of the input.
+INLINE float4 widen(uint word) {
+#if INPUT == FLOAT32
+    return as_float(word);
+#elif INPUT == BFLOAT16
+    return (float4)(as_float(word << 16), as_float(word & 0xffff0000u), 0.0f, 0.0f);
+#elif INPUT == FLOAT16 && PTX
     float low, high;
     asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
         : "=f"(low), "=f"(high) : "r"(word));
-    return (float2)(low, high);
+    return (float4)(low, high, 0.0f, 0.0f);
+#elif INPUT == FLOAT16
+    return vload_half2(0, (const half *)&word).xyxy;
+#elif PTX
+    // NVIDIA converts integers at an eighth of the usual rate. A byte put in the last place of 2^23 adds its value.
+    four_lanes x;
+    if (INPUT == INT8) word ^= 0x80808080u;
+    EACH(i, 4) {
+        uint bits;
+        asm("prmt.b32 %0, %1, 0x4b000000, %2;" : "=r"(bits) : "r"(word), "r"(0x7650 + i));
+        x.lane[i] = as_float(bits) - (INPUT == INT8 ? 0x1p23f + 128.0f : 0x1p23f);
+    }
+    return x.all;
+#elif INPUT == INT8
+    return convert_float4(as_char4(word));
 #else
-    return vload_half2(0, (const half *)&word);
+    return convert_float4(as_uchar4(word));
 #endif
 }
 
-INLINE uint narrow(float low, float high) {
+INLINE uint to_float16(float low, float high) {
     uint word;
-#if PTX >= 80 && defined(BFLOAT16)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-#elif PTX >= 80
+#if PTX >= 80
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-#elif defined(BFLOAT16)
-    float2 x = (float2)(low, high);
-    uint2 bits = as_uint2(x);
-    // Rounding a NaN's bits could carry into its sign, or leave an infinity.
-    bits = isnan(x) ? (uint2)0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-    word = bits.x | bits.y << 16;
 #else
     vstore_half2_rte((float2)(low, high), 0, (half *)&word);
 #endif
     return word;
 }
 
-INLINE float widen_one(element x) { return widen(x).x; }
-INLINE element narrow_one(float x) { return narrow(x, 0.0f); }
-
-#if LANES == 1
-INLINE floatn unpack(packed x) { return widen_one(x); }
-INLINE packed pack(floatn x) { return narrow_one(x); }
+INLINE uint to_bfloat16(float low, float high) {
+#if PTX >= 80
+    uint word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
 #else
-typedef union { packed all; uint word[LANES / 2]; } words;
+    float2 x = (float2)(low, high);
+    uint2 bits = as_uint2(x);
+    // Rounding a NaN's bits could carry into its sign, or leave an infinity.
+    bits = isnan(x) ? (uint2)0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+    return bits.x | bits.y << 16;
+#endif
+}
+
+// clamp(round(y / scale) + zero point) for four elements, with ties to even and a NaN taken as 0.
+INLINE uint to_bytes(float4 y, quantization q) {
+    four_lanes steps = {y * q.x};
+#if PTX >= 75
+    int code[4];
+    uint high, word;
+    EACH(i, 4) {
+        asm("cvt.rni.s16.f32 %0, %1;" : "=r"(code[i]) : "f"(steps.lane[i]));  // saturates, and turns a NaN into 0
+        code[i] += (int)q.y;
+    }
+#if OUTPUT == INT8
+#define PACK_TWO "cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+#else
+#define PACK_TWO "cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
+#endif
+    asm(PACK_TWO : "=r"(high) : "r"(code[3]), "r"(code[2]), "r"(0));
+    asm(PACK_TWO : "=r"(word) : "r"(code[1]), "r"(code[0]), "r"(high));
+    return word;
+#else
+    float lowest = OUTPUT == INT8 ? -128.0f : 0.0f;
+    float4 code = clamp(rint(isnan(steps.all) ? (float4)0.0f : steps.all) + q.y, lowest, lowest + 255.0f);
+    uint4 bytes = as_uint4(convert_int4(code)) & 0xffu;
+    return bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
+#endif
+}
+
+// A word of `type`, from the first one, two or four of these values.
+INLINE uint narrow(float4 y, int type, quantization q) {
+    if (type == FLOAT32) return as_uint(y.x);
+    if (type == FLOAT16) return to_float16(y.x, y.y);
+    if (type == BFLOAT16) return to_bfloat16(y.x, y.y);
+    return to_bytes(y, q);
+}
+
+INLINE float4 lanes_from(floatn y, int first) {
+    lanes in = {y};
+    four_lanes out;
+    EACH(i, 4) out.lane[i] = in.lane[(first + i) % LANES];
+    return out.all;
+}
+
+INLINE input_words words_of(packed x) {
+    input_words in = {{0}};
+    in.all = x;
+    return in;
+}
 
 INLINE floatn unpack(packed x) {
-    words in = {x};
+#if INPUT == FLOAT32
+    return ((union { packed bits; floatn values; }){x}).values;
+#else
+    input_words in = words_of(x);
     lanes out;
-    EACH(w, LANES / 2) {
-        float2 pair = widen(in.word[w]);
-        out.lane[2 * w] = pair.x;
-        out.lane[2 * w + 1] = pair.y;
+    EACH(w, INPUT_WORDS) {
+        four_lanes wide = {widen(in.word[w])};
+        EACH(i, LANES / INPUT_WORDS) out.lane[w * LANES / INPUT_WORDS + i] = wide.lane[i];
     }
     return out.all;
+#endif
 }
 
-INLINE packed pack(floatn x) {
-    lanes in = {x};
-    words out;
-    EACH(w, LANES / 2) out.word[w] = narrow(in.lane[2 * w], in.lane[2 * w + 1]);
+// To the input's type, which must be a float type.
+INLINE packed pack(floatn y) {
+#if INPUT == FLOAT32
+    return ((union { floatn values; packed bits; }){y}).bits;
+#else
+    input_words out;
+    EACH(w, INPUT_WORDS) out.word[w] = narrow(lanes_from(y, 2 * w), INPUT, 0.0f);
     return out.all;
+#endif
+}
+
+INLINE packed_output pack_output(floatn y, quantization q) {
+#if OUTPUT == FLOAT32
+    return ((union { floatn values; packed_output bits; }){y}).bits;
+#else
+    output_words out;
+    EACH(w, OUTPUT_WORDS) out.word[w] = narrow(lanes_from(y, w * 4 / OUTPUT_BYTES), OUTPUT, q);
+    return out.all;
+#endif
+}
+
+INLINE float unpack_one(element x) { return widen(x).x; }
+INLINE element pack_one(float y) { return narrow(y, INPUT, 0.0f); }
+
+// Vector `at` of a tensor of `size` elements. The device's own buffers are padded to whole vectors, but a borrowed one
+// may end inside its last.
+#if BORROWS
+__attribute__((noinline)) packed load_start(global const element *source, uint count) {
+    union { packed all; element lane[LANES]; } loaded = {(packed)0};
+    for (uint l = 0; l < count; l++) loaded.lane[l] = source[l];
+    return loaded.all;
 }
 #endif
 
+INLINE packed load_within(global const packed *source, uint at, uint size) {
+#if BORROWS
+    if (at == size / LANES) return load_start((global const element *)(source + at), size % LANES);
 #endif
+    return source[at];
+}
 
-// Stores those lanes of vector `at` that lie from element `begin` up to `end`. Loading a vector in which a tensor ends
-// needs no such care, because every buffer is padded to 16 bytes.
-INLINE void store_within(global packed *target, uint at, uint begin, uint end, floatn y) {
-    if (at * LANES >= begin && (at + 1) * LANES <= end) {
-        target[at] = pack(y);
-    } else {
-        lanes out = {y};
-        global element *each = (global element *)(target + at);
-        EACH(l, LANES) if (at * LANES + l - begin < end - begin) each[l] = narrow_one(out.lane[l]);
-    }
+// Stores those lanes of vector `at` that lie from element `begin` up to `end`.
+#define STORE_WITHIN(vector_type, element_type, target, at, begin, end, value) do { \
+    union { vector_type all; element_type lane[LANES]; } stored = {value}; \
+    if ((at) * LANES >= (begin) && ((at) + 1) * LANES <= (end)) { \
+        (target)[at] = stored.all; \
+    } else { \
+        global element_type *each = (global element_type *)((target) + (at)); \
+        EACH(l, LANES) if ((at) * LANES + l - (begin) < (end) - (begin)) each[l] = stored.lane[l]; \
+    } \
+} while (0)
+
+INLINE void store_within(global packed *target, uint at, uint begin, uint end, packed value) {
+    STORE_WITHIN(packed, element, target, at, begin, end, value);
+}
+
+INLINE void store_output_within(global packed_output *target, uint at, uint end, packed_output value) {
+    STORE_WITHIN(packed_output, output_element, target, at, 0, end, value);
 }

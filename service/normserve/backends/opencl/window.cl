@@ -33,10 +33,13 @@ INLINE floatn divide_by_power(floatn x, floatn sum, float4 power) {
 
 INLINE floatn squared(packed x) { floatn wide = unpack(x); return wide * wide; }
 
-INLINE packed load_if(bool inside, global const packed *restrict source, uint at) {
-    return inside ? source[at] : (packed)0;
-}
-
 // How many vectors it takes to reach `elements` away on either side.
 #define HALO(elements) (((elements) + LANES - 1) / LANES)
 #define REACH (BEFORE > AFTER ? BEFORE : AFTER)
+
+// The sum of TERM(k) over window `i` of a line. Windows 2n and 2n + 1 begin with the same terms, which the compiler
+// then adds only once. Adding to −0 costs nothing.
+#define WINDOW_SUM(sum, i, TERM) \
+    sum = -0.0f; \
+    EACH(k, BEFORE + AFTER) sum += TERM(((i) | 1) + k); \
+    sum += TERM((i) + (i) % 2 * (BEFORE + AFTER))

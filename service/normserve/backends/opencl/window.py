@@ -1,8 +1,9 @@
-"""The launches of the window_*.cl kernels."""
+"""The dispatches of the window_*.cl kernels."""
 
 import numpy as np
 
 from normserve.backends.opencl.dispatch import (
+    MAX_LANES,
     Dispatch,
     GroupLimits,
     Role,
@@ -10,9 +11,8 @@ from normserve.backends.opencl.dispatch import (
     ceil_div,
     divisor,
     floats,
-    lanes_dividing,
-    power_of_two_within,
     uint,
+    vector_lanes,
 )
 from normserve.kernels import Window
 from normserve.tensors import DType
@@ -22,11 +22,14 @@ SMALL_REACH = 4
 """Windows of up to 9 are unrolled."""
 STRIP_DEPTH = 6
 """Lines for each work-item. A longer strip reads its halo less often, and needs more registers."""
-PLANE_GROUP = 256
-PLANE_LOCAL_BYTES = 24 * 1024
-"""A work-group that takes more leaves room for too few others."""
-ITEMS_PER_SLAB = 32
-"""A work-group spans at least this many positions of a plane, so that the overlap of two is a small part."""
+ACROSS_GROUP, ACROSS_DEPTH = 64, 5
+"""For a strip whose window reaches across too, and so needs many registers."""
+PLANE_DEPTH, NARROW_PLANE_DEPTH = 4, 12
+"""Rows of a plane for each work-item, a multiple of 4: more if it takes fewer than four elements of each."""
+CHANNEL_LANES, CHANNEL_SPAN = 4, 2
+"""Where channels are last, a work-item takes this many of them, in this many columns of a plane."""
+ITEMS_PER_SLAB = 16
+"""A work-group spans at least this many work-items along a row of a plane, so that two overlap by little."""
 GENTLE_BETA = 8
 """A larger one magnifies the logarithm's error near base 1 past the tolerance."""
 TINY = float(np.finfo(np.float32).tiny)
@@ -37,7 +40,10 @@ def dispatches(kernel: Window, limits: GroupLimits) -> list[Dispatch]:
     if kernel.height == 1:
         if not small:
             return [_loop(kernel, group, kernel.width, kernel.inner)]
-        return [(_lines if kernel.inner <= lanes_dividing(kernel.dtype) else _strips)(kernel, group)]
+        return [(_lines if kernel.inner <= vector_lanes(kernel) else _strips)(kernel, group)]
+    # window_planes.cl would store an odd row one element at a time, and 2-byte stores are slow.
+    if small and kernel.inner == 1 and kernel.width % 2 and kernel.width > vector_lanes(kernel) == MAX_LANES:
+        return [_strips(kernel, min(group, ACROSS_GROUP))]
     if small and (dispatch := _planes(kernel, limits)):
         return [dispatch]
     return [
@@ -47,7 +53,7 @@ def dispatches(kernel: Window, limits: GroupLimits) -> list[Dispatch]:
 
 
 def _lines(kernel: Window, group: int) -> Dispatch:
-    lanes, width = lanes_dividing(kernel.dtype), kernel.width * kernel.inner
+    lanes, width = vector_lanes(kernel), kernel.width * kernel.inner
     macros = [*_reach(kernel), f"INNER={kernel.inner}"]
     if width % lanes == 0:
         macros.append("ALIGNED")
@@ -57,42 +63,48 @@ def _lines(kernel: Window, group: int) -> Dispatch:
 
 
 def _strips(kernel: Window, group: int) -> Dispatch:
-    lanes, block = lanes_dividing(kernel.dtype), kernel.width * kernel.inner
-    pitch = (kernel.inner + (lanes - 1) // 2) // lanes
-    skew = kernel.inner - pitch * lanes
-    strips = ceil_div(block + (lanes - 1 if skew else 0), lanes * pitch * STRIP_DEPTH)
-    shape = uint(kernel.outer), uint(block), divisor(strips), divisor(pitch)
-    structure = _structure(kernel, "strips", [*_reach(kernel), f"SKEW=({skew})"], lanes, group, STRIP_DEPTH)
+    across = kernel.height > 1
+    inner, depth = (kernel.width, ACROSS_DEPTH) if across else (kernel.inner, STRIP_DEPTH)
+    lanes, block = vector_lanes(kernel), kernel.size // kernel.outer
+    pitch = (inner + (lanes - 1) // 2) // lanes
+    skew = inner - pitch * lanes
+    strips = ceil_div(block + (lanes - 1 if skew else 0), lanes * pitch * depth)
+    shape = uint(kernel.outer), uint(block), *map(divisor, (strips, pitch, inner))
+    macros = [*_reach(kernel), f"SKEW=({skew})", *["ACROSS"] * across]
+    structure = _structure(kernel, "strips", macros, lanes, group, depth)
     return Dispatch(structure, kernel.outer * strips * pitch, (Role.SOURCE, Role.TARGET, *shape, _power(kernel)))
 
 
 def _planes(kernel: Window, limits: GroupLimits) -> Dispatch | None:
     """None if the device's work-groups are too small to overlap."""
-    macros, width, inner, side = _reach(kernel), kernel.width, kernel.inner, max(kernel.before, kernel.after)
-    lanes = lanes_dividing(kernel.dtype, inner if inner > 1 else width)
-    if inner > 1:
-        inner //= lanes
-    else:
+    macros, inner = _reach(kernel), kernel.inner
+    if inner == 1:
         macros.append("ADJACENT")
-        width, side = width // lanes, ceil_div(side, lanes)
-    depth = 12 if lanes <= 2 else 4 if kernel.inner == 1 else 6
-    sums_bytes = 4 * lanes * depth
-    group = min(PLANE_GROUP, power_of_two_within(PLANE_LOCAL_BYTES // sums_bytes), limits.group_for(sums_bytes))
+        lanes = span = vector_lanes(kernel, kernel.width)
+        channels = 1
+    else:
+        lanes = channels = vector_lanes(kernel, inner, CHANNEL_LANES)
+        span, inner = CHANNEL_SPAN, inner // lanes
+    depth = PLANE_DEPTH if span * channels >= 4 else NARROW_PLANE_DEPTH
+    side = ceil_div(max(kernel.before, kernel.after), span)
+    group = min(GROUP, limits.group_for(4 * depth * channels * span))
     if group < ITEMS_PER_SLAB:
         return None
-    strips, slabs = ceil_div(kernel.height, depth), ceil_div(inner, group // ITEMS_PER_SLAB)
+    spans, strips = ceil_div(kernel.width, span), ceil_div(kernel.height, depth)
+    slabs = ceil_div(inner, group // ITEMS_PER_SLAB)
     slab = ceil_div(inner, slabs)
-    items = kernel.outer * strips * slabs * width * slab
+    items = kernel.outer * strips * slabs * spans * slab
     arguments = (
-        *(Role.SOURCE, Role.TARGET, uint(items), uint(kernel.height), divisor(strips), divisor(width)),
-        *(uint(inner), divisor(slabs), divisor(slab), _power(kernel)),
+        *(Role.SOURCE, Role.TARGET, *map(uint, (items, kernel.height, kernel.width, inner))),
+        *(*map(divisor, (strips, spans, slabs, slab)), _power(kernel)),
     )
     groups = ceil_div(items, group - 2 * side * slab)
-    return Dispatch(_structure(kernel, "planes", macros, lanes, group, depth), groups * group, arguments)
+    structure = _structure(kernel, "planes", [*macros, f"SPAN={span}"], lanes, group, depth)
+    return Dispatch(structure, groups * group, arguments)
 
 
 def _loop(kernel: Window, group: int, length: int, line: int, *stage: str) -> Dispatch:
-    lanes = lanes_dividing(kernel.dtype, line)
+    lanes = vector_lanes(kernel, line)
     vectors = kernel.size // lanes
     arguments = (
         *(Role.SOURCE, Role.TARGET, Role.SCRATCH, uint(vectors), divisor(length), divisor(line // lanes)),
@@ -116,4 +128,4 @@ def _structure(kernel: Window, name: str, macros: list[str], lanes: int, group: 
     ordinary = kernel.kappa >= TINY and kernel.coeff >= 0 and TINY <= kernel.beta <= GENTLE_BETA
     if kernel.dtype is DType.FLOAT32 or not ordinary:
         macros = [*macros, "CAREFUL"]
-    return Structure(("window", f"window_{name}"), tuple(macros), kernel.dtype, lanes, group, depth)
+    return Structure(("window", f"window_{name}"), tuple(macros), kernel.dtype, kernel.dtype, lanes, group, depth)

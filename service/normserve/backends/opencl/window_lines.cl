@@ -15,7 +15,7 @@ KERNEL window_lines(global const packed *restrict source, global packed *restric
 #endif
     float squares[(2 * SIDE + 1) * LANES];
     EACH(v, 2 * SIDE + 1) {
-        lanes s = {squared(load_if(place + v - SIDE < places, source, at + v - SIDE))};
+        lanes s = {squared(place + v - SIDE < places ? load_within(source, at + v - SIDE, size) : (packed)0)};
         EACH(l, LANES) squares[v * LANES + l] = s.lane[l];
     }
     lanes sum;
@@ -31,5 +31,5 @@ KERNEL window_lines(global const packed *restrict source, global packed *restric
         position = position + 1 == width.x ? 0 : position + 1;
 #endif
     }
-    store_within(target, at, 0, size, divide_by_power(unpack(source[at]), sum.all, power));
+    store_within(target, at, 0, size, pack(divide_by_power(unpack(load_within(source, at, size)), sum.all, power)));
 }

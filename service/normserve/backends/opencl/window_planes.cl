@@ -1,61 +1,78 @@
-// A small window over both middle axes of [outer, height, width, inner]. A work-item sums down its own column for
-// DEPTH rows, and gets the neighbouring columns' sums through local memory. Work-groups overlap by that reach.
+// A small window over both middle axes of [outer, height, width, inner]. A work-item takes SPAN neighbouring columns
+// of DEPTH rows. It sums down each column, and gets the sums of the columns on either side through local memory.
+// Work-groups overlap by that reach.
 //
-// If inner is 1, neighbours are ADJACENT lanes and `width` counts vectors. Otherwise `inner` counts vectors, and is cut
-// into slabs so that a work-group spans many positions: neighbours are then `slab` work-items apart.
+// The columns are the ADJACENT lanes of one vector, or else each is a vector of channels. `inner` then counts vectors,
+// and is cut into slabs so that a work-group spans many columns: neighbours are `slab` work-items apart.
 
 #ifdef ADJACENT
-#define SIDE HALO(REACH)
+#define CHANNELS 1
 #else
-#define SIDE REACH
+#define CHANNELS LANES
 #endif
-#define WITHIN_REACH(distance) (-BEFORE <= (distance) && (distance) <= AFTER)
+#define VECTORS (SPAN * CHANNELS / LANES)
+#define SIDE ((REACH + SPAN - 1) / SPAN)
+#define ROWS (BEFORE + DEPTH + AFTER)
 
-// Local memory is free of bank conflicts up to 16 bytes a work-item.
-#if LANES == 8
-typedef float4 chunk;
-#else
-typedef floatn chunk;
-#endif
-#define CHUNKS ((LANES + 3) / 4)
-typedef union { floatn all; chunk part[CHUNKS]; float lane[LANES]; } chunks;
+// Only the first AFTER and the last BEFORE columns are within a neighbour's reach.
+#define UNSHARED (SPAN > BEFORE + AFTER ? SPAN - BEFORE - AFTER : 0)
+#define SHARED_INDEX(column) ((column) < AFTER ? (column) : (column) - UNSHARED)
+
+// A column's sums travel in chunks of four, since local memory is fastest at 16 bytes a work-item.
+#define CHUNKS (DEPTH * CHANNELS / 4)
 
 KERNEL window_planes(global const packed *restrict source, global packed *restrict target, uint items, uint height,
-                     divisor strips, divisor width, uint inner, divisor slabs, divisor slab, float4 power) {
+                     uint width, uint inner, divisor strips, divisor spans, divisor slabs, divisor slab, float4 power) {
+#ifdef ADJACENT
+    inner = 1;
+    slab = slabs = (divisor)(1, 0, 0, 0);
+#endif
     uint id = get_local_id(0), overlap = SIDE * slab.x;
     uint item = get_group_id(0) * (GROUP - 2 * overlap) + id - overlap;
-    uint position = modulo(quotient(item, slab), width), rest = quotient(quotient(item, slab), width);
+    uint span = modulo(quotient(item, slab), spans), rest = quotient(quotient(item, slab), spans);
     uint channel = modulo(rest, slabs) * slab.x + modulo(item, slab), strip = quotient(rest, slabs);
-    uint start = modulo(strip, strips) * DEPTH, pitch = width.x * inner;
-    uint first = (quotient(strip, strips) * height + start) * pitch + position * inner + channel;
-    if (item >= items || channel >= inner) height = 0;
+    uint start = modulo(strip, strips) * DEPTH, pitch = width * CHANNELS / LANES * inner;
+    uint first = (quotient(strip, strips) * height + start) * pitch + span * VECTORS * inner + channel;
+    source += first;
+    target += first;
+    int above = start, below = item < items && channel < inner ? height - start : -BEFORE;
+#define INSIDE(row, v) (((row) >= 0 || above >= -(row)) && (row) < below && (!(v) || span * SPAN + (v) < width))
+#define AT(tensor, row, v) (tensor + (v) * inner)[(long)(row) * (int)pitch]
 
-    packed x[BEFORE + DEPTH + AFTER];
-    EACH(r, BEFORE + DEPTH + AFTER) x[r] = load_if(start + r - BEFORE < height, source, first + (r - BEFORE) * pitch);
-    local chunk shared[DEPTH * CHUNKS * GROUP];
-    EACH(d, DEPTH) {
-        chunks down = {squared(x[d])};
-        EACH(w, BEFORE + AFTER) down.all += squared(x[d + w + 1]);
-        EACH(c, CHUNKS) (shared + id)[(d * CHUNKS + c) * GROUP] = down.part[c];
+    lanes x[ROWS][VECTORS];
+    EACH(r, ROWS) EACH(v, VECTORS) x[r][v].all = unpack(INSIDE(r - BEFORE, v) ? AT(source, r - BEFORE, v) : (packed)0);
+#define ELEMENT(r, column, c) x[r][((column) * CHANNELS + (c)) / LANES].lane[((column) * CHANNELS + (c)) % LANES]
+
+    // The last work-item's place is followed by one of zeros, which stands for the columns outside the plane.
+    local float4 shared[REACH ? SPAN - UNSHARED : 1][CHUNKS][GROUP + 1];
+    float down[BEFORE + SPAN + AFTER][DEPTH * CHANNELS];
+    EACH(column, SPAN) {
+#define SQUARE(r) ELEMENT(r, column, c) * ELEMENT(r, column, c)
+        EACH(d, DEPTH) EACH(c, CHANNELS) { WINDOW_SUM(down[BEFORE + column][d * CHANNELS + c], d, SQUARE); }
+        if (column < AFTER || column >= SPAN - BEFORE) EACH(i, CHUNKS) {
+#define SUM(l) down[BEFORE + column][4 * i + l]
+            shared[SHARED_INDEX(column)][i][id] = (float4)(SUM(0), SUM(1), SUM(2), SUM(3));
+        }
     }
+    if (id < CHUNKS) EACH(column, SPAN - UNSHARED) shared[column][id][GROUP] = 0.0f;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (id < overlap || id >= GROUP - overlap) return;
 
     EACH(d, DEPTH) {
-        lanes sum = {(floatn)0.0f};
-        EACH(v, 2 * SIDE + 1) {
-            int away = v - SIDE;
-            local const chunk *neighbour = shared + (id + away * slab.x);
-            chunks down;
-            EACH(c, CHUNKS) down.part[c] = neighbour[(d * CHUNKS + c) * GROUP];
-            if (away && position + away >= width.x) continue;
-#ifdef ADJACENT
-            EACH(l, LANES) EACH(k, LANES) if (WITHIN_REACH(away * LANES + k - l)) sum.lane[l] += down.lane[k];
-#else
-            if (WITHIN_REACH(away)) sum.all += down.all;
-#endif
+        // Each chunk is fetched for the first row that needs it, which saves registers.
+        EACH(n, BEFORE + SPAN + AFTER) EACH(i, CHUNKS) if (4 * i / CHANNELS == d) {
+            int away = (n - BEFORE + SIDE * SPAN) / SPAN - SIDE, column = n - BEFORE - away * SPAN;
+            uint neighbour = span + away < spans.x ? id + away * slab.x : GROUP;
+            if (!away) continue;
+            float4 chunk = shared[SHARED_INDEX(column)][i][neighbour];
+            EACH(l, 4) down[n][4 * i + l] = l == 0 ? chunk.x : l == 1 ? chunk.y : l == 2 ? chunk.z : chunk.w;
         }
-        packed y = pack(divide_by_power(unpack(x[d + BEFORE]), sum.all, power));
-        if (start + d < height) target[first + d * pitch] = y;
+        EACH(v, VECTORS) {
+            lanes sum;
+#define COLUMN_SUM(n) down[n][d * CHANNELS + l % CHANNELS]
+            EACH(l, LANES) { WINDOW_SUM(sum.lane[l], (v * LANES + l) / CHANNELS, COLUMN_SUM); }
+            packed y = pack(divide_by_power(x[BEFORE + d][v].all, sum.all, power));
+            if (INSIDE(d, v)) AT(target, d, v) = y;
+        }
     }
 }

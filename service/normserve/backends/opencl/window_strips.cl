@@ -3,9 +3,18 @@
 // Each [width, inner] block is seen as a matrix of aligned vectors, `pitch` to a line. An element's neighbour k
 // positions on is then k lines down and k · SKEW lanes along, so even an odd `inner` is read and written in whole
 // vectors. A work-item takes one vector from each of DEPTH consecutive lines.
+//
+// A window may reach ACROSS too, along `inner`: that is how a plane of odd width is read and written in whole vectors.
 
 #define LINES (BEFORE + DEPTH + AFTER)
-#define SIDE HALO(REACH * (SKEW < 0 ? -SKEW : SKEW))
+#ifdef ACROSS
+#define LEFT BEFORE
+#define RIGHT AFTER
+#else
+#define LEFT 0
+#define RIGHT 0
+#endif
+#define SIDE HALO(REACH * ((SKEW < 0 ? -SKEW : SKEW) + (LEFT || RIGHT)))
 #define PLACE(r, v) (first + ((r) - BEFORE) * pitch.x + (v) - SIDE)
 
 // The bits of a vector's first `count` elements.
@@ -15,7 +24,7 @@ INLINE uint4 leading(uint count) {
 }
 
 KERNEL window_strips(global const packed *restrict source, global packed *restrict target,
-                     uint outer, uint block, divisor strips, divisor pitch, float4 power) {
+                     uint outer, uint block, divisor strips, divisor pitch, divisor inner, float4 power) {
     uint id = get_global_id(0), strip = quotient(id, pitch);
     // The block is elements `begin` to `end`, which lie in `vectors` vectors from `origin` on.
     uint begin = quotient(strip, strips) * block, end = begin + block;
@@ -26,7 +35,10 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
     union { packed all; uint4 bits; } x[LINES][2 * SIDE + 1];
     EACH(r, LINES) {
         global const packed *line = source + (int)(origin + PLACE(r, SIDE));
-        EACH(v, 2 * SIDE + 1) x[r][v].all = PLACE(r, v) < vectors ? line[v - SIDE] : (packed)0;
+        EACH(v, 2 * SIDE + 1) {
+            if (PLACE(r, v) >= vectors) x[r][v].all = 0;
+            else x[r][v].all = BORROWS && SKEW ? load_within(source, origin + PLACE(r, v), end) : line[v - SIDE];
+        }
     }
     // With a SKEW, the block shares its first and last vectors with its neighbours.
     uint4 head = ~leading(begin % LANES), tail = leading((end - 1) % LANES + 1);
@@ -40,14 +52,25 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
         }
         int line = r - AFTER;
         if (line < BEFORE) continue;
+        float down[LEFT + LANES + RIGHT];
+#define SQUARE(n) squares[n][SIDE * LANES + l - LEFT + ((n) - line) * SKEW]
+        EACH(l, LEFT + LANES + RIGHT) { WINDOW_SUM(down[l], line - BEFORE, SQUARE); }
+
+        // A row of the plane begins at down[edge]. With ACROSS rows are longer than 8, so one more at most begins here.
+        uint edge = inner.x - 1 - modulo((origin + PLACE(line, SIDE)) * LANES - begin + 2 * inner.x - LEFT - 1, inner);
+#define BEGINS(l) ((l) == edge || ((l) > 8 && (l) == edge + inner.x))
         lanes sum;
         EACH(l, LANES) {
-            sum.lane[l] = squares[r][SIDE * LANES + l + AFTER * SKEW];
-            EACH(w, BEFORE + AFTER) sum.lane[l] += squares[r - w - 1][SIDE * LANES + l + (AFTER - w - 1) * SKEW];
+            // Both sums run towards the lane, and start afresh at a row's end.
+            int far = l + LEFT + RIGHT;
+            float left = down[l], right = down[far];
+            EACH(w, LEFT) left = BEGINS(l + w + 1) ? down[l + w + 1] : left + down[l + w + 1];
+            EACH(w, RIGHT - 1) right = BEGINS(far - w) ? down[far - w - 1] : right + down[far - w - 1];
+            sum.lane[l] = !RIGHT || BEGINS(l + LEFT + 1) ? left : left + right;
         }
         floatn y = divide_by_power(unpack(x[line][SIDE].all), sum.all, power);
         if (PLACE(line, SIDE) >= vectors) return;
-        if (SKEW) store_within(target, origin + PLACE(line, SIDE), begin, end, y);
+        if (SKEW) store_within(target, origin + PLACE(line, SIDE), begin, end, pack(y));
         else target[origin + PLACE(line, SIDE)] = pack(y);
     }
 }

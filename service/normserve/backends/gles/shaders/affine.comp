@@ -13,11 +13,12 @@ void main() {
     // All loads come first: the target may be the source, so the compiler cannot move one above a store.
     Quad held[QUADS];
     for (int i = 0; i < QUADS; i++) {
-        if (in_tile(first + i * WIDTH)) held[i] = source[first + i * WIDTH];
+        if (in_tile(first + i * WIDTH)) held[i] = load(first + i * WIDTH);
     }
     for (int i = 0; i < QUADS; i++) {
         int quad = first + i * WIDTH;
         if (in_tile(quad)) {
+            store_sum(quad, held[i]);
             ivec4 k = channel_of(positions(quad));
             vec4 centred = opaque(decode(held[i]) - coefficients(0, k));
             store(quad, epilogue(centred * coefficients(1, k) + coefficients(2, k)));

@@ -1,11 +1,57 @@
 // The moments of a set of elements. The mean is HIGH + LOW: one float32 is off by 5e-4 at 1e4.
 // Without VARIANCE nothing is centred, and the mean stays 0.
+//
+// A set whose squares overflow or vanish is measured again, with its elements multiplied by SHRINK or GROW: see
+// rescaling.py. Where an invocation decides that alone, it marks the set's ELEMENTS, as −count · factor.
 
 #define Moments vec4
 #define ELEMENTS x
 #define HIGH y
 #define LOW z
 #define SQUARES w
+
+#if INPUT == FLOAT32 || INPUT == BFLOAT16
+#define RESCALES
+#endif
+#define TWO_TO(power) intBitsToFloat(127 + (power) << 23)
+#define SHRINK TWO_TO(-82)
+#define GROW TWO_TO(90)
+
+uniform float tiny;
+uniform float zero_point;
+
+#if INPUT >= UINT8 && !defined(VARIANCE)
+vec4 real(vec4 x) { return opaque(x - zero_point); }
+#else
+vec4 real(vec4 x) { return x; }
+#endif
+vec4 value_of(Quad quad) { return real(decode(quad)); }
+
+float factor_for(Moments m) {
+    if (magnitude(m).SQUARES >= floatBitsToUint(TWO_TO(100))) return SHRINK;
+    return m.SQUARES < tiny * m.ELEMENTS && abs(m.HIGH) < TWO_TO(-20) ? GROW : 1.0;
+}
+
+Moments marked(Moments m, float factor) {
+    m.ELEMENTS *= -factor;
+    return m;
+}
+
+// One of three values for each ELEMENTS: if it is not marked, if it is marked with SHRINK, and with GROW.
+vec4 by_mark(vec4 elements, float plain, float shrunk, float grown) {
+    return mix(vec4(plain), mix(vec4(shrunk), vec4(grown), lessThan(elements, vec4(-1.0))), lessThan(elements, vec4(0.0)));
+}
+
+vec4 factors_of(vec4 elements) { return by_mark(elements, 1.0, SHRINK, GROW); }
+vec4 inverse_factors_of(vec4 elements) { return by_mark(elements, 1.0, TWO_TO(82), TWO_TO(-90)); }
+vec4 counts_of(vec4 elements) { return opaque(abs(elements) * inverse_factors_of(elements)); }
+
+// Unmarked, and as if the elements had been multiplied by `factor`. The square of a factor is out of float32's range.
+Moments at_factor(Moments m, float factor) {
+    float change = opaque(inverse_factors_of(vec4(m.ELEMENTS)).x * factor);
+    Moments changed = opaque(m * change);
+    return Moments(counts_of(vec4(m.ELEMENTS)).x, changed.HIGH, changed.LOW, opaque(changed.SQUARES * change));
+}
 
 // All of the mean `near + offset` that fits moves into HIGH, so that an outlier does not stay the point of reference.
 Moments moments_about(float near, float offset, float elements, float sum_of_squares) {
@@ -14,7 +60,7 @@ Moments moments_about(float near, float offset, float elements, float sum_of_squ
 }
 
 // Chan, Golub and LeVeque's update.
-Moments merge(Moments one, Moments other) {
+Moments merge_unmarked(Moments one, Moments other) {
     float elements = one.ELEMENTS + other.ELEMENTS, share = other.ELEMENTS / elements;
     float gap = opaque(opaque(other.HIGH - one.HIGH) + opaque(other.LOW - one.LOW));
     float between = opaque(gap * share) * opaque(gap * one.ELEMENTS);
@@ -23,10 +69,21 @@ Moments merge(Moments one, Moments other) {
     return other.ELEMENTS == 0.0 ? one : one.ELEMENTS == 0.0 ? other : both;
 }
 
+Moments merge(Moments one, Moments other) {
+    Moments both = merge_unmarked(one, other);
+#ifdef RESCALES
+    if (min(one.ELEMENTS, other.ELEMENTS) < 0.0 || factor_for(both) != 1.0) {
+        float factor = factor_for(both = merge_unmarked(at_factor(one, 1.0), at_factor(other, 1.0)));
+        if (factor != 1.0) both = marked(merge_unmarked(at_factor(one, factor), at_factor(other, factor)), factor);
+    }
+#endif
+    return both;
+}
+
 // Quad i, with 0 for what lies past the first `elements`. Only if RAGGED may those end within a quad.
 vec4 counted(vec4 x, int i, int elements) {
 #ifdef RAGGED
-    return mix(vec4(0.0), x, lessThan(4 * i + ivec4(0, 1, 2, 3), ivec4(elements)));
+    return mix(vec4(0.0), x, lessThan(4 * i + LANES, ivec4(elements)));
 #else
     return 4 * i < elements ? x : vec4(0.0);
 #endif
@@ -35,13 +92,13 @@ vec4 counted(vec4 x, int i, int elements) {
 float sum_of(vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 
 // Of the first `elements` of x, in two passes.
-Moments summarize(vec4 x[QUADS], int elements) {
+Moments measure(vec4 x[QUADS], int elements) {
     float near = 0.0, offset = 0.0;
 #ifdef VARIANCE
     near = x[0].x;
     vec4 sum = vec4(0.0);
     for (int i = 0; i < QUADS; i++) sum += counted(opaque(x[i] - near), i, elements);
-    offset = opaque(sum_of(sum) / float(elements));
+    offset = opaque(sum_of(sum) / float(max(elements, 1)));
 #endif
     vec4 sum_of_squares = vec4(0.0);
     for (int i = 0; i < QUADS; i++) {
@@ -53,4 +110,16 @@ Moments summarize(vec4 x[QUADS], int elements) {
         sum_of_squares += centred * centred;
     }
     return moments_about(near, offset, float(elements), sum_of(sum_of_squares));
+}
+
+Moments summarize(vec4 x[QUADS], int elements) {
+    Moments m = measure(x, elements);
+#ifdef RESCALES
+    float factor = factor_for(m);
+    if (factor != 1.0) {
+        for (int i = 0; i < QUADS; i++) x[i] = opaque(x[i] * factor);
+        m = marked(measure(x, elements), factor);
+    }
+#endif
+    return m;
 }

@@ -9,7 +9,12 @@
 #include "moments.glsl"
 #include "normalized.glsl"
 
-layout(std430, binding = 3) readonly buffer Partials { Moments partials[]; };
+#ifdef RESIDUAL
+#define FREE_BINDING 5
+#else
+#define FREE_BINDING 3
+#endif
+layout(std430, binding = FREE_BINDING) readonly buffer Partials { Moments partials[]; };
 
 uniform int partial_lead;
 
@@ -18,18 +23,27 @@ void main() {
 
     Quad held[QUADS];
     for (int i = 0; i < QUADS; i++) {
-        if (in_tile(first + i * WIDTH)) held[i] = source[first + i * WIDTH];
+        if (in_tile(first + i * WIDTH)) held[i] = load(first + i * WIDTH);
     }
     for (int i = 0; i < QUADS; i++) {
         int quad = first + i * WIDTH;
         if (in_tile(quad)) {
+            store_sum(quad, held[i]);
             ivec4 position = positions(quad), k = partial_lead + channel_of(position);
 #ifdef ALIGNED
             k = k.xxxx;
 #endif
             // The columns of m are the fields of Moments, each for the four elements.
             mat4 m = transpose(mat4(partials[k.x], partials[k.y], partials[k.z], partials[k.w]));
-            store(quad, output_of(decode(held[i]), position, m[1], m[2], gain(m[0], m[3])));
+            vec4 x = value_of(held[i]), elements = m[0], factor = vec4(1.0);
+#ifdef RESCALES
+            if (any(lessThan(elements, vec4(0.0)))) {
+                factor = factors_of(elements);
+                elements = counts_of(elements);
+                x = opaque(x * factor);
+            }
+#endif
+            store(quad, output_of(x, position, m[1], m[2], gain(elements, m[3], factor)));
         }
     }
 }

@@ -2,6 +2,7 @@
 // that neighbours read neighbours. The items are the tensor's elements or, with MERGE, the moments of an earlier fold.
 
 #include "arithmetic.glsl"
+#include "storage.glsl"
 #include "moments.glsl"
 
 layout(std430, binding = 1) buffer Partials { Moments partials[]; };
@@ -31,25 +32,21 @@ Moments batch(int at, int last) {
 
 #else
 
-#include "storage.glsl"
-
 layout(std430, binding = 0) readonly buffer Items { uint words[]; };
+#ifdef RESIDUAL
+layout(std430, binding = 2) readonly buffer Residual { uint residual_words[]; };
+#endif
 
 #define BATCH (4 * QUADS)
-
-float element(int at) {
-#ifdef FLOAT32
-    return uintBitsToFloat(words[at]);
-#else
-    return decode(Quad(words[at >> 1] >> 16 * (at & 1), 0u)).x;
-#endif
-}
 
 Moments batch(int at, int last) {
     vec4 x[QUADS];
     for (int i = 0; i < QUADS; i++) {
-        ivec4 place = min(at + (4 * i + ivec4(0, 1, 2, 3)) * slots.x, last);
-        x[i] = vec4(element(place.x), element(place.y), element(place.z), element(place.w));
+        uvec4 place = uvec4(min(at + (4 * i + LANES) * slots.x, last));
+        x[i] = real(GATHER(words, place));
+#ifdef RESIDUAL
+        x[i] = decode(encode(x[i] + GATHER(residual_words, place)));
+#endif
     }
     return summarize(x, min(quotient(ivec4(last - at), slots).x + 1, BATCH));
 }

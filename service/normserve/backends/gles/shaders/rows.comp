@@ -13,6 +13,7 @@ uniform int row_quads;
 uniform int row_count;
 
 shared Moments partial[WIDTH];
+shared int rows_to_rescale;
 
 void main() {
     int self = int(gl_LocalInvocationID.x), team = 1 << team_bits, member = self & (team - 1);
@@ -21,28 +22,55 @@ void main() {
     int held = row < row_count ? (row_quads - member + team - 1) >> team_bits : 0;
 
     // With no branch between them the loads overlap. One with nothing to fetch repeats another of this work group's.
+    Quad loaded[QUADS];
     vec4 x[QUADS];
-    for (int i = 0; i < QUADS; i++) x[i] = decode(source[start + max(0, min(member + i * team, row_quads - 1))]);
+    for (int i = 0; i < QUADS; i++) loaded[i] = load(start + min(member + i * team, row_quads - 1));
+    for (int i = 0; i < QUADS; i++) x[i] = value_of(loaded[i]);
 
-    Moments own = summarize(x, 4 * held);
-    partial[self] = own;
-    for (int distance = team >> 1; distance > 0; distance >>= 1) {
+#ifdef RESIDUAL
+    // If the sum overwrites the residual, a repeated load may see it. What such a load gives is never used.
+    for (int i = 0; i < QUADS; i++) {
+        if (i < held) sum[first + i * team] = loaded[i];
+    }
+#endif
+
+    // If any row's squares overflow or vanish, the whole work group goes round again, since all must reach the barriers.
+    if (self == 0) rows_to_rescale = 0;
+    Moments whole;
+    float factor = 1.0;
+    for (int attempt = 0; attempt < 2; attempt++) {
+        Moments own = measure(x, 4 * held);
+        partial[self] = own;
+        for (int distance = team >> 1; distance > 0; distance >>= 1) {
+            memoryBarrierShared();
+            barrier();
+            if (member < distance) {
+                own = merge_unmarked(own, partial[self + distance]);
+                partial[self] = own;
+            }
+        }
+#ifdef RESCALES
+        if (attempt == 0 && member == 0 && factor_for(own) != 1.0) atomicAdd(rows_to_rescale, 1);
+#endif
         memoryBarrierShared();
         barrier();
-        if (member < distance) {
-            own = merge(own, partial[self + distance]);
-            partial[self] = own;
-        }
+        whole = partial[self - member];
+#ifdef RESCALES
+        if (attempt == 1 || rows_to_rescale == 0) break;
+        factor = factor_for(whole);
+        for (int i = 0; i < QUADS; i++) x[i] = opaque(x[i] * factor);
+        barrier();
+#else
+        break;
+#endif
     }
-    memoryBarrierShared();
-    barrier();
 
-    Moments whole = partial[self - member];
-    vec4 factor = gain(vec4(whole.ELEMENTS), vec4(whole.SQUARES));
+    vec4 gains = gain(vec4(whole.ELEMENTS), vec4(whole.SQUARES), vec4(factor));
     for (int i = 0; i < QUADS; i++) {
         int quad = first + i * team;
         if (i < held) {
-            target[quad] = encode(output_of(x[i], 4 * quad - lead + LANES, vec4(whole.HIGH), vec4(whole.LOW), factor));
+            vec4 y = output_of(x[i], 4 * quad - lead + LANES, vec4(whole.HIGH), vec4(whole.LOW), gains);
+            target[quad] = encode_output(y);
         }
     }
 }
