@@ -10,48 +10,44 @@ import time
 from functools import partial
 from importlib.util import find_spec
 
-import numpy as np
-
+from benchmarks.gpu_cases import (
+    ALEXNET,
+    BATCH_NORM,
+    BF16,
+    F16,
+    F32,
+    GROUP,
+    INSTANCE,
+    LAYER,
+    NHWC,
+    RESNET,
+    SECTIONS,
+    Case,
+    Loaded,
+    cases,
+)
 from benchmarks.timing import interleave, print_table
 from normserve.backends import discover
 from normserve.operators import OPERATORS
-from normserve.operators.accuracy import grade
-from normserve.tensors import Descriptor, DType, Layout, raw_bytes
+from normserve.tensors import Layout
 
-F32, F16, BF16 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
-NCHW, NHWC = Layout.NCHW, Layout.NHWC
-
-BATCH_NORM = OPERATORS["batch_normalization"](epsilon=1e-5, activation="relu")
 LRN = OPERATORS["local_response_normalization"](size=5, alpha=1, beta=0.75)
-LAYER_NORM = OPERATORS["layer_normalization"](epsilon=1e-5)
-INSTANCE_NORM = OPERATORS["instance_normalization"](epsilon=1e-5)
-GROUP_NORM = OPERATORS["group_normalization"](epsilon=1e-5, groups=32)
 PLANAR_LRN = OPERATORS["local_response_normalization"](size=3, alpha=1, beta=0.75, type="in_map_2d")
 
 CASES = [
-    ("batch norm + ReLU", BATCH_NORM, (128, 256, 56, 56), F32, NCHW),
-    ("batch norm + ReLU", BATCH_NORM, (64, 256, 56, 56), F32, NCHW),
-    ("batch norm + ReLU", BATCH_NORM, (128, 56, 56, 256), F32, NHWC),
-    ("batch norm + ReLU", BATCH_NORM, (128, 256, 55, 55), F32, NCHW),
-    ("batch norm + ReLU", BATCH_NORM, (128, 256, 56, 56), F16, NCHW),
-    ("batch norm + ReLU", BATCH_NORM, (128, 256, 56, 56), BF16, NCHW),
-    ("LRN 5", LRN, (128, 256, 56, 56), F32, NCHW),
-    ("LRN 5", LRN, (64, 256, 56, 56), F32, NCHW),
-    ("LRN 5", LRN, (128, 56, 56, 256), F32, NHWC),
-    ("LRN 5", LRN, (128, 256, 55, 55), F32, NCHW),
-    ("LRN 5, beta 0.6", LRN.replaced(beta=0.6), (128, 256, 56, 56), F32, NCHW),
-    ("LRN 3×3", PLANAR_LRN, (128, 256, 56, 56), F32, NCHW),
-    ("LRN 15×15", PLANAR_LRN.replaced(size=15), (128, 256, 56, 56), F32, NCHW),
-    ("layer norm", LAYER_NORM, (65536, 768), F32, NCHW),
-    ("layer norm", LAYER_NORM, (65536, 768), F16, NCHW),
-    ("layer norm", LAYER_NORM, (1048576, 64), F32, NCHW),
-    ("layer norm", LAYER_NORM, (8192, 8192), F32, NCHW),
-    ("layer norm", LAYER_NORM, (65536, 767), F32, NCHW),
-    ("layer norm", LAYER_NORM, (32, 2_000_000), F32, NCHW),
-    ("instance norm", INSTANCE_NORM, (128, 256, 56, 56), F32, NCHW),
-    ("instance norm", INSTANCE_NORM, (128, 56, 56, 256), F32, NHWC),
-    ("group norm", GROUP_NORM, (64, 320, 64, 64), F32, NCHW),
-    ("group norm", GROUP_NORM, (64, 64, 64, 320), F32, NHWC),
+    *cases("batch norm + ReLU", BATCH_NORM, [RESNET], [F32, F16, BF16]),
+    *cases("batch norm + ReLU", BATCH_NORM, [(64, *RESNET[1:]), ALEXNET], [F32]),
+    Case("batch norm + ReLU", BATCH_NORM, RESNET, F32, NHWC),
+    *cases("LRN 5", LRN, [RESNET, ALEXNET], [F32], Layout),
+    Case("LRN 3×3", PLANAR_LRN, RESNET),
+    Case("LRN 15×15", PLANAR_LRN.replaced(size=15), RESNET),
+    *cases("layer", LAYER, [(65536, 768)]),
+    *cases("layer", LAYER, [(2**20, 64), (8192, 8192), (65536, 767), (32, 2_000_000)], [F32]),
+    *cases("instance", INSTANCE, [RESNET], [F32], Layout),
+    *cases("group, 32", GROUP, [(64, 320, 64, 64)], [F32], Layout),
+    *SECTIONS["images"],
+    *SECTIONS["residuals"],
+    *SECTIONS["int8"],
 ]
 
 COPY_SHADER = """#version 310 es
@@ -111,54 +107,30 @@ def gl_copies(device, source, target, nbytes, burst):
     }
 
 
-def upload(device, array):
-    buffer = device.allocate(array.nbytes)
-    buffer.write(raw_bytes(array))
-    return buffer
-
-
-def measure(adapter, device, name, operator, shape, dtype, layout):
-    batch, burst = (shape[0] // 32, 1) if adapter.emulated else (shape[0], 30)
-    shape = (batch, *shape[1:])
-    rng = np.random.default_rng(0)
-    data = dtype.round(rng.standard_normal(shape, np.float32))
-    length = shape[layout.channel_axis(len(shape))]
-    parameters = {slot.name: rng.uniform(0.5, 2, length) for slot in operator.slots[1:]}
-    tensors = {slot: Descriptor.of(value, layout) for slot, value in {"input": data, **parameters}.items()}
-    table = operator.coefficients(parameters, dtype)
-    source, target = upload(device, data), upload(device, data)
-    table = None if table is None else upload(device, table)
-    kernel = operator.lower(tensors)
-    launch = device.compile(kernel)
-
-    tables = [table] if table else []
-    launch([source, *tables], [target])
-    result = np.empty_like(data)
-    target.read(raw_bytes(result))
-    items = sorted({0, batch // 2, batch - 1})
-    sample = {"input": data[items], **parameters}
-    verdict = grade(result[items], operator.reference(sample, layout)["output"], operator.shift(sample, layout))
-    if not verdict.passed:
-        raise SystemExit(f"{name} at {shape} is wrong by {verdict.max_error:g}")
-
-    ways = {"apart": source, "in place": target} if kernel.in_place else {"apart": source}
-    kernels = {
-        way: timed(partial(launch, [start, *tables], [target]), device.finish, burst) for way, start in ways.items()
-    }
-    copies = gl_copies(device, source, target, data.nbytes, burst) | cuda_copy(adapter, data.nbytes, burst)
-    times = interleave(kernels | copies, seconds=0.2, min_rounds=3)
+def measure(adapter, device, case):
+    case, burst = (case.with_batch(case.logical[0] // 32), 1) if adapter.emulated else (case, 30)
+    with Loaded(device, case) as loaded:
+        inputs, outputs, nbytes = loaded.inputs, loaded.outputs, loaded.copy_bytes
+        ways = {"apart": inputs}
+        if loaded.kernel.may_overwrite(0):
+            ways["in place"] = [*outputs, *inputs[len(outputs) :]]
+        kernels = {
+            way: timed(partial(loaded.launch, each, outputs), device.finish, burst) for way, each in ways.items()
+        }
+        copies = gl_copies(device, loaded.copy_source, loaded.copy_target, nbytes, burst)
+        copies |= cuda_copy(adapter, nbytes, burst)
+        times = interleave(kernels | copies, seconds=0.2, min_rounds=3)
     fastest = min(times[copy] for copy in copies)
     shares = {way: f"{times[way]:.3g} ({fastest / times[way]:.0%})" for way in ways}
-    case = name, "×".join(map(str, shape)), f"{dtype} {layout}" if len(shape) > 2 else dtype
-    return *case, shares["apart"], shares.get("in place"), times["driver"], times["shader"], times.get("CUDA")
+    return *case.cells, shares["apart"], shares.get("in place"), times["driver"], times["shader"], times.get("CUDA")
 
 
 def main():
     adapter = discover("gles", os.cpu_count())[0]
     device = adapter.open()
-    header = ["operator", "shape", "type", "two buffers", "in place", "driver copy", "shader copy", "CUDA copy"]
+    header = ["work", "shape", "input", "two buffers", "in place", "driver copy", "shader copy", "CUDA copy"]
     title = f"GLES on {adapter.name}, ms (share of the fastest copy's speed)"
-    print_table(title, header, (measure(adapter, device, *case) for case in CASES))
+    print_table(title, header, (measure(adapter, device, case) for case in CASES))
     device.close()
 
 

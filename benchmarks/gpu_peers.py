@@ -3,7 +3,8 @@
 import ctypes
 from functools import partial
 
-from normserve.tensors import Layout
+from benchmarks.gpu_cases import STEP
+from normserve.tensors import DType, Layout, raw_bytes
 
 try:
     import torch
@@ -24,23 +25,30 @@ def versions():
     return f", PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}" if available() else ""
 
 
-def contenders(case, data, expected, compiled):
-    """Callables that time themselves. Each has first given our result, within what half-precision weights allow."""
+def contenders(case, streamed, results, compiled):
+    """Callables that time themselves. Each has first given our results, within what half-precision weights allow."""
     if not available():
         return {}
-    x, expected = (torch.from_numpy(array).cuda() for array in (data, expected))
-    if case.layout is Layout.NHWC:
-        x, expected = x.movedim(-1, 1), expected.movedim(-1, 1)
-    eager = _function(case, x.dtype)
-    calls = {"PyTorch": partial(eager, x)}
+    output_layout = getattr(case.operator, "output_layout", case.layout)
+    inputs = [_on_gpu(array, case.layout) for array in streamed.values()]
+    expected = [_on_gpu(array, output_layout) for array in results.values()]
+    eager = _function(case)
+    calls = {"PyTorch": partial(eager, *inputs)}
     if compiled:
         torch.compiler.reset()
-        calls["torch.compile"] = partial(torch.compile(eager, dynamic=False), x)
-    if case.attributes.get("type") == "cross_map":
-        calls["cuDNN"] = _cudnn_lrn(case.operator, x)
+        calls["torch.compile"] = partial(torch.compile(eager, dynamic=False), *inputs)
+    if getattr(case.operator, "type", None) == "cross_map":
+        calls["cuDNN"] = _cudnn_lrn(case.operator, *inputs)
+    within = {DType.INT8: 1, DType.BFLOAT16: 5e-2}.get(case.dtype, 1e-2)
     for name, call in calls.items():
-        torch.testing.assert_close(call(), expected, rtol=1e-2, atol=1e-2, msg=lambda text, n=name: f"{n}: {text}")
+        torch.testing.assert_close(call(), expected, rtol=1e-2, atol=within, msg=lambda text, n=name: f"{n}: {text}")
     return {name: partial(_timed, call) for name, call in calls.items()}
+
+
+def _on_gpu(array, layout):
+    """With channels as the second axis, wherever they lie in memory."""
+    tensor = torch.from_numpy(raw_bytes(array)).cuda().view(getattr(torch, array.dtype.name)).view(array.shape)
+    return tensor.movedim(-1, 1) if layout is Layout.NHWC else tensor
 
 
 def _timed(call):
@@ -53,12 +61,19 @@ def _timed(call):
     return start.elapsed_time(end)
 
 
-def _function(case, dtype):
+def _function(case):
+    """From the streamed tensors to the list of results."""
     op = case.operator
     # Batch and instance norm take float32 parameters beside float16 data; the others need the data's type.
-    kind = torch.float32 if case.name in ("batch_normalization", "instance_normalization") else dtype
+    wide = case.dtype.is_integer or op.operator in ("batch_normalization", "instance_normalization")
+    kind = torch.float32 if wide else getattr(torch, case.dtype)
     tensors = {slot: torch.from_numpy(value).to("cuda", kind) for slot, value in case.parameters.items()}
-    mean, var, gamma, beta = map(tensors.get, ("mean", "var", "gamma", "beta"))
+    mean, var, std, gamma, beta = map(tensors.get, ("mean", "var", "std", "gamma", "beta"))
+    output_dtype = getattr(torch, op.infer_outputs(case.tensors)["output"].dtype)
+
+    def image(x):
+        y = (x * op.rescale - mean[:, None, None]) / std[:, None, None]
+        return y.to(output_dtype).contiguous()
 
     def lrn(x):
         if op.type == "cross_map":
@@ -67,7 +82,9 @@ def _function(case, dtype):
         mean_square = functional.avg_pool2d(x * x, (height, op.size), 1, (height // 2, op.size // 2))
         return x / (op.kappa + op.alpha * mean_square) ** op.beta
 
-    return {
+    formula = {
+        "activation": functional.gelu,
+        "image_normalization": image,
         "batch_normalization": lambda x: functional.batch_norm(x, mean, var, gamma, beta, eps=op.epsilon).relu_(),
         "local_response_normalization": lrn,
         "layer_normalization": lambda x: functional.layer_norm(x, x.shape[1:], gamma, beta, op.epsilon),
@@ -75,7 +92,16 @@ def _function(case, dtype):
         "l2_normalization": lambda x: functional.normalize(x, dim=op.axis),
         "instance_normalization": lambda x: functional.instance_norm(x, weight=gamma, bias=beta, eps=op.epsilon),
         "group_normalization": lambda x: functional.group_norm(x, op.groups, gamma, beta, op.epsilon),
-    }[case.name]
+    }[op.operator]
+
+    def added(x, residual):
+        total = x + residual
+        return [formula(total), total]
+
+    def quantized(x):
+        return [(formula(x * STEP) / STEP).round().clamp(-128, 127).to(output_dtype)]
+
+    return added if case.residual else quantized if case.dtype is DType.INT8 else lambda x: [formula(x)]
 
 
 def _cudnn_lrn(op, x):
@@ -98,6 +124,6 @@ def _cudnn_lrn(op, x):
     def forward():
         source, target = (ctypes.c_void_p(each.data_ptr()) for each in (x, y))
         call("LRNCrossChannelForward", handle, window, 0, one, tensor, source, zero, tensor, target)
-        return y
+        return [y]
 
     return forward
