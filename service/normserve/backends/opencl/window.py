@@ -4,6 +4,7 @@ import numpy as np
 
 from normserve.backends.opencl.dispatch import (
     MAX_LANES,
+    Arguments,
     Dispatch,
     GroupLimits,
     Role,
@@ -94,7 +95,7 @@ def _planes(kernel: Window, limits: GroupLimits) -> Dispatch | None:
     slabs = ceil_div(inner, group // ITEMS_PER_SLAB)
     slab = ceil_div(inner, slabs)
     items = kernel.outer * strips * slabs * spans * slab
-    arguments = (
+    arguments: Arguments = (
         *(Role.SOURCE, Role.TARGET, *map(uint, (items, kernel.height, kernel.width, inner))),
         *(*map(divisor, (strips, spans, slabs, slab)), _power(kernel)),
     )

@@ -54,7 +54,14 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
         if (line < BEFORE) continue;
         float down[LEFT + LANES + RIGHT];
 #define SQUARE(n) squares[n][SIDE * LANES + l - LEFT + ((n) - line) * SKEW]
-        EACH(l, LEFT + LANES + RIGHT) { WINDOW_SUM(down[l], line - BEFORE, SQUARE); }
+        EACH(l, LEFT + LANES + RIGHT) {
+#ifdef ACROSS
+            WINDOW_SUM(down[l], line - BEFORE, SQUARE);
+#else  // Memory is the limit here, so registers are worth more than shared terms.
+            down[l] = SQUARE(r);
+            EACH(w, BEFORE + AFTER) down[l] += SQUARE(r - w - 1);
+#endif
+        }
 
         // A row of the plane begins at down[edge]. With ACROSS rows are longer than 8, so one more at most begins here.
         uint edge = inner.x - 1 - modulo((origin + PLACE(line, SIDE)) * LANES - begin + 2 * inner.x - LEFT - 1, inner);
