@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests import marks
 from tests.servers import DEFAULTS, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -14,6 +15,10 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the tests that are marked slow too")
+
+
+def pytest_configure(config):
+    marks.with_slow = config.getoption("--all")
 
 
 def pytest_collection_modifyitems(config, items):
