@@ -120,6 +120,7 @@ def test_keys_come_from_a_file_as_editors_save_it(tmp_path):
         access.check("/v1/plans", {"authorization": f"Bearer {key}"})
 
 
+@pytest.mark.slow
 def test_listening_beyond_loopback_with_no_key_is_warned_of(server):
     # Not known for loopback, which it is: this test opens no port to others.
     with Server("--host", "127.1") as unguarded:

@@ -16,8 +16,11 @@ from tests.servers import wait_for
 
 
 @contextmanager
-def stock_server(protocol):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def stock_server(protocol, folder, **settings):
+    (folder / "halve.json").write_text(json.dumps(HALVE | {"operator": "batch_normalization"}))
+    with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as listener:
+        for name, value in {"store": folder / "store", "plans": folder, "backends": "cpu", **settings}.items():
+            patch.setenv(f"NORMSERVE_{name.upper()}", str(value))
         server = uvicorn.Server(uvicorn.Config(create_app, factory=True, http=protocol, lifespan="on", log_config=None))
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         address = listener.getsockname()
@@ -31,15 +34,14 @@ def stock_server(protocol):
 
 
 @pytest.fixture(scope="module", params=["h11", "httptools"])
-def server(request, tmp_path_factory):
-    plans = tmp_path_factory.mktemp("declared")
-    (plans / "halve.json").write_text(json.dumps(HALVE | {"operator": "batch_normalization"}))
-    settings = {"store": plans / "store", "plans": plans, "backends": "cpu", "stall_seconds": 0.5, "request_seconds": 2}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(f"NORMSERVE_{name.upper()}", str(value))
-        with stock_server(request.param) as running:
-            yield running
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(protocol, tmp_path_factory):
+    with stock_server(protocol, tmp_path_factory.mktemp("declared")) as running:
+        yield running
 
 
 @pytest.mark.parametrize("nbytes", [16, 3 * MIB])
@@ -57,14 +59,14 @@ def test_probes_docs_errors_and_head(server):
     assert (bare.content, int(bare.headers["content-length"])) == (b"", len(whole.content))
 
 
-def test_a_stalled_upload_gets_408(server):
-    with server.connect() as connection:
+def test_a_stalled_upload_gets_408(protocol, tmp_path):
+    with stock_server(protocol, tmp_path, stall_seconds=0.5) as server, server.connect() as connection:
         connection.sendall(head(100) + b"x")
         assert read_reply(connection).status_code == 408
 
 
 @pytest.mark.slow
-def test_a_trickled_upload_meets_the_deadline(server):
-    with server.connect() as connection:
+def test_a_trickled_upload_meets_the_deadline(protocol, tmp_path):
+    with stock_server(protocol, tmp_path, request_seconds=2) as server, server.connect() as connection:
         connection.sendall(head(MIB))
         assert trickle(connection, b"x").status_code == 504

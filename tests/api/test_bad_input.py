@@ -27,7 +27,7 @@ RUN = batch_norm(input=X.tolist())
         ({"mean": {}}, "missing_field", "mean", "shape, or data"),
         ({"mean": {"shape": [2], "dtpye": "f16"}}, "unknown_field", "mean.dtpye", "did you mean 'dtype'"),
         ({"mean": {"shape": [2.5]}}, "wrong_type", "mean.shape[0]", "integer"),
-        ({"mean": {"shape": [2], "dtype": "int8"}}, "unknown_value", "mean.dtype", "float32.*not 'int8'"),
+        ({"mean": {"shape": [2], "dtype": "int4"}}, "unknown_value", "mean.dtype", "float32.*not 'int4'"),
         ({"mean": [0, None]}, "not_a_number", "mean", r"mean\[1\]"),
         ({"mean": [0, True]}, "not_a_number", "mean", r"mean\[1\]"),
         ({"mean": [0, 1e39]}, "number_out_of_range", "mean", "float32"),

@@ -199,6 +199,7 @@ def test_the_upload_of_a_killed_server_is_swept_and_a_live_one_is_not(server, sp
             assert list(spool.glob("normserve*")) == live
 
 
+@pytest.mark.slow
 def test_keys_and_the_deadline_apply(spool):
     with Server("--fold-seconds", 0.05, env={"TMPDIR": str(spool), "NORMSERVE_API_KEYS": "k" * 20}) as hasty:
         assert post(hasty.http).status_code == 401

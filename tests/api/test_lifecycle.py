@@ -165,9 +165,10 @@ def test_a_stated_output_shape_is_checked_once_the_extent_is_known(http):
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1, "true"), (1e30, "false")])
 def test_verify_tells_whether_the_result_keeps_the_bound(http, scale, verdict):
-    """Squares of 1e30 overflow float32, which is past what the kernels promise."""
-    reply = http.post("/v1/operators/l2_normalization/run?verify=true", json={"input": [[3 * scale, 4 * scale]]})
-    error = np.abs(outputs(reply)["output"].astype(float) - [0.6, 0.8]).max()
+    """Squares of 1e30 overflow float32, which is past what LRN's kernels promise."""
+    as_l2 = {"size": 3, "alpha": 1, "beta": 0.5, "kappa": 0, "is_scaled": False, "input": [[[3 * scale], [4 * scale]]]}
+    reply = http.post("/v1/operators/local_response_normalization/run?verify=true", json=as_l2)
+    error = np.abs(outputs(reply)["output"].astype(float) - [[0.6], [0.8]]).max()
     assert float(reply.headers["normserve-max-error"]) == pytest.approx(error, rel=0.01)
     assert reply.headers["normserve-within-tolerance"] == verdict
 

@@ -99,6 +99,7 @@ def test_probes_are_not_logged(server, http):
     assert f'"{probe}"' not in server.log
 
 
+@pytest.mark.slow
 def test_a_path_cannot_forge_a_text_line():
     with serving() as server:
         with server.connect() as connection:

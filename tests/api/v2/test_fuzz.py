@@ -50,6 +50,7 @@ def assert_faithful(head, tail):
         assert tail_of({t["name"]: arrays[t["name"]] for t in stated if t.get("data") is None}) == tail
 
 
+@pytest.mark.slow
 @seeded
 @given(bundles, misalignments)
 def test_tensors_are_read_in_place_unless_they_are_unaligned(arrays, misalign):

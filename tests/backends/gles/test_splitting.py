@@ -139,6 +139,7 @@ def test_a_divisor_divides_exactly():
             assert ((n * (multiplier % 2**32) >> 32) + n) >> shift == n // value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "shape", "parameters"),
     [

@@ -36,6 +36,7 @@ def test_each_norm_overflows_and_is_repaired(name, dtype):
     assert [each.float16 for each in inspect(new, rows(SHAPE, 700)).norms] == ["safe"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group")])
 def test_a_standard_operator_stays_one_node(name):
     new, _ = repair(model_of(name), rows(SHAPE, 700))
@@ -50,6 +51,7 @@ def test_an_operator_whose_epsilon_would_show_is_spelled_out():
     assert_within_bounds(old, new, far_rows(SHAPE, 700))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nodes", "llama", "LayerNormalization", "GroupNormalization", "torch normalize"])
 def test_a_second_repair_changes_nothing(name):
     once, _ = repair(model_of(name), rows(SHAPE, 700), all=True)
@@ -73,6 +75,7 @@ def three_norms():
     return n.model([n.LayerNormalization(n.Mul(x, n.floats(gain)), n.normal(WIDTH)) for gain in (1, 1000, 5000)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "repaired", "passed"),
     [
@@ -141,6 +144,7 @@ def in_functions(n, x):
     return n.Squash(n.Add(*calls), domain="local")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "verdicts"),
     [
@@ -190,6 +194,7 @@ def test_an_overflow_that_no_weight_can_take_is_named():
     assert (report.overflow, report.passed, report.norms[0].repaired) == ("exp1", False, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelled", [False, True])
 @pytest.mark.parametrize(("var", "verdict"), [(1e6, "overflows"), (1e-9, "underflows")])
 def test_a_batch_norm_whose_variance_float16_cannot_hold(spelled, var, verdict):
@@ -253,6 +258,7 @@ def test_a_damaged_graph_is_repaired_or_refused():
     assert len(outcomes) == 2
 
 
+@pytest.mark.slow
 def test_onnx_runtimes_converter_and_onnxs_evaluator_agree():
     converter = pytest.importorskip("onnxruntime.transformers.float16")
     n = Net(14)

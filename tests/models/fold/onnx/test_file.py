@@ -116,6 +116,7 @@ def test_every_truncation_is_refused(tmp_path):
     assert not (tmp_path / "out.onnx").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["int8", "inside_functions", "inside_if", "computed_constants", "reshape_open"])
 def test_a_damaged_file_gives_a_report_or_one_line(tmp_path, name):
     whole, random = np.frombuffer(CASES[name].model().SerializeToString(), np.uint8), np.random.default_rng(0)
@@ -169,6 +170,7 @@ def test_an_opset_that_is_no_32_bit_number_is_refused(fold):
         fold(model)
 
 
+@pytest.mark.slow
 def test_a_classifier_may_return_maps(fold):
     net = Net()
     scores = net.bn(net.Gemm(net.input(2, 3), net.normal(3, 2)), 2)
@@ -194,6 +196,7 @@ def test_no_empty_data_file_is_written(tmp_path):
     assert_equivalent(CASES["matmul"].model(), onnx.load(tmp_path / "out.onnx"), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", ["", "onnx/"])
 def test_a_model_in_the_hugging_face_cache_folds(source, tmp_path, nested):
     snapshot = tmp_path / "cache/snapshots/abc" / nested
@@ -217,6 +220,7 @@ def sparse(dense, name="", coordinates=False):
     return onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(indices), dense.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coordinates", [False, True])
 def test_sparse_constants_fold_and_the_others_stay_sparse(fold, coordinates):
     def build(constant):

@@ -111,6 +111,7 @@ def test_stale_extents_in_annotations_are_not_believed(fold):
     assert fold(original)[0].kept == 1
 
 
+@pytest.mark.slow
 def test_a_branch_may_hide_a_name(fold):
     net = Net()
     y = net.bn(net.input(2, 4, 5, 5), 4)

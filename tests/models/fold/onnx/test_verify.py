@@ -37,6 +37,7 @@ def test_a_child_runs_both_models(fold):
     assert 0 < report.max_error < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_every_case_passes_as_a_whole(fold):
     for name, case in CASES.items():
@@ -127,6 +128,7 @@ def test_a_model_that_never_ends_is_stopped(fold):
     assert "took more than" in report.reason
 
 
+@pytest.mark.slow
 def test_a_model_that_wants_too_much_memory_is_checked_by_layers(fold):
     net = Net()
     huge = net.Expand(net.bn(net.stem(), 4), [2**22, 2, 4, 4, 4])  # 2 GiB
@@ -215,6 +217,7 @@ def compare_and_crash(job):
         os.kill(os.getpid(), signal.SIGSEGV)
 
 
+@pytest.mark.slow
 def test_a_folded_model_that_crashes_the_runtime_is_not_written(fold, tmp_path, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(request.config.rootpath), os.getenv("PYTHONPATH", "")]))
     monkeypatch.setattr(verify, "compare", compare_and_crash)
