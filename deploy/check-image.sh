@@ -68,6 +68,15 @@ runs_on() {
     done
 }
 
+# Model jobs need the onnx extra, room for the upload, and a child process.
+works_on_a_model() {
+    local graph='<ir_version: 8, opset_import: ["": 17]> g (float[2, 2] x) => (float[2, 2] y) <float[2] s = {1, 2}>
+        { y = LayerNormalization(x, s) }'
+    local write='import onnx, sys; sys.stdout.buffer.write(onnx.parser.parse_model(sys.argv[1]).SerializeToString())'
+    "$engine" exec "$name" python -c "$write" "$graph" | expect layer_normalization /v1/models/inspect --form model=@-
+    echo "ok: it inspects a model"
+}
+
 "$engine" build "${build_flags[@]}" --tag normserve:latest .
 "$engine" build "${build_flags[@]}" --tag normserve:cpu --target cpu .
 
@@ -75,6 +84,8 @@ start normserve:latest --user 54321:54321 --tmpfs /tmp:noexec
 expect '"id":"kept"' /v1/operators/batch_normalization/configure --data "{\"name\": \"kept\", $open, $parameters}"
 runs_on cpu opencl gles
 expect swagger /docs
+expect /v1/models/fold /openapi.json
+works_on_a_model
 for _ in {1..300}; do
     [[ $("$engine" inspect --format '{{json .State}}' "$name") == *'"Status":"healthy"'* ]] && break
     # Without systemd, podman runs no health check by itself.
@@ -86,6 +97,11 @@ stop
 # The plan outlives the container and its user. With the shipped kernels hidden, as on another processor, it compiles.
 patience=60 start normserve:latest --user 12345:0 --env NUMBA_CACHE_DIR=/nowhere
 runs_on cpu opencl gles
+stop
+
+patience=30 start normserve:latest --user 54321:54321 --env NORMSERVE_WORKERS=2
+runs_on cpu opencl gles
+works_on_a_model
 stop
 
 start normserve:cpu --cpus 1 --memory 1g
