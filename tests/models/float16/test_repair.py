@@ -221,6 +221,16 @@ def test_rows_far_from_zero_keep_their_digits():
     assert worst_row(Arithmetic(new, True)(x=x)[0], right) < 1e-2
 
 
+def test_a_constant_epsilon_that_the_model_amplifies_is_computed_for_each_row():
+    n, x = Net(), np.eye(2, 768, dtype=np.float32) * 1000
+    y = n.LayerNormalization(n.input(*x.shape, name="x"), n.floats(np.ones(768)))
+    nearly_y = 0.99 * (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    new, report = repair(n.model(n.Sub(y, nearly_y)), x)
+    assert report.float32_error < 1e-4
+    assert count(new, "LayerNormalization") == 0
+
+
+@pytest.mark.slow
 def test_a_model_that_amplifies_rounding_is_checked_value_by_value():
     n = Net()
     old = n.model(n.Sin(n.Mul(Spelling().write(n, n.input(*SHAPE, name="x"), SHAPE), n.floats(1e4))))

@@ -109,13 +109,10 @@ class Edits:
                 continue
             dead.update(group)
         remove(nodes)
+        if any(True for _ in self.model.graph.subgraphs()):
+            return  # where an old name could shadow, or be shadowed
         for new, old in self._heirs:
-            if (
-                old in dead
-                and new not in dead
-                and new.graph is self.model.graph
-                and not any(self.model.graph.subgraphs())
-            ):
+            if old in dead and new not in dead:
                 new.name = old.name
                 dead.remove(old)
 

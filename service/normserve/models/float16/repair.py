@@ -40,25 +40,31 @@ class _Written:
 
 def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     """Leaves the new model at `workspace.staged`."""
-    before = None
+    before, reports = None, {}
     for exact in (False, True):  # constant epsilons keep the norms fast, and nearly always pass
         written = _write(workspace, options, before, exact)
         before = written.before
-        if not written.changed:
-            return _report(written, before, 0.0 if before.samples else None)
-        after = _inspect_staged(workspace, before, bool(options.sample))
-        errors = map(worst_row_error, before.outputs, after.outputs)
-        error = max((each for each in errors if each is not None), default=None)
-        report = _report(written, after, error)
-        if error is None or error <= written.bar:
+        report = reports[exact] = _check(workspace, written, bool(options.sample))
+        if (report.float32_error or 0) <= written.bar:
             return report
-        if options.max_error is None and (why := _excuse(workspace, options, before, exact)):
-            report.warnings.append(f"the outputs move by {error:.2g} in float32: {why}")
+    for exact, report in reports.items() if options.max_error is None else ():
+        if why := _excuse(workspace, options, written.before, exact):
+            _write(workspace, options, before, exact)
+            report.warnings.append(f"the outputs move by {report.float32_error:.2g} in float32: {why}")
             return report
     raise _not_written(
-        f"its outputs move by {error:.2g} in float32, and the bar is {written.bar:g}. "
+        f"its outputs move by {report.float32_error:.2g} in float32, and the bar is {written.bar:g}. "
         f"Set {option('max_error')} to accept that, or {option('exclude')} the norms at fault"
     )
+
+
+def _check(workspace: Workspace, written: _Written, given: bool) -> RepairReport:
+    before = written.before
+    if not written.changed:
+        return _report(written, before, 0.0 if before.samples else None)
+    after = _inspect_staged(workspace, before, given)
+    errors = map(worst_row_error, before.outputs, after.outputs)
+    return _report(written, after, max((each for each in errors if each is not None), default=None))
 
 
 def _write(workspace: Workspace, options: RepairOptions, before: Inspection | None, exact: bool) -> _Written:
