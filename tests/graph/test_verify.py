@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from normserve.api import examples
 from normserve.graph import passes
 from normserve.graph.reference import verify
 from tests.graph.nodes import act, bn, graph
@@ -62,6 +63,12 @@ def test_a_wrong_pass_is_not(verdict, monkeypatch, wrong):
     error, passed = verdict(REQUEST)
     assert error > 1e-4
     assert not passed
+
+
+def test_the_header_tells_of_a_wrong_pass(http, monkeypatch):
+    monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, lambda graph, report: drop_the_fused_activation(graph)))
+    reply = http.post("/v1/graphs/run?verify=true", json=examples.GRAPH_RUN)
+    assert reply.headers["normserve-within-tolerance"] == "false"
 
 
 @pytest.mark.parametrize("constant", ["var", "a:mean"])
