@@ -142,7 +142,7 @@ def main():
             print(f"\nThe section {section} is left out: this device cannot show it.")
         elif section == "trips":
             header = ["MB", "host memory", "jobs at once", "ms a job", "GB/s", "pinned up + down, ms", "of that rate"]
-            ways = (True, 1), (True, device.workers), (False, 1)
+            ways = (True, 1), (True, device.concurrent_jobs), (False, 1)
             table = (trip_row(device, items, *way) for items in (1, 8, 64) for way in ways)
             print_table("Host to host: batch norm + ReLU", header, table)
         else:

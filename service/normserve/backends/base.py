@@ -46,10 +46,10 @@ Launch = Callable[[Sequence[Buffer], Sequence[Buffer]], None]
 
 
 class Device(ABC):
-    """An open device. It runs launches in order, and one thread at a time launches on it unless `workers` says more."""
+    """An open device. It runs launches in order."""
 
-    workers: int = 1
-    """How many jobs it can usefully run at once."""
+    concurrent_jobs: int = 1
+    """How many jobs it can usefully run at once. No more threads than that are given jobs to launch on it."""
     is_host: bool = False
     """Whether no driver stands between: it borrows every array, and a launch runs on the thread that calls it."""
 

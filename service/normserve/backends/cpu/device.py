@@ -35,7 +35,8 @@ class HostBuffer(Buffer):
 
 class CpuDevice(Device):
     is_host = True
-    workers = 2  # One job has the thread pool. The other runs alone beside it, so that a small one need not wait.
+    # One job has the thread pool. The other runs alone beside it, so that a small one need not wait.
+    concurrent_jobs = 2
 
     def __init__(self, threads: int, threads_now: Callable[[], int] | None = None) -> None:
         """`threads_now` says how many of the threads a launch may use just now, where processes share the cores.

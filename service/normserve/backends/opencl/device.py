@@ -85,7 +85,7 @@ class OpenCLDevice(Device):
             self.pool: BufferPool[cl.Buffer] = BufferPool(cap)
             self._programs = Programs(context, pocl, borrows=shared)
             self.transfers = Transfers(context, stagers=0 if shared else threads)
-        self.workers = 1 if shared else 3  # One job uploads and another downloads while a third computes.
+        self.concurrent_jobs = 1 if shared else 3  # One job uploads and another downloads while a third computes.
         self._launching = threading.Lock()
         self.events: list[cl.Event] = []
         """The events of the latest launch."""

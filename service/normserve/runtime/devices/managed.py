@@ -44,7 +44,7 @@ class ManagedDevice:
         self._session: Session | None = None
         self._memory, self._timeouts = memory, timeouts
         self._closing = threading.Event()
-        self._supervisor = _start(self._supervise, f"{name}-supervisor")
+        self._watchdog = _start(self._keep_in_service, f"{name}-watchdog")
 
     @property
     def session(self) -> Session | None:
@@ -89,10 +89,10 @@ class ManagedDevice:
 
     def join(self, seconds: float) -> bool:
         """Whether it has closed in time."""
-        self._supervisor.join(seconds)
-        return not self._supervisor.is_alive()
+        self._watchdog.join(seconds)
+        return not self._watchdog.is_alive()
 
-    def _supervise(self) -> None:
+    def _keep_in_service(self) -> None:
         delay = self._timeouts.first_retry
         while not self._closing.is_set():
             began, session = time.monotonic(), None

@@ -259,7 +259,7 @@ class Pool:
             needed = moved + schedule.scratch_bytes if device.adapter.emulated else schedule.download_bytes
         reservation.grow(needed + schedule.host_bytes, leased=not schedule.host_bytes)
         queued = time.perf_counter()
-        if estimate := costs.estimate(schedule) / session.device.workers if self._has_choice else 0:
+        if estimate := costs.estimate(schedule) / session.device.concurrent_jobs if self._has_choice else 0:
             costs.add_backlog(estimate)
         try:
             launches = session.bound.get(schedule) or (yield from self._launches(session, schedule))

@@ -42,7 +42,7 @@ class Result:
 class Session:
     def __init__(self, name: str, device: Device, memory: Memory) -> None:
         self.name, self.device, self._memory = name, device, memory
-        self.runner = Executor(name, device.workers)
+        self.runner = Executor(name, device.concurrent_jobs)
         self.compiler = Executor(f"{name}-compiler", 2)
         self.ended = threading.Event()
         self.fault = ""
@@ -113,9 +113,8 @@ class Session:
 
     def run(self, job: Job, launches: list[Launch]) -> Result:
         start = perf_counter()
-        values, coefficients = (
-            job.compute_on_host()
-        )  # unguarded, because a failure on the host is no fault of the device's
+        # Unguarded, because a failure on the host is no fault of the device's.
+        values, coefficients = job.compute_on_host()
         on_host = perf_counter() - start
 
         def attempt() -> Result:
