@@ -173,6 +173,13 @@ def test_verify_tells_whether_the_result_keeps_the_bound(http, scale, verdict):
     assert reply.headers["normserve-within-tolerance"] == verdict
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("shape", [(2,), (2, 2), (2, 2, 2), (2, 2, 2, 2, 2)], ids=str)
+def test_an_input_of_another_rank_is_refused(http, layout, shape):
+    path = configure(http, batch_norm(input={"shape": [-1, 2, 2, 2], "layout": layout}))
+    assert problems(http.post(path, json={"input": np.ones(shape).tolist()})) == {("shape_mismatch", "input")}
+
+
 def test_verify_sees_the_input_and_not_what_overwrote_it(http):
     x = np.random.default_rng(0).normal(size=(20_000, 2, 3)).astype(np.float32)
     reply = http.post(configure(http, batch_norm()) + "?verify=1", content=npy(x), headers={"content-type": NPY})

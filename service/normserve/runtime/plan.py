@@ -129,7 +129,7 @@ class Plan(PlanSummary):
         if not shapes_agree(shape := array.shape, wanted.shape):
             message = f"{name} has the shape {list(shape)}, but the plan takes {list(wanted.shape)} ({wanted.layout})"
             axes = wanted.layout.other.channel_axis(array.ndim), wanted.channel_axis
-            if array.ndim > 2 and shapes_agree(np.moveaxis(array, *axes).shape, wanted.shape):
+            if array.ndim == wanted.rank > 2 and shapes_agree(np.moveaxis(array, *axes).shape, wanted.shape):
                 message += f"; it looks like {wanted.layout.other}"
             elif shapes_agree(shape[::-1], wanted.shape):
                 message += "; it looks reversed, and shapes are outermost first"
