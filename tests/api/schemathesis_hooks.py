@@ -8,6 +8,8 @@ import schemathesis
 from normserve.api import examples
 from normserve.operators import OPERATORS
 
+schemathesis.serializer.alias("application/zip", "application/octet-stream")
+
 
 @schemathesis.hook
 def before_call(context, case, kwargs):

@@ -96,10 +96,10 @@ def _row(norm: "InspectedNorm", last: str) -> tuple[list[str], str | None]:
 
 
 def _counts(report: "InspectReport") -> str:
-    from normserve.models.float16.report import Verdict
+    from normserve.models.float16.report import Safety
 
     counts = Counter(norm.float16 for norm in report.norms)
-    parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+    parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Safety if counts[verdict])
     return f"{len(report.norms)} {'norm' if len(report.norms) == 1 else 'norms'}: {parts}." if parts else "No norms."
 
 

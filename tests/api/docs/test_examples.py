@@ -104,6 +104,12 @@ def test_the_example_reports_have_the_fields_of_real_ones(http, paths):
         assert content["example"].keys() <= schemas[name]["properties"].keys(), path
 
 
+def test_every_reference_leads_to_a_schema(http):
+    """pydantic renames two classes of one name, and the routes would still refer to that name."""
+    reply = http.get("/openapi.json")
+    assert set(re.findall(r"#/components/schemas/([^\"]+)", reply.text)) <= reply.json()["components"]["schemas"].keys()
+
+
 def test_the_example_error_is_a_real_one(http, paths):
     shown = paths[f"{BN}/run"]["post"]["responses"]["default"]["content"]["application/problem+json"]["example"]
     assert http.post(f"{BN}/configure", json=batch_norm(mean=[0] * 4)).json() == shown

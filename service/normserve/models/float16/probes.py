@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.float16.report import Verdict
+from normserve.models.float16.report import Safety
 from normserve.models.float16.trace import NEVER_RAN, Trace, Writer
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX
@@ -144,16 +144,16 @@ def _row_axes(norm: Norm) -> Sequence[int]:
     return (-1,) if moved else norm.formula.axes if norm.formula else (1,)
 
 
-def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Verdict, str | None]:
+def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety, str | None]:
     """What float16 does to the norm, and why. Made-up inputs can show that it is wrong, but not that it is right."""
     if readings is None:
-        return Verdict.UNKNOWN, "no sample reaches it" if sampled else None
+        return Safety.UNKNOWN, "no sample reaches it" if sampled else None
     if not math.isfinite(readings.peak):
-        return Verdict.UNKNOWN, "its input is not finite in float32 either"
+        return Safety.UNKNOWN, "its input is not finite in float32 either"
     if readings.peak > FLOAT16_MAX + 16:  # up to half a step further rounds down
-        return Verdict.OVERFLOWS, "its input itself passes 65,504"
+        return Safety.OVERFLOWS, "its input itself passes 65,504"
     if not math.isfinite(readings.root_sum):
-        return Verdict.OVERFLOWS, "its squares, or their sum, pass 65,504"
+        return Safety.OVERFLOWS, "its squares, or their sum, pass 65,504"
 
     # An earlier repair's epsilon is scaled up, and the epsilon of stored statistics matters only where it shows.
     epsilon = norm.formula.epsilon if norm.formula and norm.epsilon is not None else norm.epsilon
@@ -162,14 +162,14 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Verdict
         math.isfinite(readings.result_sum) and readings.error <= MAX_ERROR
     ):
         if _has_stored_statistics(norm) and readings.largest_root**2 > FLOAT16_MAX:
-            return Verdict.OVERFLOWS, "its variance passes 65,504"
+            return Safety.OVERFLOWS, "its variance passes 65,504"
         if not math.isfinite(readings.result_sum) and readings.peak > math.sqrt(FLOAT16_MAX) and not vanishes:
-            return Verdict.OVERFLOWS, "its result passes 65,504"
+            return Safety.OVERFLOWS, "its result passes 65,504"
         if readings.offset > HEADROOM and not vanishes:
-            return Verdict.UNDERFLOWS, "its rows lie so far from 0 that their deviations lose their digits"
-        return Verdict.UNDERFLOWS, "its squares or its epsilon are too small to keep their digits"
+            return Safety.UNDERFLOWS, "its rows lie so far from 0 that their deviations lose their digits"
+        return Safety.UNDERFLOWS, "its squares or its epsilon are too small to keep their digits"
     if math.isfinite(readings.reference_sum) and not math.isfinite(readings.enlarged_sum):
-        return Verdict.AT_RISK, f"inputs {HEADROOM} times as large would overflow"
+        return Safety.AT_RISK, f"inputs {HEADROOM} times as large would overflow"
     if not sampled:
-        return Verdict.UNKNOWN, "its epsilon rounds to 0" if vanishes else None
-    return (Verdict.AT_RISK, "its epsilon rounds to 0") if vanishes else (Verdict.SAFE, None)
+        return Safety.UNKNOWN, "its epsilon rounds to 0" if vanishes else None
+    return (Safety.AT_RISK, "its epsilon rounds to 0") if vanishes else (Safety.SAFE, None)

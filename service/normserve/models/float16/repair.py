@@ -12,7 +12,7 @@ from normserve.models.float16.inspection import Inspection, measure, open_model,
 from normserve.models.float16.local_check import excuse
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
-from normserve.models.float16.report import RepairedNorm, RepairReport, Verdict
+from normserve.models.float16.report import RepairedNorm, RepairReport, Safety
 from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.find import Findings, find_norms
@@ -93,7 +93,7 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
 
 def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exact: bool) -> tuple[Rewriter, Outcomes]:
     excluded, rows = _excluded(findings, options.exclude), zip(findings.norms, before.report.norms, strict=True)
-    chosen = [norm for norm, row in rows if norm not in excluded and (options.all or row.float16 != Verdict.SAFE)]
+    chosen = [norm for norm, row in rows if norm not in excluded and (options.all or row.float16 != Safety.SAFE)]
     rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
     return rewriter, rewriter.rewrite(chosen)
 

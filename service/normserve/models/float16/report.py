@@ -11,7 +11,7 @@ NOT_FINITE = 1e38
 """The error of an output that is not finite, since JSON has no infinity."""
 
 
-class Verdict(StrEnum):
+class Safety(StrEnum):
     OVERFLOWS = "overflows"
     UNDERFLOWS = "underflows"
     AT_RISK = "at_risk"
@@ -20,7 +20,7 @@ class Verdict(StrEnum):
 
     @property
     def is_wrong(self) -> bool:
-        return self in (Verdict.OVERFLOWS, Verdict.UNDERFLOWS)
+        return self in (Safety.OVERFLOWS, Safety.UNDERFLOWS)
 
 
 class InspectedNorm(BaseModel):
@@ -29,7 +29,7 @@ class InspectedNorm(BaseModel):
     epsilon: float | None
     nodes: int
     peak: float | None = Field(description="The largest magnitude in its input.")
-    float16: Verdict
+    float16: Safety
     cause: str | None = Field(description="Why it is not safe.")
 
 
