@@ -16,14 +16,14 @@ if processor.VECTORS == "NEON":
     MULTIPLY_ADD = {F32: r"fmla\s+v\d+\.4s", F64: r"fmla\s+v\d+\.2d"}
     CONVERSIONS = {
         F16: [r"fcvtl2?\s+v\d+\.4s", r"fcvtn2?\s+v\d+\.[48]h"],
-        BF16: [r"(shll2?\s+v\d+\.4s|zip[12]\s+v\d+\.8h)", r"(uzp2|shrn2?)\s+v\d+\.[48]h"],
+        BF16: [r"shll2?\s+v\d+\.4s", r"(uzp2|shrn2?)\s+v\d+\.[48]h"],
     }
 else:
     _TO_BFLOAT16 = "vcvtne2?ps2bf16" if processor.CONVERTS_BFLOAT16 else "vpaddd"
     MULTIPLY_ADD = {F32: rf"vfmadd\d+ps\s.*%{_WIDEST}", F64: rf"vfmadd\d+pd\s.*%{_WIDEST}"}
     CONVERSIONS = {
         F16: [rf"vcvtph2ps\s.*%{_WIDEST}", rf"vcvtps2ph\s.*%{_WIDEST}"],
-        BF16: [rf"(vpmovzxwd|vperm\w*w|vpunpck[lh]wd)\s.*%{_WIDEST}", rf"{_TO_BFLOAT16}\s.*%{_WIDEST}"],
+        BF16: [rf"(vpmovzxwd|vperm\w*w)\s.*%{_WIDEST}", rf"{_TO_BFLOAT16}\s.*%{_WIDEST}"],
     }
     pytestmark = pytest.mark.skipif(not _WIDEST, reason="the patterns are those of AVX2, AVX-512 and NEON")
 

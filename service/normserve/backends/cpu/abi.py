@@ -119,7 +119,7 @@ class Moments(NamedTuple):
     epsilon: float
     floor: float
     least: float  # A smaller Σ may have lost digits to underflow. It is −∞ if epsilon or the floor outweighs that.
-    next_batch: int  # For `along`, how many elements on the next batch begins, or 0 if a batch outgrows the cache.
+    next_batch: int  # For `along`, the distance to the next batch, or 0 if a batch outgrows the first-level cache.
     ahead: int
     streaming: int
     a: float

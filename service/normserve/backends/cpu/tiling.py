@@ -34,7 +34,7 @@ class Tiling:
 
     @property
     def passes_in_place(self) -> tuple[Any, ...]:
-        """Reading the input has then brought the output into the cache, and bypassing that would only cost time."""
+        """The passes without streaming. In place, reading the input has brought the output into the cache already."""
         return tuple(n._replace(streaming=False) if getattr(n, "streaming", False) else n for n in self.passes)
 
 

@@ -10,10 +10,7 @@ import numpy as np
 
 from normserve.codecs.json import read_elements
 from normserve.codecs.limits import TensorLimits
-from normserve.engine.requests.schema import (
-    Options,
-    Tensor,
-)
+from normserve.engine.requests.schema import Options, Tensor
 from normserve.errors import MAX_PROBLEMS, Invalid, NormserveError, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.operators.rules import check_quantization

@@ -8,16 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.jit.simd import (
-    FLOAT,
-    INT8,
-    INT16,
-    INT32,
-    Lanes,
-    Variable,
-    call,
-    concatenated,
-)
+from normserve.backends.cpu.jit.simd import FLOAT, INT8, INT16, INT32, Lanes, Variable, call, concatenated
 from normserve.tensors import DType
 
 # Numba has no half types, so a 16-bit integer type stands for each.
@@ -41,9 +32,11 @@ def decode(raw: Lanes, dtype: DType) -> Lanes:
     match dtype:
         case DType.FLOAT16:
             return raw.view(ir.HalfType()).to(FLOAT)
-        case DType.BFLOAT16:
-            picks = [pick for lane in range(raw.width) for pick in (raw.width, lane)]  # 16 zero bits below each
+        case DType.BFLOAT16 if processor.VECTORS == "AVX-512":  # One permutation puts 16 zero bits below each.
+            picks = [pick for lane in range(raw.width) for pick in (raw.width, lane)]
             return concatenated([raw, raw.like(0)]).shuffle(picks).view(FLOAT)
+        case DType.BFLOAT16:
+            return (raw.to(INT32) << 16).view(FLOAT)
         case DType.UINT8:
             return raw.to(INT32).to(FLOAT)
         case DType.INT8:

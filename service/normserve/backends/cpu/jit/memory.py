@@ -12,14 +12,7 @@ from numba.core import cgutils
 from normserve.backends.cpu import processor
 from normserve.backends.cpu.abi import CACHE_LINE
 from normserve.backends.cpu.jit.conversions import decode, encode
-from normserve.backends.cpu.jit.simd import (
-    INT32,
-    INT64,
-    Lanes,
-    call,
-    loop,
-    mangled,
-)
+from normserve.backends.cpu.jit.simd import INT32, INT64, Lanes, call, loop, mangled
 from normserve.tensors import DType
 
 

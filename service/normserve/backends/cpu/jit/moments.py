@@ -118,7 +118,7 @@ def column_measurer(dtype: DType) -> Any:
 
 
 def _prefetch_while_measuring(tensors: Tensors, n: Any) -> None:
-    """Memory must not idle in either phase. A short batch was fetched while the last was applied, so its output is."""
+    """Keeps memory busy. A short batch was prefetched while the last one was applied, so now its output is."""
     builder = tensors.output.builder
     with (
         builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0))),
