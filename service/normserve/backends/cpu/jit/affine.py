@@ -108,7 +108,7 @@ def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> An
     """
 
     def in_bands(bands: int) -> Any:
-        @vector_loop(dtype, unroll=2 if dtype is DType.BFLOAT16 and bands > 1 else 1)  # Conversions take pairs.
+        @vector_loop(dtype, unroll=2 if dtype.itemsize == 2 and bands > 1 else 1)  # to fill a register when stored
         def transform(tensors: Tensors, centres: Cursor, gap: Any, ahead: Any, n: Any) -> None:
             rows = [tensors.at(centres.builder.mul(gap, gap.type(band))) for band in range(bands)]
             factor = centres.at(3 * PITCH).load() if rescaled else None

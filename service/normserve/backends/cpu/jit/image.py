@@ -11,6 +11,7 @@ from normserve.backends.cpu.jit.intrinsics import KERNEL_SIGNATURE, Routine, buf
 from normserve.backends.cpu.jit.memory import Cursor, write_results
 from normserve.backends.cpu.jit.simd import INT32, INT64, Lanes, call, concatenated, loop, mangled
 from normserve.backends.cpu.jit.vector_loops import Iteration, emitted, iterations, width_of
+from normserve.backends.cpu.processor import VECTOR_BYTES
 from normserve.tensors import DType, Layout
 
 
@@ -54,7 +55,9 @@ def _few_channels(dtype: DType, source_layout: Layout, target_layout: Layout, ch
         own = [INT64(channel) for channel in range(channels)]
         mirrored = [_mirrored(builder, channel, n) for channel in own]
         coefficients = [_coefficients(by_channel, c, n) for c in (own if target_layout is Layout.NHWC else mirrored)]
-        for iteration in iterations(builder, count, [width_of(dtype)]):
+        # Streaming is fastest where each store fills a cache line.
+        widths = sorted({width_of(dtype), VECTOR_BYTES // target.dtype.itemsize}, reverse=True)
+        for iteration in iterations(builder, count, widths):
             width = iteration.width
             if source_layout is Layout.NHWC:
                 sources = [_interleaved(source, channels, iteration)]
