@@ -87,10 +87,12 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
     room = stack_array(dtype.compute, MOMENTS * PITCH)
     measure, choose_factors = _line_measurer(dtype), moments.factor_chooser(dtype)
 
-    @vector_loop(dtype, unroll=2)
+    @vector_loop(dtype, unroll=4)
     def add_residual(tensors: Tensors, n: Any) -> None:
         if tensors.has_residual:
-            tensors.at(n.ahead).prefetch()
+            builder = tensors.data.builder
+            with builder.if_then(builder.icmp_signed("!=", n.ahead, n.ahead.type(0))):
+                tensors.at(n.ahead).prefetch()
             tensors.read()
 
     @vector_loop(dtype, unroll=4)
