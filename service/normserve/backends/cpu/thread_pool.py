@@ -1,7 +1,7 @@
 """The worker threads that help a launch. They run machine code (`jit/thread_pool.py`) and never need the GIL.
 
-A `ThreadPoolExecutor` takes some 30 µs longer to start and join a launch. With it, on two cores, batch norm of
-1×64×56×56 takes 2.3 times as long, and layer norm of 4096×768 1.5 times.
+A `ThreadPoolExecutor` takes some 80 µs longer to start and join a launch. With it, on two cores, group norm of
+2×320×64×64 takes 1.7 times as long, layer norm of 4096×768 1.3 times, and batch norm of 1×64×56×56 8 times.
 """
 
 import ctypes
