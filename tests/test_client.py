@@ -308,6 +308,36 @@ def test_fold_of_an_onnx_model(client, tmp_path):
     assert [node.op_type for node in onnx.load(path).graph.node] == ["Conv", "Conv", "BatchNormalization"]
 
 
+@pytest.mark.slow
+def test_fold_takes_every_option_for_onnx(client, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    net (float[n, 2, h, w] x, float[1] s) => (float[n, 1, h, w] y) <float[1, 2, 1, 1] k = {3, 5}, float[1] s = {2}> {
+        a = Conv(x, k)
+        y = Mul(a, s)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text('{"image_mean": [0.5, 0.25], "image_std": [9, 9]}')
+    report = client.fold(
+        path,
+        path,
+        preprocessor_config=tmp_path / "config.json",
+        input_std=np.array([2, 4]),
+        input_rescale=1 / 128,
+        input="x",
+        input_dtype=np.uint8,
+        input_layout="NHWC",
+        reverse_channels=True,
+        freeze_initializers=True,
+        no_chains=True,
+        sample=[np.full((1, 4, 4, 2), 7, np.uint8)],
+    )
+    baked = report["input_normalization"]
+    assert (baked["mean"], baked["std"], baked["rescale"]) == ([0.5, 0.25], [2, 4], 1 / 128)
+    assert (baked["reverse_channels"], report["frozen_initializers"], report["verified"]) == (True, 1, "model")
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Cast", "Transpose", "Conv", "Mul"]
+
+
 def test_keys_and_waiting_for_a_full_server(monkeypatch):
     with Server("--memory-budget", "8MiB", "--stall-seconds", 600, env={"NORMSERVE_API_KEYS": "secret"}) as server:
         for key in (None, "wrong"):

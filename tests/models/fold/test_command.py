@@ -8,9 +8,12 @@ import zipfile
 
 import psutil
 import pytest
+import typer
 from safetensors.numpy import save_file
 
 from normserve import cli
+from normserve.cli.commands import app
+from normserve.models.fold import Options
 from tests.models.fold.checkpoint.states import resnet, unit
 from tests.servers import wait_for
 
@@ -74,6 +77,10 @@ def test_the_printed_proposal_is_a_pairs_file(fold, tmp_path):
         ("in -o out --pairs absent", "'absent': No such file"),
         ("in -o out --batch-norm drop", "'remove' or 'neutral'"),
         ("in -o out --input-shape x=1,-3", "NAME=1,3,224,224"),
+        ("in -o out --input-std 0", "--input-std[0]: Input should be greater than 0"),
+        ("in -o out --input-rescale 1:255", "--input-rescale: '1:255' is not a number"),
+        ("in -o out --preprocessor-config absent", "'absent': No such file"),
+        ("in -o text --preprocessor-config text", "part of the input"),
         ("pickle -o out", "can run code"),
         ("zip -o out", "can run code"),
         ("pointer -o out", "Git LFS"),
@@ -93,6 +100,11 @@ def test_bad_input_gets_one_line_and_changes_nothing(fold, tmp_path, line, messa
     assert message in said
     assert "\n" not in said
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_every_option_is_a_flag():
+    flags = {flag for each in typer.main.get_command(app).commands["fold"].params for flag in each.opts}
+    assert flags >= {f"--{name.replace('_', '-')}" for name in Options.model_fields}
 
 
 def test_a_report_that_cannot_be_written_leaves_no_model(fold):

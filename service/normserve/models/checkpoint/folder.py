@@ -59,6 +59,10 @@ class Checkpoint:
         given = [each for each in self.metadata.values() if each is not None]
         return {key: value for each in given for key, value in each.items()} if given else None
 
+    def side_files(self) -> list[Path]:
+        folder = next(iter(self.metadata)).parent
+        return [path for path in folder.iterdir() if path.suffix in _COPIED and path.is_file()]
+
     def write_folder(
         self, folder: Path, entries: Mapping[str, Entry], homes: Mapping[str, str], progress: Progress
     ) -> None:
@@ -68,8 +72,8 @@ class Checkpoint:
         for path, metadata in self.metadata.items():
             if own := {key: entry for key, entry in entries.items() if shards[key] == path}:
                 file.write(folder / path.name, own, metadata, progress)
-        for path in next(iter(self.metadata)).parent.iterdir():
-            if path.suffix in _COPIED and path.is_file() and not path.name.endswith(".index.json"):
+        for path in self.side_files():
+            if not path.name.endswith(".index.json"):
                 shutil.copyfile(path, folder / path.name)
         if self.index:
             index = _index(self.index)

@@ -14,14 +14,14 @@ _SHARE = 0.25
 _MAX_NAMED = 3
 
 
-class Scaled(NamedTuple):
+class ScaledLayer(NamedTuple):
     layer: str
     weights: Callable[[], np.ndarray]
     """As they were before the fold."""
     factors: Factors
 
 
-def warnings(layers: Iterable[Scaled]) -> list[str]:
+def warnings(layers: Iterable[ScaledLayer]) -> list[str]:
     shares = {layer.layer: share for layer in layers if (share := _starved(layer)) >= _SHARE}
     if not shares:
         return []
@@ -34,7 +34,7 @@ def warnings(layers: Iterable[Scaled]) -> list[str]:
     ]
 
 
-def _starved(layer: Scaled) -> float:
+def _starved(layer: ScaledLayer) -> float:
     """By how much the share of channels with too few steps grows. Those that are all zeros need none."""
     growth = 0.0
     for key, factor in layer.factors.items():

@@ -21,6 +21,11 @@ class Normalization:
     new_axis: int
 
     @property
+    def channels(self) -> int | None:
+        """How many there are, if the mean or the deviation tells."""
+        return count if (count := max(self.mean.size, self.std.size)) > 1 else None
+
+    @property
     def permutation(self) -> list[int]:
         """Of the Transpose from the new layout to the old."""
         order = [axis for axis in range(self.rank) if axis != self.new_axis]

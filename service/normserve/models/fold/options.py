@@ -10,7 +10,7 @@ from normserve.errors import quoted
 from normserve.models.option_names import option
 from normserve.models.options import JobOptions
 from normserve.operators.fuse_batch_normalization import WeightsFormat
-from normserve.tensors import Choice
+from normserve.tensors import Choice, Layout
 
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -37,11 +37,6 @@ class InputDType(Choice):
     UINT8 = "uint8"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
-
-
-class Layout(Choice):
-    NCHW = "NCHW"
-    NHWC = "NHWC"
 
 
 def _optional(choice: type[Choice]) -> dict[str, Any]:
@@ -93,6 +88,7 @@ class Options(JobOptions):
     preprocessor_config: bytes | None = Field(
         default=None,
         description="ONNX: transformers' preprocessor_config.json or timm's config.json, to read those three from.",
+        json_schema_extra={"type": "string", "format": "binary"},
     )
     input_dtype: InputDType | None = Field(
         default=None, description="ONNX: the new input's dtype.", json_schema_extra=_optional(InputDType)

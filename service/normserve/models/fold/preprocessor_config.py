@@ -15,7 +15,7 @@ _PIXELS = 1 / 255
 
 
 @dataclass(frozen=True)
-class Constants:
+class Preprocessing:
     mean: np.ndarray
     std: np.ndarray
     rescale: float
@@ -23,10 +23,10 @@ class Constants:
     """Whether the library also hands the model BGR."""
 
 
-def constants_of(options: Options) -> Constants:
+def preprocessing_of(options: Options) -> Preprocessing:
     """Flags come before the file."""
     if options.preprocessor_config is None:
-        return Constants(
+        return Preprocessing(
             np.array(options.input_mean or [0.0]), np.array(options.input_std or [1.0]), options.input_rescale or 1
         )
     config = _section(options.preprocessor_config)
@@ -55,7 +55,7 @@ def constants_of(options: Options) -> Constants:
         mean = mean + 1
     if _switch(config, "include_top", False) and not options.input_std:
         std = std * _numbers(config, keys[1], "input_std")
-    return Constants(mean, std, rescale or 1, _switch(config, "do_flip_channel_order", False))
+    return Preprocessing(mean, std, rescale or 1, _switch(config, "do_flip_channel_order", False))
 
 
 def _bad(why: str) -> Invalid:

@@ -21,7 +21,7 @@ class Outcome(BaseModel):
     reason: str | None = Field(default=None, description="Why it was kept.")
 
 
-class Step(BaseModel):
+class PlainNode(BaseModel):
     name: str
     operator: str
     reason: str
@@ -36,7 +36,7 @@ class BakedInput(BaseModel):
     std: list[float]
     rescale: float
     into: str | None = Field(description="The layers whose weights took some of it.")
-    stayed: list[Step] = Field(description="The plain nodes that do the rest.")
+    stayed: list[PlainNode] = Field(description="The plain nodes that do the rest.")
     note: str
 
 

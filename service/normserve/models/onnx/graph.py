@@ -7,6 +7,19 @@ from typing import Any
 import onnx_ir as ir
 
 NORM = "BatchNormalization"
+REARRANGING = (
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Slice",
+    "Gather",
+    "Resize",
+)
+"""Operators whose output holds the values of their first input, or averages of them."""
 
 
 def op(node: ir.Node | None) -> str:

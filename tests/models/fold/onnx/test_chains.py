@@ -49,6 +49,7 @@ CHAINS = {
     "a bias": (lambda n: n.Add(n.stem(bias=False), n.normal(1, 4, 1, 1)), "Conv", []),
     "a MatMul's bias": (lambda n: n.Add(n.MatMul(n.input(2, 3), n.normal(3, 4)), n.normal(4)), "MatMul Add", []),
     "behind a MatMul": (lambda n: scaled(n, n.MatMul(n.input(2, 2, 3), n.normal(3, 4)), 4), "MatMul Add", [True]),
+    "a factor of 1": (lambda n: n.Tanh(n.Mul(relu(n), n.floats([1]))), "Relu Tanh", [True]),
     "a divisor": (lambda n: n.Div(n.floats(2), n.stem()), "Conv Div", []),
     "stretching": (lambda n: n.Mul(n.stem(1), n.normal(4, 1, 1)), "Conv Mul", []),
     "a new axis": (lambda n: n.Mul(n.stem(), n.normal(1, 1, 1, 1, 1)), "Conv Mul", []),
@@ -132,3 +133,19 @@ def test_the_report_says_what_the_fold_bought_and_what_it_costs_int8(fold, tmp_p
     assert (report.nodes_before, report.nodes_after) == (5, 3)
     assert [report.bytes_before, report.bytes_after] == [(tmp_path / f"{n}.onnx").stat().st_size for n in ("in", "out")]
     assert [warning.partition(":")[0] for warning in report.warnings] == ["Per-tensor int8 will suffer in conv2"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n, x: n.Gemm(n.Div(n.Sub(x, n.floats([980, 1900])), n.floats([4, 2])), n.normal(2, 4)),
+        lambda n, x: n.Div(n.Sub(n.Gemm(x, n.normal(2, 2)), n.floats([980, 1900])), n.floats([4, 2])),
+        lambda n, x: n.bn(n.Mul(x, n.floats(1.1)), 2, mean=n.floats([980, 1900])),
+    ],
+    ids=["before a layer", "after a layer", "before a batch norm"],
+)
+def test_raw_features_in_float16_keep_their_chain(fold, build):
+    net = Net(dtype=np.float16)
+    original = net.model(build(net, net.input("N", 2)))
+    report, folded = fold(original)
+    assert ("drown the rest" in report.chains[0].reason, folded == original) == (True, True)

@@ -168,6 +168,7 @@ def test_random_graphs_are_never_folded_wrongly(fold, batch):
     assert min(folds, chains) > 20  # or there was little to judge
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_the_check_refuses_no_random_graph(fold):
     for seed in range(1000, 1040):

@@ -61,7 +61,7 @@ def test_every_fold_passes_by_layers(fold):
 @pytest.mark.usefixtures("in_process", "wrong_epsilon")
 def test_a_wrong_fold_is_not_written(fold, tmp_path, build):
     model = build(CASES["conv_opset_9"])
-    with pytest.raises(Invalid, match="At fault: 'bn1'") as caught:
+    with pytest.raises(Invalid, match=r"the bar is 0\.0001\. At fault: 'bn1'") as caught:
         fold(model, verify=True)
     assert caught.value.problems[0].code == "verification_failed"
     assert [path.name for path in tmp_path.iterdir()] == ["in.onnx"]
@@ -162,8 +162,8 @@ MISTAKES = {
 
 
 def plant(monkeypatch, name, mistake):
-    def scaling_of(move, into_producer):
-        right = scaling.scaling_of(move, into_producer)
+    def scaling_of(move):
+        right = scaling.scaling_of(move)
         wrong = mistake(right.scale, right.shift) if move.subject.name == name else (right.scale, right.shift)
         return scaling.Scaling(*wrong, right.statistics)
 
@@ -270,3 +270,12 @@ def test_samples_run_a_model_that_seeded_inputs_cannot(fold, tmp_path):
             fold(model, verify=True, sample=[tmp_path / "good.npy", tmp_path / name])
     assert not (tmp_path / "out.onnx").exists()
     assert fold(model, verify=True, sample=[tmp_path / "good.npy"])[0].verified == "model"
+
+
+@pytest.mark.usefixtures("in_process")
+def test_float16_rounding_that_a_later_node_magnifies_throughout_is_not_excused(fold, tmp_path):
+    net = Net(dtype=np.float16)
+    model = net.model(net.Sin(net.bn(net.stem(), 4, gamma=net.floats([100] * 4))))
+    np.save(tmp_path / "x.npy", net.normal(2, 3, 6, 6))
+    with pytest.raises(Invalid, match=r"no one fold is past it.*At fault: 'bn1'"):
+        fold(model, verify=True, sample=[tmp_path / "x.npy"])

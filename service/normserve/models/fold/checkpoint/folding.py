@@ -7,7 +7,7 @@ from itertools import islice
 
 from normserve.errors import Invalid, Problem, quoted
 from normserve.models.checkpoint import file
-from normserve.models.checkpoint.folder import Checkpoint
+from normserve.models.checkpoint.folder import Checkpoint, is_folder
 from normserve.models.fold import int8
 from normserve.models.fold.checkpoint import copies
 from normserve.models.fold.checkpoint.architectures import NORM_KEYS, propose, recognize
@@ -40,7 +40,7 @@ _SHARD_NAME = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
 
 def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
     checkpoint = Checkpoint.read(workspace.source)
-    for path in filter(None, (*checkpoint.metadata, checkpoint.index)):
+    for path in (*checkpoint.metadata, *(checkpoint.side_files() if is_folder(workspace.source) else ())):
         workspace.protect(path)
     keys = Keys.of(checkpoint.entries)
     original = {usual: checkpoint.entries[stored] for usual, stored in keys.stored.items()}

@@ -115,9 +115,9 @@ class Unit:
         vectors = {slot: entries[name].values() for slot, name in self.keys(entries).items() if slot != "weights"}
         return fold_statistics(epsilon=self.epsilon, **vectors)
 
-    def scaled(self, entries: Entries) -> int8.Scaled:
+    def scaled(self, entries: Entries) -> int8.ScaledLayer:
         factors = {(self.weights_format, self.groups): self._scale_and_bias(entries)[0]}
-        return int8.Scaled(self.layer, entries[key(self.layer, "weight")].values, factors)
+        return int8.ScaledLayer(self.layer, entries[key(self.layer, "weight")].values, factors)
 
     def error(self, original: Entries, folded: Entries) -> float | None:
         return relative_error(self._run(original), self._run(folded))

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx import channel_order
-from normserve.models.fold.onnx.driver import Folder, Plan
+from normserve.models.fold.onnx.driver import Driver, PlannedFold
 from normserve.models.fold.onnx.model_input import input_value
 from normserve.models.fold.onnx.round_trips import drop_round_trips
-from normserve.models.fold.onnx.subjects import Statistics, Subject
-from normserve.models.fold.report import BakedInput, Step
+from normserve.models.fold.onnx.subjects import STANDARD, Statistics, Subject
+from normserve.models.fold.options import default_bar
+from normserve.models.fold.report import BakedInput, Outcome, PlainNode
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import op
@@ -25,42 +26,21 @@ from normserve.tensors import DType
 SCALING, ORDER = "the input's scale and shift", "the input's channel order"
 _NAMES = {"Cast": "cast", "Transpose": "layout", "Gather": "order", "Sub": "shift", "Mul": "scale"}
 _PIXEL_DEVIATION = 64.0
-_HALF_ERROR = 5e-3
 
 
-def bake(folder: Folder, baked: Normalization) -> BakedInput:
-    editor = folder.editor
-    old = input_value(editor, baked.input)
-    shape = list(editor.shapes[old])
-    if (count := max(baked.mean.size, baked.std.size)) > 1:
-        shape[baked.old_axis] = count
-    value = _replace_input(editor, old, baked, shape)
-    statistics = _raw_statistics(baked)
+def bake(driver: Driver, baked: Normalization) -> BakedInput:
+    editor, statistics = driver.editor, _raw_statistics(baked)
     dtype = _working_type(baked, statistics)
     stayed: dict[ir.Node, str] = {}
-    into = []
-
-    if baked.new_dtype != dtype.numpy:
-        value = _cast(editor, value, dtype.numpy, stayed)
-    if baked.new_axis != baked.old_axis:
-        node = _insert(editor, value, "Transpose", perm=baked.permutation)
-        stayed[node], value = "no layer changes the layout", node.outputs[0]
-    editor.shapes[value] = tuple(shape)
-    if dtype.numpy != baked.old_dtype:
-        _cast(editor, value, baked.old_dtype, stayed)  # what follows is put in before it
-
-    order = slice(None)
-    if baked.reverse and shape[baked.old_axis] != 1:
-        channels = editor.constants.of_integers(np.arange(int(shape[baked.old_axis]))[::-1].copy())
-        node = _insert(editor, value, "Gather", channels, axis=baked.old_axis)
-        standard = Statistics(np.zeros(()), np.ones(()))
-        try:
-            with folder.planning(Subject(ORDER, (node,), statistics=standard)) as move:
-                channel_order.fold(move, baked.old_axis)
-            into.append(folder.apply(Plan(move, False, standard)))
-            order = slice(None, None, -1)
-        except CannotRewrite as reason:
-            stayed[node], value = f"the channel order stays: {reason}", node.outputs[0]
+    value = _converted_input(editor, baked, dtype, stayed)
+    outcomes, order = [], slice(None)
+    if baked.reverse and editor.shapes[value][baked.old_axis] != 1:
+        node, outcome = _reverse_channels(driver, value, baked.old_axis)
+        outcomes.append(outcome)
+        if outcome.folded:
+            order = slice(None, None, -1)  # the nodes that follow see the channels as the caller gives them
+        else:
+            stayed[node], value = outcome.reason or "", node.outputs[0]
 
     nodes = []
     for kind, vector, neutral in (("Sub", baked.mean / baked.rescale, 0), ("Mul", baked.rescale / baked.std, 1)):
@@ -69,33 +49,63 @@ def bake(folder: Folder, baked: Normalization) -> BakedInput:
             nodes.append(_insert(editor, value, kind, constant))
             value = nodes[-1].outputs[0]
     if nodes:
-        aligned = (
-            each[order].reshape((1,) * baked.old_axis + (-1,) + (1,) * (baked.rank - 1 - baked.old_axis))
-            for each in statistics
-        )
-        outcome = folder.fold_into_readers(Subject(SCALING, tuple(nodes), statistics=Statistics(*aligned)))
-        into.append(outcome.into or "")
-        if outcome.into:  # what stays of the two is the shift
+        shape = [-1 if axis == baked.old_axis else 1 for axis in range(baked.rank)]
+        aligned = Statistics(*(each[order].reshape(shape) for each in statistics))
+        outcomes.append(outcome := driver.fold_into_readers(Subject(SCALING, tuple(nodes), statistics=aligned)))
+        if outcome.into:  # if one of the two stays, it is the last, and does the first one's work
             editor.labels[nodes[-1]] = nodes[-1].name = editor.labels[nodes[0]]
-        left = [] if outcome.folded else nodes[-1:] if outcome.into else nodes
-        stayed |= dict.fromkeys(left, outcome.reason or "")
+        stayed |= dict.fromkeys(nodes, outcome.reason or "")
     # An NHWC model often starts by transposing to NCHW, which an NCHW input has no need of.
-    dropped = drop_round_trips(editor, [node for node in stayed if op(node) == "Transpose"])
+    drop_round_trips(editor, [node for node in stayed if op(node) == "Transpose"])
+    return _summary(editor, baked, outcomes, stayed)
 
-    layouts = {1: "NCHW", 3: "NHWC"} if baked.rank == 4 else {}
+
+def _converted_input(editor: Editor, baked: Normalization, dtype: DType, stayed: dict[ir.Node, str]) -> ir.Value:
+    """Replaces the input, and gives its raw values in the old layout and in `dtype`."""
+    old = input_value(editor, baked.input)
+    shape = list(editor.shapes[old])
+    if baked.channels:
+        shape[baked.old_axis] = baked.channels
+    value = _replace_input(editor, old, baked, shape)
+    if baked.new_dtype != dtype.numpy:
+        value = _cast(editor, value, dtype.numpy, stayed)
+    if baked.new_axis != baked.old_axis:
+        node = _insert(editor, value, "Transpose", perm=baked.permutation)
+        stayed[node], value = "no layer changes the layout", node.outputs[0]
+    editor.shapes[value] = tuple(shape)
+    if dtype.numpy != baked.old_dtype:
+        _cast(editor, value, baked.old_dtype, stayed)  # later nodes are put in before this one
+    return value
+
+
+def _reverse_channels(driver: Driver, value: ir.Value, axis: int) -> tuple[ir.Node, Outcome]:
+    editor = driver.editor
+    indices = editor.constants.of_integers(np.arange(int(editor.shapes[value][axis]), dtype=np.int64)[::-1].copy())
+    node = _insert(editor, value, "Gather", indices, axis=axis)
+    try:
+        with driver.planning(Subject(ORDER, (node,), statistics=STANDARD)) as move:
+            channel_order.fold(move, axis)
+    except CannotRewrite as reason:
+        return node, Outcome(name=ORDER, folded=False, reason=f"the channel order stays: {reason}")
+    return node, Outcome(name=ORDER, folded=True, into=driver.apply(PlannedFold(move, False, STANDARD)))
+
+
+def _summary(editor: Editor, baked: Normalization, outcomes: list[Outcome], stayed: dict[ir.Node, str]) -> BakedInput:
+    dropped = set(editor.dropped)
+    layers = (name for outcome in outcomes if outcome.into for name in outcome.into.split(", "))
     return BakedInput(
         input=baked.input,
         dtype=baked.new_dtype.name,
-        layout=layouts.get(baked.new_axis),
+        layout={1: "NCHW", 3: "NHWC"}[baked.new_axis] if baked.rank == 4 else None,
         reverse_channels=baked.reverse,
         mean=baked.mean.tolist(),
         std=baked.std.tolist(),
         rescale=baked.rescale,
-        into=", ".join(dict.fromkeys(name for names in into if names for name in names.split(", "))) or None,
+        into=", ".join(dict.fromkeys(layers)) or None,
         stayed=[
-            Step(name=editor.labels[node], operator=node.op_type, reason=stayed[node])
+            PlainNode(name=editor.labels[node], operator=node.op_type, reason=stayed[node])
             for node in editor.model.graph
-            if node in stayed and node not in dropped
+            if node in stayed and node not in dropped and op(node) != "Identity"
         ],
         note="Decoding, resizing and cropping remain the caller's.",
     )
@@ -138,7 +148,7 @@ def _working_type(baked: Normalization, statistics: Statistics) -> DType:
     scale = baked.rescale / baked.std
     scale_fits = (np.abs(dtype.round(scale).astype(np.float64) - scale) <= unit_roundoff(dtype) * scale).all()
     values_fit = np.isfinite(dtype.round(np.abs(statistics.mean) + 16 * statistics.deviation)).all()
-    mean_fits = (unit_roundoff(dtype) * np.abs(statistics.mean) <= _HALF_ERROR * statistics.deviation).all()
+    mean_fits = (unit_roundoff(dtype) * np.abs(statistics.mean) <= default_bar(True) / 2 * statistics.deviation).all()
     return dtype if scale_fits and values_fit and mean_fits else DType.FLOAT32
 
 

@@ -21,8 +21,8 @@ class _Link(NamedTuple):
     """The one along which its constant changes, counted from the end as broadcasting does."""
 
 
-def find_chains(editor: Editor, excluded: set[ir.Node]) -> list[Subject]:
-    """The longest chains, in the graph's order. An excluded node keeps its whole chain."""
+def find_chains(editor: Editor) -> list[Subject]:
+    """The longest chains, in the graph's order."""
     links = {node: link for node in editor.model.graph.all_nodes() if (link := _link(editor, node))}
     chains = []
     taken: set[ir.Node] = set()
@@ -30,8 +30,6 @@ def find_chains(editor: Editor, excluded: set[ir.Node]) -> list[Subject]:
         if first not in taken:
             nodes = tuple(_run_from(first, links))
             taken.update(nodes)
-            if not excluded.isdisjoint(nodes):
-                excluded.update(nodes)
             chains.append(Subject(editor.labels[first], nodes, link.data_index))
     return chains
 

@@ -58,8 +58,8 @@ class Comparison:
     """Outputs that lie between 0 and 1. A runtime's sigmoid is only accurate against that range."""
     nudged: Sequence[str]
     """The constants that the folds wrote, if an output may be excused for being sensitive to them."""
-    nudge_floats: bool
-    """Whether that goes for float outputs too."""
+    outliers_only: bool
+    """Whether a float output can be excused only if its root mean square error is within the bar."""
     landmarks: Mapping[str, str]
     """The name of a fold by that of a value that it gives in both models, in the order of the graph."""
     advice: str
@@ -106,9 +106,6 @@ def compare(job: Comparison) -> Iterator[Baseline | Difference | Broken | NoBase
     except Unrunnable as reason:
         yield NoBaseline(str(reason))
         return
-    if not repeatable:
-        yield NoBaseline("its outputs change from run to run", inputs)
-        return
     yield Baseline(inputs, time.monotonic() - began)
     job = replace(job, inputs=inputs)
     try:
@@ -117,6 +114,9 @@ def compare(job: Comparison) -> Iterator[Baseline | Difference | Broken | NoBase
         if "alloc" in str(reason):
             raise MemoryError from None
         yield Broken(str(reason))
+        return
+    if not repeatable:
+        yield NoBaseline("its outputs change from run to run", inputs)
         return
     errors = {name: _error(expected[name], actual.get(name, []), name in job.bounded) for name in expected}
     finite = {name: error for name, error in errors.items() if error is not None}
@@ -203,7 +203,13 @@ def _distance(first: list[np.ndarray], second: list[np.ndarray]) -> float:
 
 def _sensitive(job: Comparison, suspects: list[str], expected: Outputs, actual: Outputs) -> list[str]:
     """Those that move as far when the new constants are nudged by a tenth of the bar, as an ArgMax near a tie does."""
-    left = {name for name in suspects if job.nudge_floats or all(each.dtype.kind != "f" for each in expected[name])}
+
+    def is_off_throughout(name: str) -> bool:
+        floats = [each[np.isfinite(each)] for each in expected[name] if each.dtype.kind == "f"]
+        peak = max((float(np.abs(each).max(initial=name in job.bounded)) for each in floats), default=np.inf)
+        return _distance(expected[name], actual[name]) > job.bar * peak * max(sum(map(len, floats)), 1) ** 0.5
+
+    left = {name for name in suspects if not (job.outliers_only and is_off_throughout(name))}
     if not (left and job.nudged):
         return []
     found, folder = [], job.folded.parent

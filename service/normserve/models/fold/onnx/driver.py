@@ -25,7 +25,7 @@ INCONSISTENT = "the shapes or attributes around it do not fit together"
 
 
 @dataclass
-class Plan:
+class PlannedFold:
     move: Move
     into_producer: bool
     statistics: Statistics
@@ -34,7 +34,7 @@ class Plan:
 
 
 @dataclass
-class Folder:
+class Driver:
     """Plans and applies folds, and keeps what the report and the check need to know of them."""
 
     editor: Editor
@@ -52,6 +52,9 @@ class Folder:
     def fold_graph(self, with_chains: bool) -> None:
         """Batch norms go first: one that took a chain in could no longer go into that chain."""
         editor = self.editor
+        for chain in chains.find_chains(editor) if self.excluded else ():
+            if not self.excluded.isdisjoint(chain.nodes):
+                self.excluded.update(chain.nodes)
         norms = [Subject(editor.labels[node], (node,)) for node in editor.model.graph.all_nodes() if op(node) == NORM]
         self.norms = {norm.nodes[0]: Outcome(name=norm.name, folded=False) for norm in norms}
         while True:
@@ -64,7 +67,7 @@ class Folder:
                 return
 
     def _fold_chains(self) -> None:
-        found = chains.find_chains(self.editor, self.excluded)
+        found = chains.find_chains(self.editor)
         unlisted = set(filter(chains.is_bias_of_convolution, found))
         # A chain that stayed is judged anew, since it may have grown.
         self.chains = {node: outcome for node, outcome in self.chains.items() if outcome.into}
@@ -109,8 +112,11 @@ class Folder:
         with self.planning(subject) as move:
             if not subject.is_norm:
                 chains.check_not_fused(self.editor, subject)
-            scaling = scaling_of(move, into_producer)
-            plan = Plan(move, into_producer, scaling.statistics)
+            scaling = scaling_of(move)
+            plan = PlannedFold(move, into_producer, scaling.statistics)
+            if not (into_producer or subject.is_norm or subject.output.is_graph_output()) and scaling.is_identity:
+                self.apply(plan)  # such as the factor 1 inside PaddlePaddle's swish
+                return "nothing, since it changes no value"
             affine = Affine(scaling.scale, np.zeros(())) if scale_only else scaling.affine
             (upstream if into_producer else downstream).fold(move, affine)
             if scale_only:
@@ -132,7 +138,7 @@ class Folder:
             # A schema does not say that a permutation is one, or that a bias is as long as its weights; NumPy does.
             raise CannotRewrite(INCONSISTENT) from error
 
-    def apply(self, plan: Plan) -> str:
+    def apply(self, plan: PlannedFold) -> str:
         """Gives the names of the layers that took the subject in."""
         move, editor, subject = plan.move, self.editor, plan.move.subject
         data, into = subject.data, ", ".join(map(move.name, move.into))

@@ -12,13 +12,15 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from normserve.models.fold.onnx.subjects import Statistics
+from normserve.models.fold.onnx.subjects import STANDARD, Statistics
 from normserve.models.fold.onnx.trials import Probe, Trial
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, op
+from normserve.models.refusals import CannotRewrite
 from normserve.tensors import DType
 
+_MAX_BYTES = 2**30
 _OPSETS = range(7, 22)
 """Those that ONNX Runtime runs. The operators that a fold touches mean the same just outside them."""
 _DROPPED_ATTRIBUTES = ("is_test", "consumed_inputs", "broadcast", "allowzero")
@@ -68,11 +70,11 @@ class Excerpt:
         probes = []
         for value in before.inputs:
             tap = self.original_names.get(value)
-            statistics = self.statistics if value is self.data else Statistics(np.zeros(()), np.ones(()))
+            statistics = self.statistics if value is self.data else STANDARD
             shape = self._shape(editor, value)
             probes.append(Probe(names[value], shape, tap if tap in tappable else None, *statistics))
         outputs = self.outputs
-        return Trial(before.model(outputs), after.model(outputs), probes, self.dtypes)
+        return Trial(before.model(outputs), after.model(outputs), probes, self.dtypes, len(self.before))
 
     def _shape(self, editor: Editor, value: ir.Value) -> tuple[int | str | None, ...]:
         """Where the model does not tell the channels of the subject's input, its statistics do."""
@@ -94,6 +96,7 @@ class _Builder:
         self._editor, self._names = editor, names
         self._graph = onnx.GraphProto(name="excerpt")
         self._defined = {value for step in steps for value in step.outputs}
+        self._bytes = 0
         self.inputs: list[ir.Value] = []
         for step in steps:
             self._add(step)
@@ -181,5 +184,8 @@ class _Builder:
     def _store(self, name: str, array: np.ndarray) -> str:
         with np.errstate(over="ignore"):
             array = array.astype(np.float32, copy=False) if ir.DataType.from_numpy(array.dtype) in FLOATS else array
+        self._bytes += array.nbytes
+        if self._bytes > _MAX_BYTES:
+            raise CannotRewrite(f"their weights pass {_MAX_BYTES >> 30} GiB")
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name

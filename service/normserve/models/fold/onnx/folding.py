@@ -13,7 +13,7 @@ from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.baking import bake
 from normserve.models.fold.onnx.chains import ARITHMETIC
 from normserve.models.fold.onnx.comparison import Inputs
-from normserve.models.fold.onnx.driver import Folder, names_of
+from normserve.models.fold.onnx.driver import Driver, names_of
 from normserve.models.fold.onnx.model_input import new_input_types, normalization_of
 from normserve.models.fold.onnx.verify import Check
 from normserve.models.fold.options import CHECKPOINT_OPTIONS, Options
@@ -34,7 +34,7 @@ _ATTEMPTS = 4
 
 @dataclass
 class _Result:
-    folder: Folder
+    driver: Driver
     norms: list[Outcome]
     chains: list[Outcome]
     baked: BakedInput | None
@@ -54,14 +54,14 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     inputs = Inputs(types if options.sample else shaped, options.sample, normalization)
     frozen = len(file.proto.graph.input) - len(editor.model.graph.inputs)
 
-    deadline, verdict = time.monotonic() + workspace.limits.seconds, NOT_ASKED
+    deadline, verdict = 0.0, NOT_ASKED
     lossy: dict[str, str] = {}
     for attempt in range(_ATTEMPTS):
         editor = open_editor(file, freeze=options.freeze_initializers) if attempt else editor
         result = _rewrite(editor, file, options, normalization, lossy)
-        if file.proto.functions and (result.folder.excerpts or normalization or frozen):
+        if file.proto.functions and (result.driver.excerpts or normalization or frozen):
             result = _with_fewer_calls_inlined(result, file, options, normalization)
-        editor, changed = result.folder.editor, bool(result.folder.excerpts or normalization or frozen)
+        editor, changed = result.driver.editor, bool(result.driver.excerpts or normalization or frozen)
         for stale in workspace.staged.parent.iterdir():
             stale.unlink()
         if changed:
@@ -70,7 +70,8 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
             file.write_unchanged()
         if options.no_verify:
             break
-        check = Check(file, editor, result.folder.excerpts, inputs, options, deadline)
+        deadline = deadline or time.monotonic() + workspace.limits.seconds
+        check = Check(file, editor, result.driver.excerpts, inputs, options, deadline)
         verdict = check.run()
         if not (verdict.at_fault and check.lossy.keys() & verdict.at_fault):
             break
@@ -82,7 +83,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     report = Report.of(
         result.norms,
         verdict,
-        warnings + int8.warnings(_spreads(editor)),
+        warnings + int8.warnings(_scaled_layers(editor)),
         chains=result.chains,
         input_normalization=result.baked,
         frozen_initializers=frozen if options.freeze_initializers else None,
@@ -97,13 +98,13 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
 def _rewrite(
     editor: Editor, file: ModelFile, options: Options, normalization: Normalization | None, lossy: dict[str, str]
 ) -> _Result:
-    folder = Folder(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
+    driver = Driver(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
     position = {node: index for index, node in enumerate(editor.model.graph.all_nodes())}
-    folder.fold_graph(with_chains=not options.no_chains)
-    baked = bake(folder, normalization) if normalization else None
+    driver.fold_graph(with_chains=not options.no_chains)
+    baked = bake(driver, normalization) if normalization else None
     editor.sweep()
-    chains = [folder.chains[node] for node in sorted(folder.chains, key=position.__getitem__)]
-    return _Result(folder, [*folder.norms.values(), *_out_of_reach(editor.model)], chains, baked)
+    chains = [driver.chains[node] for node in sorted(driver.chains, key=position.__getitem__)]
+    return _Result(driver, [*driver.norms.values(), *_out_of_reach(editor.model)], chains, baked)
 
 
 def _excluded(editor: Editor, names: list[str]) -> set[ir.Node]:
@@ -120,15 +121,15 @@ def _with_fewer_calls_inlined(
     """Folds again with only the calls inlined that the folds touched, so that the others stay as they were."""
 
     def folds(result: _Result) -> list[str]:
-        return sorted(excerpt.name for excerpt in result.folder.excerpts)
+        return sorted(excerpt.name for excerpt in result.driver.excerpts)
 
-    first = result.folder
+    first = result.driver
     calls = inlining.calls_around([*first.involved, *first.editor.dropped])
     leaner = open_editor(file, calls, freeze=options.freeze_initializers)
     visible = {name for node in leaner.labels for name in names_of(node, leaner)}
     options = options.model_copy(update={"exclude": [name for name in options.exclude if name in visible]})
     again = _rewrite(leaner, file, options, normalization, dict(first.lossy))
-    return _Result(again.folder, result.norms, result.chains, again.baked) if folds(again) == folds(result) else result
+    return _Result(again.driver, result.norms, result.chains, again.baked) if folds(again) == folds(result) else result
 
 
 def _out_of_reach(model: ir.Model) -> list[Outcome]:
@@ -151,8 +152,8 @@ def _count_model_nodes(model: ir.Model) -> int:
     return sum(len(graph) for root in roots for graph in (root, *root.subgraphs()))
 
 
-def _spreads(editor: Editor) -> Iterator[int8.Scaled]:
+def _scaled_layers(editor: Editor) -> Iterator[int8.ScaledLayer]:
     for value, scaled in editor.constants.scaled.items():
         if value.is_initializer() and value.uses():
             name = editor.labels[value.consumers()[0]]
-            yield int8.Scaled(name, partial(editor.constants.read, scaled.source), scaled.factors)
+            yield int8.ScaledLayer(name, partial(editor.constants.read, scaled.source), scaled.factors)

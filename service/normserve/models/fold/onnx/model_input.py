@@ -8,19 +8,18 @@ import onnx_ir as ir
 from normserve.errors import Invalid, quoted
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.chains import ARITHMETIC
-from normserve.models.fold.options import Layout, Options
-from normserve.models.fold.preprocessor_config import constants_of
+from normserve.models.fold.options import Options
+from normserve.models.fold.preprocessor_config import preprocessing_of
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
-from normserve.models.onnx.graph import NORM, attribute, op, readers
+from normserve.models.onnx.graph import NORM, REARRANGING, attribute, op, readers
 from normserve.models.onnx.inputs import input_types
 from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
 
-_MAX_COLOURS = 4
+_COLOURS = (3, 4)
 _MAX_LISTED = 8
-_ONLY_MOVE = ("Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze", "Resize", "Gather", "Slice")
 
 
 def input_value(editor: Editor, name: str) -> ir.Value:
@@ -29,23 +28,25 @@ def input_value(editor: Editor, name: str) -> ir.Value:
 
 def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, list[str]]:
     """What to bake in, and warnings about it."""
-    constants, value = constants_of(options), _chosen(editor, options.input)
+    given, value = preprocessing_of(options), _chosen(editor, options.input)
     name, shape = quoted(value.name, 200), editor.shapes.get(value)
     if not isinstance(value.type, ir.TensorType) or value.dtype not in FLOATS:
         kind = value.dtype.name.lower() if isinstance(value.type, ir.TensorType) and value.dtype else "no tensor"
         raise _bad("input", f"the input {name} takes {kind}, and only floats can be normalized; is it raw already?")
     if not shape:
         raise _bad("input", f"the input {name} has no known axes, so there is no telling where its channels are")
+    if editor.opset < 7:
+        raise _bad("input", f"normalizing an input needs opset 7, and the model has {editor.opset}")
     if value.is_graph_output():
         raise _bad("input", f"the input {name} is also an output, which would lose its name")
-    counts = {len(constants.mean), len(constants.std)} - {1}
+    counts = {len(given.mean), len(given.std)} - {1}
     if len(counts) > 1:
-        raise _bad("input_std", f"there are {len(constants.mean)} means and {len(constants.std)} deviations")
+        raise _bad("input_std", f"there are {len(given.mean)} means and {len(given.std)} deviations")
     count = min(counts, default=None)
     axis = new_axis = _channel_axis(value, shape, count)
     described = input_types(editor.model)[value.name or ""]
     if count and isinstance(shape[axis], int) and shape[axis] != count:
-        field = "input_mean" if len(constants.mean) > 1 else "input_std"
+        field = "input_mean" if len(given.mean) > 1 else "input_std"
         field = field if getattr(options, field) else "preprocessor_config"
         raise _bad(field, f"it has {count} channels, but the input {name}, {described}, has {shape[axis]}")
     if options.reverse_channels and not (count or isinstance(shape[axis], int)):
@@ -53,14 +54,14 @@ def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, l
     if options.input_layout:
         if len(shape) != 4:
             raise _bad("input_layout", f"the input {name}, {described}, does not have four axes")
-        new_axis = 3 if options.input_layout is Layout.NHWC else 1
+        new_axis = options.input_layout.channel_axis(4)
 
     old_dtype = value.dtype.numpy()
     normalization = Normalization(
         input=value.name or "",
-        mean=constants.mean,
-        std=constants.std,
-        rescale=constants.rescale,
+        mean=given.mean,
+        std=given.std,
+        rescale=given.rescale,
         reverse=options.reverse_channels,
         old_dtype=old_dtype,
         new_dtype=np.dtype(options.input_dtype or old_dtype),
@@ -69,10 +70,10 @@ def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, l
         new_axis=new_axis,
     )
     with np.errstate(all="ignore"):
-        steps = np.concatenate([constants.mean / constants.rescale, constants.rescale / constants.std])
-        if not np.isfinite(steps.astype(np.float32)).all() or not steps[-len(constants.std) :].astype(np.float32).all():
+        steps = np.concatenate([given.mean / given.rescale, given.rescale / given.std])
+        if not np.isfinite(steps.astype(np.float32)).all() or not steps[-len(given.std) :].astype(np.float32).all():
             raise _bad("input_std", "mean / rescale and rescale / std must fit in float32")
-    return normalization, _warnings(editor, value, normalization, constants.flips_channels)
+    return normalization, _warnings(editor, value, normalization, given.flips_channels)
 
 
 def new_input_types(editor: Editor, baked: Normalization | None) -> Mapping[str, InputType]:
@@ -85,8 +86,8 @@ def new_input_types(editor: Editor, baked: Normalization | None) -> Mapping[str,
             shape = [known if isinstance(known, int) else own for own, known in zip(declared, inferred, strict=True)]
             dtype = types[name].dtype
             if baked and name == baked.input:
-                if (count := max(baked.mean.size, baked.std.size)) > 1:
-                    shape[baked.old_axis] = count
+                if baked.channels:
+                    shape[baked.old_axis] = baked.channels
                 shape.insert(baked.new_axis, shape.pop(baked.old_axis))
                 dtype = baked.new_dtype
             types[name] = InputType(dtype, tuple(shape), types[name].optional)
@@ -111,15 +112,15 @@ def _chosen(editor: Editor, name: str | None) -> ir.Value:
 def _channel_axis(value: ir.Value, shape: tuple[int | str, ...], count: int | None) -> int:
     """Axis 1, unless the first nodes or the extents show otherwise."""
     rank = len(shape)
+    if rank > 1 and any(op(node) == "Conv" for node, _ in readers(value)):
+        return 1
     orders = {tuple(attribute(node, "perm", ())) if op(node) == "Transpose" else () for node, _ in readers(value)}
     if rank > 2 and orders == {(0, rank - 1, *range(1, rank - 1))} and (rank > 3 or shape[1] != count):
         return rank - 1
-    for axis in (min(1, rank - 1), rank - 1, *{3: [0], 5: [2]}.get(rank, [])):
-        extent = shape[axis]
-        if isinstance(extent, int) and (extent == count or (count is None and 1 < extent <= _MAX_COLOURS)):
-            return axis
-    is_grey_nhwc = rank == 4 and shape[3] == 1 and shape[1] != 1 and count is None
-    return 3 if is_grey_nhwc else min(1, rank - 1)
+    axes = (min(1, rank - 1), rank - 1, *{3: [0], 5: [2]}.get(rank, []))
+    fitting = [axis for axis in axes if shape[axis] == count]
+    coloured = [axis for axis in axes if shape[axis] in _COLOURS or (shape[axis] == 1 and rank == 4)]
+    return (*fitting, *coloured, *axes)[0]
 
 
 def _warnings(editor: Editor, value: ir.Value, baked: Normalization, flips_channels: bool) -> list[str]:
@@ -145,6 +146,6 @@ def _own_normalization(editor: Editor, value: ir.Value) -> ir.Node | None:
         for node, index in readers(pending.pop()):
             if op(node) == NORM or (op(node) in ARITHMETIC and any(each in editor.constants for each in node.inputs)):
                 return node
-            if op(node) in _ONLY_MOVE and index == 0:
+            if op(node) in REARRANGING and index == 0:
                 pending += node.outputs[:1]
     return None

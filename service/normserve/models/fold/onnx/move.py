@@ -22,7 +22,7 @@ from normserve.tensors import DType
 MAX_DEPTH = 64
 """How far a batch norm is carried. It keeps a pass linear in the size of the model."""
 
-_DEFAULT_EPSILON = float(np.float32(1e-5))
+DEFAULT_EPSILON = float(np.float32(1e-5))
 
 
 class Move:
@@ -71,7 +71,7 @@ class Move:
         gamma, beta, mean, var = (self.exact(norm, index, role) for index, role in enumerate(roles, 1))
         if not (gamma.shape == beta.shape == mean.shape == var.shape and gamma.ndim and gamma.size):
             raise CannotRewrite(f"{self.whose(norm)} four parameters are not vectors of one length")
-        scale, shift = fold_statistics(mean, var, attribute(norm, "epsilon", _DEFAULT_EPSILON), gamma=gamma, beta=beta)
+        scale, shift = fold_statistics(mean, var, attribute(norm, "epsilon", DEFAULT_EPSILON), gamma=gamma, beta=beta)
         if norm is self.subject.nodes[0]:
             check_statistics(scale, shift)
         return gamma, scale, shift

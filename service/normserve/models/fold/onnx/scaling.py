@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 
 from normserve.models.fold.onnx.affine import Affine
-from normserve.models.fold.onnx.move import Move
-from normserve.models.fold.onnx.subjects import Statistics
+from normserve.models.fold.onnx.move import DEFAULT_EPSILON, Move
+from normserve.models.fold.onnx.subjects import STANDARD, Statistics
 from normserve.models.fold.options import default_bar
-from normserve.models.onnx.graph import attribute, op, operands
+from normserve.models.onnx.graph import NORM, attribute, op, operands
 from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import unit_roundoff
 
@@ -36,31 +37,39 @@ class Scaling:
     def affine(self) -> Affine:
         return Affine(self.scale, self.shift)
 
+    @property
+    def is_identity(self) -> bool:
+        return bool((self.scale == 1).all() and not self.shift.any())
 
-def scaling_of(move: Move, into_producer: bool) -> Scaling:
+    def largest_output(self, given: Statistics) -> float:
+        centre = self.scale * given.mean + self.shift
+        return float(np.max(np.abs(centre) + _DEVIATIONS * np.abs(self.scale) * given.deviation))
+
+
+def scaling_of(move: Move) -> Scaling:
     if move.subject.is_norm:
-        gamma, scaling = _of_norm(move)
+        [norm] = move.subject.nodes
+        scaling, gamma = _of_norm(move, norm), move.exact(norm, 1, "gamma")[None]
     else:
-        scaling = _of_chain(move, into_producer)
+        scaling = _of_chain(move)
         gamma = scaling.scale
     matter = np.abs(gamma) > _NEGLIGIBLE_GAMMA * np.abs(gamma).max()
     move.least_scale = float(np.abs(scaling.scale[matter]).min(initial=np.inf))
     return scaling
 
 
-def _of_norm(move: Move) -> tuple[np.ndarray, Scaling]:
-    [norm] = move.subject.nodes
-    gamma, scale, shift = move.statistics(norm)
-    shape = move.editor.shapes.get(move.subject.data, ())
+def _of_norm(move: Move, norm: ir.Node) -> Scaling:
+    _, scale, shift = move.statistics(norm)
+    shape = move.editor.shapes.get(operands(norm)[0], ())
     if any(isinstance(a, int) and a != b for a, b in zip(shape[1:], scale.shape, strict=False)):
-        raise CannotRewrite(f"its parameters have shape {list(scale.shape)}, which does not fit its input")
-    deviation = np.sqrt(move.exact(norm, 4, "var") + attribute(norm, "epsilon", 1e-5))
-    return gamma[None], Scaling(
-        scale[None], shift[None], Statistics(move.exact(norm, 3, "mean")[None], deviation[None])
-    )
+        raise CannotRewrite(
+            f"{move.whose(norm)} parameters have shape {list(scale.shape)}, which does not fit its input"
+        )
+    deviation = np.sqrt(move.exact(norm, 4, "var") + attribute(norm, "epsilon", DEFAULT_EPSILON))
+    return Scaling(scale[None], shift[None], Statistics(move.exact(norm, 3, "mean")[None], deviation[None]))
 
 
-def _of_chain(move: Move, into_producer: bool) -> Scaling:
+def _of_chain(move: Move) -> Scaling:
     scale, shift, data = np.ones(()), np.zeros(()), move.subject.data
     for node in move.subject.nodes:
         move.check_broadcast(node)
@@ -77,11 +86,10 @@ def _of_chain(move: Move, into_producer: bool) -> Scaling:
     scale, shift = (_aligned(move, array) for array in np.broadcast_arrays(scale, shift))
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         raise CannotRewrite("it divides by zero, or one of its constants is not finite")
-    # A chain has no statistics. A layer's output is taken to be standard, and so is what a chain hands to a layer.
+    # A chain has no statistics. The careful guess is that its shift takes a mean away, as a batch norm's does.
     divisor = np.where(scale == 0, np.inf, scale)
     guess = Statistics(-shift / divisor, np.maximum(1, 1 / np.abs(divisor)))
-    standard = Statistics(np.zeros(()), np.ones(()))
-    return Scaling(scale, shift, move.subject.statistics or (standard if into_producer else guess))
+    return Scaling(scale, shift, move.subject.statistics or guess)
 
 
 def _aligned(move: Move, array: np.ndarray) -> np.ndarray:
@@ -97,19 +105,26 @@ def _aligned(move: Move, array: np.ndarray) -> np.ndarray:
 
 def check_precision(move: Move, scaling: Scaling, into_producer: bool) -> None:
     """Refuses a planned fold that the model's types are too narrow for."""
-    mean, deviation = scaling.statistics
-    centre = scaling.scale * mean
-    largest_input = np.max(np.abs(mean) + _DEVIATIONS * deviation)
-    largest_output = np.max(np.abs(centre + scaling.shift) + _DEVIATIONS * np.abs(scaling.scale) * deviation)
-    for dtype in sorted(move.rounded_to | move.cast_to):
-        loss = unit_roundoff(dtype) * np.abs(centre).max() / largest_output
-        if loss > default_bar(dtype.itemsize == 2) / 2:
-            raise CannotRewrite(
-                f"it takes away a mean of up to {np.abs(mean).max():.4g}, which would drown the rest in {dtype} "
-                f"(an error of up to {loss:.1g})"
-            )
-    largest = largest_output if into_producer else largest_input
+    _check_cancellation(move, scaling, "it")
+    for norm in (node for node in move.into if op(node) == NORM and not into_producer):  # whose mean goes into its beta
+        _check_cancellation(move, _of_norm(move, norm), move.name(norm))
+    if not into_producer:
+        mean, deviation = scaling.statistics
+        largest = float(np.max(np.abs(mean) + _DEVIATIONS * deviation))
+    else:  # what a layer hands to a chain is taken to be standard
+        largest = scaling.largest_output(scaling.statistics if move.subject.is_norm else STANDARD)
     for dtype in sorted(move.cast_to):
         limits = ml_dtypes.finfo(dtype.numpy)
         if not _HEADROOM * float(limits.smallest_normal) <= largest <= float(limits.max) / _HEADROOM:
             raise CannotRewrite(f"values of about {largest:.3g} would have to pass through {dtype}")
+
+
+def _check_cancellation(move: Move, scaling: Scaling, who: str) -> None:
+    mean = scaling.statistics.mean
+    ratio = np.abs(scaling.scale * mean).max() / scaling.largest_output(scaling.statistics)
+    for dtype in sorted(move.rounded_to | move.cast_to):
+        if (loss := unit_roundoff(dtype) * ratio) > default_bar(dtype.itemsize == 2) / 2:
+            raise CannotRewrite(
+                f"{who} takes away a mean of up to {np.abs(mean).max():.4g}, which would drown the rest in {dtype} "
+                f"(an error of up to {loss:.1g})"
+            )

@@ -16,6 +16,9 @@ class Statistics(NamedTuple):
     deviation: np.ndarray
 
 
+STANDARD = Statistics(np.zeros(()), np.ones(()))
+
+
 @dataclass(frozen=True, eq=False)
 class Subject:
     name: str

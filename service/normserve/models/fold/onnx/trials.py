@@ -45,6 +45,8 @@ class Trial:
     after: bytes
     probes: list[Probe]
     dtypes: frozenset[DType]
+    nodes: int
+    """Before the fold. Each rounds once more."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,8 @@ def _compare(trial: Trial, before: Any, after: Any, feed: Feed) -> Finding:
         actual = run(after, feed)
     except Unrunnable as reason:
         return Finding(reason=str(reason)) if "alloc" in str(reason) else Finding(np.inf, wrong=True)
-    rounding = _ARITHMETIC + 2 * max(map(unit_roundoff, trial.dtypes), default=0)
+    rounding = _ARITHMETIC + trial.nodes * unit_roundoff(DType.FLOAT32)
+    rounding += 2 * max(map(unit_roundoff, trial.dtypes), default=0)
     limit = min(float(ml_dtypes.finfo(dtype.numpy).max) for dtype in (DType.FLOAT32, *trial.dtypes))
     finding, count = Finding(), len(expected) // 2
     for old, new, *terms in zip(expected[:count], actual[:count], expected[count:], actual[count:], strict=True):

@@ -89,6 +89,8 @@ def _sum(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pen
 
 
 def _product(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+    if not any(value in move.constants for value in node.inputs):
+        raise CannotRewrite(f"it comes after {move.name(node)} ({node.op_type}), which has no constant to take it")
     index = int(op(node) == "Div" or node.inputs[1] in move.constants)
     factor = move.exact(node, index, "other operand")
     if op(node) == "Mul" and not shift.any():

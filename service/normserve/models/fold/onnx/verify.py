@@ -8,6 +8,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from normserve.errors import quoted
 from normserve.models import child
 from normserve.models.child import ChildLimits
 from normserve.models.fold.onnx.comparison import Baseline, Broken, Comparison, Difference, Inputs, NoBaseline, compare
@@ -18,13 +19,12 @@ from normserve.models.fold.report import Verdict, past_the_bar
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.file import ModelFile
-from normserve.models.onnx.graph import op, operand
+from normserve.models.onnx.graph import REARRANGING, op, operand
 from normserve.models.onnx.runtime import Source
 from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 
 _HALVES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
-_ONLY_MOVE = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Resize")
 _HANGS = 10
 """A folded model that is stopped after this many times the original's time does not count as merely slow."""
 _MAX_SUSPECTS = 3
@@ -51,20 +51,21 @@ class Check:
         findings = self._try_each(original, runs)
         verdict = self._verdict(whole, findings)
 
-        faults = self._faults(findings)
-        if faults:
-            worst = max(faults, key=faults.__getitem__)
-            why = f"the result changes by {faults[worst]:.2g} where it happens"
-            if not any(finding.wrong for finding in findings):
-                why = past_the_bar(faults[worst], self.options.bar(half))
-            return verdict.failed(why, list(faults))
-        errors = zip(self.excerpts, (finding.error or 0 for finding in findings), strict=True)
-        suspects = [excerpt.name for excerpt, _ in sorted(errors, key=lambda pair: -pair[1])[:_MAX_SUSPECTS]]
+        if faults := self._faults(findings):
+            error, bar = max(faults.values())
+            why = past_the_bar(error, bar) if error > bar else f"an error of {error:.2g} is more than rounding explains"
+            return verdict.failed(f"where a fold happens, {why}", list(faults))
         if isinstance(whole, Broken):
             return verdict.failed(f"the original runs and the folded model does not ({whole.reason})", [])
         if isinstance(whole, Difference) and whole.error > self.options.bar(half):
-            why = f"at the output {whole.output}, {past_the_bar(whole.error, self.options.bar(half))}"
-            return verdict.failed(why, [whole.first_at_fault] if whole.first_at_fault else suspects)
+            why = f"at the output {quoted(whole.output, 200)}, {past_the_bar(whole.error, self.options.bar(half))}"
+            if whole.first_at_fault:
+                return verdict.failed(why, [whole.first_at_fault])
+            ranked = sorted(zip(self.excerpts, findings, strict=True), key=lambda pair: -(pair[1].error or 0))
+            suspects = [excerpt.name for excerpt, _ in ranked[:_MAX_SUSPECTS]]
+            return verdict.failed(
+                f"{why}; no one fold is past it, so those with the largest errors are named", suspects
+            )
         return verdict
 
     def _limits(self, share: float) -> ChildLimits:
@@ -81,7 +82,7 @@ class Check:
             self.options.bar(half),
             frozenset(value.name or "" for value in graph.outputs if _is_bounded(value)),
             nudged=[value.name or "" for value in floats if self.options.max_error is None],
-            nudge_floats=not (half and self.inputs.samples),  # there a tenth of the bar is the fold's own rounding
+            outliers_only=half and bool(self.inputs.samples),  # there a nudge is no more than the fold's own rounding
             landmarks=self._landmarks(),
             advice=f"{option('sample')} or {option('input_shape')} may help",
         )
@@ -131,14 +132,14 @@ class Check:
                 workspace.progress("Preparing the check", index, total)
                 try:
                     trial = excerpt.trial(self.editor, tappable)
-                except (CannotRewrite, ValueError) as reason:  # the second for a layer past 2 GiB
+                except CannotRewrite as reason:
                     pickle.dump(None, file)
                     findings[index] = Finding(reason=str(reason))
                 else:
                     pickle.dump(trial, file)
                     taps |= dict.fromkeys(probe.tap for probe in trial.probes if probe.tap)
-        # Tapped values may not fit in memory, and then seeded ones must do.
-        for inputs in (runs, None)[runs is None :] if total else ():
+        attempts = [runs, None] if runs else [None]  # tapped values may not fit in memory, and seeded ones must then do
+        for inputs in attempts if total else ():
             work = partial(run_trials, path, list(taps), original, inputs)
             steps = total * max(len(inputs.samples) if inputs else 1, 1)
             try:
@@ -152,18 +153,18 @@ class Check:
         path.unlink()
         return findings
 
-    def _faults(self, findings: list[Finding]) -> dict[str, float]:
-        """The errors of the folds that fail. A bar that the caller has raised excuses even a wrong one."""
+    def _faults(self, findings: list[Finding]) -> dict[str, tuple[float, float]]:
+        """The errors and the bars of the folds that fail. A bar that the caller has raised excuses even a wrong one."""
         faults = {}
         for excerpt, finding in zip(self.excerpts, findings, strict=True):
             half = any(dtype.itemsize == 2 for dtype in excerpt.dtypes)
             error, bar = finding.error or 0, self.options.bar(half)
             if error > bar or (finding.wrong and bar <= default_bar(half)):
-                faults[excerpt.name] = error
+                faults[excerpt.name] = error, bar
                 if not finding.wrong and error > default_bar(half):
                     self.lossy[excerpt.name] = f"rounding the fold would cost an error of {error:.2g} on its values"
         if any(finding.wrong for finding in findings):
-            faults = {name: error for name, error in faults.items() if name not in self.lossy} or faults
+            faults = {name: fault for name, fault in faults.items() if name not in self.lossy} or faults
         return faults
 
     def _verdict(self, whole: Difference | Broken | NoBaseline, findings: list[Finding]) -> Verdict:
@@ -190,6 +191,6 @@ class Check:
 
 
 def _is_bounded(value: ir.Value | None) -> bool:
-    while value is not None and (node := value.producer()) is not None and op(node) in _ONLY_MOVE:
+    while value is not None and (node := value.producer()) is not None and op(node) in REARRANGING:
         value = operand(node, 0)
     return value is not None and op(value.producer()) in ("Sigmoid", "HardSigmoid")
