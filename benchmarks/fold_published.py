@@ -48,6 +48,14 @@ def runner(path, inputs, optimized=False):
     return partial(session.run, None, feed)
 
 
+def with_logits(path):
+    """The model with the input of its last Softmax as an output too, since a confident one would hide a difference."""
+    model = onnx.load(path)
+    logits = [node.input[0] for node in model.graph.node if node.op_type == "Softmax"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in logits[-1:])
+    return model.SerializeToString()
+
+
 def error(expected, actual):
     """The largest difference over the largest value, in the worst output."""
     worst = 0.0
@@ -80,7 +88,7 @@ def table(folder, scratch):
         if target is None:
             return model.name, model.exporter, *[None] * 5, f"{judge(model.name, False)}: {report}"
         before, after = operators(source), operators(target)
-        off = error(runner(source, inputs)(), runner(target, inputs)())
+        off = error(*(runner(with_logits(path), inputs)() for path in (source, target)))
         right = off <= model.bar and (is_valid(target) or not is_valid(source))
         norms = " → ".join(str(each.count("BatchNormalization")) for each in (before, after))
         chains = sum(chain["folded"] for chain in report["chains"])
