@@ -46,6 +46,7 @@ CASES = [
     *cases("instance", INSTANCE, [RESNET], [F32], Layout),
     *cases("group, 32", GROUP, [(64, 320, 64, 64)], [F32], Layout),
     *SECTIONS["images"],
+    *(case.with_batch(1024) for case in SECTIONS["images"]),  # At 128, a launch takes the host longer than the GPU.
     *SECTIONS["residuals"],
     *SECTIONS["int8"],
 ]

@@ -19,6 +19,12 @@ from normserve.backends.base import BackendAbsent
 from normserve.tensors import raw_bytes
 
 SECONDS = 0.15
+SPIN = """kernel void spin(global float *never) {
+    float x = get_global_id(0);
+    for (int i = 0; i < 100000; i++) x = 0.5f * x + 1.0f;
+    if (x < 0.0f) *never = x;
+}"""
+"""Keeps the GPU busy while the host queues the work, as for the peers. From idle, any kernel takes 4 µs longer."""
 
 
 def elapsed(events):
@@ -29,11 +35,15 @@ def elapsed(events):
 def kernel_row(device, case, compiled):
     import pyopencl as cl
 
+    spin = partial(cl.Program(device.queue.context, SPIN).build().spin, device.queue, (1,), (1,), None)
+
     def ours():
+        spin()
         loaded.launch(loaded.inputs, loaded.outputs)
         return elapsed(device.events)
 
     def copy():
+        spin()
         target, source = loaded.copy_target.memory, loaded.copy_source.memory
         return elapsed([cl.enqueue_copy(device.queue, target, source, byte_count=loaded.copy_bytes)])
 

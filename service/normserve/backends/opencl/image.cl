@@ -73,10 +73,11 @@ KERNEL image(global const packed *restrict source, global packed_output *restric
             }
         }
         EACH_CHANNEL(c) {
+            packed_output y = pack_output(out[c].all, q);
 #ifdef PLANAR_OUTPUT
-            target[planar(images[d], at[d], first[d] + c, channels, plane.x)] = pack_output(out[c].all, q);
+            store_streaming(target + planar(images[d], at[d], first[d] + c, channels, plane.x), y);
 #else
-            target[interleaved(images[d], at[d], first[d] + c, channels, plane.x)] = pack_output(out[c].all, q);
+            target[interleaved(images[d], at[d], first[d] + c, channels, plane.x)] = y;
 #endif
         }
     }

@@ -27,6 +27,7 @@ ROW_TILES = [(256, 4), (256, 8), (512, 10), (512, 20)]
 DEEP_ROW_TILE = 128, 8
 """For the pieces of a longer row, and in place of the first for 8-bit elements, whose vectors are half as long."""
 COLUMN_TILES = [(256, 16), (512, 32)]
+"""As ROW_TILES. Columns that neither holds are cut into pieces."""
 COLUMN_VECTOR_BYTES = 8
 """Each lane has a statistic to add up and finish, so that work halves with the vector."""
 SHORTEST_TEAM = 4
@@ -101,6 +102,8 @@ def _columns(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
     choices = _fitting(COLUMN_TILES, limits, term_bytes=4 * lanes)
     whole = [(g, d) for g, d in choices if kernel.columns == 1 and tallest(g, SECTOR_BYTES) * d >= kernel.rows]
     group, depth = (whole or choices)[0]
+    if not whole and lanes <= 2:  # Fewer lanes leave registers for more rows.
+        depth *= 2
     if not measures:
         depth = APPLY_COLUMN_DEPTH
     team = min(1 << ceil_log2(ceil_div(kernel.rows, depth)), tallest(group, SECTOR_BYTES if whole else LINE_BYTES))

@@ -204,6 +204,15 @@ INLINE packed load_within(global const packed *source, uint at, uint size) {
     return source[at];
 }
 
+// A store that tells NVIDIA's cache to drop it first, and so to keep the input that is still to be read.
+INLINE void store_streaming(global packed_output *target, packed_output y) {
+#if PTX && OUTPUT_VECTOR_BYTES == 16
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" :: "l"(target), "r"(y.x), "r"(y.y), "r"(y.z), "r"(y.w));
+#else
+    *target = y;
+#endif
+}
+
 // Stores those lanes of vector `at` that lie from element `begin` up to `end`.
 #define STORE_WITHIN(vector_type, element_type, target, at, begin, end, value) do { \
     union { vector_type all; element_type lane[LANES]; } stored = {value}; \

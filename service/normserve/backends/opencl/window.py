@@ -96,8 +96,10 @@ def _planes(kernel: Window, limits: GroupLimits) -> Dispatch | None:
     slab = ceil_div(inner, slabs)
     items = kernel.outer * strips * slabs * spans * slab
     arguments: Arguments = (
-        *(Role.SOURCE, Role.TARGET, *map(uint, (items, kernel.height, kernel.width, inner))),
-        *(*map(divisor, (strips, spans, slabs, slab)), _power(kernel)),
+        *(Role.SOURCE, Role.TARGET),
+        *map(uint, (items, kernel.height, kernel.width, inner)),
+        *map(divisor, (strips, spans, slabs, slab)),
+        _power(kernel),
     )
     groups = ceil_div(items, group - 2 * side * slab)
     structure = _structure(kernel, "planes", [*macros, f"SPAN={span}"], lanes, group, depth)
