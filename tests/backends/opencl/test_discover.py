@@ -58,7 +58,7 @@ def test_one_pocl_serves_and_never_one_that_does_not_know_the_processor(monkeypa
     monkeypatch.setattr(cl, "get_platforms", lambda: [pocl("generic"), pocl("skylake"), pocl("haswell")])
     assert [each.name for each in discover("opencl", 2)] == ["skylake"]
     monkeypatch.setattr(cl, "get_platforms", lambda: [pocl("generic")])
-    with pytest.raises(BackendAbsent, match=r"older than the processor.*pocl-opencl-icd"):
+    with pytest.raises(BackendAbsent, match=r"older than the processor.*pocl-opencl-icd.*RUSTICL_ENABLE"):
         discover("opencl", 2)
 
 

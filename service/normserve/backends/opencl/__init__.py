@@ -12,12 +12,12 @@ from normserve.backends.mesa import reserve_cache_index
 if TYPE_CHECKING:
     import pyopencl as cl
 
-_INSTALL = (
+_INSTALL_FOR_GPU = (
     "For a GPU, install its vendor's driver (NVIDIA's includes OpenCL; intel-opencl-icd; rocm-opencl-runtime; "
     "mesa-opencl-icd) and check that /etc/OpenCL/vendors lists it. Mesa lists no device unless RUSTICL_ENABLE names "
-    "its driver, such as iris, radeonsi or panfrost. To run OpenCL on the CPU, "
-    "pip install 'normserve[pocl]' or install pocl-opencl-icd."
+    "its driver, such as iris, radeonsi or panfrost."
 )
+_INSTALL = f"{_INSTALL_FOR_GPU} To run OpenCL on the CPU, pip install 'normserve[pocl]' or install pocl-opencl-icd."
 
 
 def discover(threads: int) -> list[Adapter]:
@@ -52,8 +52,8 @@ def discover(threads: int) -> list[Adapter]:
                 found.setdefault((name, seen[name]), _adapter(device, threads))
     if pocl_too_old and not found:
         raise BackendAbsent(
-            "This build of PoCL is older than the processor, and can compile nothing for it. Install the system's "
-            "own (pocl-opencl-icd on Debian), or a GPU vendor's driver."
+            "This build of PoCL is older than the processor, and can compile nothing for it: install the system's "
+            f"own (pocl-opencl-icd on Debian). {_INSTALL_FOR_GPU}"
         )
     if not found:
         names = ", ".join(platform.name for platform in platforms) or "none"
