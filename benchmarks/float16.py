@@ -88,7 +88,7 @@ def cost(path, scratch):
 
 
 def past_2_gib(scratch, layers=36, width=4096):
-    """A residual stack with its weights in external data, whose every norm overflows, and a sample."""
+    """A residual stack with its weights in external data, whose norms overflow, and a sample."""
     n, path = Net(), scratch / "large.onnx"
     x, weights = n.input(1, 16, width, name="x"), n.normal(width, width) / np.float32(np.sqrt(width))
     with (scratch / "large.onnx.data").open("wb") as file:
