@@ -26,6 +26,8 @@ CONVERTS_FLOAT16 = _ARM or "f16c" in ENABLED
 CONVERTS_BFLOAT16 = VECTORS == "AVX-512" and "avx512bf16" in ENABLED
 STREAMS = NAME.startswith("znver")
 """Whether non-temporal stores are known to be faster than prefetched ones, for a tensor that no cache holds."""
+PREFETCHES_IN_PLACE = NAME.startswith("znver")
+"""Whether its own prefetcher is known to beat ours on one steady pass in place."""
 
 
 def target_machine() -> llvm.TargetMachine:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from normserve.backends.cpu import abi
+from normserve.backends.cpu import abi, processor
 from normserve.backends.cpu.abi import APPLY, BANDS, BATCH, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
 from normserve.kernels import Affine, Image, Kernel, Lookup, Statistic, Statistics, Window
 from normserve.tensors import DType, Layout
@@ -34,8 +34,16 @@ class Tiling:
 
     @property
     def passes_in_place(self) -> tuple[Any, ...]:
-        """The passes without streaming. In place, reading the input has brought the output into the cache already."""
-        return tuple(n._replace(streaming=False) if getattr(n, "streaming", False) else n for n in self.passes)
+        """The passes for an output that overwrites the input."""
+        return tuple(map(_in_place, self.passes))
+
+
+def _in_place(arguments: Any) -> Any:
+    """Reading the input brings the output into the cache, so streaming gains nothing."""
+    if not getattr(arguments, "ahead", 0):
+        return arguments
+    steady = isinstance(arguments, abi.Runs | abi.Columns) and processor.PREFETCHES_IN_PLACE
+    return arguments._replace(streaming=False, ahead=0 if steady else arguments.ahead)
 
 
 def tile(kernel: Kernel, threads: int) -> Tiling:
