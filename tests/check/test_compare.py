@@ -7,6 +7,7 @@ from normserve.check.compare import compare
 from normserve.operators import OPERATORS
 from normserve.tensors import Descriptor
 from tests.cases.case import BATCH, FUSE, L2, LAYER, LRN
+from tests.check.plain import RMS, rms
 
 RNG = np.random.default_rng(0)
 X, WEIGHTS = RNG.normal(size=(2, 4, 3, 5)).astype(np.float32), RNG.normal(size=(4, 4)).astype(np.float32)
@@ -111,3 +112,60 @@ def test_the_bound_of_a_fused_bias_grows_with_beta():
     in_float32 = beta - mean / np.sqrt(var)
     assert compared(fusion, values, {"fused_bias": in_float32})["passed"]
     assert not compared(fusion, values, {"fused_bias": in_float32 + 1})["passed"]
+
+
+def remarks(report):
+    return report["passed"], report["verdict"], [each["code"] for each in report["hints"] + report["warnings"]]
+
+
+def test_unit_noise_cannot_show_a_wrong_epsilon():
+    x = RNG.normal(size=(4, 768)).astype(np.float32)
+    report = compared(OPERATORS[RMS](epsilon=1e-5), {"input": x}, {"output": rms(x, 1, 1e-6)})
+    assert report["passed"]
+    assert "a wrong or missing epsilon" in report["warnings"][-1]["message"]
+
+
+def test_a_tail_that_the_tolerance_hides_is_wrong():
+    x = RNG.normal(size=(1, 100_000)).astype(np.float32)
+    report = compared(OPERATORS[L2](), {"input": x}, {"output": x / np.linalg.norm(x[:, :-100])})
+    assert remarks(report)[:2] == (True, "wrong")
+    assert "passed_but_wrong" in remarks(report)[2]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_two_roundings_are_only_rounding(dtype):
+    x, gamma = RNG.normal(size=(8, 4096)).astype(dtype), RNG.normal(1, 0.5, 4096).astype(dtype)
+    report = compared(OPERATORS[RMS](epsilon=1e-6), {"input": x, "gamma": gamma}, {"output": gamma * rms(x, 1, 1e-6)})
+    assert remarks(report) == (False, "right", ["rounding_only"])
+
+
+def test_a_half_bias_is_judged_in_its_own_dtype(http):
+    body = {"weights": {"data": [[1], [2]], "dtype": "float16"}, "mean": [1, 2], "var": [3, 5], "epsilon": 0}
+    bias = np.float16([-(3**-0.5), -2 * 5**-0.5]).tolist()
+    for stated, verdict in (({"data": bias, "dtype": "float16"}, "right"), (bias, "wrong")):
+        request = body | {"weights_format": "OIHW", "fused_bias": stated}
+        assert http.post(f"/v1/operators/{FUSE}/compare", json=request).json()["verdict"] == verdict
+
+
+def test_integers_are_graded_in_steps(http):
+    request = {
+        "input": {"data": [0, 100, 103, 255], "dtype": "uint8", "quantization": {"scale": 0.1, "zero_point": 100}},
+        "activation": "abs",
+        "output_dtype": "int8",
+        "output_quantization": {"scale": 0.08, "zero_point": -5},
+    }
+    right, low = (
+        http.post("/v1/operators/activation/compare", json=request | {"output": [120, -5, third, 127]}).json()
+        for third in (-1, -2)
+    )
+    assert (remarks(right), remarks(low)) == ((True, "right", []), (False, "wrong", []))
+    assert low["outputs"]["output"]["worst"] == [{"index": [2], "expected": pytest.approx(-1.25), "actual": -2}]
+
+
+def test_a_residual_that_is_left_out_is_named():
+    values = dict(zip(("input", "residual"), RNG.normal(size=(2, 64, 1024)).astype(np.float16), strict=True))
+    total, operator = values["input"] + values["residual"], OPERATORS[RMS](epsilon=1e-6)
+    assert compared(operator, values, {"output": rms(total, 1, 1e-6), "sum": total})["verdict"] == "right"
+    assert compared(operator, values, {"sum": np.nextafter(total, np.float16(9))})["verdict"] == "wrong"
+    report = compared(operator, values, {"output": rms(values["input"], 1, 1e-6), "sum": total})
+    assert remarks(report) == (False, "wrong", ["missing_residual"])

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pickletools
 import signal
 import subprocess
 import sys
@@ -27,6 +28,13 @@ class Stopped(Exception):
         self.code = code
 
 
+def _modules_in(pickled: bytes) -> dict[str, str]:
+    """The files of the modules that a pickle names. pytest imports some under names that no path leads to."""
+    texts = (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str) and text != "__main__")
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in (texts if pickled else ())}
+    return {name: file for name, file in files.items() if file}
+
+
 class Child:
     def __init__(self, kernel: Kernel, arrays: str) -> None:
         self._connection, theirs = multiprocessing.Pipe()
@@ -46,11 +54,7 @@ class Child:
                     command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], process_group=0
                 )
                 self._pid = self._process.pid
-        module = sys.modules.get(getattr(getattr(kernel, "func", kernel), "__module__", ""))
-        file = getattr(module, "__file__", None)
-        by_name = isinstance(target, bytes) and module and file and module.__name__.encode() in target
-        files = {module.__name__: file} if by_name and module and module.__name__ != "__main__" else {}
-        self.greeting = target, [*sys.path, os.getcwd()], files, arrays
+        self.greeting = target, sys.path, _modules_in(target) if isinstance(target, bytes) else {}, arrays
 
     def _fork(self, theirs: Connection, function: Callable[..., Any]) -> int:
         """For a closure over something that cannot be pickled, such as a ctypes function."""

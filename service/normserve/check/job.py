@@ -41,7 +41,7 @@ def check(
     attributes = {name: options.pop(name) for name in settable(kind) if name in options}
     parsed = Options.parse(options)
     if attributes:
-        parsed = parsed.model_copy(update={"settings": parsed.settings | attributes})
+        parsed = Options.parse(options | {"set": parsed.settings | attributes})
 
     with _file_errors():
         if not callable(function) and Path(function).is_dir():

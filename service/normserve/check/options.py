@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import to_jsonable_python
 
 from normserve.errors import Invalid, Problem, quoted
 from normserve.operators import OPERATORS
@@ -26,7 +28,7 @@ def settable(kind: type[Operator]) -> list[str]:
 def _settings(given: object) -> object:
     """Attributes by name, from a mapping or from `NAME=VALUE` texts. A value is JSON, or else a bare word."""
     if not isinstance(given, str | list | tuple):
-        return given
+        return to_jsonable_python(given, fallback=lambda value: value.item() if np.isscalar(value) else _dtype(value))
     settings: dict[str, Any] = {}
     for text in [given] if isinstance(given, str) else given:
         name, equals, value = (part.strip() for part in str(text).partition("="))

@@ -61,10 +61,11 @@ class Draw:
         tensors = self._without_residual()
         if with_residual:
             # The sum keeps the values that were drawn. With a share of a half to 1 the addition is even exact.
-            shares = self.random.uniform(*((0.5, 1) if self.recipe.values.hard else (-1, 2)), self.shape)
-            total = self.dtype.round(tensors["input"]) if self.recipe.values.hard else tensors["input"]
-            residual = self.dtype.round(np.nan_to_num(total.astype(np.float64) * shares)).astype(np.float64)
-            tensors |= {"input": total.astype(np.float64) - residual, "residual": residual}
+            is_hard = self.recipe.values.hard
+            total = self.dtype.round(tensors["input"]).astype(np.float64) if is_hard else tensors["input"]
+            shares = self.random.uniform(0.5, 1, self.shape) if is_hard else self.random.uniform(-1, 2, self.shape)
+            residual = self.dtype.round(np.nan_to_num(total * shares)).astype(np.float64)
+            tensors |= {"input": total - residual, "residual": residual}
         return tensors
 
     def _without_residual(self) -> dict[str, np.ndarray]:

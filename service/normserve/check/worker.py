@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -93,6 +94,7 @@ def _find(target: str) -> Any:
         sys.path.insert(0, str(path.parent))
         found = _import_file(path, path.stem + "_" * (path.stem in sys.modules))
     else:
+        sys.path.insert(0, os.getcwd())  # as `python -m` has it
         found = importlib.import_module(source)
     for part in name.split("."):
         found = getattr(found, part)
@@ -105,8 +107,9 @@ def _load(target: Any, search_path: list[str], files: Mapping[str, str]) -> Call
         for name, file in files.items():
             try:
                 importlib.import_module(name)
-            except ModuleNotFoundError:  # pytest can import a test module under a name that nothing else finds
+            except ModuleNotFoundError:
                 _import_file(Path(file), name)
+                sys.modules.setdefault(package := name.partition(".")[0], types.ModuleType(package))
         target = pickle.loads(target)
     function = _find(target) if isinstance(target, str) else target
     if not callable(function):
@@ -123,9 +126,11 @@ def parameters_of(function: Callable[..., Any]) -> list[tuple[str, str, bool]]:
 def _describe(error: BaseException) -> str:
     """The exception in one line, with the last place in the caller's own code that it passed."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    frames = [frame for frame in frames if not frame.filename.startswith(("<", sys.base_prefix))]
+    frames = [frame for frame in frames if not frame.filename.startswith(("<frozen", os.path.dirname(os.__file__)))]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    # A function that was pickled whole has kept its name, but not its file's.
+    places = [(frame.name if frame.filename[0] == "<" else Path(frame.filename).name, frame.lineno) for frame in own]
+    where = " ({}, line {})".format(*places[-1]) if places else ""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}{': ' * bool(text)}{text[:300]}{where}"
 
