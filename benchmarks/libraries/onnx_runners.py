@@ -75,5 +75,15 @@ class OpenCv(Runner):
         net.setInput(x)
         return net.forward()
 
+    def image_normalization(self, input, mean, std, rescale):
+        """From uint8 NHWC to float32 NCHW."""
+        import cv2
+
+        if len(mean) == 2:
+            raise NotImplementedError("OpenCV takes 1, 3 or 4 channels")
+        scales, centres = ((*map(float, each), 0, 0, 0)[:4] for each in (rescale / std, mean / rescale))
+        parameters = cv2.dnn.Image2BlobParams(scales, mean=centres)
+        return cv2.dnn.blobFromImagesWithParams(list(input), parameters)
+
 
 onnxruntime, openvino, opencv = OnnxRuntime(), OpenVino(), OpenCv()

@@ -64,8 +64,8 @@ def welford(lanes, rows):
 
 
 def shifted(rows):
-    """One pass about the mean of the first few values."""
-    pivot = rows[:, :32].mean(axis=-1, keepdims=True)
+    """One pass about the first value."""
+    pivot = rows[:, :1]
     mean = pairwise(rows - pivot) / rows.shape[-1]
     return pivot + mean, np.maximum(pairwise(np.square(rows - pivot)) / rows.shape[-1] - mean * mean, 0)
 

@@ -54,6 +54,8 @@ def client_and_device(request):
 @pytest.mark.usefixtures("same_process")
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_ours_is_right(client_and_device, operator):
-    options = CHECKS[operator]
+    # PoCL compiles a kernel anew for each size of work group, which takes minutes over all the shapes.
+    few_shapes = {"multiple_of": 64, "max_elements": 512} if "opencl" in client_and_device[1] else {}
+    options = CHECKS[operator] | (few_shapes if operator != "image_normalization" else {})
     report = check(operator, ours(*client_and_device, operator, "with_" in options), **options)
     assert (report.verdict, report.skipped) == ("right", 0), report

@@ -31,6 +31,8 @@ _DRIFT = 2
 """The margin on what the textbook's own sum is measured to lose."""
 _CANCELLATION = 8
 """In u of the terms that cancel in an activation's usual formula, as 1 and erf do in gelu."""
+_HALF_MARGIN = 0.5
+"""In v: what the root makes of one rounding of the squares or of their mean."""
 _SECOND_ORDER = 2**-6
 """The share by which a few roundings to bfloat16 can enlarge an error that was there before."""
 
@@ -193,9 +195,9 @@ def element_bounds(terms: Terms, data: DType, compute: DType, output: Descriptor
 
     value, error, activation = terms.product, terms.error, terms.activation
     if np.any(terms.gamma):
-        error = error + rounding(value) + underflow * terms.gamma + v * terms.mean
+        error = error + (1 + _HALF_MARGIN) * rounding(value) + underflow * terms.gamma + v * terms.mean
     if terms.shift is not None:
-        error = error + rounding(value)
+        error = error + rounding(value) * (terms.shift != 0)
         value = value + terms.shift
     if activation.function is not Name.IDENTITY:
         if np.any(terms.gamma):

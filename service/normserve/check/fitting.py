@@ -27,8 +27,19 @@ ONE_PASS = Mistake(
 )
 
 
-def fitted_epsilons(graded: Graded, others: Hypothesis) -> Iterator[Mistake]:
-    """The epsilon that best explains the result beside the `others`, as 0 and to one, two and three digits."""
+def fitted_epsilons(cases: Sequence[Graded], others: Hypothesis) -> Iterator[Mistake]:
+    """The epsilons that best explain each result beside the `others`: as 0, then to one, two and three digits."""
+    fitted = [(each, epsilon) for each in cases if (epsilon := _fit_epsilon(each, others))]
+    rounded = [
+        float(f"{epsilon:.{digits}e}") if _statistics(each) >= _LEAST_ROWS else 10.0 ** round(math.log10(epsilon))
+        for digits in range(3)
+        for each, epsilon in fitted
+    ]
+    # 1e-12 is for a kernel whose epsilon shows only in that it gives no NaN for a row of zeros.
+    yield from map(other_epsilon, dict.fromkeys([0.0, *rounded, 1e-12]))
+
+
+def _fit_epsilon(graded: Graded, others: Hypothesis) -> float | None:
     slot = next(iter(graded.results))
     result, bound = graded.in_elements(slot, graded.results[slot]), graded.bounds[slot]
 
@@ -38,7 +49,7 @@ def fitted_epsilons(graded: Graded, others: Hypothesis) -> Iterator[Mistake]:
 
     smallest, largest = output(_LEAST_EPSILON), output(_MOST_EPSILON)
     if smallest is None or largest is None:
-        return
+        return None
     # Each output moves one way as epsilon grows, so this weighted sum of residuals changes its sign once.
     weights = np.sign(largest - smallest) / bound
     low, high = math.log(_LEAST_EPSILON), math.log(_MOST_EPSILON)
@@ -46,11 +57,7 @@ def fitted_epsilons(graded: Graded, others: Hypothesis) -> Iterator[Mistake]:
         middle = (low + high) / 2
         residuals = weights * (result - output(math.exp(middle)))
         low, high = (middle, high) if residuals[np.isfinite(residuals)].sum() > 0 else (low, middle)
-    rounded = [float(f"{math.exp(low):.{digits}e}") for digits in range(3)]
-    if _statistics(graded) < _LEAST_ROWS:
-        rounded = [10.0 ** round(math.log10(rounded[0]))]
-    # 1e-12 is for a kernel whose epsilon shows only in that it gives no NaN for a row of zeros.
-    yield from map(other_epsilon, dict.fromkeys([0.0, *rounded, 1e-12]))
+    return math.exp(low)
 
 
 def _statistics(graded: Graded) -> int:

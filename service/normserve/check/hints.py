@@ -17,8 +17,11 @@ _SMALL = 2**15
 """Elements. The long series of mistakes, and combinations, are tried only if a failing case is no larger."""
 _BEAM = 4
 """How many of the nearest hypotheses are extended by a further mistake."""
+_EPSILON_CASES = 4
 _CLEAR_LEAD = 1.25
 """Of two hypotheses that both match, one is singled out if the other's residual is so many times its own."""
+_FAR_OFF = 10
+"""In bounds: one case that is so far off, and that a hypothesis explains, bears it out alone."""
 _GROSS = 0.05
 """An error of this share of a result's length is more than the order of a half type's sums accounts for."""
 
@@ -56,11 +59,17 @@ class Evidence:
             fits.append(found := fit(graded, predict(hypothesis, graded)))
             if not found.matches:
                 return None
-        return fits if 2 * sum(each.telling for each in fits) >= len(fits) or _is_gross(fits) else None
+        in_numbers = [each for each in fits if each.telling and not each.undefined]
+        if 2 * len(in_numbers) >= len(fits) or any(each.error > _FAR_OFF for each in in_numbers):
+            return fits
+        # NaN alone bears a mistake out only if it is in just those cases where the mistake predicts it.
+        in_nans = all(each.telling for each in fits if each.undefined) and 2 * sum(f.telling for f in fits) >= len(fits)
+        return fits if in_nans and not self.contradictions(hypothesis) else None
 
-
-def _is_gross(fits: Iterable[Fit]) -> bool:
-    return any(each.telling and each.error > 10 for each in fits)
+    def contradictions(self, hypothesis: Hypothesis) -> int:
+        """How many small cases pass that a kernel with these mistakes would fail."""
+        fits = (fit(each, predict(hypothesis, each)) for each in self.passing if each.data.size <= _SMALL)
+        return sum(not each.matches or each.undefined for each in fits)
 
 
 def explain(evidence: Evidence) -> Hypothesis:
@@ -92,9 +101,9 @@ def _matching(evidence: Evidence, candidates: Iterable[Hypothesis]) -> Iterator[
 
 def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterator[Match]:
     if hasattr(evidence.smallest.operator, "epsilon"):
-        # Epsilon is read best from the case in which it has the most effect.
+        # Epsilon is read best where it has much effect, but not so much that the result is all but 0.
         small = [each for each in evidence.failing if each.data.size <= _SMALL] or [evidence.smallest]
-        clearest = max(small, key=_effect_of_epsilon)
+        clearest = sorted(small, key=_effect_of_epsilon)[-_EPSILON_CASES:]
         for base in bases:
             roundest_first = ((*base, mistake) for mistake in fitted_epsilons(clearest, base))
             yield from islice(_matching(evidence, roundest_first), 1)
@@ -103,7 +112,7 @@ def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterato
 
 
 def _effect_of_epsilon(graded: Graded) -> float:
-    doubled = predict((other_epsilon(2 * getattr(graded.operator, "epsilon", 0) + 1e-12),), graded)
+    doubled = predict((other_epsilon(2 * getattr(graded.operator, "epsilon", 0) + 1e-6),), graded)
     slot = next(iter(graded.results))
     assert doubled
     return float(np.nan_to_num(np.abs(doubled[slot] - graded.references[slot]) / graded.bounds[slot]).mean())
@@ -114,8 +123,7 @@ def _singled_out(evidence: Evidence, matching: list[Match]) -> Hypothesis:
     least = min(residual for _, residual in matching)
     best = [hypothesis for hypothesis, residual in matching if residual <= _CLEAR_LEAD * least + 1e-3]
     if len(best) > 1:
-        passing = [graded for graded in evidence.passing if graded.data.size <= _SMALL]
-        contradictions = [sum(not fit(each, predict(one, each)).matches for each in passing) for one in best]
+        contradictions = [evidence.contradictions(one) for one in best]
         best = [one for one, count in zip(best, contradictions, strict=True) if count == min(contradictions)]
     return tuple(each for each in best[0] if all(each.code in {other.code for other in one} for one in best))
 
@@ -145,7 +153,7 @@ def explain_half_overflow(evidence: Evidence, others: Hypothesis = ()) -> Hypoth
     """Any overflow gives zeros, so the cases that pass must be those whose squares fit."""
     for mistake in (each for each in evidence.mistakes() if each.code == "half_overflow"):
         hypothesis = (*others, mistake)
-        if evidence.fits(hypothesis) and all(fit(each, predict(hypothesis, each)).matches for each in evidence.passing):
+        if evidence.fits(hypothesis) and not evidence.contradictions(hypothesis):
             return (mistake,)
     return ()
 

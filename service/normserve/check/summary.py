@@ -69,6 +69,8 @@ def _traits(cases: list[Case], failed: np.ndarray) -> Iterator[Trait]:
 
 def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterator[Trait]:
     least, most = extents[failed].min(), extents[failed].max()
+    if least == most and least < extents.max():
+        yield f"{name} of {least:,}", extents == least
     if len(np.unique(extents[failed])) > 3:
         yield from ((f"{name} that are no multiple of {each}", extents % each != 0) for each in _MULTIPLES)
         yield f"{name} that are no power of 2", extents & (extents - 1) != 0

@@ -29,10 +29,14 @@ _LARGE_MEANS = {
 }
 # Deviations. Squares overflow float16 from 256 up, and values from 65,504; none of these squares leaves float32.
 _Sizes = dict[DType | None, tuple[float, ...]]
-_LARGE: _Sizes = {DType.FLOAT16: (300, 1500, 8000), None: (2000, 1e6, 1e12)}
+_LARGE: _Sizes = {DType.FLOAT16: (300, 1500, 4000), None: (2000, 1e6, 1e12)}
 _TINY: _Sizes = {DType.FLOAT16: (2e-4, 1e-4), None: (1e-6, 1e-12)}
 _AROUND_EPSILON = (1, 4, 0.25, 2, 0.5, 8, 1.5, 0.125, 3, 0.75, 16, 1)
 """Deviations of successive rows or channels, in units of the one at which epsilon halves the divisor's square."""
+_HALF_L2_DEVIATIONS = (2.0**-18, 500)
+"""A sound kernel may round a length, or its reciprocal, to float16. Between these deviations both keep digits."""
+_USUAL_ROOTS = (0, 0, 1e-4, 2e-3)
+"""By level, the least divisor of a case near epsilon. Where epsilon is tiny, these measure a usual one in its place."""
 _INTEGER_DEVIATION = 32
 """In steps: the widest rows then reach both ends of the range."""
 _TALLEST_SPIKE = 64
@@ -119,10 +123,12 @@ class Draw:
 
     def _magnitude(self) -> float:
         table = {Values.LARGE: _LARGE, Values.TINY: _TINY}.get(self.recipe.values)
-        sizes = table.get(self.dtype, table[None]) if table else None
-        if sizes and self.dtype is DType.FLOAT16 and isinstance(self.operator, L2Normalization):
-            sizes = (*sizes[:2], sizes[1])  # a sound kernel may round the length to float16, so that must fit
-        return sizes[self.recipe.level] if sizes else 1
+        size = table.get(self.dtype, table[None])[self.recipe.level] if table else 1
+        return min(size, _HALF_L2_DEVIATIONS[1]) if self._is_half_l2 else size
+
+    @property
+    def _is_half_l2(self) -> bool:
+        return self.dtype is DType.FLOAT16 and isinstance(self.operator, L2Normalization)
 
     def _reach(self) -> float:
         """A size past every threshold of the activation."""
@@ -131,24 +137,29 @@ class Draw:
 
     def _parameters(self, shape: int | Shape) -> dict[str, np.ndarray]:
         gamma, beta = self._signed(shape, 0.5, 2, negative=0.25), self._signed(shape, 0.02, 1)
+        beta.flat[3::4] = 0  # with nothing to add there is one rounding fewer, and so a tighter bound
         if self.recipe.values is Values.WIDE:
             gamma *= np.ldexp(self._reach(), -self.random.randint(0, 10, shape))
             gamma.flat[1::5] = 0
         return {"gamma": gamma, "beta": beta}
 
-    def _spread(self, count: int, epsilon_deviation: float) -> tuple[np.ndarray, np.ndarray]:
-        """A mean and a deviation for each of `count` rows or channels."""
+    def _spread(self, count: int, divisor: float, length: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """A mean and a deviation for each of `count` rows or channels.
+
+        `divisor` is what epsilon alone would divide by. An L2 norm adds up `length` squares, and takes no mean of them.
+        """
         kind, level = self.recipe.values, self.recipe.level
         is_integer, step = self.dtype.is_integer, self.data.step
         deviation = self.random.uniform(0.5, 2, count) * (
             _INTEGER_DEVIATION * step if is_integer else self._magnitude()
         )
         if kind is Values.NEAR_EPSILON:
-            # With an epsilon of 0, these still show one that the kernel adds of its own.
-            deviation = np.resize(_AROUND_EPSILON, count) * (epsilon_deviation or 1e-3)
+            deviation = (
+                np.resize(_AROUND_EPSILON, count) * max(divisor or 1e-3, _USUAL_ROOTS[level]) / math.sqrt(length)
+            )
             # Below these, the type holds no difference between values, or float32 no square.
             least = step / 4 if is_integer else 2.0**-24 if self.dtype is DType.FLOAT16 else 1e-15
-            deviation = np.maximum(deviation, least)
+            deviation = np.maximum(deviation, _HALF_L2_DEVIATIONS[0] if self._is_half_l2 else least)
         elif kind is Values.WIDE and not is_integer:
             deviation *= np.ldexp(1.0, self.random.randint(-4, 4, count))
         # Large enough to show if it is not subtracted, and small enough that no formula cancels digits.
@@ -180,13 +191,18 @@ class Draw:
             rows[1::3, -1], rows[2::3, 0] = spike, -spike
         elif kind is Values.SPIKES:
             rows[_spike_positions(count, length)] = 4 * _TALLEST_SPIKE
+        if operator.statistic is Statistic.VARIANCE and length > 4:
+            # Sound kernels subtract a row's first value to keep their sums small, and count on its being a usual one.
+            rows[:, 1] = np.where(np.abs(rows[:, 0]) > np.abs(rows[:, 1]), rows[:, 0], rows[:, 1])
+            rows[:, 0] = rows[:, 1:].mean(axis=1) + self._signed(count, 0.2, 0.4)
         if length > 1:
             rows -= rows.mean(axis=1, keepdims=True)
             rows /= np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
 
-        is_norm = operator.statistic is Statistic.NORM
-        at_epsilon = operator.epsilon / math.sqrt(length) if is_norm else math.sqrt(operator.epsilon)
-        mean, deviation = self._spread(count, at_epsilon)
+        if operator.statistic is Statistic.NORM:
+            mean, deviation = self._spread(count, operator.epsilon, length)
+        else:
+            mean, deviation = self._spread(count, math.sqrt(operator.epsilon))
         rows = mean[:, None] + deviation[:, None] * rows
         if kind is Values.ZEROS:
             rows[::3], rows[1::3, ::2] = 0, 0

@@ -65,25 +65,28 @@ def standardize(
     square_count: Count = int,
     half_squares: bool = False,
     half_power: bool = False,
-    total: Callable[[np.ndarray], np.ndarray] = _row_sums,
+    one_pass: bool = False,
+    mean_total: Callable[[np.ndarray], np.ndarray] = _row_sums,
+    square_total: Callable[[np.ndarray], np.ndarray] = _row_sums,
 ) -> np.ndarray:
     """The rows normalized in float64. Without keywords this is the right formula, and each keyword is a departure.
 
     `centred` says whether the mean is subtracted from the output, and whether before squaring. The two sums take in
-    their first `terms` elements, with zeros past the end of the row, and are divided by `count`.
+    their first `terms` elements, with zeros past the end of the row, and are divided by `count`. With `one_pass` the
+    variance is E[x²] − E[x]², which differs where the sums are cut short.
     """
     length = rows.shape[1]
     centre_output, centre_squares = centred or (statistic is Statistic.VARIANCE,) * 2
-    mean = total(rows[:, : mean_terms(length)]) / mean_count(length) if centre_output or centre_squares else 0.0
+    mean = mean_total(rows[:, : mean_terms(length)]) / mean_count(length) if centre_output or centre_squares else 0.0
     terms = square_terms(length)
-    squares = np.square(rows[:, :terms] - mean if centre_squares else rows[:, :terms])
+    squares = np.square(rows[:, :terms] - mean if centre_squares and not one_pass else rows[:, :terms])
     if half_squares:
         squares = DType.FLOAT16.round(squares).astype(np.float64)
-    power = total(squares)
+    power = square_total(squares)
     if terms > length and centre_squares:
         power = power + (terms - length) * np.square(mean)
     if statistic is not Statistic.NORM:
-        power = power / square_count(length)
+        power = power / square_count(length) - (np.square(mean) if one_pass else 0)
     if half_power:
         power = DType.FLOAT16.round(power).astype(np.float64)
     if statistic is not Statistic.NORM:
@@ -113,7 +116,7 @@ def statistic_mistakes(statistic: Statistic, epsilon: float, length: int) -> Ite
     yield from _tail_mistakes(statistic, length)
     yield HALF_OVERFLOW
     yield replace(HALF_OVERFLOW, formula={"half_squares": True, "half_power": True})
-    yield from _accumulation_mistakes()
+    yield from _accumulation_mistakes(statistic)
 
 
 def _norm_epsilon_mistakes(epsilon: float) -> Iterator[Mistake]:
@@ -147,7 +150,12 @@ def _centring_mistakes(statistic: Statistic) -> Iterator[Mistake]:
 
 def _padding_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     paddings: dict[str, Count] = {str(block): partial(_round_up, block) for block in _BLOCKS}
-    paddings["a power of 2"] = lambda n: 1 << (n - 1).bit_length()
+    paddings["a power of 2"] = _next_power
+    for block in _BLOCKS[4:10]:
+        paddings[f"a power of 2, {block} at least"] = partial(lambda least, n: max(least, _next_power(n)), block)
+    for block in _BLOCKS[7:]:
+        words = f"a power of 2, or past {block} to a multiple of that"
+        paddings[words] = partial(lambda most, n: _round_up(min(most, _next_power(n)), n), block)
     places: dict[tuple[str, ...], str] = {("square_count",): "a mean taken over"}
     if statistic is Statistic.VARIANCE:
         places = {
@@ -189,22 +197,34 @@ def tails(statistic: Statistic, words: str, end: Count, usual: str = "") -> Iter
         message = f"The result fits {sums} at {words}, without the rest of the row."
         yield Mistake("tail_not_summed", message, formula=dict.fromkeys(keywords, end), usual=usual, rare=not usual)
         usual = ""
+    if statistic is Statistic.VARIANCE:
+        message = f"The result fits sums of x and x² that stop at {words}, without the rest of the row."
+        formula = {"mean_terms": end, "square_terms": end, "one_pass": True}
+        yield Mistake("tail_not_summed", message, formula=formula, rare=True)
 
 
 def _round_up(block: int, length: int) -> int:
     return -(-length // block) * block
 
 
+def _next_power(length: int) -> int:
+    return 1 << (length - 1).bit_length()
+
+
 def _round_down(block: int, length: int) -> int:
     return length // block * block
 
 
-def _accumulation_mistakes() -> Iterator[Mistake]:
+def _accumulation_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     for dtype in (DType.FLOAT16, DType.BFLOAT16):
         for accumulators in (*_ACCUMULATORS, _PAIRWISE, _ROUNDED_ONCE):
-            message = f"The result fits sums kept in {dtype}; accumulate in float32."
-            total = partial(_half_sum, dtype, accumulators)
-            yield Mistake("half_accumulation", message, formula={"total": total}, rare=accumulators != 1)
+            sums = {"sums": ("mean_total", "square_total")}
+            if statistic is Statistic.VARIANCE and accumulators in (1, 32):
+                sums |= {"a sum for the mean": ("mean_total",), "a sum of squares": ("square_total",)}
+            for words, keywords in sums.items():
+                message = f"The result fits {words} kept in {dtype}; accumulate in float32."
+                formula = dict.fromkeys(keywords, partial(_half_sum, dtype, accumulators))
+                yield Mistake("half_accumulation", message, formula=formula, rare=accumulators != 1)
 
 
 def _half_sum(dtype: DType, accumulators: int, rows: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Wrong kernels for residuals, integers and images."""
+"""Wrong kernels for residuals, integers and images, and some whose hints are easily confused."""
 
 import numpy as np
 
@@ -111,3 +111,37 @@ def image_read_as_signed(input, mean, std, rescale):
 @mutant(IMAGE, "float32", None, set={"rescale": 1 / 255})
 def image_rescaled_by_256(input, mean, std):
     return (input / 256 - mean[:, None, None]) / std[:, None, None]
+
+
+@mutant(LAYER, "float32", "other_epsilon", set={"epsilon": 1e-12})
+def berts_epsilon_left_out(input, gamma, beta):
+    return standardized(input, 0) * gamma + beta
+
+
+@mutant(LAYER, "bfloat16", "other_epsilon", set={"epsilon": 1e-12})
+def berts_epsilon_replaced(input, gamma, beta):
+    return affine(standardized(f32(input), 1e-5), gamma, beta, input.dtype)
+
+
+@mutant(LAYER, "float16", "sample_variance", also=("epsilon_outside_root",))
+def divides_by_std_plus_epsilon(input, gamma, beta, epsilon):
+    """Two mistakes at once, from `std`'s default in PyTorch."""
+    x = f32(input)
+    return affine((x - row_mean(x)) / (x.std(-1, ddof=1, keepdims=True) + epsilon), gamma, beta, input.dtype)
+
+
+@mutant(LAYER, "float32", None)
+def merges_idle_lanes(input, gamma, beta, epsilon):
+    """Divides by a count of 0 where a row is shorter than a warp, as a careless Welford merge does."""
+    return (standardized(input, epsilon) * gamma + beta) * np.float32(np.nan if input.shape[-1] < 32 else 1)
+
+
+@mutant(LAYER, "bfloat16", "sample_variance", multiple_of=64)
+def sample_variance_of_whole_blocks(input, gamma, beta, epsilon):
+    x = f32(input)
+    return affine((x - row_mean(x)) / np.sqrt(x.var(-1, ddof=1, keepdims=True) + epsilon), gamma, beta, input.dtype)
+
+
+@mutant(RMS, "float16", "half_overflow", verdict="fragile")
+def llama_without_its_upcast(input, gamma, epsilon):
+    return (f32(input) / np.sqrt(row_mean(f32(input * input)) + epsilon)).astype(input.dtype) * gamma
