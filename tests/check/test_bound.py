@@ -1,4 +1,4 @@
-"""No sound kernel is failed, however it spells the formula, and the bound has room to spare but not much."""
+"""No sound kernel is failed, however it spells the formula."""
 
 import pytest
 

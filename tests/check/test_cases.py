@@ -25,7 +25,7 @@ def checksum(**options):
 
 
 def test_the_values_are_the_same_on_every_machine():
-    assert checksum() == 3380626274
+    assert checksum() == 2973575991
     assert checksum(seed=1) != checksum()
 
 

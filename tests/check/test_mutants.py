@@ -6,13 +6,9 @@ from normserve.check import check
 from normserve.operators import OPERATORS
 from tests.check.mutants import MUTANTS
 from tests.check.sound_kernels import SOUND
+from tests.marks import quick_if
 
 QUICK = {"rms_divides_by_block_size", "layer_one_pass_variance", "batch_epsilon_outside_root", "rms_as_llama"}
-
-
-def each_of(kernels):
-    marks = {True: (), False: pytest.mark.slow}
-    return [pytest.param(kernel, id=kernel.name, marks=marks[kernel.name in QUICK]) for kernel in kernels]
 
 
 def test_the_mutants_cover_the_operators_and_dtypes():
@@ -21,7 +17,9 @@ def test_the_mutants_cover_the_operators_and_dtypes():
     assert {kernel.operator for kernel in MUTANTS} == set(OPERATORS)
 
 
-@pytest.mark.parametrize("kernel", each_of([*MUTANTS, *SOUND]))
+@pytest.mark.parametrize(
+    "kernel", quick_if(lambda each: each.name in QUICK, MUTANTS + SOUND), ids=lambda each: each.name
+)
 def test_the_verdict_and_the_hints(kernel, request):
     if kernel.hint not in ("crash", "hang"):
         request.getfixturevalue("same_process")

@@ -73,8 +73,9 @@ class Case:
     @property
     def elements(self) -> int:
         """About how many values its tensors have together."""
-        vectors = self.recipe.width if self.data.rank == 2 else self.recipe.channels
-        streamed = sum(slot.streamed for slot in self.operator.slots if slot.name in self.slots)
+        operator, shape = self.operator, self.data.shape
+        vectors = math.prod(shape[operator.axis :]) if isinstance(operator, OverLastAxes) else self.recipe.channels
+        streamed = sum(slot.streamed for slot in operator.slots if slot.name in self.slots)
         return streamed * self.data.size + (len(self.slots) - streamed) * vectors
 
     def descriptors(self, tensors: Mapping[str, np.ndarray]) -> dict[str, Descriptor]:
@@ -185,12 +186,10 @@ def _attributes(kind: type[Operator], options: Options, recipe: Recipe, index: i
 def _fit_recipes(operator: Operator, options: Options) -> list[tuple[int, Recipe]]:
     """The recipes that suit the operator and the options, each with its place in the full list."""
     is_matrix = isinstance(operator, OverLastAxes | L2Normalization)
-    is_camera = isinstance(operator, ImageNormalization)
+    recipes = camera_recipes if isinstance(operator, ImageNormalization) else image_recipes
     adjusted = [
         (index, *_adjust(recipe, operator, options, is_matrix))
-        for index, recipe in enumerate(
-            matrix_recipes() if is_matrix else camera_recipes() if is_camera else image_recipes()
-        )
+        for index, recipe in enumerate(matrix_recipes() if is_matrix else recipes())
         if _suits(recipe, operator, options)
     ]
     limit = min(options.max_elements or MAX_CASE_ELEMENTS, MAX_CASE_ELEMENTS)

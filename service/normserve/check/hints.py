@@ -18,6 +18,7 @@ _SMALL = 2**15
 _BEAM = 4
 """How many of the nearest hypotheses are extended by a further mistake."""
 _EPSILON_CASES = 4
+"""To how many cases an epsilon is fitted."""
 _CLEAR_LEAD = 1.25
 """Of two hypotheses that both match, one is singled out if the other's residual is so many times its own."""
 _FAR_OFF = 10
@@ -44,7 +45,7 @@ class Evidence:
         return self.excerpt or self.failing[0]
 
     def mistakes(self) -> list[Mistake]:
-        # The failing cases may differ in rank only if the mistakes don't, so any one of them can list these.
+        # All cases have one rank and the same tensors, so any of them can list the mistakes.
         graded = self.failing[-1]
         found = graded.operator.mistakes(graded.values, graded.layout)
         return [each for each in found if not each.rare or self.smallest.data.size <= 4 * _SMALL]

@@ -67,7 +67,7 @@ class Draw:
             # The sum keeps the values that were drawn. With a share of a half to 1 the addition is even exact.
             is_hard = self.recipe.values.hard
             total = self.dtype.round(tensors["input"]).astype(np.float64) if is_hard else tensors["input"]
-            shares = self.random.uniform(0.5, 1, self.shape) if is_hard else self.random.uniform(-1, 2, self.shape)
+            shares = self._uniform(0.5, 1, self.shape) if is_hard else self._uniform(-1, 2, self.shape)
             residual = self.dtype.round(np.nan_to_num(total * shares)).astype(np.float64)
             tensors |= {"input": total - residual, "residual": residual}
         return tensors
@@ -87,16 +87,16 @@ class Draw:
             case LocalResponseNormalization():
                 return {"input": self._with_specials(self._window_deviation(operator) * self._noise(self.shape))}
             case ImageNormalization():
-                # About ImageNet's mean and deviation, as shares of the range.
-                mean, std = (
-                    255
-                    * self.data.step
-                    * self.random.uniform([[0.3], [0.15]], [[0.6], [0.35]], (2, self.recipe.channels))
-                )
-                scale = operator.rescale or 1
-                return {"input": self._pixels(), "mean": scale * (mean + self._range()[0]), "std": abs(scale) * std}
+                return self._for_images(operator.rescale or 1)
             case _:
                 return {"input": self._pixels() if self.dtype.is_integer else self._for_activation()}
+
+    def _for_images(self, rescale: float) -> dict[str, np.ndarray]:
+        """With about ImageNet's mean and deviation, as shares of the range."""
+        (lowest, highest), channels = self._range(), self.recipe.channels
+        mean = lowest + (highest - lowest) * self._uniform(0.3, 0.6, channels)
+        std = (highest - lowest) * self._uniform(0.15, 0.35, channels)
+        return {"input": self._pixels(), "mean": rescale * mean, "std": abs(rescale) * std}
 
     def _range(self) -> np.ndarray:
         """The real values of an integer type's ends. Float pixels go from 0 to 255."""
@@ -111,15 +111,19 @@ class Draw:
             steps = self.random.randint(0, 256, self.shape)
         return self._range()[0] + self.data.step * steps
 
+    def _uniform(self, least: float, most: float, shape: int | Shape) -> np.ndarray:
+        """NumPy's own `uniform` is compiled to a fused multiply-add on some processors, and rounds otherwise there."""
+        return least + (most - least) * self.random.random_sample(shape)
+
     def _noise(self, shape: Shape) -> np.ndarray:
         """Bell-shaped, with deviation 1 and nothing past 3: the sum of three uniform values."""
-        total = self.random.uniform(-1, 1, shape)
-        total += self.random.uniform(-1, 1, shape)
-        total += self.random.uniform(-1, 1, shape)
+        total = self._uniform(-1, 1, shape)
+        total += self._uniform(-1, 1, shape)
+        total += self._uniform(-1, 1, shape)
         return total
 
     def _signed(self, shape: int | Shape, least: float, most: float, negative: float = 0.5) -> np.ndarray:
-        return self.random.uniform(least, most, shape) * np.where(self.random.random_sample(shape) < negative, -1, 1)
+        return self._uniform(least, most, shape) * np.where(self.random.random_sample(shape) < negative, -1, 1)
 
     def _magnitude(self) -> float:
         table = {Values.LARGE: _LARGE, Values.TINY: _TINY}.get(self.recipe.values)
@@ -150,9 +154,7 @@ class Draw:
         """
         kind, level = self.recipe.values, self.recipe.level
         is_integer, step = self.dtype.is_integer, self.data.step
-        deviation = self.random.uniform(0.5, 2, count) * (
-            _INTEGER_DEVIATION * step if is_integer else self._magnitude()
-        )
+        deviation = self._uniform(0.5, 2, count) * (_INTEGER_DEVIATION * step if is_integer else self._magnitude())
         if kind is Values.NEAR_EPSILON:
             deviation = (
                 np.resize(_AROUND_EPSILON, count) * max(divisor or 1e-3, _USUAL_ROOTS[level]) / math.sqrt(length)
@@ -175,7 +177,7 @@ class Draw:
         elif kind is Values.LARGE_MEAN:
             means = _LARGE_MEANS[self.dtype]
             centre, size = means[level] if level < len(means) else (means[0][0], 0)
-            mean, deviation = centre * self.random.uniform(0.9, 1, count), np.full(count, float(size))
+            mean, deviation = centre * self._uniform(0.9, 1, count), np.full(count, float(size))
             mean = self.dtype.round(mean).astype(np.float64)
         return mean, deviation
 
