@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from normserve.check import check
 from normserve.check.compare import compare
 from normserve.operators import OPERATORS
 from normserve.tensors import Descriptor
@@ -169,3 +170,15 @@ def test_a_residual_that_is_left_out_is_named():
     assert compared(operator, values, {"sum": np.nextafter(total, np.float16(9))})["verdict"] == "wrong"
     report = compared(operator, values, {"output": rms(values["input"], 1, 1e-6), "sum": total})
     assert remarks(report) == (False, "wrong", ["missing_residual"])
+
+
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_blank_result_gets_no_hint(value, dtype, same_process):
+    def blank(input, beta, epsilon):
+        return np.full_like(input, value)
+
+    values = {"input": RNG.normal(size=(4, 24)).astype(dtype), "beta": RNG.normal(size=24).astype(dtype)}
+    report = compared(OPERATORS[LAYER](epsilon=1e-5), values, {"output": blank(**values, epsilon=0)})
+    assert remarks(report) == (False, "wrong", [])
+    assert check(LAYER, blank, dtype=dtype, max_elements=64).hints == []

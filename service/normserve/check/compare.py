@@ -22,7 +22,7 @@ WORST = 5
 LOOSE_TOLERANCE = 1e-4
 """What kernel tests commonly allow; an input that a copy passes at this proves little."""
 
-_EXCERPT_ELEMENTS = 2**14
+_EXCERPT_ELEMENTS = 2**13
 _ROUNDING_ONLY = (
     "The result is within what a sound kernel loses to rounding on these values, "
     "such as sums taken one by one, or a second rounding to a half type."

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from normserve.check.grading import Graded
+from normserve.check.grading import Graded, is_blank
 from normserve.check.hints import (
     Evidence,
     explain,
@@ -17,6 +17,8 @@ from normserve.check.hypotheses import Hypothesis, fit, predict
 from normserve.check.outcome import Outcome
 from normserve.check.recipes import Values
 
+_NEARLY_ALL = 0.9
+"""A kernel whose results are blank in this share of the cases shows no formula at all."""
 _SOILED = {"not_written", "out_of_bounds"}
 """Findings after which a result holds values that no formula gave."""
 
@@ -60,6 +62,9 @@ def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) ->
     mistakes: Hypothesis = ()
     if failing := graded(True, *ordinary):
         evidence = Evidence(failing, graded(False, *ordinary), checkpoint=checkpoint)
+        blank = sum(is_blank(next(iter(each.results.values()))) for each in failing)
+        if blank > _NEARLY_ALL * (len(failing) + len(evidence.passing)):
+            return
         mistakes = explain(evidence)
         if not mistakes and (left := _tail_left_alone(failing)):
             yield "not_written", f"The wrong elements all lie at the end of a row or of the output, and {left}."

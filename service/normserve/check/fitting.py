@@ -57,7 +57,7 @@ def _fit_epsilon(graded: Graded, others: Hypothesis) -> float | None:
         middle = (low + high) / 2
         residuals = weights * (result - output(math.exp(middle)))
         low, high = (middle, high) if residuals[np.isfinite(residuals)].sum() > 0 else (low, middle)
-    return math.exp(low)
+    return math.exp(low) if high < math.log(_MOST_EPSILON) else None
 
 
 def _statistics(graded: Graded) -> int:

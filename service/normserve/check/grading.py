@@ -97,6 +97,11 @@ class Graded:
         return self.worst <= 1
 
 
+def is_blank(output: np.ndarray) -> bool:
+    """Whether it is mostly NaN or infinite, or one value throughout: what a great many mistakes lead to."""
+    return output.size > 0 and bool(np.isfinite(output).mean() < 0.5 or (output.size > 1 and np.ptp(output) == 0))
+
+
 def json_number(value: float | np.ndarray) -> messages.Figure:
     words: dict[str, messages.Figure] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
     return words.get(repr(float(value)), float(value))

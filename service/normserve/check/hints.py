@@ -60,17 +60,18 @@ class Evidence:
             fits.append(found := fit(graded, predict(hypothesis, graded)))
             if not found.matches:
                 return None
-        in_numbers = [each for each in fits if each.telling and not each.undefined]
+        in_numbers = [each for each in fits if each.telling and not each.blank]
         if 2 * len(in_numbers) >= len(fits) or any(each.error > _FAR_OFF for each in in_numbers):
             return fits
-        # NaN alone bears a mistake out only if it is in just those cases where the mistake predicts it.
-        in_nans = all(each.telling for each in fits if each.undefined) and 2 * sum(f.telling for f in fits) >= len(fits)
-        return fits if in_nans and not self.contradictions(hypothesis) else None
+        # Blank results bear out only one plain mistake, and only if they are in just the cases where it predicts them.
+        is_plain = len(hypothesis) == 1 and not hypothesis[0].rare
+        telling = all(each.telling for each in fits if each.blank) and 2 * sum(f.telling for f in fits) >= len(fits)
+        return fits if is_plain and telling and not self.contradictions(hypothesis) else None
 
     def contradictions(self, hypothesis: Hypothesis) -> int:
         """How many small cases pass that a kernel with these mistakes would fail."""
         fits = (fit(each, predict(hypothesis, each)) for each in self.passing if each.data.size <= _SMALL)
-        return sum(not each.matches or each.undefined for each in fits)
+        return sum(not each.matches or each.blank for each in fits)
 
 
 def explain(evidence: Evidence) -> Hypothesis:
@@ -79,12 +80,17 @@ def explain(evidence: Evidence) -> Hypothesis:
     # Where the right epsilon is tiny, its place in the formula shows only together with another value.
     moved: list[Hypothesis] = [(each,) for each in mistakes if "epsilon_moved" in each.formula]
     bases: list[Hypothesis] = [()]
-    for count in range(1, 1 + (MAX_HINTS if evidence.smallest.data.size <= _SMALL else 1)):
+    most = MAX_HINTS if evidence.smallest.data.size <= _SMALL else 1
+    for count in range(1, most + 1):
         tried = [(*base, each) for base in bases for each in mistakes if _can_join(base, each)]
+        # The long series would take most of the time, so they join only the nearest single mistake.
+        tried = [each for each in tried if not each[-1].rare or (count <= 2 and each[:-1] == bases[0])]
         to_fit = bases + [each for each in moved if count == 2 and each not in bases]
         # A fitted number can imitate a plain mistake, so it comes second.
         if matching := list(_matching(evidence, tried)) or list(_matching_fitted(evidence, to_fit)):
             return _singled_out(evidence, matching)
+        if count == most:
+            break
         bases = _nearest(evidence, tried)
         mistakes = [each for each in mistakes if each.code != "half_accumulation"]
     return ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from normserve.check.bound import roundoff
-from normserve.check.grading import Graded
+from normserve.check.grading import Graded, is_blank
 from normserve.operators.base import Arrays, Operator
 from normserve.operators.mistakes import Misread, Mistake
 from normserve.tensors import Descriptor, DType, Layout
@@ -66,8 +66,8 @@ class Fit:
     """The same from the result to the reference."""
     remoteness: float
     """The mean logarithm of the distances to the prediction, which ranks hypotheses that explain only a part."""
-    undefined: bool = False
-    """Whether the prediction is mostly NaN or infinite. Many mistakes predict that, so it says little for this one."""
+    blank: bool = False
+    """Whether the prediction is blank, though the reference is not. A match then says little for this hypothesis."""
 
     @property
     def telling(self) -> bool:
@@ -82,7 +82,7 @@ _FAR = 1e4
 def fit(graded: Graded, prediction: Arrays | None) -> Fit:
     if prediction is None:
         return Fit(False, math.inf, 0, math.inf)
-    matches, squares, remoteness, mostly_undefined = True, np.zeros(2), 0.0, False
+    matches, squares, remoteness, blank = True, np.zeros(2), 0.0, False
     for slot, result in graded.results.items():
         predicted, reference, dtype = prediction[slot], graded.references[slot], graded.outputs[slot].dtype
         share = _UNEXPLAINED + (2 * roundoff(dtype) if dtype in (DType.FLOAT16, DType.BFLOAT16) else 0)
@@ -94,11 +94,11 @@ def fit(graded: Graded, prediction: Arrays | None) -> Fit:
         if (undefined := ~np.isfinite(predicted) & np.isfinite(reference)).any():
             # Kernels guard a division by 0 in too many ways to predict, so any value matches there.
             close |= undefined
-            mostly_undefined |= bool(undefined.mean() > 0.5)
             residual = np.where(undefined, np.minimum(residual, error) * np.isfinite(result), residual)
         matches = matches and bool(close.all())
+        blank = blank or (is_blank(predicted) and not is_blank(reference)) or bool(undefined.any() and undefined.all())
         if result.size:
             squares += np.square(residual).mean(), np.square(error).mean()
             remoteness += float(np.log1p(residual).mean())
     residual, error = np.sqrt(squares)
-    return Fit(matches, float(residual), float(error), remoteness, mostly_undefined)
+    return Fit(matches, float(residual), float(error), remoteness, blank)

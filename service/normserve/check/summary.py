@@ -90,6 +90,8 @@ def _places(failing: Sequence[Outcome]) -> str:
     masks = [each.errors[slot] > 1 for each in graded]
     if all(np.isnan(each.results[slot][mask]).all() for each, mask in zip(graded, masks, strict=True)):
         return "every wrong element is NaN"
+    if not any(each.results[slot][mask].any() for each, mask in zip(graded, masks, strict=True)):
+        return "every wrong element is 0"
     worst = max(each.worst for each in graded)
     if graded[0].outputs[slot].dtype.is_integer and worst < 3:
         return "no error is past a step and a half, as with rounding down or fixed-point arithmetic"

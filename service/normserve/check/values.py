@@ -268,6 +268,6 @@ def _spike_positions(count: int, length: int) -> np.ndarray:
     """A mask that gives every position a spike in some row or, if the rows are too few, each side of every block."""
     positions = np.arange(length)
     if length <= 16 * count:
-        return positions % count == np.arange(count)[:, None]
+        return positions % max(count, 2) == np.arange(count)[:, None]
     edges = [edge - side for edge in (2**power for power in range(2, 17)) for side in (1, 0) if edge < length]
     return positions == np.resize([0, length - 1, *reversed(edges)], count)[:, None]

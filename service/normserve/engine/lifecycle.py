@@ -149,7 +149,7 @@ class Engine:
 
     async def compare(self, context: Context, parsed: ParsedRequest) -> messages.Comparison:
         graph, node = parsed.graph, parsed.graph.nodes[0]
-        size = graph.constants[node.data].size
+        size = sum(graph.constants[value].size for value in node.streamed)
         context.reserve(estimates.comparison_bytes(size))
         tolerance, checkpoint = parsed.options.tolerance, partial(stop_if_late, context)
         work = partial(compare, node.operator, graph.constants, graph.sources, parsed.claimed, tolerance, checkpoint)

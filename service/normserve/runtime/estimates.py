@@ -72,7 +72,7 @@ def configure_bytes(graph: Graph) -> int:
 
 def comparison_bytes(size: int) -> int:
     """For data of `size` elements: the reference, one mistake's result, and the errors of the caller's result."""
-    return 3 * REFERENCE_BYTES * size
+    return (3 * REFERENCE_BYTES + 8) * size
 
 
 def cases_bytes(sizes: Sequence[int], itemsize: int) -> int:
