@@ -73,9 +73,9 @@ def lrn(library, bias):
 def pytorch_group(dtype, mean):
     import torch
 
-    x = (torch.randn(1, 32, 64, 64, generator=torch.manual_seed(0)) + mean).to(getattr(torch, dtype))
+    x = (torch.randn(2, 32, 64, 64, generator=torch.manual_seed(0)) + mean).to(getattr(torch, dtype))
     y = torch.nn.functional.group_norm(x.contiguous(memory_format=torch.channels_last), 8)
-    return np.abs(y.double().numpy().reshape(8, -1) - standardized(x.double().numpy().reshape(8, -1))).max()
+    return np.abs(y.double().numpy().reshape(16, -1) - standardized(x.double().numpy().reshape(16, -1))).max()
 
 
 def pytorch_instance(dtype, mean):
