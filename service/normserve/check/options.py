@@ -28,7 +28,7 @@ def settable(kind: type[Operator]) -> list[str]:
 def _settings(given: object) -> object:
     """Attributes by name, from a mapping or from `NAME=VALUE` texts. A value is JSON, or else a bare word."""
     if not isinstance(given, str | list | tuple):
-        return to_jsonable_python(given, fallback=lambda value: value.item() if np.isscalar(value) else _dtype(value))
+        return to_jsonable_python(given, fallback=_from_numpy)
     settings: dict[str, Any] = {}
     for text in [given] if isinstance(given, str) else given:
         name, equals, value = (part.strip() for part in str(text).partition("="))
@@ -41,6 +41,10 @@ def _settings(given: object) -> object:
             target = settings[owner] = held if isinstance(held, dict) else {"function": held}
         target[name] = _value(value)
     return settings
+
+
+def _from_numpy(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else _dtype(value)
 
 
 def _value(text: str) -> object:

@@ -218,7 +218,7 @@ def _round_down(block: int, length: int) -> int:
 def _accumulation_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     for dtype in (DType.FLOAT16, DType.BFLOAT16):
         for accumulators in (*_ACCUMULATORS, _PAIRWISE, _ROUNDED_ONCE):
-            sums = {"sums": ("mean_total", "square_total")}
+            sums: dict[str, tuple[str, ...]] = {"sums": ("mean_total", "square_total")}
             if statistic is Statistic.VARIANCE and accumulators in (1, 32):
                 sums |= {"a sum for the mean": ("mean_total",), "a sum of squares": ("square_total",)}
             for words, keywords in sums.items():
