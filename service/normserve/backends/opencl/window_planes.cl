@@ -40,7 +40,11 @@ KERNEL window_planes(global const packed *restrict source, global packed *restri
 #define AT(tensor, row, v) (tensor + (v) * inner)[(long)(row) * (int)pitch]
 
     lanes x[ROWS][VECTORS];
-    EACH(r, ROWS) EACH(v, VECTORS) x[r][v].all = unpack(INSIDE(r - BEFORE, v) ? AT(source, r - BEFORE, v) : (packed)0);
+    EACH(r, ROWS) EACH(v, VECTORS) {
+        // Copied whole, a vector would become a 128-bit integer, which oclgrind cannot run.
+        lanes loaded = {unpack(INSIDE(r - BEFORE, v) ? AT(source, r - BEFORE, v) : (packed)0)};
+        EACH(l, LANES) x[r][v].lane[l] = loaded.lane[l];
+    }
 #define ELEMENT(r, column, c) x[r][((column) * CHANNELS + (c)) / LANES].lane[((column) * CHANNELS + (c)) % LANES]
 
     // The last work-item's place is followed by one of zeros, which stands for the columns outside the plane.
