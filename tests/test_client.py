@@ -293,6 +293,7 @@ def test_inspect_and_repair(client, tmp_path):
         client.inspect(model, sample=x[0])
 
 
+@pytest.mark.slow
 def test_fold_of_an_onnx_model(client, tmp_path):
     onnx = pytest.importorskip("onnx")
     text = """<ir_version: 8, opset_import: ["": 17]>

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 pytest.importorskip("onnx")
-pytestmark = pytest.mark.slow
 
-from tests.models.float16.jobs import rows  # noqa: E402
-from tests.models.norms.spellings import SHAPE, model_of  # noqa: E402
+from tests.models.float16.jobs import rows
+from tests.models.norms.spellings import SHAPE, model_of
 
 
 def post(server, job, model):
@@ -28,6 +27,7 @@ def test_a_finding_is_a_reply_and_a_repair_is_a_model(server):
     assert post(server, "inspect", repaired.content).json()["passed"]
 
 
+@pytest.mark.slow
 def test_a_damaged_model_is_refused(server):
     refused = post(server, "inspect", model_of("nodes").SerializeToString()[:400])
     assert (refused.status_code, "truncated" in refused.text) == (400, True)

@@ -7,6 +7,7 @@ from tests.backends.devices import run
 from tests.cases.case import NCHW, NHWC, lrn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape", "layout", "axis"),
     [

@@ -1,7 +1,9 @@
 """The page's example requests succeed, and its example replies are what a server answers to them."""
 
+import io
 import json
 import re
+import zipfile
 
 import numpy as np
 import pytest
@@ -85,6 +87,19 @@ def test_a_forms_example_needs_only_the_files_that_it_leaves_out(http, paths):
         files = {name: as_file(tensors[name]) for name in fields if tensors.get(name) != kept.get(name)}
         reply = http.post(path, data={"request": request}, files=files, headers={"accept": JSON})
         assert_alike(http.post(path, json=whole).json(), reply.json(), path)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_example_cases_can_be_checked_and_zeros_are_wrong(http, paths, name):
+    base = f"/v1/operators/{name}"
+    query = {p["name"]: p["example"] for p in paths[f"{base}/cases"]["get"]["parameters"] if "example" in p}
+    body = io.BytesIO(http.get(f"{base}/cases", params=query | {"max_elements": 64}).raise_for_status().content)
+    with zipfile.ZipFile(body, "a") as archive:
+        for case in json.loads(archive.read("cases.json"))["cases"][:5]:
+            for slot, file in case["outputs"].items():
+                archive.writestr(file, npy(np.zeros(case["shapes"][slot], case["dtypes"][slot])))
+    report = http.post(f"{base}/check", content=body.getvalue(), headers={"content-type": "application/zip"})
+    assert report.json()["verdict"] == "wrong"
 
 
 def test_no_reply_is_left_for_the_page_to_invent(paths):

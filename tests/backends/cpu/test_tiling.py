@@ -87,6 +87,7 @@ def test_any_number_of_threads(threaded, routine, case):
     hold_to(case, threaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for _, case in CASES if case.operator != LRN], ids=lambda case: case.id)
 def test_the_way_that_large_tensors_take_through_the_caches(monkeypatch, device, case):
     """The device's own memory is aligned, so results are streamed to it. Lent memory is not."""

@@ -24,6 +24,7 @@ def test_every_half_rounds_to_nearest_even(device, dtype, scale):
     np.testing.assert_array_equal(result[normal], expected[normal])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "activation",
     [
@@ -76,6 +77,7 @@ def awkward_rows(length):
     return rows.astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epsilon", [0, 1e-5])
 @pytest.mark.parametrize("length", [1, 4, 63, 768, 4096, 16384, 200_000])
 @pytest.mark.parametrize("name", ["layer_normalization", "rms_normalization", "l2_normalization"])

@@ -64,6 +64,7 @@ def assert_within(limits, kernel):
 SHAPES = [(3, 5, 7, 9), (2, 8, 4, 12), (2, 331, 1, 1), (2, 1, 1, 332), (1, 3, 2, 257), (2, 260, 3, 2), (1, 2, 70, 6)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT16])
 @pytest.mark.parametrize("layout", Layout)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -86,7 +87,7 @@ def split_cases():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", split_cases(), ids=lambda case: case.id)
+@pytest.mark.parametrize("case", list(split_cases()), ids=lambda case: case.id)
 def test_conversions_residuals_and_rescaling_are_split(device, case):
     for tile in (64, 404):
         device.limits = with_tile(device.limits, tile)

@@ -179,6 +179,7 @@ def test_little_of_the_hosts_memory_is_kept_idle(fresh):
     assert 0 < fresh.pool.idle_bytes <= 2**26
 
 
+@pytest.mark.slow
 def test_threads_that_share_programs_and_scratch_memory_get_their_own_results(fresh):
     jobs = [job for n in range(2, 10) for job in (batch((n, 5, 7, 7)), group((n, 37, 40), "NHWC", 8))] * 5
     with ThreadPoolExecutor(4) as threads:
@@ -200,6 +201,7 @@ def test_a_kernel_that_allows_fewer_work_items_than_its_device_is_planned_again(
     assert used == {"rows", "merge", "window_loop"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_this_process", [False, True])
 def test_a_failed_build_gives_the_compilers_log_and_is_not_repeated(fresh, monkeypatch, in_this_process):
     if in_this_process:
