@@ -2,12 +2,15 @@ import sys
 
 import pytest
 
+from normserve.errors import Busy
+from normserve.runtime.memory import Memory, Reservation
 from normserve.runtime.shared_counters import SharedCounters
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
 SMALL, LARGE = 4096, 2**24
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 @pytest.mark.parametrize(
     ("others", "share"),
     [((0, 0, 0), 16), ((SMALL, SMALL, 0), 14), ((LARGE, 0, 0), 8), ((LARGE, SMALL, LARGE), 5), ((LARGE,) * 20, 1)],
@@ -18,3 +21,18 @@ def test_a_large_job_gets_the_threads_that_other_workers_leave(others, share):
     for index, nbytes in enumerate(others, 1):
         SharedCounters(counters.descriptors, index).reserved[index] = nbytes
     assert counters.thread_share(16) == share
+
+
+def test_other_workers_never_see_the_bytes_of_a_refused_request():
+    class Watched(list):
+        most = 0
+
+        def __setitem__(self, index, nbytes):
+            super().__setitem__(index, nbytes)
+            self.most = max(self.most, sum(self))
+
+    counters = SharedCounters.create(2)
+    counters.reserved = Watched([0, LARGE])
+    with pytest.raises(Busy):
+        Reservation(Memory(LARGE + SMALL, counters)).grow(LARGE)
+    assert counters.reserved.most <= LARGE

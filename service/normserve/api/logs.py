@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import orjson
 
-_LINES_A_WRITE = 8
-"""A write of up to 4 KiB to a pipe is atomic, so the lines of several workers do not mix."""
+_ATOMIC_BYTES = 4096
+"""A write of up to this much to a pipe is atomic, so the lines of several workers do not mix."""
 
 
 @lru_cache(1)
@@ -35,7 +35,7 @@ class RequestLog:
 
     def __init__(self, log_format: str) -> None:
         self._as_json = log_format == "json"
-        self._lines: list[str] = []
+        self._unwritten = ""
 
     def add(
         self, level: str, request_id: str, method: str, path: str, status: int, ms: float, device: str | None
@@ -46,15 +46,16 @@ class RequestLog:
         else:
             line = f"{_now()} {level} request request_id={request_id} method={method} path={path} status={status}"
             line += f" ms={ms:.2f} device={device}" if device else f" ms={ms:.2f}"
-        if not self._lines:
+        if not self._unwritten:
             asyncio.get_running_loop().call_soon(self._write)
-        self._lines.append(line)
+        elif len(self._unwritten) + len(line) >= _ATOMIC_BYTES:
+            self._write()
+        self._unwritten += line + "\n"
 
     def _write(self) -> None:
-        lines, self._lines = self._lines, []
+        text, self._unwritten = self._unwritten, ""
         with suppress(OSError):  # a full disk fails no request
-            for start in range(0, len(lines), _LINES_A_WRITE):
-                sys.stderr.write("\n".join(lines[start : start + _LINES_A_WRITE]) + "\n")
+            sys.stderr.write(text)
 
 
 class _Formatter(logging.Formatter):

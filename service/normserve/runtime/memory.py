@@ -68,11 +68,14 @@ class Memory:
 
     def _reserve(self, held: int, more: int) -> None:
         self.check_fits(held + more, "This request")
-        # Counted first and checked second, so that two workers cannot both take the last of the room.
-        self._reserved[self._index] += more
-        if sum(self._reserved) > self._ceiling(held + more):
+        ceiling = self._ceiling(held + more)
+        # Checked before it is counted, or other workers would refuse small requests for bytes that are never granted.
+        if sum(self._reserved) + more <= ceiling:
+            self._reserved[self._index] += more
+            if sum(self._reserved) <= ceiling:  # and after, so that two workers cannot both take the last of the room
+                return
             self._reserved[self._index] -= more
-            raise Busy(f"The memory budget of {mebibytes(self.budget)} is full just now; try again shortly")
+        raise Busy(f"The memory budget of {mebibytes(self.budget)} is full just now; try again shortly")
 
     def _collect(self) -> None:
         while self._returned:

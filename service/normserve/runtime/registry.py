@@ -109,6 +109,8 @@ class Registry:
         self.store_up = True
         self.on_cached: Callable[[str, int], object] = lambda name, nbytes: None
         """Called when a request has brought a plan into the cache, so that other workers can `preload` it."""
+        self.on_deleted: Callable[[str], object] = lambda name: None
+        """Called when a plan has been deleted, so that other workers can `drop_if_changed`."""
 
     def close(self) -> None:
         for executor in (self._transfers, self._checks):
@@ -219,6 +221,14 @@ class Registry:
         if not self.cached(name) and self.cache.currsize + nbytes <= self.cache.maxsize:
             self._look_up(name, requested=False)
 
+    def drop_if_changed(self, name: str) -> None:
+        """Free a plan that another worker has changed. `cached` would too, but nobody asks for a deleted plan."""
+        stamp = self._counters.stamp(name)
+        if name in self._lookups and self._lookups[name].stamp != stamp:
+            del self._lookups[name]
+        if (entry := self.cache.peek(name)) and entry.stamp != stamp:
+            del self.cache[name]
+
     def _look_up(self, name: str, *, requested: bool = True) -> _Lookup:
         stamp = self._counters.stamp(name)
         if name not in self._lookups or self._lookups[name].stamp != stamp:
@@ -305,6 +315,7 @@ class Registry:
         self.check_writable()
         if _NAME.fullmatch(name) is None or not await self._change(name, lambda: self._store.delete(name)):
             raise no_such_plan(name)
+        self.on_deleted(name)
 
     async def names(self) -> list[str]:
         await self._version(_RESERVED)

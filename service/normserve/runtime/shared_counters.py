@@ -15,7 +15,7 @@ SMALL_REQUEST = 2**20
 """A request is small if it reserves at most this many bytes."""
 _COUNTERS = 8
 _STAMPS = 4096
-"""Plan names are hashed to this many stamps. Two names that share one cost a needless reload, and nothing else."""
+"""Plan names are hashed to this many stamps. A change to one name makes those that share its stamp load again."""
 
 
 def _nbytes(workers: int) -> int:

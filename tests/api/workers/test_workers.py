@@ -110,6 +110,18 @@ def test_no_worker_serves_the_old_plan_once_a_change_is_answered(server):
                 assert [run(http, "changing") for http in https] == ["404"] * WORKERS
 
 
+def test_a_deleted_plan_leaves_every_workers_cache(server):
+    def cached():
+        return server.metric("normserve_plan_cache_plans")
+
+    with clients(server) as found:
+        assert configure(server.http, "passing", 1).is_success
+        assert [run(http, "passing") for http in found.values()] == [1] * WORKERS
+    before = cached()
+    assert server.http.delete("/v1/plans/passing").status_code == 204
+    wait_for(lambda: cached() == before - WORKERS, 10)
+
+
 def test_replacements_that_race_leave_every_worker_with_the_same_plan(server):
     with clients(server) as found, ThreadPoolExecutor(WORKERS) as threads:
         https = list(found.values())

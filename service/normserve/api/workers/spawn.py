@@ -76,7 +76,8 @@ class WorkerProcess:
         return True
 
     def send_region(self, descriptor: int) -> None:
-        socket.send_fds(self._regions, [b"."], [descriptor])
+        if not self.exited.is_set():  # after that, `end` closes the socket
+            socket.send_fds(self._regions, [b"."], [descriptor])
 
     def send_signal(self, number: int) -> None:
         if not self.exited.is_set():  # after that, another process may have its id

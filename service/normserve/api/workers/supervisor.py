@@ -136,7 +136,7 @@ class Supervisor:
             "stop_accepting": partial(self._stop_accepting, worker),
             "scrape": self._scrape,
             "model_job_turn": lambda: self._model_job_lock,
-            "preload_everywhere": self._preload_everywhere,
+            "broadcast": self._broadcast,
             "register_region": self._register_region,
             "unregister_region": self._unregister_region,
         }
@@ -185,9 +185,9 @@ class Supervisor:
             await asyncio.wait_for(asyncio.gather(*map(self._poll, self._joined())), _SCRAPE_SECONDS)
         return self._metrics.collect(sum(self._counters.ready))
 
-    async def _preload_everywhere(self, name: str, nbytes: int) -> None:
+    async def _broadcast(self, procedure: str, *arguments: object) -> None:
         for worker in self._joined():
-            worker.peer.tell("preload", name, nbytes)
+            worker.peer.tell(procedure, *arguments)
 
     async def _register_region(self, name: str, registration: Registration) -> None:
         async with self._regions_lock:

@@ -81,18 +81,23 @@ class _WorkerService(Service):
         procedures: dict[str, Callable[..., object]] = {
             "report_metrics": super().scrape,
             "preload": self._preload,
+            "drop_plan": self._drop_plan,
             "add_region": self._add_region,
             "drop_region": super().unregister_region,
         }
         self.supervisor = Peer(await asyncio.open_unix_connection(sock=calls), procedures)
         self.model_jobs.turn = partial(self.supervisor.hold, "model_job_turn")
-        self.engine.registry.on_cached = partial(self.supervisor.tell, "preload_everywhere")
+        self.engine.registry.on_cached = partial(self.supervisor.tell, "broadcast", "preload")
+        self.engine.registry.on_deleted = partial(self.supervisor.tell, "broadcast", "drop_plan")
         self._serving = asyncio.create_task(self.supervisor.serve())
         self._serving.add_done_callback(lambda done: done.cancelled() or process.leave(1))  # the supervisor has died
         await self.supervisor.call("join")
 
     async def _preload(self, name: str, nbytes: int) -> None:
         self.engine.registry.preload(name, nbytes)
+
+    async def _drop_plan(self, name: str) -> None:
+        self.engine.registry.drop_if_changed(name)
 
     async def _add_region(self, name: str, registration: Registration) -> None:
         if (descriptor := _receive_descriptor(self._region_files)) is None:
