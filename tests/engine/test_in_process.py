@@ -1,5 +1,6 @@
 """What `Client.in_process` adds. tests/test_client.py holds it to all that a client of a server does."""
 
+import math
 import os
 import subprocess
 import sys
@@ -105,6 +106,15 @@ def test_threads_wait_for_room_in_the_budget():
         assert set(pool.map(lambda _: client.run(plan, x)["output"].sum(), range(40))) == {x.size}
         with pytest.raises(errors.TooLarge):
             client.run(plan, np.ones(2**21, np.float32))
+
+
+def test_an_endless_deadline_is_taken():
+    with Client.in_process(backends="cpu", request_seconds=math.inf) as client:
+        nodes = [
+            {"name": f"n{n + 1}", "operator": "activation", "input": f"n{n}", "activation": "abs"} for n in range(20)
+        ]  # so many that the run waits for another thread to bind them
+        plan = client.configure("graph", inputs={"n0": {"shape": [-1]}}, nodes=nodes, outputs=["n20"])
+        assert client.run(plan, [-1, 2, -3])["n20"].tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

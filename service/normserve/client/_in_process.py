@@ -72,7 +72,7 @@ class InProcessTransport:
         seconds = seconds or self._engine.settings.request_seconds
         future = asyncio.run_coroutine_threadsafe(start(), self._loop)
         try:
-            return future.result(seconds)
+            return future.result(min(seconds, threading.TIMEOUT_MAX))
         except TimeoutError:
             raise deadline_passed(seconds) from None
         except CancelledError:

@@ -21,7 +21,7 @@ _WAIT_SECONDS = 0.8
 
 
 class Admission:
-    """Used on one event loop. A `kind` stands for requests that need about as much for each byte of their body."""
+    """Used on one event loop. Requests of one `kind` need about the same memory for each byte of their body."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory

@@ -1,8 +1,5 @@
 """The cases of `check` as a zip, and the grade of a zip of results. No caller's code runs here."""
 
-import time
-from functools import partial
-
 import numpy as np
 
 from normserve import messages
@@ -10,7 +7,7 @@ from normserve.check import files
 from normserve.check.cases import Case, make_cases
 from normserve.check.options import Options
 from normserve.check.report import make_report
-from normserve.engine.context import Context, deadline_passed
+from normserve.engine.context import Context
 from normserve.engine.threads import HostThreads
 from normserve.errors import TooLarge
 from normserve.operators.base import Operator
@@ -20,19 +17,13 @@ _WORK_BYTES = 2**23
 """Where either job stands in its queue: as long as a comparison of this many elements takes."""
 
 
-def stop_if_late(context: Context) -> None:
-    """For long work on a thread, which nothing else can interrupt."""
-    if context.ended or time.monotonic() > context.deadline:
-        raise deadline_passed(context.seconds)
-
-
 async def zip_cases(
     threads: HostThreads, context: Context, kind: type[Operator], options: Options, raw: bool
 ) -> np.ndarray:
     def work() -> np.ndarray:
         cases = make_cases(kind, options)
         _reserve(context, estimates.cases_bytes(_sizes(cases), options.dtype.itemsize))
-        return np.frombuffer(files.write_zip(cases, raw, partial(stop_if_late, context)).getbuffer(), np.uint8)
+        return np.frombuffer(files.write_zip(cases, raw, context.stop_if_late).getbuffer(), np.uint8)
 
     return await threads.run_on(threads.references, context, work, _WORK_BYTES)
 
@@ -45,8 +36,8 @@ async def grade_zip(
         read = files.zip_reader(body.tobytes())
         manifest = files.read_manifest(kind, read, options)
         _reserve(context, estimates.check_bytes(_sizes(manifest.cases)))
-        outcomes = files.grade_files(manifest, read, lambda *_: stop_if_late(context))
-        return make_report(outcomes, partial(stop_if_late, context))
+        outcomes = files.grade_files(manifest, read, lambda *_: context.stop_if_late())
+        return make_report(outcomes, context.stop_if_late)
 
     return await threads.run_on(threads.references, context, work, _WORK_BYTES)
 

@@ -26,6 +26,11 @@ class Context:
         """On the clock of `time.monotonic`."""
         return self.began + self.seconds
 
+    def stop_if_late(self) -> None:
+        """For long work on a thread, which nothing else can interrupt."""
+        if self.ended or time.monotonic() > self.deadline:
+            raise deadline_passed(self.seconds)
+
     def reserve_temporary(self, nbytes: int) -> None:
         """Reserve for objects that die before `release_temporaries`, such as the lists of parsed JSON."""
         self.reserve(nbytes)

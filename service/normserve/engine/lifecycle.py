@@ -9,7 +9,6 @@ import numpy as np
 from normserve import backends, messages
 from normserve.check.compare import compare
 from normserve.engine.admission import Admission
-from normserve.engine.checking import stop_if_late
 from normserve.engine.context import Context
 from normserve.engine.planning import Arrays, Planner, Proposal
 from normserve.engine.requests.parsed import ParsedRequest
@@ -104,7 +103,7 @@ class Engine:
         except Unavailable:
             pass  # the request is not at fault, and the list of devices shows what is
         outputs = {name: tensor.to_json() for name, tensor in plan.graph.output_descriptors.items()}
-        passes = await self.threads.compute(context, plan.describe_passes, plan.weight)
+        passes = await self.threads.compute(context, plan.describe_passes, plan.host_cost)
         return {"valid": True, "problems": [], "outputs": outputs, "devices": devices, **passes}
 
     async def compile(self, proposal: Proposal) -> Plan:
@@ -123,13 +122,13 @@ class Engine:
 
     async def describe(self, context: Context, plan: Plan, name: str) -> messages.Plan:
         return await self.threads.compute(
-            context, lambda: {**plan.describe(name), **plan.describe_passes()}, plan.weight
+            context, lambda: {**plan.describe(name), **plan.describe_passes()}, plan.host_cost
         )
 
     async def schedule(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Job:
         """Checks the inputs. The job's schedule then describes the outputs, so a caller can refuse before any work."""
         work = partial(plan.schedule, inputs, keep_all=options.verify)
-        return Job(plan, await self.threads.compute(context, work, plan.weight), inputs)
+        return Job(plan, await self.threads.compute(context, work, plan.host_cost), inputs)
 
     async def run(self, context: Context, job: Job, options: RunOptions) -> Outcome:
         """The run may overwrite those of the job's inputs that are writeable."""
@@ -151,8 +150,8 @@ class Engine:
         graph, node = parsed.graph, parsed.graph.nodes[0]
         size = sum(graph.constants[value].size for value in node.streamed)
         context.reserve(estimates.comparison_bytes(size))
-        tolerance, checkpoint = parsed.options.tolerance, partial(stop_if_late, context)
-        work = partial(compare, node.operator, graph.constants, graph.sources, parsed.claimed, tolerance, checkpoint)
+        tolerance, stop = parsed.options.tolerance, context.stop_if_late
+        work = partial(compare, node.operator, graph.constants, graph.sources, parsed.claimed, tolerance, stop)
         return await self.threads.run_on(self.threads.references, context, work, size)
 
     async def list_plans(self, limit: int, after: str = "") -> messages.Plans:

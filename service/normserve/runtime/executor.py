@@ -1,4 +1,4 @@
-"""Threads with a queue. They are daemons, unlike an executor's, so a driver that hangs cannot hold up the exit."""
+"""Threads with a queue. Unlike `ThreadPoolExecutor`'s, they are daemons, so a hung driver cannot hold up the exit."""
 
 import asyncio
 import heapq

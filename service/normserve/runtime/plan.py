@@ -53,7 +53,7 @@ class Plan(PlanSummary):
         return sum(array.nbytes for array in arrays if array is not None) + NODE_BYTES * (8 + len(self.graph.nodes))
 
     @cached_property
-    def weight(self) -> int:
+    def host_cost(self) -> int:
         """The cost of scheduling or describing it, as the number of JSON bytes that take as long to parse."""
         return 1024 * len(self.graph.nodes) + 64 * len(self.graph.sources)
 

@@ -18,7 +18,7 @@ class PlanSummary:
         return nodes[0] if nodes and nodes[0].position is None else None
 
     @cached_property
-    def probes(self) -> list[Affine]:
+    def dtype_kernels(self) -> list[Affine]:
         """A kernel for each dtype of its results. A device must take these even if constants leave it no work."""
         graph = self.graph
         dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}

@@ -81,8 +81,8 @@ class Schedule:
         """The most that is allocated at once, beside the uploaded values."""
         self.work = self.host_bytes + sum(step.kernel.size * _effort(step.kernel) for step in self.steps)
         kernels = ((step.node.operator.operator, step.kernel.dtype, step.kernel.output_dtype) for step in self.steps)
-        self.kind = hash((self.work.bit_length(), *kernels))
-        """Schedules of one kind cost about the same for each unit of work."""
+        self.cost_class = hash((self.work.bit_length(), *kernels))
+        """Schedules of one class cost about the same for each unit of work."""
         if keep_all:
             self.host_bytes += verification_bytes(asked)
 

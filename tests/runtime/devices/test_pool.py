@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -287,14 +288,14 @@ def test_a_self_test_that_ends_after_it_was_given_up_does_not_displace_the_next_
     assert managed(pool, "opencl:0").state == "ready"
 
 
-def run_sync(pool, selector, x=X, deadline=None):
+def run_sync(pool, selector, x=X, deadline=math.inf):
     with Reservation(MEMORY) as reservation:
         return pool.run_sync(selector, Job(PLAN, PLAN.schedule({"x": x}), {"x": x.copy()}), reservation, deadline)
 
 
 def test_plain_threads_run_jobs_side_by_side_and_move_them_after_a_fault(make_pool):
     pool = make_pool(script := Script())
-    pool.prepare_sync("opencl", PLAN, PLAN.schedule({"x": X}))
+    asyncio.run(pool.prepare("opencl", PLAN, PLAN.schedule({"x": X})))
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda selector: run_sync(pool, selector), ["cpu", "opencl"] * 20))
     assert [result.device for result in results] == ["cpu:0", "opencl:0"] * 20
@@ -360,6 +361,6 @@ def test_a_kernel_that_does_not_compile_goes_to_another_selected_device(make_poo
     pool = make_pool(first := Script(emulated=True), second := Script(emulated=True), cpu=False)
     first.fail("compile", CompileError, times=2)
     second.calls.clear()
-    pool.prepare_sync(selector, PLAN, PLAN.schedule({"x": X[:2]}))
+    asyncio.run(pool.prepare(selector, PLAN, PLAN.schedule({"x": X[:2]})))
     assert second.calls["compile"] == 1
     assert runs_on(pool, selector) == "opencl:1"

@@ -86,7 +86,7 @@ async def show_plan(request: HttpRequest) -> Reply:
 )
 async def draw_plan(request: HttpRequest) -> Reply:
     plan = await request.engine.registry.get(name := request.parameter("id"))
-    dot = await request.engine.threads.compute(request.context, lambda: to_dot(plan.optimized, name), plan.weight)
+    dot = await request.engine.threads.compute(request.context, lambda: to_dot(plan.optimized, name), plan.host_cost)
     return Reply([dot.encode()], "text/vnd.graphviz; charset=utf-8")
 
 

@@ -63,9 +63,9 @@ class ManagedDevice:
         """Why the device cannot run the plan, or None. With no schedule, only the plan's dtypes are checked."""
         if (session := self.session) is None:
             return f"it is {self.state}" + (f": {self.last_fault}" if self.last_fault else "")
-        if schedule and schedule in session.bound:
+        if schedule and schedule in session.schedule_launches:
             return None
-        kernels = [*plan.probes, *(step.kernel for step in schedule.steps)] if schedule else plan.probes
+        kernels = [*plan.dtype_kernels, *(step.kernel for step in schedule.steps)] if schedule else plan.dtype_kernels
         return next(filter(None, map(session.why_cannot_run, kernels)), None)
 
     def describe(self) -> messages.Device:

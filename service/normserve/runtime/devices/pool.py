@@ -1,7 +1,6 @@
 """Every device that was found, and the choice of one for each job.
 
-A device selector is a device's id, a back end's name or `auto`. Any thread may call any method. Each coroutine has a
-blocking form, named `..._sync`, whose `deadline` is a value of `time.monotonic`.
+A device selector is a device's id, a back end's name or `auto`. Any thread may call any method.
 """
 
 import asyncio
@@ -109,9 +108,9 @@ class Pool:
         while self._is_starting(selector):
             await asyncio.sleep(_POLL_SECONDS)
 
-    def settled_sync(self, selector: str | None = None, deadline: float | None = None) -> None:
+    def settled_sync(self, selector: str | None = None, deadline: float = math.inf) -> None:
         while self._is_starting(selector):
-            if deadline is not None and time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 raise DeadlinePassed("The deadline passed while the device was starting")
             time.sleep(_POLL_SECONDS)
 
@@ -152,17 +151,16 @@ class Pool:
         await self.settled(selector)
         await on_event_loop(self._prepare(selector, plan, schedule))
 
-    def prepare_sync(self, selector: str, plan: Plan, schedule: Schedule | None, deadline: float | None = None) -> None:
-        self.settled_sync(selector, deadline)
-        on_this_thread(self._prepare(selector, plan, schedule), deadline)
-
     async def run(self, selector: str, job: Job, reservation: Reservation) -> Result:
         """Run on a selected device. After a fault the job moves to another selected device, if it can."""
         await self.settled(selector)
         return await on_event_loop(self._run(selector, job, reservation, INLINE_WORK, _INLINE_STEPS))
 
-    def run_sync(self, selector: str, job: Job, reservation: Reservation, deadline: float | None = None) -> Result:
-        """As `run`. The calling thread has nothing else to do, so it runs a CPU job of any size itself."""
+    def run_sync(self, selector: str, job: Job, reservation: Reservation, deadline: float = math.inf) -> Result:
+        """As `run`, on a thread that has nothing else to do, and so runs a CPU job of any size itself.
+
+        `deadline` is a value of `time.monotonic`.
+        """
         self.settled_sync(selector, deadline)
         return on_this_thread(self._run(selector, job, reservation, math.inf, math.inf), deadline)
 
@@ -262,7 +260,7 @@ class Pool:
         if estimate := costs.estimate(schedule) / session.device.concurrent_jobs if self._has_choice else 0:
             costs.add_backlog(estimate)
         try:
-            launches = session.bound.get(schedule) or (yield from self._launches(session, schedule))
+            launches = session.schedule_launches.get(schedule) or (yield from self._launches(session, schedule))
             if inline and session.device.is_host:
                 result = session.run(job, launches)
             else:

@@ -47,7 +47,7 @@ class Session:
         self.ended = threading.Event()
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
-        self.bound: weakref.WeakKeyDictionary[Schedule, list[Launch]] = weakref.WeakKeyDictionary()
+        self.schedule_launches: weakref.WeakKeyDictionary[Schedule, list[Launch]] = weakref.WeakKeyDictionary()
         """The launches of schedules that have run here, so that the next run need not check or look up a kernel."""
         self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
         self._refused_dtypes: dict[DType, str] = {}
@@ -78,9 +78,9 @@ class Session:
 
     def cached(self, schedule: Schedule) -> list[Launch] | None:
         """The schedule's launches, if its kernels have been bound with these very numbers."""
-        if (launches := self.bound.get(schedule)) is None:
+        if (launches := self.schedule_launches.get(schedule)) is None:
             with self._lock, suppress(KeyError):
-                self.bound[schedule] = launches = [self.launches[step.kernel] for step in schedule.steps]
+                self.schedule_launches[schedule] = launches = [self.launches[step.kernel] for step in schedule.steps]
         return launches
 
     def bind(self, schedule: Schedule) -> list[Launch] | None:

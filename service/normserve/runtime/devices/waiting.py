@@ -4,6 +4,7 @@ The logic is a generator that yields each future that it has to wait for, and is
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Generator
 from concurrent.futures import Future, wait
@@ -34,12 +35,12 @@ async def on_event_loop(logic: Waiting[T]) -> T:
         future = None  # Its exception refers to this frame, and that cycle would keep the job's arrays alive.
 
 
-def on_this_thread(logic: Waiting[T], deadline: float | None) -> T:
+def on_this_thread(logic: Waiting[T], deadline: float) -> T:
     """Blocks until the logic ends, or until `deadline`, which is a value of `time.monotonic`."""
     future: Future[Any] | None = None
     try:
         future = next(logic)
-        while wait([future], None if deadline is None else deadline - time.monotonic()).done:
+        while wait([future], min(deadline - time.monotonic(), threading.TIMEOUT_MAX)).done:
             try:
                 result = future.result()
             except Exception as error:
