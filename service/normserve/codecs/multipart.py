@@ -23,9 +23,9 @@ PartWriter = Callable[[bytes, int, int], object]
 
 
 class FormParser:
-    """Splits a form that arrives in chunks. `open_part` is called with each part's name, and says where it goes."""
+    """Splits a form that arrives in chunks. `open_part` gets each part's name and file name, and says where it goes."""
 
-    def __init__(self, content_type: str, open_part: Callable[[str], PartWriter]) -> None:
+    def __init__(self, content_type: str, open_part: Callable[[str, bytes], PartWriter]) -> None:
         options = parse_options_header(content_type.encode("latin-1", "replace"))[1]
         if not (boundary := options.get(b"boundary")):
             raise Malformed("Content-Type: multipart/form-data needs a boundary; let the HTTP client set this header")
@@ -34,7 +34,7 @@ class FormParser:
         self._first_bytes = b""
         self._parts = self._framing = 0
         self._header, self._value = bytearray(), bytearray()
-        self._name: bytes | None = None
+        self._disposition: dict[bytes, bytes] = {}
         try:
             self._parser = MultipartParser(
                 boundary,
@@ -75,18 +75,16 @@ class FormParser:
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
-            self._name = parse_options_header(bytes(self._value))[1].get(b"name")
+            self._disposition = parse_options_header(bytes(self._value))[1]
         self._header.clear()
         self._value.clear()
 
     def _begin_content(self) -> None:
         self._parts += 1
-        if not self._name:
+        disposition, self._disposition = self._disposition, {}
+        if not (name := disposition.get(b"name")):
             raise Malformed(f"Part {self._parts} of the form has no name in a Content-Disposition header")
-        if self._parts > MAX_TENSORS:
-            raise TooLarge(f"The form has more parts than the limit of {MAX_TENSORS:,}")
-        self._write_part = self._open_part(self._name.decode(errors="replace"))
-        self._name = None
+        self._write_part = self._open_part(name.decode(errors="replace"), disposition.get(b"filename", b""))
 
     def _add_content(self, data: bytes, start: int, end: int) -> None:
         self._framing -= end - start
@@ -109,7 +107,9 @@ def read(buffer: np.ndarray, content_type: str) -> dict[str, np.ndarray]:
             span.held += data[start:end]
         span.size += end - start
 
-    def open_part(name: str) -> PartWriter:
+    def open_part(name: str, _: bytes) -> PartWriter:
+        if len(spans) >= MAX_TENSORS:
+            raise TooLarge(f"The form has more parts than the limit of {MAX_TENSORS:,}")
         if name in spans:
             raise duplicate_part(name)
         return partial(extend, spans.setdefault(name, _Span()))
