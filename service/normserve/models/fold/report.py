@@ -64,10 +64,10 @@ class Report(JobReport):
     folded: int = Field(description="Batch norms alone, without chains. So is kept.")
     kept: int
     verified: Literal["model", "layers", "none"] = Field(
-        description="model: both models were run, and the nodes around each fold. layers: only those nodes were."
+        description="model: the outputs agree, and so do the nodes around each fold. layers: only those are known to."
     )
     max_error: float | None = Field(description="Relative to each output's largest finite value.")
-    reason: str | None = Field(default=None, description="Why the whole model was not run.")
+    reason: str | None = Field(default=None, description="Why the outputs did not verify the model.")
     failure: str | None = Field(default=None, description="Why the check failed. Only a report's file can have it.")
     at_fault: list[str] | None = Field(default=None, description="The folds that failed it.")
     batch_norms: list[Outcome]

@@ -14,7 +14,7 @@ from normserve.models.child import ChildLimits
 from normserve.models.fold.onnx import comparison, move, scaling, verify
 from normserve.models.onnx.file import ModelFile
 from tests.models.fold.onnx.cases import CASES
-from tests.models.onnx.models import Net
+from tests.models.onnx.models import Net, session
 from tests.models.onnx.parts import either, endless
 
 
@@ -235,12 +235,14 @@ def test_a_sigmoid_that_never_leaves_zero_does_not_refuse_a_right_fold(fold):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_an_output_that_rounds_is_excused_with_a_warning_unless_a_bar_is_given(fold):
+def test_an_output_that_rounds_leaves_the_verdict_to_layers_unless_a_bar_is_given(fold):
     net = Net()
     y = net.Floor(net.Mul(net.Tanh(net.bn(net.stem(4, (2, 40, 40)), 4)), net.floats(3000)))
     model = net.model(y)
     report, _ = fold(model, verify=True)
-    assert (report.verified, "could not judge" in report.warnings[0]) == ("model", True)
+    assert report.verified == "layers"
+    assert "too sensitive" in report.reason
+    assert "floor1_out differs by" in report.warnings[0]
     with pytest.raises(Invalid, match="at the output"):
         fold(model, verify=True, max_error=1e-4)
 
@@ -279,3 +281,42 @@ def test_float16_rounding_that_a_later_node_magnifies_throughout_is_not_excused(
     np.save(tmp_path / "x.npy", net.normal(2, 3, 6, 6))
     with pytest.raises(Invalid, match=r"no one fold is past it.*At fault: 'bn1'"):
         fold(model, verify=True, sample=[tmp_path / "x.npy"])
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_nan_that_the_fold_causes_on_a_sample_is_not_excused(fold, tmp_path):
+    """The sample puts the original's square roots at exactly 0."""
+    net = Net()
+    y = net.bn(net.MatMul(net.input(1, 16), net.normal(16, 16)), 16)
+    model = net.model(net.Sqrt(net.Sub(y, net.input(1, 16))))
+    feed = {"x1": net.normal(1, 16), "x2": net.floats(np.zeros((1, 16)))}
+    probe = onnx.ModelProto.FromString(model.SerializeToString())
+    probe.graph.output.add(name=y)
+    np.savez(tmp_path / "x.npz", **feed | {"x2": session(probe).run([y], feed)[0]})
+    with pytest.raises(Invalid, match="at the output 'sqrt1_out', its error is inf"):
+        fold(model, verify=True, sample=[tmp_path / "x.npz"])
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_negative_weights_of_a_cubic_resize_do_not_refuse_a_right_fold(fold):
+    net = Net(dtype=np.float16)
+    y = net.Resize(net.Mul(net.input(1, 1, 128, 128), net.floats(0.37)), "", np.float32([1, 1, 2, 2]), mode="cubic")
+    report, _ = fold(net.model(net.conv(y, 1, 4, (1, 1), bias=False)), verify=True)
+    assert (report.chains[0].folded, report.verified) == (True, "model")
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda n, x: n.GlobalAveragePool(x),
+        lambda n, x: n.AveragePool(x, kernel_shape=[400, 400]),
+        lambda n, x: n.ReduceMean(x, axes=[2, 3]),
+    ],
+)
+@pytest.mark.usefixtures("in_process")
+def test_the_drift_of_a_long_average_over_a_blank_image_does_not_refuse_a_right_fold(fold, tmp_path, average):
+    net = Net()
+    model = net.model(net.conv(average(net, net.bn(net.input(1, 4, 400, 400), 4)), 4, 2, (1, 1)))
+    np.save(tmp_path / "blank.npy", np.full((1, 4, 400, 400), 0.7, np.float32))
+    [outcome] = fold(model, verify=True, sample=[tmp_path / "blank.npy"])[0].batch_norms
+    assert outcome.folded or "rounding the fold would cost" in outcome.reason

@@ -58,8 +58,8 @@ class Comparison:
     """Outputs that lie between 0 and 1. A runtime's sigmoid is only accurate against that range."""
     nudged: Sequence[str]
     """The constants that the folds wrote, if an output may be excused for being sensitive to them."""
-    outliers_only: bool
-    """Whether a float output can be excused only if its root mean square error is within the bar."""
+    half: bool
+    """Whether the model has half types."""
     landmarks: Mapping[str, str]
     """The name of a fold by that of a value that it gives in both models, in the order of the graph."""
     advice: str
@@ -204,12 +204,7 @@ def _distance(first: list[np.ndarray], second: list[np.ndarray]) -> float:
 def _sensitive(job: Comparison, suspects: list[str], expected: Outputs, actual: Outputs) -> list[str]:
     """Those that move as far when the new constants are nudged by a tenth of the bar, as an ArgMax near a tie does."""
 
-    def is_off_throughout(name: str) -> bool:
-        floats = [each[np.isfinite(each)] for each in expected[name] if each.dtype.kind == "f"]
-        peak = max((float(np.abs(each).max(initial=name in job.bounded)) for each in floats), default=np.inf)
-        return _distance(expected[name], actual[name]) > job.bar * peak * max(sum(map(len, floats)), 1) ** 0.5
-
-    left = {name for name in suspects if not (job.outliers_only and is_off_throughout(name))}
+    left = {name for name in suspects if not (job.inputs.samples and _is_damaged(job, name, expected, actual))}
     if not (left and job.nudged):
         return []
     found, folder = [], job.folded.parent
@@ -233,6 +228,20 @@ def _sensitive(job: Comparison, suspects: list[str], expected: Outputs, actual: 
         if not left:
             break
     return found
+
+
+def _is_damaged(job: Comparison, name: str, expected: Outputs, actual: Outputs) -> bool:
+    """Whether a float output is off in a way that nothing excuses on real inputs.
+
+    That is a value that is no longer finite or, with half types, a root mean square error past the bar: there a nudge
+    is no larger than the fold's own rounding, so it would excuse any error that rounding causes.
+    """
+    floats = [each[np.isfinite(each)] for each in expected[name] if each.dtype.kind == "f"]
+    if not floats or [each.shape for each in expected[name]] != [each.shape for each in actual[name]]:
+        return False  # as when a detector finds one box more
+    distance = _distance(expected[name], actual[name])
+    peak = max(float(np.abs(each).max(initial=name in job.bounded)) for each in floats)
+    return distance == np.inf or (job.half and distance > job.bar * peak * sum(map(len, floats)) ** 0.5)
 
 
 def _first_at_fault(job: Comparison) -> str | None:

@@ -2,9 +2,12 @@
 
 Each model computes its nodes twice: as they are, and on the magnitudes of its inputs and constants. The nodes are
 linear or take a maximum, so the second result bounds every term of the first, and with that its rounding error.
+A last output counts the terms of its averages, whose error grows with their length.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +46,9 @@ class Snapshot:
         attributes = tuple(each for each in node.attributes.values() if each.name not in _DROPPED_ATTRIBUTES)
         outputs = node.outputs if op(node) == "Split" else node.outputs[:1]
         return cls(node.op_type, attributes, tuple(node.inputs), tuple(outputs))
+
+    def attribute(self, name: str) -> Any:
+        return next((each.value for each in self.attributes if each.name == name), None)
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,8 @@ class _Builder:
         self._graph = onnx.GraphProto(name="excerpt")
         self._defined = {value for step in steps for value in step.outputs}
         self._bytes = 0
+        self._averaged = [self._store("none", np.zeros(()))]
+        """For each average, the name of its number of terms."""
         self.inputs: list[ir.Value] = []
         for step in steps:
             self._add(step)
@@ -104,6 +112,8 @@ class _Builder:
     def model(self, outputs: list[ir.Value]) -> bytes:
         for suffix in ("", "+"):
             self._graph.output.extend(onnx.ValueInfoProto(name=self._name(value) + suffix) for value in outputs)
+        self._graph.node.add(op_type="Sum", input=self._averaged, output=["averaged"])
+        self._graph.output.add(name="averaged")
         opset = helper.make_opsetid("", min(max(self._editor.opset, _OPSETS[0]), _OPSETS[-1]))
         return onnx.ModelProto(graph=self._graph, ir_version=10, opset_import=[opset]).SerializeToString()
 
@@ -127,12 +137,31 @@ class _Builder:
         if kind == NORM:  # |x| − (−|mean|), over the variance itself
             self._graph.node.add(op_type="Neg", input=[magnitudes[3]], output=[f"{outputs[0]}_mean"])
             magnitudes[3:] = f"{outputs[0]}_mean", data[4]
+        elif kind == "Resize" and step.attribute("mode") == "cubic":
+            # Its weights have both signs, so magnitudes could cancel. On top of twice the largest, they cannot.
+            peak, raised = f"{outputs[0]}_peak", f"{outputs[0]}_raised"
+            self._graph.node.add(op_type="ReduceMax", input=magnitudes, output=[peak])
+            self._graph.node.add(op_type="Sum", input=[*magnitudes, peak, peak], output=[raised])
+            magnitudes = [raised]
+        elif kind in ("AveragePool", "GlobalAveragePool", "ReduceMean"):
+            self._count_terms(step, data[0], outputs[0])
         twin = self._graph.node.add(op_type="Add" if kind == "Sub" else kind, input=magnitudes + settings)
         twin.output.extend(f"{name}+" for name in outputs)
         twin.attribute.extend(node.attribute)
         for each in twin.attribute:
             if each.name in ("alpha", "beta"):
                 each.f = abs(each.f)
+
+    def _count_terms(self, step: Snapshot, source: str, target: str) -> None:
+        self._averaged.append(terms := f"{target}_terms")
+        if kernel := step.attribute("kernel_shape"):
+            self._store(terms, np.array(math.prod(kernel), np.float32))
+            return
+        for name, side in ((source, "in"), (target, "out")):
+            self._graph.node.add(op_type="Size", input=[name], output=[f"{terms}_{side}_size"])
+            cast = helper.make_node("Cast", [f"{terms}_{side}_size"], [f"{terms}_{side}"], to=onnx.TensorProto.FLOAT)
+            self._graph.node.append(cast)
+        self._graph.node.add(op_type="Div", input=[f"{terms}_in", f"{terms}_out"], output=[terms])
 
     def _round(self, step: Snapshot, source: str, target: str) -> None:
         """A Cast from or to float16 rounds as it does in the model, and may overflow."""

@@ -78,7 +78,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
         lossy |= check.lossy
 
     if options.sample and verdict.verified != "model":
-        warnings.append("The samples were not compared at the model's outputs.")
+        warnings.append("The samples did not confirm the model's outputs.")
     nodes = _count_nodes(file.proto)
     report = Report.of(
         result.norms,

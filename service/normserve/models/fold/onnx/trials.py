@@ -25,7 +25,7 @@ _LEAST_ROWS = 32
 _ARITHMETIC = 2.0**-19
 """The error of float32 sums, over the magnitudes of their terms: 32 roundings that all go one way."""
 _SLACK = 2e-5
-"""Of each value itself. Long sums of one sign, as in pooling, need it."""
+"""Of each value itself. A layer's long sums of one sign need it."""
 
 
 class Probe(NamedTuple):
@@ -135,14 +135,15 @@ def _seeded(trial: Trial, shapes: list[tuple[int, ...]]) -> Feed:
 
 def _compare(trial: Trial, before: Any, after: Any, feed: Feed) -> Finding:
     try:
-        expected = run(before, feed)
+        *expected, averaged = run(before, feed)
     except Unrunnable as reason:
         return Finding(reason=str(reason))
     try:
-        actual = run(after, feed)
+        *actual, _ = run(after, feed)
     except Unrunnable as reason:
         return Finding(reason=str(reason)) if "alloc" in str(reason) else Finding(np.inf, wrong=True)
-    rounding = _ARITHMETIC + trial.nodes * unit_roundoff(DType.FLOAT32)
+    # A runtime adds up an average term by term, and on a flat image all those roundings go one way.
+    rounding = _ARITHMETIC + (trial.nodes + float(averaged) / 2) * unit_roundoff(DType.FLOAT32)
     rounding += 2 * max(map(unit_roundoff, trial.dtypes), default=0)
     limit = min(float(ml_dtypes.finfo(dtype.numpy).max) for dtype in (DType.FLOAT32, *trial.dtypes))
     finding, count = Finding(), len(expected) // 2

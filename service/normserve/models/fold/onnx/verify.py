@@ -82,7 +82,7 @@ class Check:
             self.options.bar(half),
             frozenset(value.name or "" for value in graph.outputs if _is_bounded(value)),
             nudged=[value.name or "" for value in floats if self.options.max_error is None],
-            outliers_only=half and bool(self.inputs.samples),  # there a nudge is no more than the fold's own rounding
+            half=half,
             landmarks=self._landmarks(),
             advice=f"{option('sample')} or {option('input_shape')} may help",
         )
@@ -170,24 +170,26 @@ class Check:
     def _verdict(self, whole: Difference | Broken | NoBaseline, findings: list[Finding]) -> Verdict:
         errors = [finding.error for finding in findings if finding.error is not None]
         untried = [(e.name, f.reason) for e, f in zip(self.excerpts, findings, strict=True) if f.error is None]
-        if isinstance(whole, Difference):
+        warnings = []
+        if not isinstance(whole, Difference):
+            reason = f"the whole model could not be run ({whole.reason})"
+        elif whole.sensitive:
+            reason = "an output past the bar is too sensitive to judge the folds"
             warnings = [
-                f"The output {name} differs by {error:.2g}, but moves as far when the weights change by a tenth of "
-                "the bar, so it could not judge the folds."
+                f"The output {name} differs by {error:.2g}, and moves as far when the new weights are nudged by a "
+                "tenth of the bar. Compare the two models on your own data."
                 for name, error in whole.sensitive.items()
             ]
-            if untried:
-                name, why = untried[0]
+        else:
+            for name, why in untried[:1]:
                 warnings.append(f"{len(untried)} of the folds, such as {name}, were judged at the outputs alone: {why}")
             return Verdict("model", max([whole.error, *errors]), warnings=warnings)
-        reason = f"the whole model could not be run ({whole.reason})"
         if untried:
-            return Verdict("none", reason=f"{reason}, nor could the layers around {untried[0][0]} ({untried[0][1]})")
-        return (
-            Verdict("layers", max(errors), reason)
-            if errors
-            else Verdict("none", None, f"{reason}, and nothing was folded")
-        )
+            name, why = untried[0]
+            return Verdict("none", None, f"{reason}, and the nodes around {name} could not be run ({why})", warnings)
+        if not errors:
+            return Verdict("none", None, f"{reason}, and nothing was folded", warnings)
+        return Verdict("layers", max(errors), reason, warnings)
 
 
 def _is_bounded(value: ir.Value | None) -> bool:
