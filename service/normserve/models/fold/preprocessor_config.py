@@ -31,12 +31,17 @@ def preprocessing_of(options: Options) -> Preprocessing:
         )
     config = _section(options.preprocessor_config)
     keys = ("mean", "std") if "mean" in config and "image_mean" not in config else ("image_mean", "image_std")
-    normalizes, rescales = _switch(config, "do_normalize", True), _switch(config, "do_rescale", True)
+    # MobileViT's processor saves a mean that it does not use.
+    processor = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
+    normalizes = _switch(config, "do_normalize", not processor.startswith("MobileViT"))
+    rescales = _switch(config, "do_rescale", True)
+    flips = _switch(config, "do_flip_channel_order", False) or _switch(config, "do_flip_channels", False)
+    order = -1 if flips else 1  # the flip comes last, so the file's numbers are in the other order than the model's
     if not config.keys() & {*keys, "do_rescale", "rescale_factor", "do_resize", "size"}:
         raise _bad("it is neither transformers' preprocessor_config.json for images nor timm's config.json")
 
-    mean = np.array(options.input_mean or (_numbers(config, keys[0], "input_mean") if normalizes else [0.0]))
-    std = np.array(options.input_std or (_numbers(config, keys[1], "input_std") if normalizes else [1.0]))
+    mean = np.array(options.input_mean or (_numbers(config, keys[0], "input_mean")[::order] if normalizes else [0.0]))
+    std = np.array(options.input_std or (_numbers(config, keys[1], "input_std")[::order] if normalizes else [1.0]))
     if (std <= 0).any():
         raise _bad(f"{keys[1]} must be positive")
     rescale = options.input_rescale
@@ -50,12 +55,13 @@ def preprocessing_of(options: Options) -> Preprocessing:
                 f"{keys[0]} is past 1, but it does not say how pixels are scaled; give {option('input_rescale')}"
             )
         rescale = _PIXELS
-    # EfficientNet's processor takes 1 from the rescaled pixels, and divides by the deviation twice.
-    if rescales and _switch(config, "rescale_offset", False) and not options.input_mean:
+    # EfficientNet's and ViViT's processors take 1 from the rescaled pixels. The former divides by the deviation twice.
+    offset = _switch(config, "rescale_offset", False) or _switch(config, "offset", processor.startswith("Vivit"))
+    if rescales and offset and not options.input_mean:
         mean = mean + 1
     if _switch(config, "include_top", False) and not options.input_std:
         std = std * _numbers(config, keys[1], "input_std")
-    return Preprocessing(mean, std, rescale or 1, _switch(config, "do_flip_channel_order", False))
+    return Preprocessing(mean, std, rescale or 1, flips)
 
 
 def _bad(why: str) -> Invalid:

@@ -137,6 +137,9 @@ TRANSFORMERS = {"image_mean": MEAN, "image_std": STD}
         (TRANSFORMERS, {"input_std": "2", "input_rescale": "1"}, (MEAN, [2], 1)),
         ({"architecture": "resnet18", "pretrained_cfg": {"mean": MEAN, "std": STD}}, {}, (MEAN, STD, 1 / 255)),
         ({"image_mean": 0.5, "image_std": 2, "rescale_offset": True, "include_top": True}, {}, ([1.5], [4], 1 / 255)),
+        ({"image_mean": 0.5, "image_std": 2, "offset": True, "rescale_factor": 0.25}, {}, ([1.5], [2], 0.25)),
+        (TRANSFORMERS | {"image_processor_type": "MobileViTImageProcessor"}, {}, ([0], [1], 1 / 255)),
+        (TRANSFORMERS | {"do_flip_channel_order": True}, {}, (MEAN[::-1], STD[::-1], 1 / 255)),
     ],
 )
 def test_a_config_gives_the_constants(fold, config, flags, expected):
@@ -178,4 +181,34 @@ def test_normalizing_twice_is_refused_or_warned_of(fold):
     assert "already" in fold(fold(original, **SCALING)[1], **SCALING)[0].warnings[0]
     with pytest.raises(Invalid, match="takes uint8"):
         fold(fold(original, **CAMERA)[1], **CAMERA)
-    assert "1/255 missing" in fold(original, input_mean=MEAN, input_dtype="uint8")[0].warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"input_mean": MEAN, "input_dtype": "uint8"}, "1/255 missing"),
+        ({"input_std": STD, "input_dtype": "uint8"}, "1/255 missing"),
+        ({"input_mean": "0.5", "input_rescale": "255", "input_dtype": "uint8"}, "1/255 missing"),
+        ({"input_mean": "124,116,104", "input_std": "58", "input_rescale": "1/255"}, "input_rescale be 1?"),
+        ({"input_mean": "124", "preprocessor_config": json.dumps(TRANSFORMERS).encode()}, "input_rescale be 1?"),
+        ({"input_mean": "124,116,104", "input_std": "58", "input_dtype": "uint8"}, None),
+        ({"input_mean": MEAN, "input_std": STD}, None),
+    ],
+)
+def test_numbers_for_another_range_of_pixels_are_warned_of(fold, options, warning):
+    net = Net()
+    warnings = fold(net.model(net.stem()), **options)[0].warnings
+    assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+def test_a_miscounted_mean_is_not_put_on_an_open_axis(fold):
+    net = Net()
+    model = net.model(net.MatMul(net.input("N", "T", 8), net.normal(8, 4)))
+    with pytest.raises(Invalid, match=r"it has 3 channels.*has 8"):
+        fold(model, input_mean="1,2,3")
+
+
+def test_a_transpose_behind_a_cast_shows_the_layout(fold):
+    net = Net()
+    model = net.model(net.conv(net.Transpose(net.Cast(net.input("N", 4, 4, 3), to=1), perm=[0, 3, 1, 2]), 3, 4))
+    assert fold(model, reverse_channels=True)[0].input_normalization.layout == "NHWC"

@@ -19,6 +19,7 @@ from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
 
 _COLOURS = (3, 4)
+_WHITE = 255
 _MAX_LISTED = 8
 
 
@@ -112,15 +113,20 @@ def _chosen(editor: Editor, name: str | None) -> ir.Value:
 def _channel_axis(value: ir.Value, shape: tuple[int | str, ...], count: int | None) -> int:
     """Axis 1, unless the first nodes or the extents show otherwise."""
     rank = len(shape)
-    if rank > 1 and any(op(node) == "Conv" for node, _ in readers(value)):
+    first = [node for node, _ in readers(value)]
+    while len(first) == 1 and op(first[0]) in ("Identity", "Cast") and first[0].outputs:
+        first = [node for node, _ in readers(first[0].outputs[0])]
+    if rank > 1 and any(op(node) == "Conv" for node in first):
         return 1
-    orders = {tuple(attribute(node, "perm", ())) if op(node) == "Transpose" else () for node, _ in readers(value)}
+    orders = {tuple(attribute(node, "perm", ())) if op(node) == "Transpose" else () for node in first}
     if rank > 2 and orders == {(0, rank - 1, *range(1, rank - 1))} and (rank > 3 or shape[1] != count):
         return rank - 1
     axes = (min(1, rank - 1), rank - 1, *{3: [0], 5: [2]}.get(rank, []))
     fitting = [axis for axis in axes if shape[axis] == count]
     coloured = [axis for axis in axes if shape[axis] in _COLOURS or (shape[axis] == 1 and rank == 4)]
-    return (*fitting, *coloured, *axes)[0]
+    fixed = [axis for axis in range(1, rank) if isinstance(shape[axis], int)]
+    features = fixed if fixed == [rank - 1] else []  # as in [batch, time, 80]
+    return (*fitting, *coloured, *features, *axes)[0]
 
 
 def _warnings(editor: Editor, value: ir.Value, baked: Normalization, flips_channels: bool) -> list[str]:
@@ -130,13 +136,25 @@ def _warnings(editor: Editor, value: ir.Value, baked: Normalization, flips_chann
         warnings.append(
             f"The model seems to normalize its input already, in {editor.labels[node]}. If so, it now does it twice."
         )
-    if baked.new_dtype == np.uint8 and baked.rescale == 1 and baked.mean.any() and baked.mean.max() <= 1:
-        warnings.append(
-            f"The mean suits pixels from 0 to 1, and uint8 goes to 255: is {option('input_rescale')} 1/255 missing?"
-        )
+    warnings += _mismatched_units(baked)
     if flips_channels and not baked.reverse:
         warnings.append(f"The config says that the model takes BGR; to feed it RGB, add {option('reverse_channels')}.")
     return warnings
+
+
+def _mismatched_units(baked: Normalization) -> list[str]:
+    """Means and deviations are published for pixels up to 1 and for pixels up to 255, and are easily mixed up."""
+    if not (baked.new_dtype == np.uint8 or np.isclose(baked.rescale, 1 / _WHITE, rtol=0.01)):
+        return []
+    mean, std = baked.mean.max() / baked.rescale, baked.std / baked.rescale  # in grey levels
+    if max(mean, std.max()) > 4 * _WHITE:
+        return [f"The mean or the deviation suits pixels from 0 to 255: should {option('input_rescale')} be 1?"]
+    if baked.new_dtype == np.uint8 and (0 < mean <= 1 or std.min() < 1):
+        return [
+            "The mean or the deviation suits pixels from 0 to 1, and uint8 goes to 255: "
+            f"is {option('input_rescale')} 1/255 missing?"
+        ]
+    return []
 
 
 def _own_normalization(editor: Editor, value: ir.Value) -> ir.Node | None:
