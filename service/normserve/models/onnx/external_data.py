@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
 
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+
 
 @dataclass(frozen=True)
 class ExternalData:
@@ -20,12 +22,8 @@ class ExternalData:
 
 
 def locate(source: Path, tensors: Sequence[onnx.TensorProto]) -> ExternalData:
-    """Checks where each tensor's data lies, and rewrites its location so that the path holds no link.
-
-    Data may lie in the model's folder or, if the model is itself a link, in the folder that this link leads to. That
-    is how the Hugging Face cache stores a model: each file of a snapshot is a link into one folder of blobs.
-    """
-    homes = source.absolute().parent.resolve(), source.resolve().parent
+    """Checks where each tensor's data lies, and rewrites its location so that the path holds no link."""
+    homes = _homes(source)
     resolved: dict[str, Path] = {}
     paths, nbytes = [], 0
     for tensor in tensors:
@@ -45,6 +43,20 @@ def locate(source: Path, tensors: Sequence[onnx.TensorProto]) -> ExternalData:
 def refusal(tensor: onnx.TensorProto, why: str) -> Invalid:
     location = quoted(_entries(tensor).get("location", ""), 200)
     return Invalid.at("model", "external_data", f"tensor {quoted(tensor.name)} keeps its data in {location}, {why}")
+
+
+def _homes(source: Path) -> list[Path]:
+    """Where data may lie: in the model's folder and, if the model is a link, in each folder that it leads through.
+
+    In the Hugging Face cache each file of a snapshot is a link into REPOSITORY/blobs. A blob may in turn be a link into
+    the store that all repositories share, `blobs` beside REPOSITORY.
+    """
+    homes = [source.absolute().parent.resolve()]
+    while source.is_symlink():
+        source = homes[-1] / source.readlink()
+        homes.append(source.parent.resolve())
+    stores = (home.parent.parent / "blobs" for home in homes[1:])
+    return homes + [store.resolve() for store in stores if (store / _SHARED_STORE_MARKER).is_file()]
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:

@@ -214,6 +214,26 @@ def test_a_model_in_the_hugging_face_cache_folds(source, tmp_path, nested):
         fold_file(snapshot / "model.onnx", tmp_path / "out.onnx")
 
 
+@pytest.mark.parametrize("shared", [["weights.bin"], ["weights.bin", "model.onnx"]])
+def test_blobs_may_lead_on_to_the_store_that_a_cache_shares(source, tmp_path, shared):
+    snapshot, blobs, store = (tmp_path / "hub" / each for each in ("model/snapshots/abc", "model/blobs", "blobs"))
+    for folder in (snapshot, blobs, store / "00", store / "01"):
+        folder.mkdir(parents=True)
+    for index, name in enumerate(["weights.bin", "model.onnx"]):
+        blob = source.with_name(name).rename(blobs / f"etag{index}")
+        (snapshot / name).symlink_to(f"../../blobs/{blob.name}")
+        if name in shared:
+            blob.symlink_to(os.path.relpath(blob.rename(store / f"0{index}/hash"), blobs))
+    (tmp_path / "mine.onnx").symlink_to(snapshot / "model.onnx")
+    with pytest.raises(Invalid, match="leaves the model's folder"):
+        fold_file(snapshot / "model.onnx", tmp_path / "out.onnx")
+
+    (store / ".huggingface-shared-blobs").write_text("1\n")
+    for path in (snapshot / "model.onnx", tmp_path / "mine.onnx"):
+        assert fold_file(path, tmp_path / "out.onnx", UNCHECKED).folded
+        assert_equivalent(wide_model(), onnx.load(tmp_path / "out.onnx"), 1e-5)
+
+
 def sparse(dense, name="", coordinates=False):
     indices = np.argwhere(dense) if coordinates else np.flatnonzero(dense)
     values = onnx.numpy_helper.from_array(dense[dense != 0], name)
