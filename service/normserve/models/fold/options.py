@@ -25,7 +25,7 @@ _INPUT_OPTIONS = (
     "input_layout",
     "reverse_channels",
 )
-ONNX_OPTIONS = ("sample", "input_shape", "no_chains", "freeze_initializers", "input", *_INPUT_OPTIONS)
+ONNX_OPTIONS = ("sample", "input_shape", "no_chains", "freeze_initializers", "input")
 CHECKPOINT_OPTIONS = ("epsilon", "pairs", "batch_norm")
 
 
@@ -152,8 +152,9 @@ class Options(JobOptions):
         return list((Pair if len(path) > 1 else cls).model_fields)
 
     @property
-    def bakes_input(self) -> bool:
-        return any(getattr(self, name) not in (None, False) for name in _INPUT_OPTIONS)
+    def input_options(self) -> list[str]:
+        """Those that were given, and ask for input normalization."""
+        return [name for name in _INPUT_OPTIONS if getattr(self, name) not in (None, False)]
 
     def bar(self, half: bool) -> float:
         return default_bar(half) if self.max_error is None else self.max_error

@@ -123,6 +123,21 @@ def test_other_names_are_proposed_and_fold_like_pytorchs(fold, layer, norm, name
     np.testing.assert_equal(folded, {weights: expected["a.weight"].transpose(order), bias: expected["a.bias"]})
 
 
+def test_a_separable_convolution_takes_its_norm_into_the_pointwise_kernel(fold):
+    usual = unit("a", "a_bn", (4, 4, 1, 1))
+    _, expected = fold(usual, pairs=[{"layer": "a", "norm": "a_bn"}])
+    depthwise = np.arange(36, dtype=np.float32).reshape(3, 3, 4, 1)
+    state = {"a/depthwise_kernel": depthwise, "a/pointwise_kernel": usual.pop("a.weight").T.copy()} | usual
+    _, folded = fold(state, pairs=fold(state, dry_run=True)[0].pairs)
+    kernels = {"a/depthwise_kernel": depthwise, "a/pointwise_kernel": expected["a.weight"].T}
+    np.testing.assert_equal(folded, kernels | {"a/bias": expected["a.bias"]})
+
+
+def test_a_profilers_counters_do_not_keep_a_norm(fold):
+    state = unit("a", "b", (4, 3)) | {"b.total_ops": np.ones(1), "b.total_params": np.ones(1)}
+    assert fold(state, pairs=[{"layer": "a", "norm": "b"}])[0].folded == 1
+
+
 def test_unknown_tensors_of_a_norm_keep_it_and_no_norm_is_a_warning(fold):
     report, _ = fold(unit("a", "b", (4, 3)) | {"b.scale": np.ones(4)}, pairs=[{"layer": "a", "norm": "b"}])
     assert "a tensor scale" in report.batch_norms[0].reason

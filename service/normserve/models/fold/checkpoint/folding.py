@@ -35,10 +35,15 @@ _NONE_FOUND = (
 )
 _STALE = "If the second name is only another way to the same layer, delete it from the file and fold again."
 _SHARD = "This looks like one shard of a checkpoint. Give its folder, so that all shards and their index are folded."
+_COUNTERS = ("total_ops", "total_params")
+"""The profiler thop leaves these in every module."""
 _SHARD_NAME = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
 
 
 def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
+    for name in options.input_options[:1]:
+        message = f"{option(name)}: a checkpoint has no input to normalize; export the model to ONNX, and fold that"
+        raise Invalid.at(name, "invalid_value", message)
     checkpoint = Checkpoint.read(workspace.source)
     for path in (*checkpoint.metadata, *(checkpoint.side_files() if is_folder(workspace.source) else ())):
         workspace.protect(path)
@@ -101,7 +106,7 @@ def _plan(
 ) -> tuple[dict[str, dict[str, file.Entry | None]], dict[str, str]]:
     """The changes for each batch norm that can fold, and the reason for each other one."""
     changes, reasons = {}, {}
-    strangers = {prefix: name for prefix, _, name, _ in map(split, entries) if name not in NORM_KEYS}
+    strangers = {prefix: name for prefix, _, name, _ in map(split, entries) if name not in NORM_KEYS + _COUNTERS}
     for done, norm in enumerate(norms):
         workspace.progress("Folding", done, len(norms))
         try:

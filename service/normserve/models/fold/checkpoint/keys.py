@@ -11,6 +11,8 @@ _NORM_NAMES = {
 _VARIANCES = ("running_var", "moving_variance", "_variance")
 _STATIC_PADDLE = {"w_0": "weight", "b_0": "bias", "w_1": "running_mean", "w_2": "running_var"}
 _LAYER_NAMES = {"kernel": "weight", "depthwise_kernel": "weight", "w_0": "weight", "b_0": "bias"}
+_SEPARABLE = {"pointwise_kernel": "weight"}
+"""Keras's SeparableConv has a depthwise kernel too, but that one comes first."""
 _KEY = re.compile(r"(?:(.*)([./]))?([^./]*?)(:\d+)?", re.DOTALL)
 
 
@@ -36,9 +38,11 @@ class Keys:
         parts = {each: split(each) for each in stored}
         static = {p for p, _, name, _ in parts.values() if name == "w_2" and "batch_norm" in p}
         norms = {prefix for prefix, _, name, _ in parts.values() if name in _VARIANCES}
+        separable = {prefix for prefix, _, name, _ in parts.values() if name in _SEPARABLE}
         keys = cls()
         for each, (prefix, _, name, _) in parts.items():
-            names = _STATIC_PADDLE if prefix in static else _NORM_NAMES if prefix in norms else _LAYER_NAMES
+            names = _SEPARABLE if prefix in separable else _LAYER_NAMES
+            names = _STATIC_PADDLE if prefix in static else _NORM_NAMES if prefix in norms else names
             usual = key(prefix, names.get(name, name))
             keys.stored[each if usual in keys.stored or (usual != each and usual in parts) else usual] = each
         return keys

@@ -44,7 +44,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     workspace.progress("Reading", 0, None)
     file = ModelFile.read(workspace)
     editor = open_editor(file, freeze=options.freeze_initializers)
-    normalization, warnings = normalization_of(editor, options) if options.bakes_input else (None, [])
+    normalization, warnings = normalization_of(editor, options) if options.input_options else (None, [])
     warnings += options.unused("an ONNX model", *CHECKPOINT_OPTIONS)
     warnings += [] if normalization else options.unused("a fold with no input normalization", "input")
     types = new_input_types(editor, normalization)
