@@ -34,6 +34,11 @@ def layer_norm(n):
     return n.Add(n.MatMul(scaled(n, y, 4), n.normal(4, 4)), n.normal(4))
 
 
+def gelu(n, half=0.5):
+    x = n.input(2, 4, 5, 5)
+    return n.Mul(n.Mul(x, n.Add(n.Erf(x), n.floats(1))), n.floats(half))
+
+
 CHAINS = {
     "after a convolution": (lambda n: scaled(n, n.stem(), 4, 1, 1), "Conv", [True]),
     "all four operators": (all_four, "Conv", [True]),
@@ -56,6 +61,12 @@ CHAINS = {
     "read midway": (lambda n: [y := n.Mul(n.stem(), n.floats(2)), n.Sub(y, n.floats(1))], "Conv Sub", [True, False]),
     "integers": (lambda n: n.Cast(n.Mul(n.Shape(n.input("N", 2)), [2]), to=1), "Shape Mul Cast", []),
     "the end of a layer norm": (layer_norm, "Mul ReduceMean Add Sqrt Div Mul Add MatMul Add", [False, False]),
+    "behind a GELU": (
+        lambda n: n.conv(n.Mul(gelu(n), n.normal(4, 1, 1)), 4, 2),
+        "Erf Add Mul Mul Conv",
+        [False, False, True],
+    ),
+    "no GELU's half": (lambda n: n.conv(gelu(n, 0.7), 4, 2), "Erf Add Mul Conv", [False, True]),
     "in a branch": (lambda n: either(n, *[lambda: scaled(n, n.stem(), 4, 1, 1)] * 2), "If", [True, True]),
 }
 
@@ -70,6 +81,18 @@ def test_a_chain_folds_as_far_as_is_exact(fold, name):
     assert [chain.folded for chain in report.chains] == outcomes
     assert all(chain.into if chain.folded else chain.reason for chain in report.chains)
     assert_equivalent(original, folded, 1e-5)
+
+
+def test_a_gelu_keeps_its_half(fold):
+    net = Net()
+    original = net.model(scaled(net, gelu(net), 4, 1, 1))
+    assert fold(original)[1] == original
+
+
+def test_a_large_bias_folds_in_float16(fold):
+    net = Net(dtype=np.float16)
+    original = net.model(net.Add(net.stem(bias=False), net.floats([[[400]], [[1]], [[1]], [[1]]])))
+    assert [node.op_type for node in fold(original, verify=True)[1].graph.node] == ["Conv"]
 
 
 def test_a_chain_never_becomes_more_nodes(fold):

@@ -13,6 +13,7 @@ from normserve.models.onnx.graph import op, operands
 from normserve.models.refusals import CannotRewrite
 
 ARITHMETIC = ("Mul", "Add", "Sub", "Div")
+GELU, _LAYER_NORM = "a GELU", "a layer norm"
 
 
 class _Link(NamedTuple):
@@ -29,6 +30,9 @@ def find_chains(editor: Editor) -> list[Subject]:
     for first, link in links.items():
         if first not in taken:
             nodes = tuple(_run_from(first, links))
+            if pattern := fused_pattern(editor, first):  # what follows it is a chain of its own
+                has_beta = pattern == _LAYER_NORM and [op(node) for node in nodes[1:2]] == ["Add"]
+                nodes = nodes[: 1 + has_beta]
             taken.update(nodes)
             chains.append(Subject(editor.labels[first], nodes, link.data_index))
     return chains
@@ -85,14 +89,21 @@ def is_bias_of_convolution(chain: Subject) -> bool:
     return lone_add and op(chain.data.producer()) in ("Conv", "ConvTranspose")
 
 
-def check_not_fused(editor: Editor, chain: Subject) -> None:
-    """Runtimes replace a spelled-out layer norm or GELU by one kernel, but only if they find all of its nodes."""
-    before = chain.data.producer()
-    if before is None or op(before) not in ("Div", "Mul") or op(chain.nodes[0]) != "Mul":
-        return
+def fused_pattern(editor: Editor, node: ir.Node) -> str | None:
+    """What the node ends, if it is the Mul by gamma of a spelled-out layer norm, or the Mul by 0.5 of a GELU.
+
+    Runtimes replace either by one kernel, but only if they find all of its nodes.
+    """
+    if op(node) != "Mul" or not (link := _link(editor, node)):
+        return None
+    data, factor = operands(node)[link.data_index], operands(node)[1 - link.data_index]
+    before = data.producer()
+    if before is None or op(before) not in ("Div", "Mul") or any(each in editor.constants for each in before.inputs):
+        return None
     for source in filter(None, (value.producer() for value in operands(before))):
         earlier = {op(value.producer()) for value in operands(source)}
         if (op(before), op(source)) == ("Div", "Sqrt") and "Add" in earlier:
-            raise CannotRewrite("it ends a layer norm, which runtimes fuse only if it is whole")
+            return _LAYER_NORM
         if (op(before), op(source)) == ("Mul", "Add") and not earlier.isdisjoint(("Erf", "Tanh")):
-            raise CannotRewrite("it ends a GELU, which runtimes fuse only if it is whole")
+            return GELU if (editor.constants.read(factor) == 0.5).all() else None
+    return None

@@ -110,8 +110,8 @@ class Driver:
 
     def _fold(self, subject: Subject, into_producer: bool, scale_only: bool = False) -> str:
         with self.planning(subject) as move:
-            if not subject.is_norm:
-                chains.check_not_fused(self.editor, subject)
+            if pattern := chains.fused_pattern(self.editor, subject.nodes[0]):
+                raise CannotRewrite(f"it ends {pattern}, which runtimes fuse only if it is whole")
             scaling = scaling_of(move)
             plan = PlannedFold(move, into_producer, scaling.statistics)
             if not (into_producer or subject.is_norm or subject.output.is_graph_output()) and scaling.is_identity:

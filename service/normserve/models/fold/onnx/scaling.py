@@ -105,7 +105,9 @@ def _aligned(move: Move, array: np.ndarray) -> np.ndarray:
 
 def check_precision(move: Move, scaling: Scaling, into_producer: bool) -> None:
     """Refuses a planned fold that the model's types are too narrow for."""
-    _check_cancellation(move, scaling, "it")
+    only_a_bias = into_producer and not move.cast_to and (scaling.scale == 1).all()  # no weight is rounded again
+    if not only_a_bias:
+        _check_cancellation(move, scaling, "it")
     for norm in (node for node in move.into if op(node) == NORM and not into_producer):  # whose mean goes into its beta
         _check_cancellation(move, _of_norm(move, norm), move.name(norm))
     if not into_producer:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from normserve.models.fold.onnx import layers
 from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
+from normserve.models.fold.onnx.chains import GELU, fused_pattern
 from normserve.models.fold.onnx.move import Move
 from normserve.models.fold.onnx.pass_through import PASS_THROUGH, spans, to_parts, to_whole
 from normserve.models.onnx.graph import NORM, op, operands, readers
@@ -91,6 +92,8 @@ def _sum(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pen
 def _product(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
     if not any(value in move.constants for value in node.inputs):
         raise CannotRewrite(f"it comes after {move.name(node)} ({node.op_type}), which has no constant to take it")
+    if not move.subject.is_norm and fused_pattern(move.editor, node) == GELU:
+        raise CannotRewrite(f"it comes after {move.name(node)}, which ends a GELU")
     index = int(op(node) == "Div" or node.inputs[1] in move.constants)
     factor = move.exact(node, index, "other operand")
     if op(node) == "Mul" and not shift.any():
