@@ -119,14 +119,21 @@ def lowered(case):
     return case.model.lower(case.descriptors(case.tensors))
 
 
+def _parameters(case, values):
+    return {slot.name: values[slot.name] for slot in case.model.slots if not slot.streamed and slot.name in values}
+
+
+def kernel_inputs(case, values):
+    streamed = [values[slot.name] for slot in case.model.slots if slot.streamed and slot.name in values]
+    table = case.model.coefficients(_parameters(case, values), case.dtype, case.quantization)
+    return streamed if table is None else [*streamed, table]
+
+
 def hold_to(case, device):
     """Runs a case on the device's own memory, on lent memory, and with each choice of outputs written in place."""
     values, kernel, model = case.values(), lowered(case), case.model
     assert device.check(kernel) is None
-    inputs = [values[slot.name] for slot in model.slots if slot.streamed and slot.name in values]
-    parameters = {slot.name: values[slot.name] for slot in model.slots if not slot.streamed and slot.name in values}
-    if (table := model.coefficients(parameters, case.dtype, case.quantization)) is not None:
-        inputs.append(table)
+    inputs, parameters = kernel_inputs(case, values), _parameters(case, values)
     derived = {name: case.dtype.compute.round(value) for name, value in model.derive(parameters).items()}
     outputs = {
         name: each for name, each in model.infer_outputs(case.descriptors(values)).items() if name not in derived

@@ -9,7 +9,7 @@ from tests.backends.devices import run
 from tests.cases.case import BF16, F16
 
 BACKENDS = ("cpu",)
-pytestmark = pytest.mark.parametrize("dtype", [F16, BF16])
+pytestmark = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 
 
 def every(dtype):

@@ -126,11 +126,21 @@ def test_the_oldest_files_make_room(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "c"]
 
 
+AVX2 = "+avx2,+fma,+f16c"
+LESSER_PROCESSORS = [
+    # Each has code that the others lack: non-temporal stores of 32 bytes, pshufb on 64, and no shuffles or masks.
+    pytest.param("znver2", AVX2, "", id="AVX2"),
+    pytest.param("skylake-avx512", f"{AVX2},+avx512bw,+avx512vl", "table or bfloat16", id="AVX-512 of 2017"),
+    pytest.param("x86-64", "+sse2", "bfloat16 or not float16", id="SSE2"),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(processor.VECTORS != "AVX-512", reason="the other tests run the narrower vectors")
-def test_avx2_gives_the_same_answers():
-    tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("tiling", "halves")]
-    python("-m", "pytest", "-qx", "--all", *tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+@pytest.mark.skipif(processor.VECTORS != "AVX-512", reason="it must be able to run the code of each")
+@pytest.mark.parametrize(("name", "features", "chosen"), LESSER_PROCESSORS)
+def test_a_lesser_processor_gives_the_same_answers(name, features, chosen):
+    tests = [str(Path(__file__).with_name(f"test_{file}.py")) for file in ("tiling", "halves")]
+    python("-m", "pytest", "-qx", "--all", "-k", chosen, *tests, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
 SCATTERED = """

@@ -1,5 +1,7 @@
 """Each routine, with its work cut for any number of threads, covers every element once and touches nothing else."""
 
+import ctypes
+import mmap
 from collections import Counter
 
 import numpy as np
@@ -10,7 +12,8 @@ from normserve.backends.cpu import tiling
 from normserve.backends.cpu.abi import STAGE, TILE
 from normserve.backends.cpu.tiling import tile
 from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
-from tests.backends.devices import hold_to, lowered, run
+from normserve.tensors import raw_bytes
+from tests.backends.devices import hold_to, kernel_inputs, lowered, run
 from tests.cases.case import (
     BF16,
     F16,
@@ -68,6 +71,8 @@ CASES = [
     ("along", statistical("rows", LAYER, (67, 768)).quantized(I8, 0.04, -9).converting(I8, 0.025, 7)),
     ("image", image("planes", (3, 3, 96, 101), output_layout="NCHW")),
     ("image", image("pixels", (3, 3, 96, 101), U8, NCHW, output_layout="NHWC")),
+    ("image", image("halves", (2, 3, 64, 65), output_layout="NCHW").converting(F16)),
+    ("image", image("bytes", (2, 3, 64, 65), reverse_channels=True).converting(I8, 0.02, -14)),
     ("image", image("gathered", (2, 7, 61, 67), output_layout="NCHW", reverse_channels=True)),
     ("lookup", activation("table", (70_001,), "gelu").quantized(I8, 0.04, -9).converting(U8, 0.02, 14)),
 ]
@@ -97,6 +102,31 @@ def test_the_way_that_large_tensors_take_through_the_caches(monkeypatch, device,
     assert arguments.ahead
     assert arguments.streaming
     hold_to(case, device)
+
+
+def beside_a_forbidden_page(contents, side):
+    """A copy of the bytes that ends, or begins, where any access raises SIGSEGV."""
+    page, nbytes = mmap.PAGESIZE, contents.nbytes
+    pages = np.frombuffer(mmap.mmap(-1, (nbytes // page + 3) * page), np.uint8)
+    for forbidden in pages[:page], pages[-page:]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(forbidden.ctypes.data), ctypes.c_size_t(page), 0) == 0
+    copy = pages[page : page + nbytes] if side == "start" else pages[-page - nbytes : -page]
+    copy[:] = contents
+    return copy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("case", [case for _, case in CASES], ids=lambda case: case.id)
+def test_nothing_outside_a_tensor_is_read(device, case, side):
+    """A stray read changes no result, so only a crash can show it."""
+    values, kernel = case.values(), lowered(case)
+    inputs = [raw_bytes(array) for array in kernel_inputs(case, values)]
+    outputs = [np.zeros(operand.nbytes, np.uint8) for operand in kernel.outputs]
+    guarded = [[beside_a_forbidden_page(array, side) for array in arrays] for arrays in (inputs, outputs)]
+    for operands in (inputs, outputs), guarded:
+        device.compile(kernel)(*([device.borrow(array) for array in arrays] for arrays in operands))
+    assert all(map(np.array_equal, outputs, guarded[1]))
 
 
 @pytest.mark.parametrize("inner", [1, 9, 49])
