@@ -81,12 +81,15 @@ def test_a_bare_integer_array_means_floats_unless_the_plan_takes_integers(client
     assert client.compare("activation", input=x, output=x, **RELU)["passed"]
 
     steps = {"scale": 0.5, "zero_point": 3}
-    tensor = {"shape": [-1, 3], "dtype": "uint8", "quantization": steps}
+    own, other = (np.int8, np.uint8) if dtype is np.int8 else (np.uint8, np.int8)
+    tensor = {"shape": [-1, 3], "dtype": own, "quantization": steps}
     integers = client.configure("activation", input=tensor, output_quantization=steps, **RELU)
     for outputs in client.run(integers, x), client.run(integers["id"], x), client.run(integers, {"input": x}):
-        assert_same(outputs["output"], np.uint8([[3, 3, 100]]))
-    with pytest.raises(errors.Invalid, match=r"input\[0\]\[0\] must be a whole number from 0 to 255"):
-        client.run(integers, np.int8([[-1, 0, 0]]))
+        assert_same(outputs["output"], own([[3, 3, 100]]))
+    with pytest.raises(errors.Invalid, match=r"input\[0\]\[0\] must be a whole number from"):
+        client.run(integers, np.int64([[256, 0, 0]]))
+    with pytest.raises(errors.Invalid, match=f'configure a plan that gives input "dtype": "{other.__name__}"'):
+        client.run(integers, x.astype(other))
     with pytest.raises(errors.Invalid, match="configure a plan"):
         client.run(floats, {"input": {"data": x, "dtype": "uint8"}})
 

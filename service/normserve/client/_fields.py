@@ -21,19 +21,22 @@ class Request(NamedTuple):
     """The arrays' data, under the names that a form's files would have."""
 
 
-def floats(value: object) -> np.ndarray | None:
-    """`value` in the machine's byte order, if it is an array of a float dtype that is served."""
+def _array(value: object) -> np.ndarray | None:
+    """`value`, if it is an array and not a scalar or a scalar's type."""
     if not hasattr(value, "__array__") or isinstance(value, type):
         return None
-    array = np.asarray(value)
-    return array.astype(array.dtype.type, copy=False) if array.ndim and array.dtype.type in _FLOAT_TYPES else None
+    return array if (array := np.asarray(value)).ndim else None
+
+
+def floats(value: object) -> np.ndarray | None:
+    """`value` in the machine's byte order, if it is an array of a float dtype that is served."""
+    if (array := _array(value)) is None or array.dtype.type not in _FLOAT_TYPES:
+        return None
+    return array.astype(array.dtype.type, copy=False)
 
 
 def _integers(value: object) -> np.ndarray | None:
-    if not hasattr(value, "__array__") or isinstance(value, type):
-        return None
-    array = np.asarray(value)
-    return array if array.ndim and array.dtype.kind in "iu" else None
+    return array if (array := _array(value)) is not None and array.dtype.kind in "iu" else None
 
 
 def _as_tensor(value: object) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def _binary_data(tensor: Mapping[str, Any], *, image: bool = False) -> np.ndarra
 
 
 def for_plan(inputs: Mapping[str, Any], dtypes: Callable[[], Mapping[str, str]]) -> Mapping[str, Any]:
-    """A run's inputs, with the plan's dtype for each integer array that states none. Only those call `dtypes`."""
+    """A run's inputs, with a dtype for each integer array that states none. Only those call `dtypes`."""
     typed, wanted = inputs, None
     for name, value in inputs.items():
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":  # the usual case, and a run may be short
@@ -79,7 +82,8 @@ def for_plan(inputs: Mapping[str, Any], dtypes: Callable[[], Mapping[str, str]])
         if name not in wanted:
             continue
         if (dtype := DType(wanted[name])).is_integer:
-            typed = {**typed, name: tensor | {"dtype": dtype.value}}
+            # An 8-bit array keeps its own type: the other one's zero point would give it other real values.
+            typed = {**typed, name: tensor | {"dtype": array.dtype.name if array.itemsize == 1 else dtype.value}}
         elif array.itemsize == 1 and len(tensor) == 1:  # Every float type holds these exactly, so JSON adds nothing.
             typed = {**typed, name: array.astype(dtype.numpy)}
     return typed
