@@ -83,6 +83,9 @@ def _scales():
     for scale in (1e-30, 1e30):  # The scale cancels in a statistic, but for epsilon.
         for case in with_rows(f"scale{scale}", 3, 70, fill=uniform(-100 * scale, 100 * scale)):
             yield case.quantized(U8, scale, 121)
+    # Epsilon is the whole divisor, and past float32's range in steps. The output's scale makes the results count.
+    for case in with_rows("only_epsilon", 3, 70, fill=uniform(-1e-34, 1e-34), slots=("gamma",), epsilon=1):
+        yield case.quantized(I8, 1e-36).converting(I8, 2e-36)
     # A narrow range far from 0: the mean is thousands of steps away, and beta takes it back.
     vectors = {"mean": given([-300.0, 2]), "var": given([1.0, 1]), "beta": given([-300.0, 1])}
     yield _between(batch_norm("far_mean", (3, 2, 37), vectors=vectors, epsilon=0), I8, I8)

@@ -16,9 +16,12 @@ from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, al
 from normserve.operators.fields import Integer
 from normserve.operators.mistakes import Mistake, layout_mistakes, parameter_mistakes
 from normserve.operators.statistical_mistakes import Grouping, standardize, statistic_mistakes
-from normserve.tensors import UNSCALED, Descriptor, DType, Layout, Shape, shapes_agree
+from normserve.tensors import UNSCALED, Descriptor, Layout, Shape, shapes_agree
 
 View = tuple[int, int, int, int]
+
+_OUTWEIGHS_INTEGERS = 2.0**60
+"""Beside an epsilon of this size, no statistic of 8-bit elements counts."""
 
 
 def _other_axis(words: str, regroup: Callable[..., Grouping], *, mixes_items: bool) -> Mistake:
@@ -59,20 +62,25 @@ class Statistical(Activated):
             data.dtype,
             self.statistic,
             *(outer, rows, kept, columns, repeat),
-            self._epsilon_in_steps(quantization.scale) if data.dtype.is_integer else self.epsilon,
+            self._epsilon_for(data)[0],
             self.applied.epilogue(data.dtype),
             0 if self.statistic is Statistic.VARIANCE else quantization.zero_point,
             conversion=self._conversion(data.dtype),
             residual="residual" in tensors,
         )
 
-    def _epsilon_in_steps(self, scale: float) -> float:
-        """An integer input's scale cancels in every statistic, but for epsilon.
+    def _epsilon_for(self, data: Descriptor) -> tuple[float, float]:
+        """The kernel's epsilon, and a factor for gamma. An integer input's scale cancels in all but epsilon.
 
-        Beside whole numbers, an epsilon past either end of float32's range acts as that end does.
+        In steps, epsilon may leave float32's range. Beside whole numbers all tiny ones act alike, and a huge one is
+        the whole divisor, so the factor can make up for capping it.
         """
-        epsilon = self.epsilon / (scale if self.statistic is Statistic.NORM else scale * scale)
-        return min(max(epsilon, rules.FLOAT32_TINY), DType.FLOAT32.highest) if self.epsilon else 0.0
+        if not (data.dtype.is_integer and self.epsilon):
+            return self.epsilon, 1.0
+        power = 1 if self.statistic is Statistic.NORM else 2
+        epsilon = max(self.epsilon / data.step**power, rules.FLOAT32_TINY)
+        capped = min(epsilon, _OUTWEIGHS_INTEGERS)
+        return capped, (capped / epsilon) ** (1 / power)
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         return self._spread(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
@@ -127,6 +135,7 @@ class Statistical(Activated):
 
     def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         gamma, beta = parameters.get("gamma", np.ones(1)), parameters.get("beta", np.zeros(1))
+        gamma = gamma * self._epsilon_for(data)[1]
         return np.stack(np.broadcast_arrays(*self.applied.absorb(gamma.ravel(), beta.ravel())))
 
 
