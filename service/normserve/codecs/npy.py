@@ -46,7 +46,9 @@ def view(buffer: np.ndarray, limits: TensorLimits, field: str) -> np.ndarray:
         raise malformed("has an npy header that is not a short dict of descr, fortran_order and shape")
     descr, fortran_order, shape = header
     if (native := BY_NPY.get(descr[1:] if descr.startswith(_BYTE_ORDERS) else descr)) is None:
-        fix = "npy has no bfloat16, so use safetensors" if descr[1:] == "V2" else "convert it with astype('float32')"
+        fix = "convert it with astype('float32'), or to the dtype that the plan takes"
+        if descr[1:] == "V2":
+            fix = "npy has no bfloat16, so use safetensors"
         message = f"{field} has the npy dtype {quoted(descr)}, not one of {', '.join(BY_NPY.values())}; {fix}"
         raise Invalid.at(field, "unsupported_dtype", message)
     limits.check_shape(field, shape)

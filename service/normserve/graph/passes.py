@@ -176,7 +176,7 @@ def plan_buffers(graph: Graph, report: Report) -> Graph:
     def why_not(visit: Visit, source: str, result: str) -> str:
         node, last_reader = visit.node, graph.readers[source][-1]
         if not node.operator.in_place(visit.tensors):
-            return "its kernel reads neighbouring elements"
+            return "its kernel reads elements from other places than it writes"
         if graph.descriptors[source].dtype.itemsize != graph.descriptors[result].dtype.itemsize:
             return f"{source} and {result} differ in size"
         if source in graph.constants:

@@ -29,6 +29,8 @@ from normserve.operators.fields import Fields, Flag, Integer, Number, Quantizati
 from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout
 
+_OPTIONAL_FEATURES = ("activation", "residual", "output_dtype", "output_quantization", "output_layout")
+"""Fields that a caller may expect of any operator, and so are no misspelling where one lacks them."""
 _ELEMENTS = {
     "type": "array",
     "items": {},
@@ -176,6 +178,9 @@ def _problem(model: type[BaseModel], error: ErrorDetails, path: str) -> Problem:
             known = _owner(model, error["loc"]).model_fields
             if (name := str(error["loc"][-1])) in Tensor.model_fields and "operator" in known:
                 hint = f'; it belongs inside a tensor, as in {{"{name}": …}}'
+            elif name in _OPTIONAL_FEATURES and "operator" in known:
+                takers = (each for each, kind in OPERATORS.items() if name in request_model(kind, Options).model_fields)
+                hint = f"; only these operators take it: {', '.join(takers)}"
             else:
                 hint = suggestion(name, known) or f"; the fields are {', '.join(known)}"
             return Problem("unknown_field", path, f"{quoted(path, 200)} is not a known field{hint}")
