@@ -7,7 +7,7 @@ from normserve.check import function, worker
 class SameProcess:
     """Stands in for the child process, whose start takes longer than most checks."""
 
-    greeting = None
+    greeting, closed = None, False
 
     def __init__(self, kernel, arrays):
         self.kernel, self.arrays = kernel, arrays

@@ -41,6 +41,23 @@ def test_new_cases_are_not_graded_by_old_results(tmp_path):
     assert not list(tmp_path.glob("*/output.npy"))
 
 
+def test_results_may_come_back_in_upper_case(tmp_path):
+    write_results(tmp_path, written(tmp_path), rms)
+    for result in list(tmp_path.glob("*/output.npy")):
+        result.rename(result.with_name("OUTPUT.NPY"))
+    report = check(RMS, tmp_path)
+    assert (report.verdict, report.skipped) == ("right", 0)
+
+
+def test_attributes_that_were_edited_in_the_manifest_are_refused(tmp_path):
+    manifest = written(tmp_path)
+    manifest["cases"][0]["attributes"]["epsilon"] = 0.125
+    write_results(tmp_path, manifest, rms)
+    (tmp_path / "cases.json").write_text(json.dumps(manifest))
+    with pytest.raises(Invalid, match="was edited"):
+        check(RMS, tmp_path)
+
+
 def test_bfloat16_is_its_bits(tmp_path):
     def kernel(input, gamma, epsilon):
         assert input.dtype == np.uint16

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import inspect
 import os
 import sys
 import threading
@@ -40,7 +41,8 @@ class TestTheSignature:
         def kernel(input):
             return rms(input, 1, 1e-6)
 
-        assert check(RMS, kernel, epsilon=1e-6, **SMALL).verdict == "right"
+        report = check(RMS, kernel, set="epsilon=1/1000000", **SMALL)
+        assert (report.verdict, report.lines()[-1]) == ("right", "The cases had no gamma.")
         assert codes(check(RMS, kernel, epsilon=1e-5)) == ["other_epsilon"]
         with pytest.raises(Invalid, match="--set epsilon=VALUE"):
             check(RMS, kernel)
@@ -81,6 +83,7 @@ class TestTheSignature:
         report = check(RMS, kernel, **SMALL)
         assert report.verdict == "right"
         assert 0 < report.skipped < report.cases
+        assert "First skipped case, odd-1: odd widths" in str(report)
         with pytest.raises(Invalid, match="no case ran: odd widths"):
             check(RMS, kernel, case="odd-3")
 
@@ -136,6 +139,26 @@ def test_a_crash_or_a_hang_is_a_finding(misbehave, code, words):
     assert (report.verdict, codes(report), report.failures[0]["name"]) == ("wrong", [code], "odd-7")
     assert words in report.hints[0]["message"]
     assert (report.skipped > 0) == (code == "hang")
+
+
+@pytest.mark.slow
+def test_a_kernel_that_crashes_on_every_tail_is_still_tried_on_whole_vectors():
+    def kernel(input, gamma, epsilon):
+        return os._exit(1) if input.shape[-1] % 16 else rms(input, gamma, epsilon)
+
+    report = check(RMS, kernel, max_elements=1024)
+    assert (report.failed, codes(report)) == (4, ["crash"])
+    assert "only widths that are no multiple of" in report.summary
+
+
+@pytest.mark.slow
+def test_a_file_in_a_package_that_reads_the_command_line(tmp_path):
+    (package := tmp_path / "kernels").mkdir()
+    (package / "__init__.py").touch()
+    (package / "plain.py").write_text(inspect.getsource(plain))
+    source = "import argparse\nfrom .plain import rms\nargparse.ArgumentParser().parse_args()\n"
+    (package / "mine.py").write_text(source)
+    assert check(RMS, f"{package / 'mine.py'}::rms", **SMALL).verdict == "right"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""How far a sound kernel may be from the float64 reference, element by element. docs/check.md has the derivation.
+"""How far a sound kernel may be from the float64 reference, element by element. docs/bound.md has the derivation.
 
 `u` is the unit roundoff of the type that the kernel computes in, and `v` that of the half type that it stores in.
 """

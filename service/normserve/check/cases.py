@@ -172,7 +172,7 @@ def _attributes(kind: type[Operator], options: Options, recipe: Recipe, index: i
     elif recipe.values in _EPSILONS:
         values["epsilon"] = _EPSILONS[recipe.values][recipe.level]
     settings, is_near = dict(options.settings), recipe.values is Values.NEAR_EPSILON
-    if settings.get(QUANTIZATION) == "varied":
+    if str(settings.get(QUANTIZATION)).lower() == "varied":
         zero_point = _ZERO_POINTS[index % len(_ZERO_POINTS)] + int(max(options.dtype.lowest, -128))
         scale = _FINE_SCALE if is_near else _SCALES[index % len(_SCALES)]
         settings[QUANTIZATION] = {"scale": scale, "zero_point": zero_point}

@@ -48,8 +48,9 @@ class Child:
                 target, self._pid = b"", self._fork(theirs, kernel)
             else:
                 # A fresh interpreter, since neither CUDA nor a thread pool survives a fork. What the kernel prints
-                # goes to stderr, and its own process group lets a hang be ended with all that it started.
-                command = [sys.executable, "-P", worker.__file__, str(theirs.fileno())]
+                # goes to stderr, unbuffered in C too, since the process is killed. Its own process group lets a hang
+                # be ended with all that it started.
+                command = [sys.executable, "-P", "-u", worker.__file__, str(theirs.fileno())]
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], process_group=0
                 )
@@ -84,6 +85,10 @@ class Child:
             raise Stopped("crash", how) from None
         self.close()
         raise Stopped("hang", f"gave no answer in {seconds:g} s")
+
+    @property
+    def closed(self) -> bool:
+        return self._status is not None
 
     def close(self) -> int:
         """Ends the worker, and returns its exit status: the negative signal if one ended it."""

@@ -1,7 +1,6 @@
 """Grades one result of a caller's own, names the mistake behind it, and says what the input could not have shown."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +21,6 @@ WORST = 5
 LOOSE_TOLERANCE = 1e-4
 """What kernel tests commonly allow; an input that a copy passes at this proves little."""
 
-_EXCERPT_ELEMENTS = 2**13
 _ROUNDING_ONLY = (
     "The result is within what a sound kernel loses to rounding on these values, "
     "such as sums taken one by one, or a second rounding to a half type."
@@ -44,13 +42,12 @@ def compare(
             slot: _summary(_grade(graded, slot, each, tolerance), graded, slot) for slot, each in claimed.items()
         }
         passed = not any(summary["mismatches"] for summary in outputs.values())
-        excerpt = _excerpt(graded)
         if graded.passed:
             hints = {} if passed else {"rounding_only": _ROUNDING_ONLY}
         else:
-            evidence = Evidence([graded], excerpt=excerpt, checkpoint=checkpoint)
+            evidence = Evidence([graded], checkpoint=checkpoint)
             hints = {each.code: each.message for each in explain(evidence) or explain_one_pass([graded])}
-        warnings = dict(_warnings(graded, excerpt, passed, tolerance))
+        warnings = dict(_warnings(graded, passed, tolerance))
     return {
         "passed": passed,
         "verdict": "right" if graded.passed else "wrong",
@@ -85,28 +82,7 @@ def _summary(verdict: Grade, graded: Graded, slot: str) -> messages.Grade:
     }
 
 
-def _excerpt(graded: Graded) -> Graded | None:
-    """The worst items of a large batch, if the operator treats each item by itself."""
-    data = graded.data
-    if data.size <= 2 * _EXCERPT_ELEMENTS or data.ndim < 2 or "output" not in graded.results:
-        return None
-    if getattr(graded.operator, "axis", 1) % data.ndim == 0:
-        return None
-    count = max(1, _EXCERPT_ELEMENTS * len(data) // data.size)
-    if count == len(data):
-        return None
-    items = np.argsort(-graded.errors["output"].reshape(len(data), -1).max(axis=1))[:count]
-
-    def cut(arrays: Arrays) -> Arrays:
-        return {slot: array[items] if array.ndim == data.ndim else array for slot, array in arrays.items()}
-
-    fields = ("values", "references", "results", "bounds")
-    return replace(graded, **{name: cut(getattr(graded, name)) for name in fields})  # type: ignore[arg-type]
-
-
-def _warnings(
-    graded: Graded, excerpt: Graded | None, passed: bool, tolerance: float | None
-) -> Iterator[tuple[str, str]]:
+def _warnings(graded: Graded, passed: bool, tolerance: float | None) -> Iterator[tuple[str, str]]:
     first = graded.operator.results[0]
     if passed and not graded.passed:
         message = (
@@ -123,7 +99,7 @@ def _warnings(
             )
             yield "copy_would_pass", message
             passed = False  # that says more than a list of the mistakes that it hides
-    if passed and (hidden := _hidden_mistakes(graded, excerpt, tolerance)):
+    if passed and (hidden := _hidden_mistakes(graded, tolerance)):
         message = (
             f"This input could not have shown {_listed(hidden)}. "
             "`normserve check` chooses inputs that do, as does the operator's cases route."
@@ -133,7 +109,7 @@ def _warnings(
         yield "output_not_checked", f"{unchecked[0]} has no data and was not checked."
 
 
-def _hidden_mistakes(graded: Graded, excerpt: Graded | None, tolerance: float | None) -> list[str]:
+def _hidden_mistakes(graded: Graded, tolerance: float | None) -> list[str]:
     """The usual mistakes with which a kernel would have passed as well."""
 
     def would_pass(mistake: Mistake, case: Graded) -> bool:
@@ -149,7 +125,7 @@ def _hidden_mistakes(graded: Graded, excerpt: Graded | None, tolerance: float | 
         return []
     operator = graded.operator
     usual = (each for each in operator.mistakes(graded.values, graded.layout) if each.usual)
-    cases = [excerpt, graded] if excerpt else [graded]
+    cases = [graded.excerpt, graded] if graded.excerpt else [graded]
     hidden = [f"{each.usual} ({each.code})" for each in usual if all(would_pass(each, case) for case in cases)]
     # Nearly every input hides a one-pass variance, so that alone is no reason to warn.
     if hidden and isinstance(operator, Statistical) and operator.statistic is Statistic.VARIANCE:

@@ -82,7 +82,8 @@ def write_folder(folder: Path, cases: Sequence[Case], raw: bool) -> int:
     for case in cases:
         (folder / case.name).mkdir(parents=True, exist_ok=True)
         for slot in case.operator.results:
-            (folder / _path(case, slot, raw)).unlink(missing_ok=True)
+            for result in _spellings(folder, _path(case, slot, raw)):
+                result.unlink()
     for path, contents in case_files(cases, raw):
         size += (folder / path).write_bytes(contents)
     return size
@@ -110,11 +111,17 @@ def write_zip(cases: Sequence[Case], raw: bool, checkpoint: Callable[[], None]) 
     return file
 
 
+def _spellings(folder: Path, path: str) -> list[Path]:
+    """The files at `path` in any letter case, since a board's FAT card may change it. Lower case comes last."""
+    pattern = "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in path)
+    return sorted(each for each in folder.glob(pattern) if each.is_file())
+
+
 def folder_reader(folder: Path) -> Read:
     def read(path: str, most: int) -> bytes | None:
-        if not (folder / path).is_file():
+        if not (found := _spellings(folder, path)):
             return None
-        with (folder / path).open("rb") as file:
+        with found[-1].open("rb") as file:
             return file.read(most + 1)
 
     return read
@@ -133,7 +140,7 @@ def zip_reader(body: bytes) -> Read:
         archive = zipfile.ZipFile(io.BytesIO(body))
     except (zipfile.BadZipFile, ValueError, OSError, NotImplementedError) as error:
         raise malformed(error) from None
-    entries = {PurePosixPath(each.filename.replace("\\", "/")): each for each in archive.infolist()}
+    entries = {PurePosixPath(each.filename.replace("\\", "/").lower()): each for each in archive.infolist()}
     # A zip of the folder itself has the folder's name before every path.
     root = min((path.parent for path in entries if path.name == MANIFEST), key=lambda path: len(path.parts), default="")
 
@@ -171,6 +178,7 @@ def read_manifest(kind: type[Operator], read: Read, given: Options) -> Manifest:
         manifest = json.loads(text)
         operator, options, raw = manifest["operator"], dict(manifest["options"]), bool(manifest["raw"])
         checksums = {entry["name"]: entry["checksum"] for entry in manifest["cases"]}
+        attributes = {entry["name"]: entry["attributes"] for entry in manifest["cases"]}
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Invalid.at(MANIFEST, "invalid_value", f"{MANIFEST} is not as `normserve cases` wrote it") from None
     if operator != kind.operator:
@@ -182,7 +190,7 @@ def read_manifest(kind: type[Operator], read: Read, given: Options) -> Manifest:
             message = f"{flag} differs from what {MANIFEST} records; leave it out, or write the cases again"
             raise Invalid.at(flag, "invalid_value", message)
     cases = [case for case in make_cases(kind, recorded) if case.name in checksums]
-    if not cases or len(cases) < len(checksums):
+    if not cases or len(cases) < len(checksums) or any(case.attributes != attributes[case.name] for case in cases):
         raise _outdated()
     if given.case is not None and not (cases := [case for case in cases if case.name == given.case.lower()]):
         raise Invalid.at("case", "unknown_value", f"{MANIFEST} has no case {quoted(given.case)}")

@@ -18,9 +18,11 @@ from normserve.operators.base import Operator
 from normserve.suggestions import suggestion
 
 TIMEOUT = 30.0
-"""Seconds for one call, which may have to compile the kernel. Importing it gets as long, and at least this."""
+"""Seconds for one call, which may have to compile the kernel. An import gets twice as long, a minute at least."""
 _MAX_CRASHES = 4
-"""Each costs a new process. A few show what the crashing cases share."""
+"""Each costs a new process. After so many, only the cases of whole vectors are tried, until one crashes too."""
+_WIDEST_VECTOR = 64
+"""In elements. A kernel that crashes on the first, narrow cases often assumes whole vectors."""
 
 
 def _cannot_run(message: str) -> Invalid:
@@ -115,20 +117,21 @@ class Runner:
         outcomes: list[Outcome] = []
         try:
             cases = make_cases(self.kind, signature.complete(self.kind, options))
-            crashes, given_up = 0, None
+            crashes, ended, why_not = 0, False, None
             for case in cases:
                 progress("Checking", len(outcomes), len(cases))
-                outcomes.append(outcome := Outcome(case, skipped=given_up))
-                if given_up:
+                outcomes.append(outcome := Outcome(case))
+                if ended or (crashes == _MAX_CRASHES and case.data.shape[-1] % _WIDEST_VECTOR):
+                    outcome.skipped = why_not
                     continue
+                if child.closed:
+                    child = self._start()[0]
                 try:
                     self._call(child, signature, outcome)
                 except Stopped as stop:
                     outcome.findings[stop.code], crashes = str(stop), crashes + 1
-                    if stop.code == "hang" or crashes == _MAX_CRASHES or case is cases[-1]:
-                        given_up = f"not run after the {stop.code} in {case.name}"
-                    else:
-                        child = self._start()[0]
+                    ended = stop.code == "hang" or crashes > _MAX_CRASHES
+                    why_not = f"not run after the {stop.code} in {case.name}"
         finally:
             child.close()
         return outcomes

@@ -13,6 +13,8 @@ from normserve.check.bound import element_bounds, output_terms
 from normserve.operators.base import Arrays, Descriptors, Operator, widen
 from normserve.tensors import Descriptor, DType, Layout
 
+_EXCERPT_ELEMENTS = 2**13
+
 
 @dataclass(frozen=True)
 class Graded:
@@ -95,6 +97,25 @@ class Graded:
     @property
     def passed(self) -> bool:
         return self.worst <= 1
+
+    @cached_property
+    def excerpt(self) -> Self | None:
+        """The worst items of a large batch, on which most mistakes are ruled out cheaply, if items are independent."""
+        data = self.data
+        if data.size <= 2 * _EXCERPT_ELEMENTS or data.ndim < 2 or "output" not in self.results:
+            return None
+        if getattr(self.operator, "axis", 1) % data.ndim == 0:
+            return None
+        count = max(1, _EXCERPT_ELEMENTS * len(data) // data.size)
+        if count == len(data):
+            return None
+        items = np.argsort(-self.errors["output"].reshape(len(data), -1).max(axis=1))[:count]
+
+        def cut(arrays: Arrays) -> Arrays:
+            return {slot: array[items] if array.ndim == data.ndim else array for slot, array in arrays.items()}
+
+        fields = ("values", "references", "results", "bounds")
+        return replace(self, **{name: cut(getattr(self, name)) for name in fields})  # type: ignore[arg-type]
 
 
 def is_blank(output: np.ndarray) -> bool:

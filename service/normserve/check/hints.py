@@ -35,14 +35,12 @@ class Evidence:
     failing: Sequence[Graded]
     """Smallest first."""
     passing: Sequence[Graded] = ()
-    excerpt: Graded | None = None
-    """A few items of a large failing case, on which most mistakes can be ruled out cheaply."""
     checkpoint: Callable[[], None] = lambda: None
     """Called between steps; it may raise to end the search."""
 
     @property
     def smallest(self) -> Graded:
-        return self.excerpt or self.failing[0]
+        return self.failing[0].excerpt or self.failing[0]
 
     def mistakes(self) -> list[Mistake]:
         # All cases have one rank and the same tensors, so any of them can list the mistakes.
@@ -53,10 +51,11 @@ class Evidence:
     def fits(self, hypothesis: Hypothesis) -> list[Fit] | None:
         """The fit to each failing case, if the hypothesis explains them all."""
         self.checkpoint()
-        screened = self.excerpt and not any(mistake.mixes_items for mistake in hypothesis)
+        excerpt = None if any(mistake.mixes_items for mistake in hypothesis) else self.failing[0].excerpt
+        if excerpt and not fit(excerpt, predict(hypothesis, excerpt)).matches:
+            return None
         fits: list[Fit] = []
-        for graded in [self.excerpt] * bool(screened) + list(self.failing):
-            assert graded
+        for graded in self.failing:
             fits.append(found := fit(graded, predict(hypothesis, graded)))
             if not found.matches:
                 return None
@@ -174,25 +173,29 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
     sums = [each for each in evidence.mistakes() if each.code == "half_accumulation"]
     cases = sorted([*evidence.failing, *evidence.passing], key=lambda graded: graded.data.size)
     cases = cases[:: -(-len(cases) // 40)]
-    if not sums or sum(_distance(each, each.results, each.references) > _GROSS / 2 for each in cases) < 2:
-        return ()
-    for mistake in sums:
+    errors = [_distance(each, each.results, each.references) for each in cases] if sums else []
+    # Only a result that is far off can reproduce a gross effect, so those rule a mistake out soonest.
+    far_off = [index for index, error in enumerate(errors) if error > _GROSS / 2]
+
+    def explains(mistake: Mistake) -> bool:
         unlike = gross = reproduced = 0
-        for graded in cases:
+        for done, index in enumerate(dict.fromkeys([*far_off, *range(len(cases))])):
+            if reproduced + max(len(far_off) - done, 0) < max(2, 0.6 * gross):
+                return False
             evidence.checkpoint()
+            graded = cases[index]
             prediction = predict((mistake,), graded)
             assert prediction
             effect = _distance(graded, prediction, graded.references)
-            unlike += not graded.passed and _distance(graded, graded.results, graded.references) > 5 * effect
+            unlike += not graded.passed and errors[index] > 5 * effect
             if effect > _GROSS:
                 gross += 1
                 reproduced += _distance(graded, graded.results, prediction) < effect / 2
             if unlike > len(cases) / 8 or gross - reproduced > 2 + reproduced:
-                break
-        else:
-            if reproduced >= max(2, 0.6 * gross):
-                return (mistake,)
-    return ()
+                return False
+        return reproduced >= max(2, 0.6 * gross)
+
+    return tuple(islice(filter(explains, sums), 1))
 
 
 def _distance(graded: Graded, one: Arrays, other: Arrays) -> float:

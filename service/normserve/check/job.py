@@ -13,7 +13,7 @@ from normserve.check.child import Kernel
 from normserve.check.function import TIMEOUT, Runner
 from normserve.check.options import Options, operator_named, settable
 from normserve.check.outcome import Outcome
-from normserve.check.report import Report, make_report, to_junit
+from normserve.check.report import Report, make_report, to_junit, untested
 from normserve.errors import Invalid, quoted
 
 FilePath = str | os.PathLike[str]
@@ -55,6 +55,7 @@ def check(
             outcomes = runner.run(parsed, progress)
             result = Report(make_report(outcomes))
             _look_for_state(result, outcomes, runner)
+        result.untested = list(untested(outcomes))
         if save:
             files.save_failures(Path(save), outcomes)
         if report:

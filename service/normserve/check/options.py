@@ -26,7 +26,7 @@ def settable(kind: type[Operator]) -> list[str]:
 
 
 def _settings(given: object) -> object:
-    """Attributes by name, from a mapping or from `NAME=VALUE` texts. A value is JSON, or else a bare word."""
+    """Attributes by name, from a mapping or from `NAME=VALUE` texts. A value is JSON, a fraction or a bare word."""
     if not isinstance(given, str | list | tuple):
         return to_jsonable_python(given, fallback=_from_numpy)
     settings: dict[str, Any] = {}
@@ -50,8 +50,9 @@ def _from_numpy(value: object) -> object:
 def _value(text: str) -> object:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text.lower() if text.isalpha() else text)
-    with contextlib.suppress(ValueError):
-        return float(text)  # .5 and 1. are not JSON
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        numerator, slash, denominator = text.partition("/")
+        return float(numerator) / (float(denominator) if slash else 1)  # .5, 1. and 1/255 are not JSON
     return text
 
 
@@ -112,6 +113,8 @@ def problems(error: ValidationError, known: list[str], what: str) -> Iterator[Pr
             yield Problem("unknown_field", field, f"{quoted(field)} is no known {what}{hint}")
         elif each["type"] == "missing":
             yield Problem("missing_field", field, f"{field} has no default; set it, as with --set {field}=VALUE")
+        elif each["type"] == "model_type":
+            yield Problem("invalid_value", field, f"{field} has fields; set each, as with --set {field}.NAME=VALUE")
         else:
             yield Problem("invalid_value", field, f"{field}: {each['msg'].removeprefix('Value error, ')}")
 

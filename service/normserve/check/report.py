@@ -10,6 +10,7 @@ from normserve import messages
 from normserve.check import diagnosis
 from normserve.check.grading import json_number
 from normserve.check.hints import MAX_HINTS
+from normserve.check.options import ONLY_ON_REQUEST
 from normserve.check.outcome import Outcome
 from normserve.check.summary import shared_by_failures
 from normserve.errors import Invalid
@@ -26,6 +27,8 @@ class Report(dict[str, Any]):
     hints: list[dict[str, str]]
     failures: list[dict[str, Any]]
     """Ordinary cases before hard ones, and smallest first."""
+    untested: Sequence[str] = ()
+    """No key, but the last lines of the text: what the verdict does not cover."""
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -35,7 +38,10 @@ class Report(dict[str, Any]):
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
-    def lines(self, rerun: str = "--case {}") -> Iterator[str]:
+    def lines(self) -> list[str]:
+        return [*self._findings(), *self.untested]
+
+    def _findings(self) -> Iterator[str]:
         skipped = f"; {self.skipped} skipped" if self.skipped else ""
         if not self.failures:
             ran = self.cases - self.skipped
@@ -47,8 +53,17 @@ class Report(dict[str, Any]):
         yield f"What fails: {self.summary}."
         first = self.failures[0]
         data, shape = next(iter(first["shapes"].items()))
-        yield f"Smallest failing case: {data} {shape}. Run it again with {rerun.format(first['name'])}."
+        yield f"Smallest failing case: {data} {shape}. Run it again with --case {first['name']}."
         yield f"  {first['message']}"
+
+
+def untested(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """A misspelt parameter or file name leaves something out, and would otherwise pass for a right kernel."""
+    if skipped := next((each for each in outcomes if each.skipped is not None), None):
+        yield f"First skipped case, {skipped.case.name}: {skipped.skipped}"
+    case = outcomes[0].case
+    if absent := [slot.name for slot in case.operator.slots if slot.name not in (*case.slots, ONLY_ON_REQUEST)]:
+        yield f"The cases had no {' or '.join(absent)}."
 
 
 def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = lambda: None) -> messages.CheckReport:
@@ -59,7 +74,9 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
     ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.case.recipe.size))
     failing = [each for each in ordered if each.failed]
     hints = list(diagnosis.hints(ordered, checkpoint).items())[:MAX_HINTS] if failing else []
-    summary = shared_by_failures(outcomes) if failing else "every case that ran is within the bound"
+    summary = (
+        shared_by_failures(outcomes, explained=bool(hints)) if failing else "every case that ran is within the bound"
+    )
     if malformed := next((each.malformed for each in failing if each.malformed), None):
         summary += f"; the kernel {malformed}"
     return messages.CheckReport(

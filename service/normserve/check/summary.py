@@ -1,5 +1,6 @@
 """Says in words what the failing cases share and the passing ones lack."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,13 +13,17 @@ Trait = tuple[str, np.ndarray]
 """The words that follow "only", and which cases they are true of."""
 
 _MULTIPLES = tuple(2**power for power in range(1, 13))
+_COINCIDENCE = 1e-3
+"""A place is named only if wrong elements that were scattered at random would all lie there less often than this."""
 
 
-def shared_by_failures(outcomes: Sequence[Outcome]) -> str:
+def shared_by_failures(outcomes: Sequence[Outcome], explained: bool) -> str:
+    """Where a hint has `explained` the failures, this makes no guess at a cause."""
     ran = [each for each in outcomes if each.skipped is None]
     failing = [each for each in ran if each.failed]
     if len(failing) == len(ran):
-        words = "every case" if len(ran) > 1 else f"the case {ran[0].case.name}"
+        every = "every case" if len(ran) == len(outcomes) else "every case that ran"
+        words = every if len(ran) > 1 else f"the case {ran[0].case.name}"
     elif all(each.values.hard for each in failing):
         words = "only " + " and ".join(dict.fromkeys(each.values.value for each in failing))
     else:
@@ -29,7 +34,7 @@ def shared_by_failures(outcomes: Sequence[Outcome]) -> str:
             ran = [each for each in ran if each.graded]
         failing = [each for each in ran if each.failed]
         words = _best_traits([each.case for each in ran], np.array([each.failed for each in ran]))
-    return "; ".join(filter(None, [words, _places(failing)]))
+    return "; ".join(filter(None, [words, ("" if explained else _slight(failing)) or _places(failing)]))
 
 
 def _best_traits(cases: list[Case], failed: np.ndarray) -> str:
@@ -80,6 +85,17 @@ def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterat
     yield f"{name} up to {most:,}", extents <= most
 
 
+def _slight(failing: Sequence[Outcome]) -> str:
+    """Says so if no error is far past the bound."""
+    graded = [each.graded for each in failing if each.graded and each.inaccurate]
+    worst = max((each.worst for each in graded), default=math.inf)
+    if worst < 3 and any(output.dtype.is_integer for output in graded[0].outputs.values()):
+        return "no error is past a step and a half, as with rounding down or fixed-point arithmetic"
+    if worst < 4:
+        return f"no error is past {worst:.2g} times the bound, as with one rounding too many or an approximate root"
+    return ""
+
+
 def _places(failing: Sequence[Outcome]) -> str:
     """Where in their outputs the wrong elements lie, if that is the same in every case."""
     graded = [each.graded for each in failing if each.graded and each.inaccurate]
@@ -92,21 +108,22 @@ def _places(failing: Sequence[Outcome]) -> str:
         return "every wrong element is NaN"
     if not any(each.results[slot][mask].any() for each, mask in zip(graded, masks, strict=True)):
         return "every wrong element is 0"
-    worst = max(each.worst for each in graded)
-    if graded[0].outputs[slot].dtype.is_integer and worst < 3:
-        return "no error is past a step and a half, as with rounding down or fixed-point arithmetic"
-    if worst < 4:
-        return f"no error is past {worst:.2g} times the bound, as with one rounding too many or an approximate root"
     for axis in (-1, *range(masks[0].ndim - 1)):
-        hits = [np.flatnonzero(np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).any(axis=1)) for mask in masks]
-        longest = max(mask.shape[axis] for mask in masks)
-        last = max(mask.shape[axis] - hit[0] for mask, hit in zip(masks, hits, strict=True))
-        first, start = max(hit[-1] + 1 for hit in hits), min(hit[0] for hit in hits)
-        along = "the last axis" if axis == -1 else f"axis {axis}"
-        if last <= longest / 4:
-            return f"only the last {last} along {along} of {slot}"
-        if first <= longest / 4:
-            return f"only the first {first} along {along} of {slot}"
-        if start > 0 and (len(masks) > 2 or start > 64):
-            return f"only from index {start:,} on along {along} of {slot}"
+        if words := _place_along(masks, axis):
+            return f"only {words} along {'the last axis' if axis == -1 else f'axis {axis}'} of {slot}"
     return f"only in {slot}" if len(graded[0].results) > 1 else ""
+
+
+def _place_along(masks: Sequence[np.ndarray], axis: int) -> str:
+    extents = np.array([mask.shape[axis] for mask in masks])
+    hits = [np.flatnonzero(np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).any(axis=1)) for mask in masks]
+    lowest, highest, counts = np.array([(hit[0], hit[-1], len(hit)) for hit in hits]).T
+    last, first, start = (extents - lowest).max(), highest.max() + 1, lowest.min()
+    for words, length, is_plain in (
+        (f"the last {last}", last, last <= extents.max() / 4),
+        (f"the first {first}", first, first <= extents.max() / 4),
+        (f"from index {start:,} on", extents - start, True),
+    ):
+        if is_plain and np.prod(np.minimum(length / extents, 1) ** counts) < _COINCIDENCE:
+            return words
+    return ""

@@ -16,6 +16,8 @@ import time
 import traceback
 import types
 from collections.abc import Callable, Mapping
+from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -77,7 +79,8 @@ class Guarded:
 
 
 def _import_file(path: Path, name: str) -> Any:
-    spec = importlib.util.spec_from_file_location(name, path)
+    loader = SourceFileLoader(name, str(path)) if path.suffix.lower() == ".py" else None
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path} is not a Python file")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -85,14 +88,23 @@ def _import_file(path: Path, name: str) -> Any:
     return module
 
 
+def _import_path(path: Path) -> Any:
+    """A file can import its neighbours. One in a package is imported as its member, as pytest does it."""
+    packages = list(takewhile(lambda each: each.name.isidentifier() and (each / "__init__.py").is_file(), path.parents))
+    if not packages or not path.stem.isidentifier() or path.suffix != ".py":
+        sys.path[:] = [str(path.parent), *sys.path, os.getcwd()]
+        return _import_file(path, path.stem + "_" * (path.stem in sys.modules))
+    sys.path[:] = [str(packages[-1].parent), *sys.path, str(path.parent), os.getcwd()]
+    return importlib.import_module(".".join([*(package.name for package in reversed(packages)), path.stem]))
+
+
 def _find(target: str) -> Any:
-    source, _, name = target.rpartition(":")
+    source, _, name = target.replace("::", ":").rpartition(":")
     if source.lower().endswith(".py") or os.sep in source:
         path = Path(source).resolve()
         if not path.is_file():
             raise FileNotFoundError(f"there is no file {source}")
-        sys.path.insert(0, str(path.parent))
-        found = _import_file(path, path.stem + "_" * (path.stem in sys.modules))
+        found = _import_path(path)
     else:
         sys.path.insert(0, os.getcwd())  # as `python -m` has it
         found = importlib.import_module(source)
@@ -202,9 +214,12 @@ def serve(connection: Connection, inherited: Callable[..., Any] | None = None) -
     with contextlib.suppress(EOFError):
         while True:
             reply = call(function, arrays, *connection.recv())
-            sys.stdout.flush()
+            with contextlib.suppress(Exception):  # the kernel may have closed or replaced it
+                sys.stdout.flush()
             connection.send(reply)
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    descriptor = int(sys.argv.pop())  # a kernel's file may parse the command line
+    os.set_inheritable(descriptor, False)  # or a program that the kernel starts would keep it open after a crash
+    serve(Connection(descriptor))
