@@ -18,6 +18,11 @@ def norms(torch):
         var, mean = torch.var_mean(x, (2, 3), correction=0, keepdim=True)
         return (x - mean) / (var + 1e-5).sqrt()
 
+    def as_adain(x):
+        flat = x.view(x.shape[0], 6, -1)
+        std = (flat.var(dim=2) + 1e-5).sqrt().view(x.shape[0], 6, 1, 1)
+        return (x - flat.mean(dim=2).view(x.shape[0], 6, 1, 1)) / std
+
     return [
         ("layer", torch.nn.LayerNorm(32)),
         ("layer", torch.nn.LayerNorm((5, 32))),
@@ -27,6 +32,7 @@ def norms(torch):
         ("group", torch.nn.GroupNorm(3, 6)),
         ("instance", torch.nn.InstanceNorm2d(6)),
         ("instance", by_moments),
+        ("instance", as_adain),
         ("l2", lambda x: torch.nn.functional.normalize(x, dim=1)),
         ("l2", lambda x: x / (x.square().sum(-1) + 1e-6).sqrt().unsqueeze(-1)),
     ]

@@ -51,7 +51,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
 class Facts:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.constants, self.opset = editor, editor.constants, editor.opset
-        self._open_extents: dict[Hashable, int] = {}
+        self._open_extents: dict[Hashable, np.ndarray] = {}
         self.same_shape: dict[ir.Value, ir.Value] = {}
         """Values whose shape is that of another, where inference may have lost track of it."""
 
@@ -111,12 +111,29 @@ class Facts:
             shape = tuple((value, axis) for axis in range(OPEN_RANK))
         extents = np.empty((TRIALS, len(shape)))
         for axis, extent in enumerate(shape):
-            if isinstance(extent, int):
-                extents[:, axis] = extent
-            else:
-                number = self._open_extents.setdefault(extent, len(self._open_extents))
-                extents[:, axis] = np.random.default_rng(number).choice(90, TRIALS, replace=False) + 3
+            if not isinstance(extent, int) and extent not in self._open_extents:
+                random = np.random.default_rng(len(self._open_extents))
+                self._open_extents[extent] = random.choice(90, TRIALS, replace=False) + 3
+            extents[:, axis] = extent if isinstance(extent, int) else self._open_extents[extent]
         return extents
+
+    def reshaped_from(self, value: ir.Value) -> ir.Value | None:
+        """The tensor that a Reshape or Flatten made this one of. The trial extents of this one then follow from its."""
+        node, shape = value.producer(), self.shape(value)
+        if node is None or op(node) not in ("Reshape", "Flatten") or not shape or not self.rank(operands(node)[0]):
+            return None
+        before = self.trial_extents(source := operands(node)[0])
+        if op(node) == "Flatten":
+            after = np.stack([part.prod(axis=1) for part in np.hsplit(before, [attribute(node, "axis", 1)])], axis=1)
+        elif (target := self.from_extents(operand(node, 1))) is not None:
+            after = np.stack([each if each.any() else before[:, axis] for axis, each in enumerate(target.T)], axis=1)
+            after = np.where(after == -1, (before.prod(axis=1) / -after.prod(axis=1))[:, None], after)
+        else:
+            return source
+        for extent, trials in zip(shape, after.T, strict=False):
+            if not isinstance(extent, int) and (trials % 1 == 0).all():
+                self._open_extents.setdefault(extent, trials)
+        return source
 
     def from_extents(self, value: ir.Value | None) -> np.ndarray | None:
         """A vector that is computed from constants and extents alone, in each trial, as [TRIALS, length]."""

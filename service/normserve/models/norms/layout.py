@@ -48,6 +48,27 @@ class Layout:
         steps = self.steps if keep else (*self.steps, tuple(given))
         return (covered, replace(self, axes=axes, steps=steps)) if covered else None
 
+    def before_reshape(
+        self, facts: Facts, reduced: frozenset[int], base: ir.Value, source: ir.Value
+    ) -> tuple[frozenset[int], Self] | None:
+        """What `reduce` gave for a base, in the axes of the source that the base was reshaped from.
+
+        The reshape must have changed only the reduced axes, as in x.view(N, C, -1).var(2).
+        """
+        if self.axes is None or any(isinstance(step, ir.Node) for step in self.steps):
+            return None
+        mine, theirs = facts.trial_extents(base), facts.trial_extents(source)
+        start, stop = min(reduced), max(reduced) + 1
+        own_stop, ones = stop + theirs.shape[1] - mine.shape[1], self.axes.count(None)
+        if len(reduced) != stop - start or own_stop - start < max(ones, 1):
+            return None
+        if (mine[:, :start] != theirs[:, :start]).any() or (mine[:, stop:] != theirs[:, own_stop:]).any():
+            return None
+        axes = (*range(start), *[None] * ones, *range(own_stop, theirs.shape[1]))
+        dropped = tuple(range(start + ones, own_stop))
+        layout = replace(self.of(facts, source), axes=axes, steps=(dropped,) if dropped else ())
+        return frozenset(range(start, own_stop)), layout
+
     def after(self, facts: Facts, node: ir.Node) -> Self:
         return replace(
             self, axes=self.axes if self.axes is None else self._moved(facts, node), steps=(*self.steps, node)

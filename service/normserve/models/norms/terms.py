@@ -133,7 +133,9 @@ class Terms:
                 terms = [term.but(nodes=term.nodes | {source}) for term in self.of(source.inputs[0])]
             else:
                 terms = self.of(first)
-            yield from filter(None, (self._reduce(term, node) for term in terms))
+            means = [mean for term in terms if (mean := self._reduce(term, node))]
+            means += [each for mean in means for each in self._before_reshape(mean)]
+            yield from filter(None, (_raised(mean, 0.5, node) if kind == "ReduceL2" else mean for mean in means))
         elif kind in ("Sqrt", "Reciprocal", "Pow"):
             exponent = {"Sqrt": 0.5, "Reciprocal": -1}.get(kind) or self.facts.scalar(operand(node, 1))
             yield from filter(None, (_raised(term, exponent, node) for term in self.of(first)))
@@ -166,9 +168,8 @@ class Terms:
         """Whether the term is 0 where the two are equal: as a flat row's deviation, or as the root of 0."""
         low, high = one.producer(), other.producer()
         if term.is_elements and low is not None and high is not None:
-            extremes = (op(low), op(high)) == ("ReduceMin", "ReduceMax") and low.inputs[0] is high.inputs[
-                0
-            ] is term.base
+            of_base = operand(low, 0) is operand(high, 0) is term.base
+            extremes = of_base and (op(low), op(high)) == ("ReduceMin", "ReduceMax")
             rows = (term.layout.reduce(self.facts.integers(node, "axes", 1) or [], True) for node in (low, high))
             return extremes and all(found and found[0] == term.centre for found in rows)
         negligible = not term.outer and (not term.inner or bool(term.inner.value.max() < _NEGLIGIBLE))
@@ -193,10 +194,31 @@ class Terms:
         if found is None:
             return None
         axes, after = found
+        self.facts.reshaped_from(term.base)
         count = self.facts.trial_extents(term.base)[:, sorted(axes)].prod(axis=1)
         scale = term.scale if kind in ("ReduceMean", "GlobalAveragePool") else term.scale * count
-        result = term.but(reduced=term.reduced | axes, layout=after, scale=scale)
-        return _raised(result, 0.5, node) if kind == "ReduceL2" else result
+        return term.but(reduced=term.reduced | axes, layout=after, scale=scale)
+
+    def _before_reshape(self, mean: Term) -> Iterator[Term]:
+        """A moment of a reshaped tensor is one of the original too, which AdaIN goes on to divide by it."""
+        source = self.facts.reshaped_from(mean.base)
+        if source is None or mean.centre not in (frozenset(), mean.reduced):
+            return
+        if (found := mean.layout.before_reshape(self.facts, mean.reduced, mean.base, source)) is None:
+            return
+        axes, after = found
+        for term in self.of(source):
+            if term.reduced or term.layout.steps or term.centre not in (frozenset(), axes):
+                continue
+            if term.is_elements or (mean.degree == 1 and not mean.centre):
+                yield term.but(
+                    layout=after,
+                    scale=mean.scale * term.scale**mean.degree,
+                    centre=axes if mean.centre else term.centre,
+                    degree=mean.degree * term.degree,
+                    reduced=axes,
+                    nodes=mean.nodes | term.nodes | {mean.base.producer()},
+                )
 
     def _squares(self, node: ir.Node) -> Iterator[Term]:
         sides = operands(node)
