@@ -35,7 +35,7 @@ class NormserveError(Exception):
     def of(cls, problems: Iterable[Problem]) -> Self:
         """An error whose detail sums up its problems."""
         first, *rest = found = list(islice(problems, MAX_PROBLEMS))
-        return cls(first.message + (f" (and {len(rest)} more under problems)" if rest else ""), found)
+        return cls(first.message + (f" (the first of {len(found)} problems)" if rest else ""), found)
 
     @classmethod
     def at(cls, field: str, code: str, message: str) -> Self:

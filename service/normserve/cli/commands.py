@@ -39,7 +39,7 @@ def _options(
 
 app.command()(serve)
 app.command()(devices)
-app.command()(fold)
+app.command(context_settings={"allow_extra_args": True})(fold)  # it explains them itself
 app.command()(check)
 app.command()(cases)
 app.command()(inspect)

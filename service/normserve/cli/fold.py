@@ -15,6 +15,7 @@ _MAX_DOCUMENT_BYTES = 2**26
 
 
 def fold(
+    context: typer.Context,
     model: Annotated[
         Path, typer.Argument(metavar="IN", help="An ONNX model, a safetensors checkpoint, or a checkpoint's folder.")
     ],
@@ -110,6 +111,9 @@ def fold(
     from normserve.models.fold import Options, fold_file
     from normserve.models.workspace import protect
 
+    if context.args:
+        advice = "a flag takes one word: join numbers with commas alone, and repeat the flag for each file or name"
+        raise Invalid(f"{quoted(' '.join(context.args), 200)} is left over; {advice}")
     documents = {"pairs": pairs, "preprocessor_config": preprocessor_config}
     try:
         for path in filter(None, documents.values()):

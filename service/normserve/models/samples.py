@@ -58,13 +58,18 @@ def read_samples(paths: Iterable[Path | str], inputs: Mapping[str, InputType]) -
 def _read_sample(path: Path, inputs: Mapping[str, InputType]) -> Sample:
     required = [name for name, wanted in inputs.items() if not wanted.optional]
 
-    def misfit(why: str, names: list[str]) -> Invalid:
-        wants = ", ".join(f"{quoted(name, 200)} as {inputs[name]}" for name in names[:_MAX_LISTED_INPUTS])
-        wants += f" and {len(names) - _MAX_LISTED_INPUTS} more" if len(names) > _MAX_LISTED_INPUTS else ""
-        message = f"the sample {quoted(path.name, 200)} {why}; the model wants {wants or 'no input'}"
-        return Invalid.at("sample", "sample_mismatch", message)
+    def wants(names: list[str]) -> str:
+        listed = ", ".join(f"{quoted(name, 200)} as {inputs[name]}" for name in names[:_MAX_LISTED_INPUTS])
+        listed += f" and {len(names) - _MAX_LISTED_INPUTS} more" if len(names) > _MAX_LISTED_INPUTS else ""
+        return f"the model wants {listed or 'no input'}"
 
-    stored = _load(path)
+    def misfit(why: str, names: list[str]) -> Invalid:
+        return Invalid.at("sample", "sample_mismatch", f"the sample {quoted(path.name, 200)} {why}; {wants(names)}")
+
+    try:
+        stored = _load(path)
+    except Malformed as error:
+        raise Malformed.at("sample", "malformed_sample", f"{error.detail}; {wants(required)}") from None
     if isinstance(stored, np.ndarray):
         if len(required) != 1:
             raise misfit("is one array without a name, so save the inputs by name with numpy.savez", required)
@@ -113,8 +118,7 @@ def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     with path.open("rb") as file:
         kind = kind_of(file.read(SIGNATURE_BYTES))
     if kind not in ("npy", "zip", "safetensors"):
-        message = f"the sample {name} is not an npy, npz or safetensors file; save the model's inputs with numpy.savez"
-        raise Malformed.at("sample", "malformed_sample", message)
+        raise Malformed(f"the sample {name} is not an npy, npz or safetensors file, such as numpy.savez writes")
     try:
         if _inflated_bytes(path, kind) > MAX_SAMPLE_BYTES:
             raise TooLarge(f"the sample {name} is past the limit of {MAX_SAMPLE_BYTES // 2**30} GiB")
@@ -127,8 +131,7 @@ def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:
                 raise ValueError("it holds other files than arrays, as torch.save writes; use numpy.savez")
             return {key: np.asarray(array) for key, array in archive.items()}
     except (Malformed, ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.error, zlib.error) as error:
-        message = f"the sample {name} cannot be read: {quoted(error, 200)[1:-1]}"
-        raise Malformed.at("sample", "malformed_sample", message) from None
+        raise Malformed(f"the sample {name} cannot be read: {quoted(error, 200)[1:-1]}") from None
 
 
 def _inflated_bytes(path: Path, kind: str) -> int:

@@ -114,6 +114,9 @@ def _model_files(output: Path | None) -> list[Path]:
 
 def _check_targets(output: Path | None, report: Path | None, writes_folder: bool) -> None:
     if output and writes_folder:
+        if output.suffix.lower() == ".onnx":
+            message = "a folder is read as a safetensors checkpoint, which cannot become ONNX; name the ONNX file in it"
+            raise Invalid.at("output", "bad_path", message)
         if not output.parent.is_dir() or output.name in ("", "..") or (output.exists() and any(output.iterdir())):
             message = (
                 f"cannot write {quoted(output, 200)}: it must name a new or empty folder, or a {folder.SUFFIX} file"

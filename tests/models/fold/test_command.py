@@ -80,6 +80,7 @@ def test_the_printed_proposal_is_a_pairs_file(fold, tmp_path):
         ("in -o out --input-std 0", "--input-std[0]: Input should be greater than 0"),
         ("in -o out --input-rescale 1:255", "--input-rescale: '1:255' is not a number"),
         ("in -o out --epsilon 1e-5 --input-mean 0.5", "--input-mean: a checkpoint has no input"),
+        ("in -o out --input-mean 0.4, 0.5, 0.6", "'0.5, 0.6' is left over"),
         ("in -o out --preprocessor-config absent", "'absent': No such file"),
         ("in -o text --preprocessor-config text", "part of the input"),
         ("pickle -o out", "can run code"),

@@ -79,11 +79,10 @@ class Options(JobOptions):
     )
     input_mean: tuple[Finite, ...] | None = Field(
         default=None,
-        min_length=1,
         description="ONNX: the new model takes raw where the old one took (raw · rescale − mean) / std. One number, "
         "or one for each of the old model's channels, with commas.",
     )
-    input_std: tuple[Positive, ...] | None = Field(default=None, min_length=1, description="ONNX: like input_mean.")
+    input_std: tuple[Positive, ...] | None = Field(default=None, description="ONNX: like input_mean.")
     input_rescale: Positive | None = Field(default=None, description="ONNX: a number, or a fraction such as 1/255.")
     preprocessor_config: bytes | None = Field(
         default=None,
@@ -130,6 +129,8 @@ class Options(JobOptions):
     def _read_numbers(cls, given: Any) -> Any:
         if isinstance(given, str):
             return [_number(part) for part in re.split(r"\s*,\s*|\s+", given.strip().strip("[]()").strip().rstrip(","))]
+        if isinstance(given, list | tuple) and not given:
+            raise ValueError("it needs at least one number")
         return [given] if isinstance(given, int | float) else given
 
     @field_validator("input_rescale", mode="before")

@@ -66,6 +66,7 @@ def test_a_folder_of_one_file_folds(tmp_path):
     ("index", "output", "message"),
     [
         (None, "snapshot", "new or empty folder"),
+        (None, "new.onnx", "cannot become ONNX"),
         (None, "blob1", "part of the input"),
         ("[", "new", "not a JSON object"),
         ('{"weight_map": {"a": "../in.safetensors"}}', "new", "not a safetensors file in its folder"),
