@@ -8,7 +8,7 @@ install() {
     folder=build/peers/$1
     shift
     [ "$(cat "$folder/installed" 2>/dev/null)" = "$*" ] && return
-    if "${PYTHON:-python3}" -m venv --clear "$folder" && "$folder/bin/pip" install --quiet "$@"; then
+    if .ci/uv venv --clear --python "${PYTHON:-python3}" "$folder" && .ci/uv pip install --python "$folder" "$@"; then
         echo "$*" > "$folder/installed"
     else
         echo "$folder is left out: it does not install here" >&2
