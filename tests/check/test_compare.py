@@ -15,6 +15,12 @@ X, WEIGHTS = RNG.normal(size=(2, 4, 3, 5)).astype(np.float32), RNG.normal(size=(
 MEAN, VAR, BIAS = RNG.uniform(0.01, 0.2, (3, 4)).astype(np.float32)
 
 
+@pytest.fixture
+def rng():
+    """A generator for one test, whose draws then do not depend on the tests before it."""
+    return np.random.default_rng(0)
+
+
 def batch_norm(epsilon=1e-5, outside=False, channels_last=False, relu=True):
     x = X.reshape(2, 15, 4) if channels_last else X.reshape(2, 4, 15).swapaxes(1, 2)
     y = (x - MEAN) / (np.sqrt(VAR) + epsilon if outside else np.sqrt(VAR + epsilon))
@@ -100,8 +106,8 @@ def test_another_fault_is_located_and_gets_no_hint():
     assert graded(lrn, outputs, tolerance=0.02)["passed"]
 
 
-def test_warns_when_a_copy_would_do():
-    alexnet, x = OPERATORS[LRN](size=5, alpha=1e-4, beta=0.75), RNG.uniform(-1, 1, (1, 96, 5, 5)).astype(np.float32)
+def test_warns_when_a_copy_would_do(rng):
+    alexnet, x = OPERATORS[LRN](size=5, alpha=1e-4, beta=0.75), rng.uniform(-1, 1, (1, 96, 5, 5)).astype(np.float32)
     report = compared(alexnet, {"input": x}, {"output": x})
     assert [warning["code"] for warning in report["warnings"]] == ["copy_would_pass"]
 
@@ -119,23 +125,23 @@ def remarks(report):
     return report["passed"], report["verdict"], [each["code"] for each in report["hints"] + report["warnings"]]
 
 
-def test_unit_noise_cannot_show_a_wrong_epsilon():
-    x = RNG.normal(size=(4, 768)).astype(np.float32)
+def test_unit_noise_cannot_show_a_wrong_epsilon(rng):
+    x = rng.normal(size=(4, 768)).astype(np.float32)
     report = compared(OPERATORS[RMS](epsilon=1e-5), {"input": x}, {"output": rms(x, 1, 1e-6)})
     assert report["passed"]
     assert "a wrong or missing epsilon" in report["warnings"][-1]["message"]
 
 
-def test_a_tail_that_the_tolerance_hides_is_wrong():
-    x = RNG.normal(size=(1, 100_000)).astype(np.float32)
+def test_a_tail_that_the_tolerance_hides_is_wrong(rng):
+    x = rng.normal(size=(1, 100_000)).astype(np.float32)
     report = compared(OPERATORS[L2](), {"input": x}, {"output": x / np.linalg.norm(x[:, :-100])})
     assert remarks(report)[:2] == (True, "wrong")
     assert "passed_but_wrong" in remarks(report)[2]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_two_roundings_are_only_rounding(dtype):
-    x, gamma = RNG.normal(size=(8, 4096)).astype(dtype), RNG.normal(1, 0.5, 4096).astype(dtype)
+def test_two_roundings_are_only_rounding(dtype, rng):
+    x, gamma = rng.normal(size=(8, 4096)).astype(dtype), rng.normal(1, 0.5, 4096).astype(dtype)
     report = compared(OPERATORS[RMS](epsilon=1e-6), {"input": x, "gamma": gamma}, {"output": gamma * rms(x, 1, 1e-6)})
     assert remarks(report) == (False, "right", ["rounding_only"])
 
@@ -163,8 +169,8 @@ def test_integers_are_graded_in_steps(http):
     assert low["outputs"]["output"]["worst"] == [{"index": [2], "expected": pytest.approx(-1.25), "actual": -2}]
 
 
-def test_a_residual_that_is_left_out_is_named():
-    values = dict(zip(("input", "residual"), RNG.normal(size=(2, 64, 1024)).astype(np.float16), strict=True))
+def test_a_residual_that_is_left_out_is_named(rng):
+    values = dict(zip(("input", "residual"), rng.normal(size=(2, 64, 1024)).astype(np.float16), strict=True))
     total, operator = values["input"] + values["residual"], OPERATORS[RMS](epsilon=1e-6)
     assert compared(operator, values, {"output": rms(total, 1, 1e-6), "sum": total})["verdict"] == "right"
     assert compared(operator, values, {"sum": np.nextafter(total, np.float16(9))})["verdict"] == "wrong"
@@ -174,11 +180,11 @@ def test_a_residual_that_is_left_out_is_named():
 
 @pytest.mark.parametrize("value", [0, np.nan, np.inf])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_blank_result_gets_no_hint(value, dtype, same_process):
+def test_a_blank_result_gets_no_hint(value, dtype, same_process, rng):
     def blank(input, beta, epsilon):
         return np.full_like(input, value)
 
-    values = {"input": RNG.normal(size=(4, 24)).astype(dtype), "beta": RNG.normal(size=24).astype(dtype)}
+    values = {"input": rng.normal(size=(4, 24)).astype(dtype), "beta": rng.normal(size=24).astype(dtype)}
     report = compared(OPERATORS[LAYER](epsilon=1e-5), values, {"output": blank(**values, epsilon=0)})
     assert remarks(report) == (False, "wrong", [])
     assert check(LAYER, blank, dtype=dtype, max_elements=64).hints == []
