@@ -25,6 +25,10 @@ def numpy_at_its_best(x):
     return np.maximum(y, 0, out=y)
 
 
+def numpy_by_the_formula(x):
+    return np.maximum((x - MEAN) / np.sqrt(VAR + np.float32(EPSILON)) * GAMMA + BETA, 0)
+
+
 def main():
     with Server() as server, Client(server.url) as remote, Client.in_process(backends="cpu") as local:
         configure(server)
@@ -32,24 +36,22 @@ def main():
         bare = http_client.Client(server.port)
 
         def row(label, x, burst):
-            for y in (numpy_at_its_best(x), local.run("norm", x)["output"], remote.run("norm", x)["output"]):
-                check(x, y)
+            for function in (numpy_at_its_best, numpy_by_the_formula):
+                check(x, function(x))
+            for client in (local, remote):
+                check(x, client.run("norm", x)["output"])
             contenders = {
                 "local": partial(local.run, "norm", x),
                 "numpy": partial(numpy_at_its_best, x),
+                "formula": partial(numpy_by_the_formula, x),
                 "remote": partial(remote.run, "norm", x),
                 "bare": partial(bare, run_npy(x)),
             }
             ms = interleave(contenders, seconds=3, burst=burst)
-            return [
-                label,
-                *ms.values(),
-                ms["numpy"] / ms["local"],
-                ms["remote"] / ms["local"],
-                ms["bare"] / ms["local"],
-            ]
+            ours, *others = ms.values()
+            return [label, ours, *others, *(other / ours for other in others)]
 
-        header = ["Tensor", "In process", "NumPy", "Client over HTTP", "Bare socket client"]
+        header = ["Tensor", "In process", "NumPy, tuned", "NumPy, the formula", "HTTP client", "Bare socket client"]
         header += [f"{name} ÷ in process" for name in header[2:]]
         cases = ("4 KB", tensor(1, 4), 50), ("1×64×112×112", tensor(1, 112), 10)
         print_table("In process, ms", header, (row(*case) for case in cases))
