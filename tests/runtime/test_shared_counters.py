@@ -1,8 +1,11 @@
+import select
 import sys
+import threading
 
 import pytest
 
 from normserve.errors import Busy
+from normserve.runtime import memory
 from normserve.runtime.memory import Memory, Reservation
 from normserve.runtime.shared_counters import SharedCounters
 
@@ -36,3 +39,33 @@ def test_other_workers_never_see_the_bytes_of_a_refused_request():
     with pytest.raises(Busy):
         Reservation(Memory(LARGE + SMALL, counters)).grow(LARGE)
     assert counters.reserved.most <= LARGE
+
+
+@pytest.fixture
+def two_workers():
+    """The second has an idle buffer, which leaves the budget no room for another."""
+    counters = SharedCounters.create(2)
+    theirs = SharedCounters(counters.descriptors, 1)
+    first, second = Memory(LARGE * 3 // 2, counters), Memory(LARGE * 3 // 2, theirs)
+    second.lease(LARGE)
+    assert second.tidy()
+    return first, second, theirs.wake_up
+
+
+def test_a_worker_allocates_only_when_another_has_given_up_its_idle_buffer(two_workers, monkeypatch):
+    monkeypatch.setattr(memory, "_HANDOVER_SECONDS", 60)
+    first, second, wake_up = two_workers
+
+    def answer_late():
+        select.select([wake_up], [], [], 60)
+        threading.Timer(0.05, second.tidy).start()
+
+    threading.Thread(target=answer_late).start()
+    first.lease(LARGE)
+    assert second.pooled == 0
+
+
+def test_a_worker_that_does_not_answer_holds_up_no_other(two_workers):
+    first, second, _ = two_workers
+    assert first.lease(LARGE).nbytes == LARGE
+    assert second.pooled >= LARGE

@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from normserve.runtime.shared_counters import SMALL_REQUEST, SharedCounters
 
 _POOLED_FROM = 2**16
 _PAGE = 4096
+_HANDOVER_SECONDS = 0.05
+"""How long another worker may take to give up its idle buffers, before this one allocates regardless."""
 
 Pin = Callable[[int], np.ndarray | None]
 
@@ -105,8 +108,9 @@ class Memory:
 
     def make_room(self) -> None:
         """For memory that is about to be allocated: idle buffers make way, first this worker's and then the others'."""
-        if not self.tidy():
-            self._counters.wake_others()
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while not self.tidy() and self._counters.wake_others() and time.monotonic() < deadline:
+            time.sleep(0.0005)
 
     def unreserved_bytes(self) -> int:
         """What buffers take beyond all reservations: they are rounded up, and may outlive a request by a moment."""

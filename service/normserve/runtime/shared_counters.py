@@ -60,11 +60,12 @@ class SharedCounters:
         """An eventfd that becomes readable when this worker should give up idle buffers."""
         return self._wake_ups[self.index]
 
-    def wake_others(self) -> None:
-        """Ask each other worker that holds more than it has reserved to give up idle buffers."""
-        for index, wake_up in enumerate(self._wake_ups):
-            if index != self.index and self.held(index) > self.reserved[index]:
-                os.eventfd_write(wake_up, 1)
+    def wake_others(self) -> bool:
+        """Ask each other worker that holds more than it has reserved to give up idle buffers. False if none does."""
+        holders = [at for at in range(self.workers) if at != self.index and self.held(at) > self.reserved[at]]
+        for index in holders:
+            os.eventfd_write(self._wake_ups[index], 1)
+        return bool(holders)
 
     def held(self, index: int) -> int:
         """What a worker takes of the memory budget, in use and idle."""
