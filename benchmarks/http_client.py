@@ -78,9 +78,9 @@ def output(body, x):
 class Client:
     """Sends bytes that were made beforehand, and reads the reply into a buffer that it keeps."""
 
-    def __init__(self, port):
+    def __init__(self, port, reply_bytes=0):
         self._port, self._socket = port, None
-        self._buffer = memoryview(bytearray(2**16))
+        self._buffer = memoryview(bytearray(max(reply_bytes, 2**16)))
 
     def __call__(self, request):
         """The status, and a view of the body that lasts until the next call."""

@@ -17,7 +17,7 @@ import time
 import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -61,12 +61,15 @@ def call(port, request):
 
 def crowd(port, requests, clients, seconds):
     """Each client sends again as soon as it has a reply, whatever Retry-After says. Counts what came back in time."""
-    expected = [zlib.crc32(call(port, request)) for request in requests]
+    replies = [call(port, request) for request in requests]
+    expected = list(map(zlib.crc32, replies))
+    # Made before the clock starts: forty buffers of 13 MB take a good part of a second to touch.
+    senders = [Client(port, max(map(len, replies))) for _ in range(clients)]
     until = time.perf_counter() + seconds
 
     def send(index):
         counts, turn = Counter(), index % len(requests)
-        with closing(Client(port)) as client:
+        with closing(senders[index]) as client:
             while time.perf_counter() < until:
                 status, body = client(requests[turn])
                 counts["in time"] += status == 200 and time.perf_counter() < until
@@ -96,6 +99,14 @@ def peak_memory(server):
         done.set()
 
 
+def idle_memory(server, connections):
+    """In MiB, with that many connections open, each after one small run. The budget does not count those."""
+    with ExitStack() as stack:
+        for _ in range(connections):
+            assert stack.enter_context(closing(Client(server.port)))(run_npy(tensor(1, 4)))[0] == 200
+        return resident(server)
+
+
 def overload():
     """Ten times as many clients ask as the budget has room for. No two neighbours send the same values."""
 
@@ -104,13 +115,16 @@ def overload():
         with Server("--memory-budget", f"{budget}MiB") as server, peak_memory(server) as peak_mib:
             configure(server)
             server.http.post("/v1/operators/local_response_normalization/configure", json=LRN).raise_for_status()
-            idle, requests = resident(server), list(map(make, tensors))
+            idle, requests = idle_memory(server, 10 * fitting), list(map(make, tensors))
             if "lrn" not in requests[0].path:
                 for x, request in zip(tensors, requests, strict=True):
                     check(x, output(call(server.port, request), x))
-            peak = max(crowd(server.port, requests, clients, 2)["in time"] / 2 for clients in (2, fitting))
-            counts = crowd(server.port, requests, 10 * fitting, 5)
-            rate, memory = counts.pop("in time") / 5, peak_mib() - idle
+            peaks, rates, counts = [], [], Counter()
+            for _ in range(3):
+                peaks.append([crowd(server.port, requests, clients, 2)["in time"] / 2 for clients in (2, fitting)])
+                counts += crowd(server.port, requests, 10 * fitting, 5)
+                rates.append(counts.pop("in time", 0) / 5)
+            peak, rate, memory = float(np.median(peaks, 0).max()), statistics.median(rates), peak_mib() - idle
         holds = set(counts) <= {200, 429} and rate >= 0.8 * peak and memory <= budget
         others = sum(counts.values()) - counts[200] - counts[429]
         return [label, peak, rate, rate / peak, counts[200], counts[429], others, memory, budget, verdict(holds)]
