@@ -90,7 +90,9 @@ def peak_memory(server):
 
     def sample():
         while not done.wait(0.005):
-            sizes.append(sum(process.memory_info().rss for process in processes) / MIB)
+            # Each is read twice, or a buffer that one drops and another makes between the readings would count in both.
+            readings = [[process.memory_info().rss for process in processes] for _ in range(2)]
+            sizes.append(sum(map(min, *readings)) / MIB)
 
     threading.Thread(target=sample).start()
     try:
