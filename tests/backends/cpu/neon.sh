@@ -34,5 +34,10 @@ fi
 
 [ $# -gt 0 ] || set -- tests/backends/cpu/test_{instructions,halves,functions,tiling}.py tests/backends/test_cases.py \
     -k "not opencl and not gles"
+# qemu cannot start an aarch64 child, which is where a process sends its later compiles.
+main='import sys, pytest
+from normserve.backends.cpu import loader
+loader.MAX_COMPILES_IN_PROCESS = sys.maxsize
+sys.exit(pytest.main())'
 PYTHONPATH=$base/packages:service NUMBA_CACHE_DIR=$base/cache \
-    exec "${arm[@]}" -m pytest --confcutdir tests/backends -p no:cacheprovider "$@"
+    exec "${arm[@]}" -c "$main" --confcutdir tests/backends -p no:cacheprovider "$@"
