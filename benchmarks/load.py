@@ -17,7 +17,7 @@ import time
 import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -63,7 +63,7 @@ def crowd(port, requests, clients, seconds):
     """Each client sends again as soon as it has a reply, whatever Retry-After says. Counts what came back in time."""
     replies = [call(port, request) for request in requests]
     expected = list(map(zlib.crc32, replies))
-    # Made before the clock starts: forty buffers of 13 MB take a good part of a second to touch.
+    # Made before the clock starts, so that the page faults of their buffers do not count against the server.
     senders = [Client(port, max(map(len, replies))) for _ in range(clients)]
     until = time.perf_counter() + seconds
 
@@ -101,14 +101,6 @@ def peak_memory(server):
         done.set()
 
 
-def idle_memory(server, connections):
-    """In MiB, with that many connections open, each after one small run. The budget does not count those."""
-    with ExitStack() as stack:
-        for _ in range(connections):
-            assert stack.enter_context(closing(Client(server.port)))(run_npy(tensor(1, 4)))[0] == 200
-        return resident(server)
-
-
 def overload():
     """Ten times as many clients ask as the budget has room for. No two neighbours send the same values."""
 
@@ -117,7 +109,7 @@ def overload():
         with Server("--memory-budget", f"{budget}MiB") as server, peak_memory(server) as peak_mib:
             configure(server)
             server.http.post("/v1/operators/local_response_normalization/configure", json=LRN).raise_for_status()
-            idle, requests = idle_memory(server, 10 * fitting), list(map(make, tensors))
+            idle, requests = resident(server), list(map(make, tensors))
             if "lrn" not in requests[0].path:
                 for x, request in zip(tensors, requests, strict=True):
                     check(x, output(call(server.port, request), x))
