@@ -69,3 +69,13 @@ def test_a_worker_that_does_not_answer_holds_up_no_other(two_workers):
     first, second, _ = two_workers
     assert first.lease(LARGE).nbytes == LARGE
     assert second.pooled >= LARGE
+
+
+def test_a_buffer_that_outlives_its_request_counts_in_every_worker(two_workers):
+    first, second, wake_up = two_workers
+    reply = second.lease(LARGE)
+    assert not first.can_admit(LARGE)
+    assert select.select([wake_up], [], [], 0)[0]
+    del reply
+    second.tidy()
+    assert first.can_admit(LARGE)

@@ -39,9 +39,11 @@ class Admission:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_SECONDS), self._queue:
                     pause = 0.001
-                    while not memory.has_room(nbytes + memory.unreserved_bytes()):
+                    while not memory.can_admit(nbytes):
                         await asyncio.sleep(pause)
                         pause = min(2 * pause, 0.016)
+            if not memory.can_admit(nbytes):
+                raise memory.busy()
         context.reservation.reserve_ahead(nbytes)
 
     def record(self, context: Context, kind: Hashable, body_bytes: int, *, refused: bool) -> None:

@@ -78,7 +78,10 @@ class Memory:
             if sum(self._reserved) <= ceiling:  # and after, so that two workers cannot both take the last of the room
                 return
             self._reserved[self._index] -= more
-        raise Busy(f"The memory budget of {mebibytes(self.budget)} is full just now; try again shortly")
+        raise self.busy()
+
+    def busy(self) -> Busy:
+        return Busy(f"The memory budget of {mebibytes(self.budget)} is full just now; try again shortly")
 
     def _collect(self) -> None:
         while self._returned:
@@ -113,10 +116,17 @@ class Memory:
             time.sleep(0.0005)
 
     def unreserved_bytes(self) -> int:
-        """What buffers take beyond all reservations: they are rounded up, and may outlive a request by a moment."""
+        """What all workers' buffers take beyond their reservations: they are rounded up, and may outlive a request."""
         with self._lock:
             self._collect()
-            return max(0, self.leased - self.reserved)
+            self._publish()
+        return sum(map(max, self._counters.leased, self._reserved)) - sum(self._reserved)
+
+    def can_admit(self, nbytes: int) -> bool:
+        """If not, the other workers are woken, since only they can count the buffers that have come back to them."""
+        if not (room := self.has_room(nbytes + self.unreserved_bytes())):
+            self._counters.wake_others()
+        return room
 
     def lease(self, nbytes: int, pin: Pin | None = None) -> np.ndarray:
         """Flat uint8 with arbitrary contents. It returns to the pool when it and every view of it have died.
