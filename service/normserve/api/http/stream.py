@@ -5,10 +5,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, ClassVar
 
-_READ_AHEAD = 2**14
-"""How much is read before a handler asks for it. No budget counts it, and each connection may hold twice this."""
+_READ_AHEAD = 2**13
+"""The most that a connection holds before a handler asks for more. No budget counts it."""
 _SCRATCH = memoryview(bytearray(2**18))
-_SMALL_SCRATCH = _SCRATCH[:_READ_AHEAD]
 _BYTES_A_ROUND, _LEAST_SLICE = 2**23, 2**18
 """Large transfers share this many bytes in a round of the event loop, which bounds a small request's wait."""
 
@@ -26,7 +25,7 @@ class Stream(asyncio.BufferedProtocol):
         """A count of the reads and writes so far. If it stands still, the client has stalled."""
         self.ended = False
         """Whether the client has sent its last byte."""
-        self._window = _SMALL_SCRATCH
+        self._bulk = False
         self._target: memoryview | None = None
         self._waiter: asyncio.Future[bool] | None = None
         self._draining = False
@@ -36,7 +35,8 @@ class Stream(asyncio.BufferedProtocol):
         transport.set_write_buffer_limits(0)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._target or self._window
+        # Reading is paused while the buffer is full, so there is always some room.
+        return self._target or (_SCRATCH if self._bulk else _SCRATCH[: _READ_AHEAD - len(self.buffer)])
 
     def buffer_updated(self, nbytes: int) -> None:
         self.progress += 1
@@ -82,12 +82,12 @@ class Stream(asyncio.BufferedProtocol):
         """Wait until `buffer` has grown."""
         if self.ended:
             return False
-        self._window = _SCRATCH if bulk else _SMALL_SCRATCH
+        self._bulk = bulk
         self.transport.resume_reading()
         try:
             return await self._wait()
         finally:
-            self._window = _SMALL_SCRATCH
+            self._bulk = False
 
     def take(self, nbytes: int) -> bytearray:
         taken = self.buffer[:nbytes]
