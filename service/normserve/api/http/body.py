@@ -1,9 +1,9 @@
 """Reading a request's body within its limit and the memory budget."""
 
-import zlib
 from collections.abc import AsyncIterator
 
 import numpy as np
+from zlib_ng import zlib_ng  # zlib takes 0.8 s to inflate a gzip bomb as far as the limit, and this 0.2 s
 
 from normserve.api.http.request import ClientLeft, HttpRequest
 from normserve.engine.admission import ADMITTED_FROM
@@ -13,7 +13,7 @@ from normserve.runtime.memory import mebibytes
 
 _ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _ALIGNMENT = 64
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_GZIP_OR_ZLIB = 32 + zlib_ng.MAX_WBITS
 _DEFLATED_PIECE = 2**14
 """Small, because zlib copies the rest of the piece at the end of each gzip member."""
 _INFLATED_PIECE = 2**18
@@ -63,19 +63,19 @@ async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align
     try:
         threads = engine.threads
         return await threads.run_on(threads.bulk, context, lambda: _inflate(context, body, limit, padding), body.size)
-    except zlib.error as error:
+    except zlib_ng.error as error:
         raise Malformed(f"The body is not the {encoding} it claims: {error}") from None
 
 
 def _inflate(context: Context, body: np.ndarray, limit: int, padding: int) -> np.ndarray:
-    inflater, buffer = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray(padding)
+    inflater, buffer = zlib_ng.decompressobj(_GZIP_OR_ZLIB), bytearray(padding)
     for start in range(0, len(body), _DEFLATED_PIECE):
         pending: bytes | memoryview = body.data[start : start + _DEFLATED_PIECE]
         while pending:
             if context.ended:
                 raise ClientLeft
             if inflater.eof:  # a gzip file may hold several members, one after the other (RFC 1952)
-                inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+                inflater = zlib_ng.decompressobj(_GZIP_OR_ZLIB)
             piece = inflater.decompress(pending, _INFLATED_PIECE)
             _check_size(len(buffer) + len(piece) - padding, limit, " once it is inflated")
             context.reserve(len(piece))
