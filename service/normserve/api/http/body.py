@@ -63,7 +63,7 @@ async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align
     try:
         threads = engine.threads
         return await threads.run_on(threads.bulk, context, lambda: _inflate(context, body, limit, padding), body.size)
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]  # its stub declares an instance
         raise Malformed(f"The body is not the {encoding} it claims: {error}") from None
 
 
