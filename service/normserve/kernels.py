@@ -26,6 +26,7 @@ The input is float64 exactly when the output is. Every other pair of dtypes occu
 extents that has few members. Every other field is passed as an argument, so no request can compile without end.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
@@ -155,6 +156,8 @@ class Window(Family):
     The sum runs from `before` positions below to `after` above, along both the height and the width (so `height` is 1
     for a window on one axis). Positions outside add 0. Each is at most 127, and may exceed the axis.
     The data is of a float type. There are no coefficients, no residual and no conversion.
+
+    A divisor that overflows makes the result 0. Where that could be wrong, it must be NaN: see `largest_zeroed`.
     """
 
     in_place: ClassVar[bool] = False
@@ -172,6 +175,22 @@ class Window(Family):
     @property
     def size(self) -> int:
         return self.outer * self.height * self.width * self.inner
+
+    @property
+    def largest_zeroed(self) -> float:
+        """The largest |x| whose true result is surely within 1e-5 of 0 if its base has overflowed. It may be infinite.
+
+        Such a base is at least `least`, and also coeff · x², so from a beta of ½ on, results peak where those two meet.
+        """
+        highest, weight = self.dtype.compute.highest, abs(self.coeff)
+        terms = (self.before + self.after + 1) ** 2
+        if self.beta <= 0 or not weight or self.dtype.highest * math.sqrt(max(1, weight) * terms) < math.sqrt(highest):
+            return math.inf
+        least = min(1, weight) * highest
+        logarithm = math.log(1e-5) + self.beta * math.log(least)
+        if logarithm >= (math.log(least / weight) / 2 if self.beta >= 0.5 else math.log(highest)):
+            return math.inf
+        return math.exp(logarithm)
 
 
 class Statistic(StrEnum):

@@ -89,6 +89,7 @@ class Windows(NamedTuple):
     beta: float
     least: float  # The range of bases for which the polynomial power is accurate.
     most: float
+    largest_zeroed: float
 
 
 MEASURE, APPLY = 1, 2

@@ -146,7 +146,7 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
     arguments = abi.Windows(
         *(lines, kernel.height, width, inner, kernel.before, kernel.after, left, right),
         *(block, batch, span, spans, depth, depths),
-        *(kernel.kappa, kernel.coeff, kernel.beta, 1 / reach, reach),
+        *(kernel.kappa, kernel.coeff, kernel.beta, 1 / reach, reach, kernel.largest_zeroed),
     )
     power = "three_quarters" if kernel.beta == 0.75 else "any"
     length = "short" if kernel.before + kernel.after < TAPS else "long"

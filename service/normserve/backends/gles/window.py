@@ -63,6 +63,7 @@ def _pass(
                 "FINISH": finish and columns[-1] == all_columns[-1],
                 "ALIGNED": kernel.inner % 4 == 0,
                 "PLANAR": kernel.height > 1,
+                "GUARDED": kernel.largest_zeroed < math.inf,
             }
             shader = Shader("window", (*storage, *(flag for flag, on in switches.items() if on)))
 
@@ -110,6 +111,7 @@ def _power_uniforms(kernel: Window) -> dict[str, Uniform]:
         "kappa": single(kernel.kappa),
         "coeff": single(kernel.coeff),
         "beta": single(kernel.beta),
+        "largest_zeroed": single(kernel.largest_zeroed),
         "beta_high": single(high),
         "beta_low": single(kernel.beta - high),
         "negative_power": {0.0: 1.0, 1.0: -1.0}.get(abs(kernel.beta) % 2, math.nan),

@@ -10,11 +10,13 @@ INLINE float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); 
 #endif
 
 #ifdef CAREFUL
-__attribute__((noinline)) float over_power(float x, float base, float beta) { return x / pow(base, beta); }
+__attribute__((noinline)) float over_power(float x, float base, float beta, float largest_zeroed) {
+    return isinf(base) && fabs(x) > largest_zeroed ? NAN : x / pow(base, beta);
+}
 #endif
 
-// `power` is (kappa, coeff, beta, limit). The error of 2^t grows with |t|, so CAREFUL code calls pow from the limit on,
-// and wherever t is not finite: for a base that is negative, zero, infinite or NaN.
+// `power` is (kappa, coeff, beta, largest_zeroed). The error of 2^t grows with |t|, so CAREFUL code calls pow from that
+// |t| on, and wherever t is not finite: for a base that is negative, zero, infinite or NaN.
 INLINE floatn divide_by_power(floatn x, floatn sum, float4 power) {
     lanes in = {x}, base = {power.x + power.y * sum}, t, y;
     EACH(l, LANES) {
@@ -23,9 +25,11 @@ INLINE floatn divide_by_power(floatn x, floatn sum, float4 power) {
     }
 #ifdef CAREFUL
     bool quick = true;
-    EACH(l, LANES) quick &= fabs(t.lane[l]) < power.w;
+    EACH(l, LANES) quick &= fabs(t.lane[l]) < CAREFUL;
     if (!quick) {
-        EACH(l, LANES) if (!(fabs(t.lane[l]) < power.w)) y.lane[l] = over_power(in.lane[l], base.lane[l], power.z);
+        EACH(l, LANES) if (!(fabs(t.lane[l]) < CAREFUL)) {
+            y.lane[l] = over_power(in.lane[l], base.lane[l], power.z, power.w);
+        }
     }
 #endif
     return y.all;

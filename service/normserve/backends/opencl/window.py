@@ -122,13 +122,13 @@ def _reach(kernel: Window) -> list[str]:
 
 
 def _power(kernel: Window) -> np.ndarray:
-    # 2^t is within 4e-6 while |t| is below 16.
-    return floats(kernel.kappa, kernel.coeff, kernel.beta, 16 if abs(kernel.beta) <= GENTLE_BETA else 0)
+    return floats(kernel.kappa, kernel.coeff, kernel.beta, kernel.largest_zeroed)
 
 
 def _structure(kernel: Window, name: str, macros: list[str], lanes: int, group: int, depth: int = 1) -> Structure:
     # With a positive base, the error of 2^t stays far below the last place of a half type.
     ordinary = kernel.kappa >= TINY and kernel.coeff >= 0 and TINY <= kernel.beta <= GENTLE_BETA
-    if kernel.dtype is DType.FLOAT32 or not ordinary:
-        macros = [*macros, "CAREFUL"]
+    if kernel.dtype is DType.FLOAT32 or not ordinary or kernel.largest_zeroed < np.inf:
+        # 2^t is within 4e-6 while |t| is below 16.
+        macros = [*macros, "CAREFUL=16" if abs(kernel.beta) <= GENTLE_BETA else "CAREFUL=0"]
     return Structure(("window", f"window_{name}"), tuple(macros), kernel.dtype, kernel.dtype, lanes, group, depth)

@@ -1,5 +1,6 @@
 """The Window family. Each window is summed from its own terms: a sliding sum would be wrong after one huge value."""
 
+import math
 from typing import Any
 
 from normserve.backends.cpu.abi import STAGE, TAPS, TILE, Windows
@@ -46,17 +47,18 @@ _SUMS = {"short": _sum, "long": _sum_in_blocks}
 def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
     @vector_loop(dtype, unroll=2)
     def normalize(source: Cursor, target: Cursor, taps: Cursor, stride: Any, count: Any, common: Any) -> None:
-        kappa, coeff, beta, least, most, source_ahead, target_ahead = common
+        n, source_ahead, target_ahead = common
         source.at(source_ahead).prefetch()
         target.at(target_ahead).prefetch(writing=True)
-        x, base = source.load(), _SUMS[length](taps, stride, count, squared).fma(coeff, kappa)
+        x, base = source.load(), _SUMS[length](taps, stride, count, squared).fma(n.coeff, n.kappa)
         if source.mask is not None:
             base = base.like(1.0).unless(source.mask, base)
 
         def by_libm() -> Lanes:
-            return x.like(x.to(DOUBLE) / base.to(DOUBLE).each("pow", beta))
+            y = x.like(x.to(DOUBLE) / base.to(DOUBLE).each("pow", n.beta))
+            return y.unless((abs(base) >= math.inf) & (abs(x) > n.largest_zeroed), math.nan)
 
-        target.store((x * POWERS[power](base, beta)).only_if((base > least) & (base < most), by_libm))
+        target.store((x * POWERS[power](base, n.beta)).only_if((base > n.least) & (base < n.most), by_libm))
 
     return normalize
 
@@ -73,7 +75,7 @@ def direct(dtype: DType, power: str, length: str) -> Routine:
         block, depth = udivmod(rest, n.depths)
         count = minimum(n.depth, n.inner - depth * n.depth)
         ahead = (udivmod(TILE - 1, n.depth)[0] + 1) * n.inner
-        common = n.kappa, n.coeff, n.beta, n.least, n.most, ahead + n.right * n.inner, ahead
+        common = n, ahead + n.right * n.inner, ahead
         for line in range(block * n.block, minimum((block + 1) * n.block, n.lines)):
             for w in range(span * n.span, minimum((span + 1) * n.span, n.width)):
                 at = (line * n.width + w) * n.inner + depth * n.depth
@@ -110,7 +112,7 @@ def staged(dtype: DType, power: str, length: str) -> Routine:
         taps, stride = n.left + 1 + n.right, n.width * n.inner
         pitch = (positions + taps - 1) * deep
         ahead = n.batch * stride
-        common = n.kappa, n.coeff, n.beta, n.least, n.most, ahead + minimum(n.after, n.height - 1) * stride, ahead
+        common = n, ahead + minimum(n.after, n.height - 1) * stride, ahead
 
         sums = room()
         clear(n.batch * pitch, sums)

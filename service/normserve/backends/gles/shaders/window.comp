@@ -4,6 +4,7 @@
 // RESUME   add to the sums of earlier taps
 // FINISH   write x / (kappa + coeff · sum)^beta; otherwise write the sums
 // ALIGNED  a quad's elements have the same width and height, so each tap is a whole quad
+// GUARDED  write NaN where the base has overflowed and |x| passes `largest_zeroed`
 
 #include "arithmetic.glsl"
 #include "storage.glsl"
@@ -22,6 +23,7 @@ uniform int terms_offset;
 uniform int last_term_quad;
 uniform float kappa;
 uniform float coeff;
+uniform float largest_zeroed;
 
 struct Axis {
     ivec3 tile_stride;
@@ -107,7 +109,12 @@ void main() {
 #endif
 
 #ifdef FINISH
-    store(quad, x * opaque(inverse_power(kappa + coeff * sum)));
+    vec4 base = kappa + coeff * sum, y = x * opaque(inverse_power(base));
+#ifdef GUARDED
+    vec4 at_stake = mix(vec4(0.0), abs(x), equal(magnitude(base), uvec4(0x7F800000u)));
+    y = mix(y, vec4(NAN), greaterThan(at_stake, vec4(largest_zeroed)));
+#endif
+    store(quad, y);
 #else
     sums[quad] = is_shared(quad) ? mix(sums[quad], sum, own_lanes(quad)) : sum;
 #endif
