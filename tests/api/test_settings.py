@@ -42,6 +42,11 @@ def test_on_windows_serve_says_what_to_use(monkeypatch):
         main()
 
 
+def test_a_mistyped_host_is_one_line():
+    with pytest.raises(Unavailable, match=r"127\.0\.\.1:0: it is no host name"):
+        listen(load_settings({"host": "127.0..1", "port": "0"}))
+
+
 def test_version():
     assert CliRunner().invoke(app, ["--version"]).output == f"normserve {version('normserve')}\n"
 

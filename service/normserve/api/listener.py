@@ -16,9 +16,9 @@ def listen(settings: Settings) -> socket.socket:
         family, *_, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
         both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
-    except OSError as error:
-        where = f"{settings.host}:{settings.port}"
-        raise Unavailable(f"Cannot listen on {where}: {error.strerror}. Choose another --host or --port") from None
+    except (OSError, UnicodeError) as error:
+        where, cause = f"{settings.host}:{settings.port}", getattr(error, "strerror", "it is no host name")
+        raise Unavailable(f"Cannot listen on {where}: {cause}. Choose another --host or --port") from None
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{listener.getsockname()[1]}"
     log.info("normserve %s listens on %s; its docs are at %s/docs", VERSION, url, url)
