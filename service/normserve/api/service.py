@@ -13,12 +13,16 @@ from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
 from normserve.api.shared_memory import Regions, Registration
 from normserve.engine import startup
+from normserve.engine.declared import DeclaredFiles
 from normserve.engine.lifecycle import Engine
 from normserve.runtime.shared_counters import SharedCounters
 
 
 class Service:
-    def __init__(self, settings: Settings, counters: SharedCounters | None = None) -> None:
+    def __init__(
+        self, settings: Settings, counters: SharedCounters | None = None, declared: DeclaredFiles | None = None
+    ) -> None:
+        """One worker of several gets `counters` and `declared` from the supervisor."""
         self.settings, self.engine = settings, Engine(settings, counters)
         self.regions = Regions(enabled=settings.shared_memory)
         self.metrics = Metrics(self.engine, lambda: self.in_flight)
@@ -29,6 +33,7 @@ class Service:
         self.refusing = False
         """Whether the drain has reached the point where new work gets 503."""
         self.plans_declared = settings.plans is None
+        self._declared = declared
 
     @property
     def status(self) -> messages.Status:
@@ -66,5 +71,5 @@ class Service:
 
     async def _start(self) -> None:
         await asyncio.to_thread(spool.sweep)
-        await startup.start(self.engine)
+        await startup.start(self.engine, self._declared)
         self.plans_declared = True

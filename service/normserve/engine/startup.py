@@ -7,6 +7,7 @@ from pathlib import Path
 
 from normserve.codecs import json
 from normserve.engine.context import Context
+from normserve.engine.declared import DeclaredFiles, read_declared
 from normserve.engine.lifecycle import Engine
 from normserve.engine.planning import Proposal
 from normserve.engine.requests.schema import operator_named
@@ -14,16 +15,18 @@ from normserve.errors import Invalid, NormserveError, Unavailable
 from normserve.runtime.memory import Memory
 
 
-async def start(engine: Engine) -> None:
+async def start(engine: Engine, declared: DeclaredFiles | None = None) -> None:
+    """`declared` stands in for the folder `settings.plans`. It is emptied, so that its text does not stay in memory."""
     await engine.pool.settled("auto")
     if not engine.pool.devices:
         raise Unavailable("No device: " + "; ".join(f"{name}: {why}" for name, why in engine.pool.absent.items()))
-    if engine.settings.plans:
-        await _declare_plans(engine, engine.settings.plans)
+    if declared is None:
+        declared = await engine.threads.bulk.run(partial(read_declared, engine.settings.plans))
+    await _declare_plans(engine, declared)
 
 
-def _read_proposal(engine: Engine, file: Path) -> Proposal:
-    fields = json.parse(file.read_bytes(), engine.limits)
+def _read_proposal(engine: Engine, file: Path, text: bytes) -> Proposal:
+    fields = json.parse(text, engine.limits)
     if not isinstance(fields, dict):
         raise Invalid("it must hold a JSON object: a configure body with operator, or a graph")
     if fields.get("name") not in (None, file.stem):
@@ -34,17 +37,15 @@ def _read_proposal(engine: Engine, file: Path) -> Proposal:
     return engine.planner.propose(context, kind, fields | {"name": file.stem}, {})
 
 
-async def _declare_plans(engine: Engine, folder: Path) -> None:
-    """Configure each NAME.json in a folder. All are checked before any is stored."""
-    plans, file = {}, folder
+async def _declare_plans(engine: Engine, declared: DeclaredFiles) -> None:
+    """All are checked before any is stored."""
+    plans = {}
     try:
-        # A ConfigMap's folder also holds hidden entries of Kubernetes's own.
-        for file in sorted(f for f in folder.iterdir() if f.suffix.lower() == ".json" and not f.name.startswith(".")):
-            plans[file] = await engine.compile(await engine.threads.heavy.run(partial(_read_proposal, engine, file)))
+        for file in list(declared):
+            proposal = await engine.threads.heavy.run(partial(_read_proposal, engine, file, declared.pop(file)))
+            plans[file] = await engine.compile(proposal)
         for file, plan in plans.items():
             await engine.registry.declare(plan, file.stem)
     except NormserveError as error:
         details = "; ".join(problem.message for problem in error.problems) or error.detail
         raise Invalid(f"{file}: {details}") from None
-    except OSError as error:
-        raise Invalid(f"{file}: {error.strerror}") from None

@@ -250,7 +250,13 @@ def test_a_dead_worker_is_replaced_and_only_its_own_requests_fail(server):
 def test_a_worker_that_hangs_is_replaced(server):
     (hung := workers_of(server)[0]).suspend()
     server.http.close()  # its connection may be one of that worker's
+    time.sleep(3)
     server.http = httpx.Client(base_url=server.url, timeout=120, trust_env=False)
+    with ExitStack() as stack:
+        for connection in [stack.enter_context(server.connect()) for _ in range(8)]:
+            connection.sendall(head(0, {}, "/readyz", "GET"))
+            assert read_reply(connection).status_code == 200
+    assert server.metric("normserve_workers_ready") == WORKERS - 1
     wait_for(lambda: hung not in workers_of(server))
     await_replacement(server, hung)
     assert "has not answered" in server.log
@@ -276,6 +282,22 @@ def test_a_replacement_does_not_declare_the_plans_again(tmp_path):
         victim.wait()
         await_replacement(server, victim)
         assert server.http.get("/v1/plans/halve").status_code == 404
+
+
+@pytest.mark.slow
+def test_a_read_only_replacement_has_the_plans_of_the_others(tmp_path):
+    (file := tmp_path / "halve.json").write_text(json.dumps(HALVE | {"operator": "batch_normalization"}))
+    with Server("--workers", WORKERS, "--plans", tmp_path, "--read-only") as server:
+        before = server.http.get("/v1/plans/halve").json()["digest"]
+        file.write_text(json.dumps(HALVE | {"operator": "batch_normalization", "epsilon": 2}))
+        with clients(server) as found:
+            (victim, _), (_, spared) = found.items()
+            server.http.close()
+            server.http = spared
+            victim.send_signal(signal.SIGRTMIN + 1)  # it has no name
+            await_replacement(server, victim)
+            with clients(server) as renewed:
+                assert {http.get("/v1/plans/halve").json()["digest"] for http in renewed.values()} == {before}
 
 
 @pytest.mark.slow

@@ -7,15 +7,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from normserve.api.settings import Settings
 from normserve.api.workers.rpc import Peer
+from normserve.engine.declared import DeclaredFiles
 from normserve.runtime.shared_counters import SharedCounters
 
 MAX_REASON_BYTES = 2**14
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class WorkerConfig:
     """What a worker reads from its standard input. The numbers after `index` are file descriptors."""
 
     settings: Settings
+    declared: DeclaredFiles
     index: int
     counters: Sequence[int]
     calls: int
@@ -36,11 +40,13 @@ class WorkerConfig:
 class WorkerProcess:
     peer: Peer
 
-    def __init__(self, settings: Settings, index: int, counters: SharedCounters) -> None:
+    def __init__(self, settings: Settings, declared: DeclaredFiles, index: int, counters: SharedCounters) -> None:
         self.index, self._counters = index, counters
         self.joined = False
         """Whether it answers calls."""
         self.accepting = False
+        self.heard_at = time.monotonic()
+        """When it joined, or last reported its metrics."""
         self.exited = asyncio.Event()
         self._handed_over = 0
         kinds = socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET
@@ -49,18 +55,19 @@ class WorkerProcess:
         self._connections.setblocking(False)
         descriptors = [each.fileno() for each in theirs]
         try:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__],
-                stdin=subprocess.PIPE,
-                pass_fds=[*descriptors, *counters.descriptors],
-                process_group=0,  # Ctrl-C then reaches it once, through the supervisor
-            )
+            # A file, since a write to a pipe would hold up the supervisor until the worker has done its imports.
+            with open(os.memfd_create("normserve-config"), "wb") as config:
+                pickle.dump(WorkerConfig(settings, declared, index, counters.descriptors, *descriptors), config)
+                config.seek(0)
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __package__],
+                    stdin=config,
+                    pass_fds=[*descriptors, *counters.descriptors],
+                    process_group=0,  # Ctrl-C then reaches it once, through the supervisor
+                )
         finally:
             for each in theirs:
                 each.close()
-        assert self.process.stdin
-        with suppress(BrokenPipeError), self.process.stdin as stdin:
-            pickle.dump(WorkerConfig(settings, index, counters.descriptors, *descriptors), stdin)
 
     @property
     def open_connections(self) -> int:
@@ -89,7 +96,8 @@ class WorkerProcess:
         self.send_signal(signal.SIGKILL)
         await self.exited.wait()
         code = self.process.returncode
-        reason = f"A worker ended with {signal.Signals(-code).name if code < 0 else f'status {code}'}"
+        cause = _SIGNAL_NAMES.get(-code, f"signal {-code}") if code < 0 else f"status {code}"
+        reason = f"Worker {self.index} ended with {cause}"
         with suppress(OSError):
             reason = self._connections.recv(MAX_REASON_BYTES).decode(errors="replace") or reason
         for each in self._sockets:

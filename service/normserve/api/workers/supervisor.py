@@ -17,6 +17,7 @@ from normserve.api.shared_memory import Region, Regions, Registration
 from normserve.api.workers.merged_metrics import MergedMetrics
 from normserve.api.workers.rpc import Peer, PeerGone
 from normserve.api.workers.spawn import WorkerProcess
+from normserve.engine.declared import DeclaredFiles, read_declared
 from normserve.errors import Unavailable
 from normserve.runtime.shared_counters import SharedCounters
 
@@ -26,6 +27,8 @@ _RETRY_SECONDS = 0.005
 _SCRAPE_SECONDS = 2
 """A scrape waits this long for a worker, and then takes what it last reported."""
 _POLL_SECONDS = 2
+_SILENT_SECONDS = _POLL_SECONDS + 1
+"""A worker that has not been heard for this long counts as not ready."""
 _HUNG_SECONDS = 30
 _LONGEST_PAUSE_SECONDS = 30
 _EXIT_SECONDS = 4
@@ -35,6 +38,8 @@ _EXIT_SECONDS = 4
 class Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket) -> None:
         self._settings, self._listener = settings, listener
+        self._declared = read_declared(settings.plans)
+        """Read once: if the folder changed, a replacement would have other plans than the other workers."""
         self._counters = SharedCounters.create(settings.workers)
         self._workers: dict[int, WorkerProcess] = {}
         self._metrics = MergedMetrics()
@@ -95,8 +100,10 @@ class Supervisor:
     def _by_preference(self) -> list[WorkerProcess]:
         """A worker that is not ready gets connections only if none is, so that probes are answered."""
         accepting = [worker for worker in self._workers.values() if worker.accepting]
-        ready = [worker for worker in accepting if self._counters.ready[worker.index]]
-        return sorted(ready or accepting, key=lambda worker: worker.open_connections)
+        return sorted([*filter(self._is_ready, accepting)] or accepting, key=lambda worker: worker.open_connections)
+
+    def _is_ready(self, worker: WorkerProcess) -> bool:
+        return bool(self._counters.ready[worker.index]) and time.monotonic() - worker.heard_at < _SILENT_SECONDS
 
     def _close_port_if_unused(self) -> None:
         if self._stopping.is_set() and not self._by_preference():
@@ -105,18 +112,18 @@ class Supervisor:
     # The life of a worker
 
     async def _keep_running(self, index: int) -> None:
-        settings, pause = self._settings, 0.0
+        declared, pause = self._declared, 0.0
         while not self._stopping.is_set():
             began = time.monotonic()
-            reason = await self._run_worker(settings, index)
+            reason = await self._run_worker(declared, index)
             if self._stopping.is_set():
                 return
             if not self._counters.started[index]:
                 self._failure = reason
                 self._stop(signal.SIGKILL)
                 return
-            if not settings.read_only:  # The declared plans are stored by now, and a client may have changed them.
-                settings = settings.model_copy(update={"plans": None})
+            if not self._settings.read_only:
+                declared = {}  # They are stored by now, and a client may have changed them.
             if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
                 pause = 0.0
             log.error("%s; it is replaced in %g s", reason, pause)
@@ -124,12 +131,12 @@ class Supervisor:
                 await asyncio.wait_for(self._stopping.wait(), pause)
             pause = min(max(0.25, 2 * pause), _LONGEST_PAUSE_SECONDS)
 
-    async def _run_worker(self, settings: Settings, index: int) -> str:
+    async def _run_worker(self, declared: DeclaredFiles, index: int) -> str:
         """Gives the reason why it ended."""
         try:
-            worker = self._workers[index] = WorkerProcess(settings, index, self._counters)
+            worker = self._workers[index] = WorkerProcess(self._settings, declared, index, self._counters)
         except OSError as error:
-            return f"A worker cannot be started: {error.strerror}"
+            return f"Worker {index} cannot be started: {error.strerror}"
         log.info("Worker %d is process %d", index, worker.process.pid)
         procedures: dict[str, Callable[..., object]] = {
             "join": partial(self._join, worker),
@@ -164,6 +171,7 @@ class Supervisor:
     async def _poll(self, worker: WorkerProcess) -> None:
         with suppress(PeerGone):
             self._metrics.latest[worker.index] = await worker.peer.call("report_metrics")
+            worker.heard_at = time.monotonic()
 
     def _joined(self) -> list[WorkerProcess]:
         return [worker for worker in self._workers.values() if worker.joined]
@@ -175,6 +183,7 @@ class Supervisor:
             for region in self._regions.all():
                 await self._share(region, worker)
             worker.joined = worker.accepting = True
+            worker.heard_at = time.monotonic()
 
     async def _stop_accepting(self, worker: WorkerProcess) -> None:
         worker.accepting = False
@@ -183,7 +192,7 @@ class Supervisor:
     async def _scrape(self) -> list[Metric]:
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*map(self._poll, self._joined())), _SCRAPE_SECONDS)
-        return self._metrics.collect(sum(self._counters.ready))
+        return self._metrics.collect(sum(map(self._is_ready, self._joined())))
 
     async def _broadcast(self, procedure: str, *arguments: object) -> None:
         for worker in self._joined():

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import NoReturn
 
 from prometheus_client.core import Metric
@@ -25,6 +26,7 @@ from normserve.runtime.shared_counters import SharedCounters
 
 def main() -> NoReturn:
     config: WorkerConfig = pickle.load(sys.stdin.buffer)
+    os.ftruncate(sys.stdin.fileno(), 0)  # the file lies in memory
     for descriptor in (config.calls, config.connections, config.regions, *config.counters):
         os.set_inheritable(descriptor, False)
     process.prepare(config.settings)
@@ -55,7 +57,7 @@ class _WorkerService(Service):
 
     def __init__(self, config: WorkerConfig) -> None:
         self.counters = SharedCounters(config.counters, config.index)
-        super().__init__(config.settings, self.counters)
+        super().__init__(config.settings, self.counters, config.declared)
         self._region_files = config.regions
 
     @property
@@ -134,6 +136,10 @@ class _WorkerServer(Server):
     async def on_tick(self, counter: int) -> bool:
         self._service.publish_status()
         return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._service.publish_status()  # if it alone was told to stop, the next connection must go to another
 
     async def stop_accepting(self) -> None:
         await self._service.supervisor.call("stop_accepting")
