@@ -44,9 +44,14 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
     uint4 head = ~leading(begin % LANES), tail = leading((end - 1) % LANES + 1);
     float squares[LINES][(2 * SIDE + 1) * LANES];
     EACH(r, LINES) {
+        // Few lines hold either, so one test for the whole line spares most work-items the masks.
+        if (SKEW && r <= BEFORE + SIDE && -PLACE(r, 0) <= 2 * SIDE) {
+            EACH(v, 2 * SIDE + 1) if (PLACE(r, v) == 0) x[r][v].bits &= head;
+        }
+        if (SKEW && vectors - 1 - PLACE(r, 0) <= 2 * SIDE) {
+            EACH(v, 2 * SIDE + 1) if (PLACE(r, v) == vectors - 1) x[r][v].bits &= tail;
+        }
         EACH(v, 2 * SIDE + 1) {
-            if (SKEW && r <= BEFORE + SIDE && PLACE(r, v) == 0) x[r][v].bits &= head;
-            if (SKEW && PLACE(r, v) == vectors - 1) x[r][v].bits &= tail;
             lanes s = {squared(x[r][v].all)};
             EACH(l, LANES) squares[r][v * LANES + l] = s.lane[l];
         }
