@@ -203,6 +203,21 @@ def test_every_worker_knows_a_region(server):
             assert first.get("/v2/systemsharedmemory/status").json() == []
 
 
+def test_a_region_that_one_worker_has_no_room_for_is_refused_and_ends_none(server):
+    with clients(server) as found:
+        (full, theirs), (_, http) = found.items()
+        limits = full.rlimit(psutil.RLIMIT_NOFILE)
+        full.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            with pytest.raises(httpx.HTTPStatusError, match="429"), region(http, "refused"):
+                pass
+        finally:
+            full.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert [each.get("/v2/systemsharedmemory/status").json() for each in (http, theirs)] == [[], []]
+        with region(http, "refused") as memory:
+            assert halves_in(theirs, memory, "refused")
+
+
 def test_the_queue_of_model_jobs_is_one(server):
     form = {"content-type": "multipart/form-data; boundary=x", "expect": "100-continue"}
     with ExitStack() as stack:

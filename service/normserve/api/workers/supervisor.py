@@ -201,7 +201,10 @@ class Supervisor:
     async def _register_region(self, name: str, registration: Registration) -> None:
         async with self._regions_lock:
             self._regions.add(name, registration)
-            await asyncio.gather(*(self._share(self._regions.get(name), worker) for worker in self._joined()))
+            calls = (self._share(self._regions.get(name), worker) for worker in self._joined())
+            if failure := next(filter(None, await asyncio.gather(*calls, return_exceptions=True)), None):
+                await self._drop_region(name)  # every worker has it, or none
+                raise failure
 
     async def _share(self, region: Region, worker: WorkerProcess) -> None:
         with suppress(PeerGone, ConnectionError):
@@ -210,6 +213,9 @@ class Supervisor:
 
     async def _unregister_region(self, name: str | None) -> None:
         async with self._regions_lock:
-            self._regions.remove(name)
-            calls = (worker.peer.call("drop_region", name) for worker in self._joined())
-            await asyncio.gather(*calls, return_exceptions=True)  # a worker that has died holds nothing
+            await self._drop_region(name)
+
+    async def _drop_region(self, name: str | None) -> None:
+        self._regions.remove(name)
+        calls = (worker.peer.call("drop_region", name) for worker in self._joined())
+        await asyncio.gather(*calls, return_exceptions=True)  # a worker that has died holds nothing

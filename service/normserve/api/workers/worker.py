@@ -20,7 +20,7 @@ from normserve.api.service import Service
 from normserve.api.shared_memory import Region, Registration
 from normserve.api.workers.rpc import Peer
 from normserve.api.workers.spawn import MAX_REASON_BYTES, WorkerConfig
-from normserve.errors import NormserveError
+from normserve.errors import Busy, NormserveError
 from normserve.runtime.shared_counters import SharedCounters
 
 
@@ -103,7 +103,7 @@ class _WorkerService(Service):
 
     async def _add_region(self, name: str, registration: Registration) -> None:
         if (descriptor := _receive_descriptor(self._region_files)) is None:
-            process.leave(1)  # it must not serve without a region that the others know
+            raise Busy("A worker has as many files and connections open as it may; try again, or raise ulimit -n")
         self.regions.registered[name] = Region(name, registration, descriptor)
 
 
