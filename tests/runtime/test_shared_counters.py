@@ -26,6 +26,12 @@ def test_a_large_job_gets_the_threads_that_other_workers_leave(others, share):
     assert counters.thread_share(16) == share
 
 
+def test_a_large_plan_in_an_idle_workers_cache_takes_no_threads():
+    counters = SharedCounters.create(2)
+    Memory(2 * LARGE, SharedCounters(counters.descriptors, 1)).charge(LARGE)
+    assert counters.thread_share(16) == 16
+
+
 def test_other_workers_never_see_the_bytes_of_a_refused_request():
     class Watched(list):
         most = 0

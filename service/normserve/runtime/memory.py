@@ -59,6 +59,7 @@ class Memory:
         """Count memory that is already allocated, and so cannot be refused. A negative amount gives it back."""
         with self._lock:
             self._reserved[self._index] += nbytes
+            self._counters.charged[self._index] += nbytes
 
     def has_room(self, more: int, held: int = 0) -> bool:
         return sum(self._reserved) + more <= self._ceiling(held + more)

@@ -5,6 +5,7 @@ is killed leaves none held. A server of one process has the same counters, with 
 """
 
 import mmap
+import operator
 import os
 import secrets
 import zlib
@@ -13,7 +14,7 @@ from typing import Self
 
 SMALL_REQUEST = 2**20
 """A request is small if it reserves at most this many bytes."""
-_COUNTERS = 8
+_COUNTERS = 9
 _STAMPS = 4096
 """Plan names are hashed to this many stamps. A change to one name makes those that share its stamp load again."""
 
@@ -37,11 +38,11 @@ class SharedCounters:
         self.started = next(counters)
         """Whether a worker has ever come up in this slot. It alone outlives the worker."""
         self._counters = list(counters)
-        self.reserved, self.leased, self.pooled = self._counters[:3]
-        """Bytes of the memory budget; see `Memory`."""
-        self.model_jobs, self.spooled = self._counters[3:5]
+        self.reserved, self.charged, self.leased, self.pooled = self._counters[:4]
+        """Bytes of the memory budget; see `Memory`. `charged` is the part of `reserved` that is no request's."""
+        self.model_jobs, self.spooled = self._counters[4:6]
         """See `JobQueue`."""
-        self.ready, self.closed_connections = self._counters[5:]
+        self.ready, self.closed_connections = self._counters[6:]
         self._stamps = words[_COUNTERS * count :]
 
     @classmethod
@@ -76,7 +77,8 @@ class SharedCounters:
 
         Each other worker with a small request takes one thread, and those with large requests divide the rest.
         """
-        others = [nbytes for index, nbytes in enumerate(self.reserved) if nbytes and index != self.index]
+        requested = map(operator.sub, self.reserved, self.charged)
+        others = [nbytes for index, nbytes in enumerate(requested) if nbytes and index != self.index]
         small = sum(nbytes <= SMALL_REQUEST for nbytes in others)
         return max(1, (threads - small) // (1 + len(others) - small))
 
