@@ -1,7 +1,6 @@
 """The list of commands."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ from normserve.cli.devices import devices
 from normserve.cli.float16 import inspect, repair
 from normserve.cli.fold import fold
 from normserve.cli.serve import serve
+from normserve.engine.settings import VERSION
 from normserve.errors import NormserveError
 from normserve.models.option_names import options_as_flags
 
@@ -24,7 +24,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"normserve {version('normserve')}")
+        print(f"normserve {VERSION}")
         raise typer.Exit
 
 

@@ -23,6 +23,7 @@ from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
 from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.schedule import Schedule
+from normserve.runtime.shared_counters import SMALL_REQUEST
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,8 @@ class Pool:
         """Whether `auto` can run a job. A GPU may still be starting; a job that names it waits."""
         searched = not self._searching or time.monotonic() - self._started > _DISCOVERY_SECONDS
         hosts = [device for device in self.devices if device.backend == "cpu"] or self.devices
-        return searched and any(m.settled.is_set() for m in hosts) and any(m.session for m in self.devices)
+        settled = any(device.settled.is_set() for device in hosts)
+        return searched and settled and any(device.session for device in self.devices)
 
     def close(self, seconds: float = 2) -> bool:
         """Whether every device closed in time."""
@@ -284,7 +286,7 @@ class Pool:
 
         nbytes = job.schedule.upload_bytes + _JOB_BYTES
         # A small job may pass the bound by a sixteenth, so that large ones cannot keep it out.
-        bound = self._queue_bytes + (self._queue_bytes // 16 if nbytes <= 2**20 else 0)
+        bound = self._queue_bytes + (self._queue_bytes // 16 if nbytes <= SMALL_REQUEST else 0)
         if session.runner.jobs and session.runner.nbytes + nbytes > bound:
             raise Busy(f"{session.name}'s queue of {mebibytes(self._queue_bytes)} is full just now; try again shortly")
         timeout = self._timeouts.job + job.schedule.work / _SLOWEST_WORK_PER_SECOND

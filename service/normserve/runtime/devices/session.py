@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 MaybeLaunch = TypeVar("MaybeLaunch", Launch, Launch | None)
 
-_MAX_LOG_LETTERS = 2000
+_MAX_LOG_CHARACTERS = 2000
 """How much of a compiler's log goes into a reply."""
 
 
@@ -64,7 +64,7 @@ class Session:
 
     def refuse(self, dtype: DType, reason: str) -> None:
         log.error("%s: %s", self.name, reason)
-        self._refused_dtypes[dtype] = reason[:_MAX_LOG_LETTERS]
+        self._refused_dtypes[dtype] = reason[:_MAX_LOG_CHARACTERS]
 
     def why_cannot_run(self, kernel: Kernel) -> str | None:
         for dtype, reason in self._refused_dtypes.items():
@@ -104,7 +104,7 @@ class Session:
         except CompileError as error:
             log.error("%s refuses a kernel: %s", self.name, error)
             with self._lock:
-                self._compile_errors[kernel] = str(error)[:_MAX_LOG_LETTERS] or "the kernel did not compile"
+                self._compile_errors[kernel] = str(error)[:_MAX_LOG_CHARACTERS] or "the kernel did not compile"
             raise
         if launch is not None:
             with self._lock:

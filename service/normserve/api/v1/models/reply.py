@@ -9,7 +9,7 @@ from typing import BinaryIO
 from starlette.types import Receive, Scope, Send
 
 from normserve.api.http.media_types import accept_weights
-from normserve.api.http.replies import Reply
+from normserve.api.http.replies import Reply, attachment
 from normserve.api.http.request import HttpRequest
 from normserve.errors import NotAcceptable, quoted
 from normserve.runtime.executor import Executor
@@ -30,12 +30,8 @@ class FileReply(Reply):
     """Sends an open file from disk, and closes it."""
 
     def __init__(self, file: BinaryIO, media_type: str, headers: Mapping[str, str], executor: Executor) -> None:
-        described = {
-            "content-type": media_type,
-            "content-length": str(os.fstat(file.fileno()).st_size),
-            "content-disposition": f'attachment; filename="{Path(file.name).name}"',
-        }
-        super().__init__([], None, headers={**headers, **described})
+        described = {"content-type": media_type, "content-length": str(os.fstat(file.fileno()).st_size)}
+        super().__init__([], None, headers={**headers, **described, **attachment(Path(file.name).name)})
         self._file, self._executor = file, executor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

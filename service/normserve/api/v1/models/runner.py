@@ -53,7 +53,7 @@ def add_job(routes: Routes, job: Job, *, summary: str, description: str, model: 
         wanted = reply_format(request, [BINARY, ZIP, JSON] if job.writes_model else [JSON])
         report, file = await _within_deadline(request, job, wanted)
         summed_up = {name: str(value) for field, name in names.items() if (value := getattr(report, field)) is not None}
-        threads = request.service.engine.threads.light
+        threads = request.engine.threads.light
         if file:
             return FileReply(file, wanted, summed_up, threads)
         return Reply([(await threads.run(report.to_json)).encode()], JSON, headers=summed_up)
@@ -73,7 +73,7 @@ async def _within_deadline(request: HttpRequest, job: Job, wanted: str) -> tuple
             await asyncio.to_thread(spool.sweep)
             with spool.spool_folder() as folder:
                 form = await _receive(request, job, folder, restate_size)
-                options = await request.service.engine.threads.light.run(partial(form.options, job.options))
+                options = await request.engine.threads.light.run(partial(form.options, job.options))
                 upload = Upload(job, form.model, options, folder, archive=wanted == ZIP)
                 async with queue.turn():
                     report, result = await _run(upload, deadline - time.monotonic() + 1, settings.memory_budget)
@@ -85,7 +85,7 @@ async def _within_deadline(request: HttpRequest, job: Job, wanted: str) -> tuple
 
 
 async def _receive(request: HttpRequest, job: Job, folder: Path, restate_size: Callable[[int], None]) -> Form:
-    limit, threads = request.service.settings.max_model_bytes, request.service.engine.threads.light
+    limit, threads = request.service.settings.max_model_bytes, request.engine.threads.light
     advice, batch = f"; use normserve {job.name}", bytearray()
     with closing(Form(request.headers["content-type"], folder, limit, advice)) as form:
         async for chunk in stream_body(request, limit + MAX_OPTION_BYTES, advice):
