@@ -3,9 +3,9 @@
 The clients are N processes on the same machine, so by default N is three eighths of the processors.
 """
 
+import argparse
 import shutil
 import statistics
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import repeat
@@ -21,7 +21,9 @@ ROUNDS = 5
 
 def main():
     processors = usable_processors()
-    count = int(sys.argv[1]) if sys.argv[1:] else max(2, processors * 3 // 8)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", nargs="?", type=int, default=max(2, processors * 3 // 8), metavar="N")
+    count = parser.parse_args().count
     with ExitStack() as stack:
 
         def start(*flags):
