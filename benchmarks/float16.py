@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.arguments import chosen, parse
 from benchmarks.language_models import CHECKPOINTS, SPELLINGS, TEXTS, export
 from benchmarks.timing import interleave, print_table
 from tests.models.float16.strict import Arithmetic, worst_row
@@ -130,12 +131,10 @@ TABLES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("chosen", nargs="*", metavar="TABLE|MODEL")
     parser.add_argument("--folder", type=Path, default=Path("build/models"))
-    options = parser.parse_args()
+    options = parse(parser, [*TABLES, "size", *CHECKPOINTS])
     options.folder.mkdir(parents=True, exist_ok=True)
-    tables = [name for name in (*TABLES, "size") if name in options.chosen] or [*TABLES, "size"]
-    models = [name for name in CHECKPOINTS if name in options.chosen] or CHECKPOINTS
+    tables, models = chosen(options, [*TABLES, "size"]), chosen(options, CHECKPOINTS)
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         scratch = Path(name)
         if "size" in tables:  # first, since a child's peak memory counts that of its parent

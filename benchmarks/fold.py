@@ -3,10 +3,10 @@
 The cases are this project's own, and were chosen to be hard. Each tool runs with its defaults, from file to file.
 """
 
+import argparse
 import multiprocessing
 import os
 import re
-import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +15,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.arguments import chosen, parse
 from benchmarks.timing import interleave, print_table
 from tests.models.fold.onnx.cases import CASES
 from tests.models.onnx.models import NORM, Net, count, error_between, network, onnx, onnxruntime
@@ -162,9 +163,8 @@ def growth(folder):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (cases, resnet, growth)}
-    TOOLS = (
-        {name: TOOLS[name] for name in ("normserve", *sys.argv) if name in TOOLS} if TOOLS.keys() & sys.argv else TOOLS
-    )
+    given = parse(argparse.ArgumentParser(description=__doc__), [*parts, *TOOLS])
+    TOOLS = {name: TOOLS[name] for name in ("normserve", *chosen(given, TOOLS))}
     with tempfile.TemporaryDirectory() as scratch:
-        for chosen in [name for name in sys.argv if name in parts] or parts:
-            parts[chosen](scratch)
+        for part in chosen(given, parts):
+            parts[part](scratch)

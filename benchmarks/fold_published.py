@@ -1,9 +1,10 @@
-"""Folds published models with the command: python -m benchmarks.fold_published [table] [text] [camera] [speed] [FOLDER]
+"""Folds published models with the command: python -m benchmarks.fold_published [--folder FOLDER] [TABLE ...]
 
 It imports nothing of normserve, and judges each result with ONNX's checker and ONNX Runtime on real inputs.
 FOLDER keeps the downloads, about 500 MB, for the next run. The exit code is 1 if any result is refused or wrong.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -19,6 +20,7 @@ import onnx
 import onnxruntime
 
 from benchmarks import published_models as published
+from benchmarks.arguments import chosen, parse
 from benchmarks.timing import interleave, print_table
 
 failures = []
@@ -186,9 +188,11 @@ def speed(folder, scratch):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (table, text, camera, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("build/models"))
+    given = parse(parser, parts)
+    given.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
-        [downloads, *_] = [each for each in sys.argv[1:] if each not in parts] or [temporary]
-        Path(downloads).mkdir(exist_ok=True)
-        for chosen in [name for name in sys.argv if name in parts] or parts:
-            parts[chosen](Path(downloads), Path(temporary))
+        for part in chosen(given, parts):
+            parts[part](given.folder, Path(temporary))
     sys.exit(f"Refused or wrong: {', '.join(failures)}" if failures else 0)

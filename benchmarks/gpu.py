@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import gpu_peers
+from benchmarks.arguments import chosen, parse
 from benchmarks.gpu_cases import SECTIONS, Loaded, upload
 from benchmarks.timing import interleave, print_table
 from normserve.backends import discover
@@ -132,17 +133,14 @@ def open_first():
 def main():
     known = [*SECTIONS, "trips", "shared"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes seconds a row")
-    options = parser.parse_args()
-    if unknown := set(options.sections) - set(known):
-        parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(known)}")
+    options = parse(parser, known)
     try:
         device, emulated = open_first()
     except BackendAbsent:
         return print("\nOpenCL lists no device, so its tables are left out.")
     shares_memory = device.borrow(np.zeros(64, np.uint8)) is not None
-    for section in options.sections or known:
+    for section in chosen(options, known):
         if section == "shared":
             if shares_memory:
                 header = ["MB", "where it lies", "copied in and out", "kernel only"]

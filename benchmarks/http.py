@@ -13,6 +13,7 @@ import time
 from functools import partial
 
 from benchmarks import http_peers
+from benchmarks.arguments import chosen, parse
 from benchmarks.http_client import (
     MIB,
     Client,
@@ -151,17 +152,14 @@ SECTIONS = {section.__name__: section for section in (binary, json, throughput, 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--peers", nargs="*", choices=http_peers.PEERS, default=http_peers.installed())
-    arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS):
-        parser.error(f"there is no section {unknown.pop()}")
-    chosen = arguments.sections or list(SECTIONS)
+    arguments = parse(parser, SECTIONS)
+    sections = chosen(arguments, SECTIONS)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are stopped
-    peers = arguments.peers if set(chosen) - {"scaling", "start"} else []
+    peers = arguments.peers if set(sections) - {"scaling", "start"} else []
     with http_peers.running(peers) as ports, Server() as server:
         configure(server)
-        for name in chosen:
+        for name in sections:
             SECTIONS[name]({V1: server.port, V2: server.port, **ports})
 
 

@@ -23,6 +23,7 @@ from functools import partial
 import numpy as np
 import orjson
 
+from benchmarks.arguments import chosen, parse
 from benchmarks.http_client import (
     CONFIGURE,
     MIB,
@@ -309,15 +310,11 @@ SECTIONS = {section.__name__: section for section in (overload, health, runs, pl
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--workers", default="1", metavar="N")
-    arguments = parser.parse_args()
+    arguments = parse(parser, SECTIONS)
     DEFAULTS["NORMSERVE_WORKERS"] = arguments.workers
-    chosen = arguments.sections or list(SECTIONS)
-    if unknown := set(chosen) - set(SECTIONS):
-        parser.error(f"there is no section {unknown.pop()}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped
-    for name in chosen:
+    for name in chosen(arguments, SECTIONS):
         SECTIONS[name]()
     sys.exit(any(broken))
 
