@@ -1,9 +1,9 @@
 """Dtypes and descriptors. A tensor's values are a plain NumPy array."""
 
-from normserve.tensors.arrays import as_contiguous, is_contiguous
+from normserve.tensors.arrays import as_contiguous, is_contiguous, raw_bytes
 from normserve.tensors.choice import Choice
-from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, extents_agree, raw_bytes, shapes_agree, span
-from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, INTEGERS, DType
+from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, extents_agree, shapes_agree, span
+from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, DType
 from normserve.tensors.quantization import UNSCALED, Quantization
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "BY_NUMPY",
     "BY_SAFETENSORS",
     "FLOATS",
-    "INTEGERS",
     "OPEN",
     "UNSCALED",
     "Choice",

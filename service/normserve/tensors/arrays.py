@@ -16,3 +16,8 @@ def as_contiguous(array: np.ndarray, reserve: Callable[[int], None]) -> np.ndarr
         return array
     reserve(array.nbytes)
     return array.astype(array.dtype.type, order="C")
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """The memory of a contiguous array as flat uint8, which bfloat16 needs to reach the buffer protocol."""
+    return array.reshape(-1).view(np.uint8)

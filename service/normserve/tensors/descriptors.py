@@ -93,8 +93,3 @@ def shapes_agree(one: Shape, other: Shape) -> bool:
 def span(shape: Shape) -> int:
     """The element count with empty and open axes taken as 1. Limits bound this: `[10**9, 0]` is 10⁹ lists in JSON."""
     return math.prod([extent for extent in shape if extent > 1])
-
-
-def raw_bytes(array: np.ndarray) -> np.ndarray:
-    """The memory of a contiguous array as flat uint8, which bfloat16 needs to reach the buffer protocol."""
-    return array.reshape(-1).view(np.uint8)

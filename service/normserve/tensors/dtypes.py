@@ -1,6 +1,5 @@
 """The one table of element types: the kind and range of each, and its name in every format."""
 
-from enum import Enum, auto
 from typing import Self
 
 import ml_dtypes
@@ -9,17 +8,12 @@ import numpy as np
 from normserve.tensors.choice import Choice
 
 
-class Kind(Enum):
-    FLOAT = auto()
-    INTEGER = auto()
-
-
 class DType(Choice):
     """An element type. `DType(text)` accepts its name, its safetensors or /v2 name, or an alias, in any letter case."""
 
     numpy: np.dtype
     itemsize: int
-    kind: Kind
+    is_integer: bool
     lowest: float
     highest: float
     """With `lowest`, the range of its finite values."""
@@ -46,8 +40,8 @@ class DType(Choice):
         member._value_ = name
         member.numpy = np.dtype(scalar)
         member.itemsize = member.numpy.itemsize
-        member.kind = Kind.INTEGER if member.numpy.kind in "iu" else Kind.FLOAT
-        limits = (ml_dtypes.iinfo if member.kind is Kind.INTEGER else ml_dtypes.finfo)(scalar)
+        member.is_integer = member.numpy.kind in "iu"
+        limits = (ml_dtypes.iinfo if member.is_integer else ml_dtypes.finfo)(scalar)
         member.lowest, member.highest = float(limits.min), float(limits.max)
         member.npy, member.safetensors, member.v2, member.aliases = npy, safetensors, v2, aliases
         return member
@@ -59,10 +53,6 @@ class DType(Choice):
     @staticmethod
     def of(array: np.ndarray) -> "DType":
         return BY_NUMPY[array.dtype]
-
-    @property
-    def is_integer(self) -> bool:
-        return self.kind is Kind.INTEGER
 
     @property
     def compute(self) -> "DType":
@@ -80,8 +70,7 @@ class DType(Choice):
             return values.astype(self.numpy, copy=False)
 
 
-FLOATS = tuple(dtype for dtype in DType if dtype.kind is Kind.FLOAT)
-INTEGERS = tuple(dtype for dtype in DType if dtype.kind is Kind.INTEGER)
+FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
 
 BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
 BY_NPY = {dtype.npy: dtype for dtype in DType if dtype.npy}
