@@ -41,15 +41,14 @@ def verdict(outcomes: Sequence[Outcome]) -> Literal["right", "fragile", "wrong"]
 
 
 def hints(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> dict[str, str]:
-    """Messages by code, the surest first. `outcomes` come smallest first."""
+    """Messages by code, the surest first. `outcomes` come smallest first. IEEE warnings must be off."""
     found: dict[str, str] = {}
     for outcome in outcomes:
         for code, text in outcome.findings.items():
             found.setdefault(code, f"The kernel {text}, in the case {outcome.case.name}.")
     usable = [each for each in outcomes if each.graded and not (each.inaccurate and _SOILED & each.findings.keys())]
-    with np.errstate(all="ignore"):
-        for code, message in _from_values(usable, checkpoint):
-            found.setdefault(code, message)
+    for code, message in _from_values(usable, checkpoint):
+        found.setdefault(code, message)
     return found
 
 
@@ -61,7 +60,8 @@ def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) ->
     ordinary = [kind for kind in Values if not kind.hard]
     mistakes: Hypothesis = ()
     if failing := graded(True, *ordinary):
-        evidence = Evidence(failing, graded(False, *ordinary), checkpoint=checkpoint)
+        tiny = graded(True, Values.TINY) + graded(False, Values.TINY)
+        evidence = Evidence(failing, graded(False, *ordinary), tiny, checkpoint)
         blank = sum(is_blank(next(iter(each.results.values()))) for each in failing)
         if blank > _NEARLY_ALL * (len(failing) + len(evidence.passing)):
             return

@@ -1,7 +1,7 @@
 """Finds the mistakes, up to three together, that explain every failure and that the evidence singles out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -26,6 +26,9 @@ _FAR_OFF = 10
 _GROSS = 0.05
 """An error of this share of a result's length is more than the order of a half type's sums accounts for."""
 
+_NO_EPSILON = replace(other_epsilon(0.0), attributes={"epsilon": 1e-37})
+"""Not quite 0, since a kernel without an epsilon may still give no NaN for a row of zeros."""
+
 Match = tuple[Hypothesis, float]
 """A hypothesis that explains every failure, with its typical residual."""
 
@@ -35,6 +38,8 @@ class Evidence:
     failing: Sequence[Graded]
     """Smallest first."""
     passing: Sequence[Graded] = ()
+    tiny: Sequence[Graded] = ()
+    """Cases of tiny magnitudes, failing or not. They may fail for reasons of their own, so they only break ties."""
     checkpoint: Callable[[], None] = lambda: None
     """Called between steps; it may raise to end the search."""
 
@@ -60,8 +65,11 @@ class Evidence:
             if not found.matches:
                 return None
         in_numbers = [each for each in fits if each.telling and not each.blank]
-        if 2 * len(in_numbers) >= len(fits) or any(each.error > _FAR_OFF for each in in_numbers):
+        if 2 * len(in_numbers) >= len(fits):
             return fits
+        # Any value matches where a hypothesis divides by 0, so one that rests on a few cases must suit the others too.
+        if any(each.error > _FAR_OFF for each in in_numbers):
+            return fits if 2 * self.contradictions(hypothesis) <= len(self.passing) else None
         # Blank results bear out only one plain mistake, and only if they are in just the cases where it predicts them.
         is_plain = len(hypothesis) == 1 and not hypothesis[0].rare
         telling = all(each.telling for each in fits if each.blank) and 2 * sum(f.telling for f in fits) >= len(fits)
@@ -87,7 +95,7 @@ def explain(evidence: Evidence) -> Hypothesis:
         to_fit = bases + [each for each in moved if count == 2 and each not in bases]
         # A fitted number can imitate a plain mistake, so it comes second.
         if matching := list(_matching(evidence, tried)) or list(_matching_fitted(evidence, to_fit)):
-            return _singled_out(evidence, matching)
+            return _singled_out(evidence, [*matching, *_matching(evidence, _without_moved_epsilon(matching))])
         if count == most:
             break
         bases = _nearest(evidence, tried)
@@ -103,6 +111,14 @@ def _matching(evidence: Evidence, candidates: Iterable[Hypothesis]) -> Iterator[
     for hypothesis in candidates:
         if fits := evidence.fits(hypothesis):
             yield hypothesis, float(np.mean([each.residual for each in fits]))
+
+
+def _without_moved_epsilon(matching: Sequence[Match]) -> Iterator[Hypothesis]:
+    """Outside the root, a small epsilon does so little that a half type cannot tell it from none."""
+    for hypothesis, _ in matching:
+        others = tuple(each for each in hypothesis if "epsilon_moved" not in each.formula)
+        if others != hypothesis and _can_join(others, _NO_EPSILON):
+            yield *others, _NO_EPSILON
 
 
 def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterator[Match]:
@@ -129,8 +145,11 @@ def _singled_out(evidence: Evidence, matching: list[Match]) -> Hypothesis:
     least = min(residual for _, residual in matching)
     best = [hypothesis for hypothesis, residual in matching if residual <= _CLEAR_LEAD * least + 1e-3]
     if len(best) > 1:
-        contradictions = [evidence.contradictions(one) for one in best]
-        best = [one for one, count in zip(best, contradictions, strict=True) if count == min(contradictions)]
+        against = [
+            (evidence.contradictions(one), sum(not fit(each, predict(one, each)).matches for each in evidence.tiny))
+            for one in best
+        ]
+        best = [one for one, counts in zip(best, against, strict=True) if counts == min(against)]
     return tuple(each for each in best[0] if all(each.code in {other.code for other in one} for one in best))
 
 

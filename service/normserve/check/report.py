@@ -73,10 +73,11 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
     diagnosis.mark_underflow(outcomes)
     ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.case.recipe.size))
     failing = [each for each in ordered if each.failed]
-    hints = list(diagnosis.hints(ordered, checkpoint).items())[:MAX_HINTS] if failing else []
-    summary = (
-        shared_by_failures(outcomes, explained=bool(hints)) if failing else "every case that ran is within the bound"
-    )
+    hints, summary = [], "every case that ran is within the bound"
+    if failing:
+        with np.errstate(all="ignore"):
+            hints = list(diagnosis.hints(ordered, checkpoint).items())[:MAX_HINTS]
+            summary = shared_by_failures(outcomes, explained=bool(hints))
     if malformed := next((each.malformed for each in failing if each.malformed), None):
         summary += f"; the kernel {malformed}"
     return messages.CheckReport(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from normserve.check.cases import VARIED, Case
+from normserve.check.grading import Graded
 from normserve.check.outcome import Outcome
 from normserve.check.recipes import Values
 
@@ -15,10 +16,12 @@ Trait = tuple[str, np.ndarray]
 _MULTIPLES = tuple(2**power for power in range(1, 13))
 _COINCIDENCE = 1e-3
 """A place is named only if wrong elements that were scattered at random would all lie there less often than this."""
+_IMPRECISE = 0.03
+"""As a share of the values: what a few roundings to bfloat16 come to. The usual wrong formulas are farther off."""
 
 
 def shared_by_failures(outcomes: Sequence[Outcome], explained: bool) -> str:
-    """Where a hint has `explained` the failures, this makes no guess at a cause."""
+    """Where a hint has `explained` the failures, this makes no guess at a cause. IEEE warnings must be off."""
     ran = [each for each in outcomes if each.skipped is None]
     failing = [each for each in ran if each.failed]
     if len(failing) == len(ran):
@@ -34,7 +37,11 @@ def shared_by_failures(outcomes: Sequence[Outcome], explained: bool) -> str:
             ran = [each for each in ran if each.graded]
         failing = [each for each in ran if each.failed]
         words = _best_traits([each.case for each in ran], np.array([each.failed for each in ran]))
-    return "; ".join(filter(None, [words, ("" if explained else _slight(failing)) or _places(failing)]))
+    graded = [each.graded for each in failing if each.graded and each.inaccurate]
+    if not graded:
+        return words
+    detail = _places(graded) if explained else _slight(graded) or _places(graded) or _imprecise(graded)
+    return f"{words}; {detail}" if detail else words
 
 
 def _best_traits(cases: list[Case], failed: np.ndarray) -> str:
@@ -77,28 +84,54 @@ def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterat
     if least == most and least < extents.max():
         yield f"{name} of {least:,}", extents == least
     if len(np.unique(extents[failed])) > 3:
-        yield from ((f"{name} that are no multiple of {each}", extents % each != 0) for each in _MULTIPLES)
-        yield f"{name} that are no power of 2", extents & (extents - 1) != 0
-        yield from ((f"{name} that are a multiple of {each}", extents % each == 0) for each in reversed(_MULTIPLES))
+        patterns = {f"no multiple of {each}": extents % each != 0 for each in _MULTIPLES}
+        patterns["no power of 2"] = extents & (extents - 1) != 0
+        patterns |= {f"a multiple of {each}": extents % each == 0 for each in reversed(_MULTIPLES)}
+        # Any one extent that passes is a multiple of something, so it takes two to make a pattern.
+        yield from ((f"{name} that are {words}", has) for words, has in patterns.items() if len(set(extents[~has])) > 1)
     limit = f"above {least - 1:,}" if least - 1 in extents else f"of {least:,} or more"
     yield f"{name} {limit}", extents >= least
-    yield f"{name} up to {most:,}", extents <= most
+    if len(set(extents[extents > most])) > 1:
+        yield f"{name} up to {most:,}", extents <= most
 
 
-def _slight(failing: Sequence[Outcome]) -> str:
+def _slight(graded: Sequence[Graded]) -> str:
     """Says so if no error is far past the bound."""
-    graded = [each.graded for each in failing if each.graded and each.inaccurate]
-    worst = max((each.worst for each in graded), default=math.inf)
+    worst = max(each.worst for each in graded)
     if worst < 3 and any(output.dtype.is_integer for output in graded[0].outputs.values()):
         return "no error is past a step and a half, as with rounding down or fixed-point arithmetic"
     if worst < 4:
-        return f"no error is past {worst:.2g} times the bound, as with one rounding too many or an approximate root"
+        return f"no error is past {math.ceil(10 * worst) / 10:g} times the bound, as with {_usual_cause(graded[0])}"
     return ""
 
 
-def _places(failing: Sequence[Outcome]) -> str:
+def _imprecise(graded: Sequence[Graded]) -> str:
+    """Says so if the errors are far past the bound, but small beside the values."""
+    shares = [
+        np.max(each.gap(slot, result, each.references[slot]) / _size(each.references[slot]))
+        for each in graded
+        for slot, result in each.results.items()
+    ]
+    if not (share := np.max(shares)) < _IMPRECISE:
+        return ""
+    return f"the errors reach about {100 * share:.2g}% of the values, as with {_usual_cause(graded[0])}"
+
+
+def _size(reference: np.ndarray) -> np.ndarray:
+    """Each element's magnitude plus the typical one, since a value near 0 keeps the errors of what cancelled in it."""
+    magnitudes = np.abs(np.nan_to_num(reference))
+    return magnitudes + magnitudes.mean() + np.finfo(np.float64).tiny
+
+
+def _usual_cause(graded: Graded) -> str:
+    dtype, approximation = next(iter(graded.outputs.values())).dtype, "an approximate root, function or constant"
+    if dtype.itemsize == 2:
+        return f"arithmetic in {dtype} rather than float32, or {approximation}"
+    return approximation
+
+
+def _places(graded: Sequence[Graded]) -> str:
     """Where in their outputs the wrong elements lie, if that is the same in every case."""
-    graded = [each.graded for each in failing if each.graded and each.inaccurate]
     slots = {slot for each in graded for slot, errors in each.errors.items() if errors.max() > 1}
     if len(slots) != 1:
         return ""

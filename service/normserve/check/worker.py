@@ -149,9 +149,7 @@ def _describe(error: BaseException) -> str:
 
 def _to_numpy(value: Any) -> np.ndarray | str:
     """The array, or else the name of what it is."""
-    if hasattr(value, "detach"):
-        import torch
-
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         if value.dtype is torch.bfloat16:
             return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
