@@ -289,6 +289,15 @@ def test_kill_9_of_the_supervisor_leaves_no_orphan(wait):
 
 
 @pytest.mark.slow
+def test_ctrl_c_while_the_workers_start_is_quiet():
+    with Server("--workers", WORKERS, wait=False) as server:
+        wait_for(lambda: len(workers_of(server)) == WORKERS)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log, server.log
+
+
+@pytest.mark.slow
 def test_a_replacement_does_not_declare_the_plans_again(tmp_path):
     (tmp_path / "halve.json").write_text(json.dumps(HALVE | {"operator": "batch_normalization"}))
     with Server("--workers", WORKERS, "--plans", tmp_path) as server:

@@ -28,11 +28,14 @@ _SCRAPE_SECONDS = 2
 """A scrape waits this long for a worker, and then takes what it last reported."""
 _POLL_SECONDS = 2
 _SILENT_SECONDS = _POLL_SECONDS + 1
-"""A worker that has not been heard for this long counts as not ready."""
 _HUNG_SECONDS = 30
 _LONGEST_PAUSE_SECONDS = 30
 _EXIT_SECONDS = 4
 """What a worker has to exit in, after the drain."""
+
+
+def _is_silent(worker: WorkerProcess) -> bool:
+    return time.monotonic() - worker.heard_at > _SILENT_SECONDS
 
 
 class Supervisor:
@@ -69,8 +72,9 @@ class Supervisor:
         asyncio.get_running_loop().call_later(overdue, self._signal_all, signal.SIGKILL)
 
     def _signal_all(self, number: int) -> None:
+        """One that has not joined has nothing to drain, and Ctrl-C would make it print a traceback."""
         for worker in self._workers.values():
-            worker.send_signal(number)
+            worker.send_signal(number if worker.joined else signal.SIGKILL)
 
     def _reap(self) -> None:
         """As a container's process 1, it also inherits the children of dead workers."""
@@ -98,12 +102,12 @@ class Supervisor:
                 await asyncio.sleep(0)  # `sock_accept` does not yield while connections are waiting
 
     def _by_preference(self) -> list[WorkerProcess]:
-        """A worker that is not ready gets connections only if none is, so that probes are answered."""
+        """A silent worker gets connections only if all ready ones are silent. One that is not ready gets them only if
+        none is, so that probes are answered."""
         accepting = [worker for worker in self._workers.values() if worker.accepting]
-        return sorted([*filter(self._is_ready, accepting)] or accepting, key=lambda worker: worker.open_connections)
-
-    def _is_ready(self, worker: WorkerProcess) -> bool:
-        return bool(self._counters.ready[worker.index]) and time.monotonic() - worker.heard_at < _SILENT_SECONDS
+        ready = [worker for worker in accepting if self._counters.ready[worker.index]]
+        heard = [worker for worker in ready if not _is_silent(worker)]
+        return sorted(heard or ready or accepting, key=lambda worker: worker.open_connections)
 
     def _close_port_if_unused(self) -> None:
         if self._stopping.is_set() and not self._by_preference():
@@ -192,7 +196,8 @@ class Supervisor:
     async def _scrape(self) -> list[Metric]:
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*map(self._poll, self._joined())), _SCRAPE_SECONDS)
-        return self._metrics.collect(sum(map(self._is_ready, self._joined())))
+        heard = [worker for worker in self._joined() if not _is_silent(worker)]
+        return self._metrics.collect(sum(self._counters.ready[worker.index] for worker in heard))
 
     async def _broadcast(self, procedure: str, *arguments: object) -> None:
         for worker in self._joined():
