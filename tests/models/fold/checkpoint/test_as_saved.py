@@ -160,6 +160,11 @@ def test_two_names_that_fold_alike_both_fold_and_two_that_differ_do_not(fold):
     assert [each.name for each in report.batch_norms if not each.folded] == ["a.bn1", "b.bn1"]
 
 
+def test_a_block_and_its_shortcut_that_learned_one_beta_both_fold(fold):
+    state = resnet()
+    assert fold(state | {"layer2.0.downsample.1.bias": state["layer2.0.bn2.bias"].copy()})[0].kept == 0
+
+
 def test_copies_that_only_names_give_away_are_mentioned(fold):
     state = resnet()
     report, _ = fold(state | {"model_ema.conv1weight": state["conv1.weight"].copy()}, {"stem": "conv1.weight"})

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from normserve.models.fold.checkpoint.keys import key
 from normserve.models.fold.checkpoint.pairs import Entries, Unit
 
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])|shadow_params|exponential_?moving_?average", re.IGNORECASE)
@@ -20,11 +21,14 @@ def is_ema(name: str) -> bool:
 def second_names(entries: Entries, units: Mapping[str, Unit]) -> dict[str, tuple[str, str]]:
     """By batch norm that must stay: one of its pair's keys, and that of a copy which would not change the same way."""
     owners = {name: unit for unit in units.values() for name in unit.keys(entries).values()}
-    groups = _identical(entries, owners)
+    # Two norms whose outputs are added, as in a residual block, get the same gradient and so learn the same beta.
+    # Under a true second name their other tensors are copies too.
+    betas = {key(unit.norm, "bias") for unit in units.values()}
+    groups = _identical({name: entry for name, entry in entries.items() if name not in betas}, owners.keys() - betas)
     first = {name: group[0] for group in groups for name in group}
 
     def makeup(unit: Unit) -> tuple:
-        """Equal for two units that fold to the same. A tensor of one value counts by that value."""
+        """Equal for two units that fold to the same. A tensor that is in no group counts by its bytes."""
         tensors = {slot: first.get(name) or _digest(entries, name) for slot, name in unit.keys(entries).items()}
         return tuple(tensors.items()), unit.epsilon, unit.weights_format, unit.groups
 
