@@ -144,6 +144,16 @@ def test_extents_that_no_array_can_have_leave_the_check_to_layers(fold):
     assert (report.verified, "cannot be made" in report.reason) == ("layers", True)
 
 
+@pytest.mark.usefixtures("in_process")
+def test_a_fold_across_a_reshape_to_several_unknown_extents_is_judged_where_it_happens(fold):
+    net = Net()
+    tokens = net.MatMul(x := net.input("N", "T", 4), net.normal(4, 6))
+    extents = net.Abs(net.Slice(net.Shape(x), [0], [2]))  # which hides them from inference
+    heads = net.Reshape(tokens, net.Concat(extents, [2, 3], axis=0))
+    report, _ = fold(net.model(net.Mul(heads, net.floats(0.3))), verify=True)
+    assert ([chain.into for chain in report.chains], report.verified, report.warnings) == (["matmul1"], "model", [])
+
+
 def tower(net, depth=3):
     y = net.input(2, 4, 5, 5)
     for _ in range(depth):

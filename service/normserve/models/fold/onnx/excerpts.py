@@ -20,14 +20,15 @@ from normserve.models.fold.onnx.trials import Probe, Trial
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, op
+from normserve.models.onnx.shape_inference import Extents
 from normserve.models.refusals import CannotRewrite
 from normserve.tensors import DType
 
 _MAX_BYTES = 2**30
 _OPSETS = range(7, 22)
 """Those that ONNX Runtime runs. The operators that a fold touches mean the same just outside them."""
-_DROPPED_ATTRIBUTES = ("is_test", "consumed_inputs", "broadcast", "allowzero")
-"""Those that opset 7 lacks, and the one that would keep a 0 in a Reshape's target from copying an open extent."""
+_DROPPED_ATTRIBUTES = ("is_test", "consumed_inputs", "broadcast")
+"""Opset 7 lacks these."""
 _ON_ALL_INPUTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Sum", "Mul", "Div", "Concat", NORM)
 """The other operators have their data first, and then settings."""
 
@@ -195,20 +196,38 @@ class _Builder:
         names, shapes = [], self._editor.shapes
         for index, value in enumerate(values, 1):
             name = f"{self._name(step.outputs[0])}_setting{index}"
-            result = shapes.get(step.outputs[0], ("open",))
             if value is None:
                 names.append("")
             elif value in self._editor.constants:
                 names.append(self._store(name, self._editor.constants.read(value)))
             elif step.op_type == "Reshape" and step.inputs[0] in shapes and step.outputs[0] in shapes:
-                old = shapes[step.inputs[0]]
-                target = [
-                    e if isinstance(e, int) else 0 if old[i : i + 1] == (e,) else -1 for i, e in enumerate(result)
-                ]
-                names.append(self._store(name, np.array(target, np.int64)))
+                data = step.inputs[0]
+                names.append(self._reshape_target(name, self._name(data), shapes[data], shapes[step.outputs[0]]))
             else:
                 return None
         return names
+
+    def _reshape_target(self, name: str, data: str, old: Extents, new: Extents) -> str:
+        """Computes a target that gives the shape `new`, picking each extent from the data's shape or from constants.
+
+        The fold holds for any value of an open extent that the data lacks. The last such is left to the Reshape, and
+        the others are those of the data's same axes where these are open too, as they are in attention, or else 1.
+        """
+        unknown = [axis for axis, extent in enumerate(new) if isinstance(extent, str) and extent not in old]
+        fixed = [extent if isinstance(extent, int) else 1 for extent in new]
+        picks = [len(old) + axis for axis in range(len(new))]
+        for axis, extent in enumerate(new):
+            if axis in unknown[-1:]:
+                fixed[axis] = -1
+            elif axis in unknown:
+                picks[axis] = axis if axis < len(old) and isinstance(old[axis], str) else picks[axis]
+            elif isinstance(extent, str):
+                picks[axis] = old.index(extent)
+        constants = [self._store(f"{name}_{i}", np.array(each, np.int64)) for i, each in enumerate((fixed, picks))]
+        self._graph.node.add(op_type="Shape", input=[data], output=[f"{name}_old"])
+        self._graph.node.append(helper.make_node("Concat", [f"{name}_old", constants[0]], [f"{name}_all"], axis=0))
+        self._graph.node.add(op_type="Gather", input=[f"{name}_all", constants[1]], output=[name])
+        return name
 
     def _store(self, name: str, array: np.ndarray) -> str:
         with np.errstate(over="ignore"):
