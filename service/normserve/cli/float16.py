@@ -11,6 +11,7 @@ import typer
 
 from normserve.cli.terminal import print_lines, print_table, printable, progress_bar
 from normserve.errors import NormserveError
+from normserve.models.refusals import listed
 
 if TYPE_CHECKING:
     from normserve.models.float16.report import InspectedNorm, InspectReport, RepairReport
@@ -128,6 +129,6 @@ def _notes(report: "InspectReport") -> Iterator[str]:
     by_reason: dict[str, list[str]] = {}
     for root in report.other_roots:
         by_reason.setdefault(root.reason, []).append(root.name)
-    for reason, (first, *others) in by_reason.items():
-        yield f"Not a norm: {first}{f' and {len(others)} more' if others else ''}, {reason}."
+    for reason, names in by_reason.items():
+        yield f"Not a norm: {listed(names, 1)}, {reason}."
     yield from (f"Warning: {warning}" for warning in report.warnings)

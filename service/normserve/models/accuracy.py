@@ -3,6 +3,11 @@
 import numpy as np
 
 
+def default_bar(half: bool) -> float:
+    """How far a rewrite may move a result, in a model with half types or without."""
+    return 1e-2 if half else 1e-4
+
+
 def relative_error(expected: np.ndarray, actual: np.ndarray, least: float = 0) -> float | None:
     """The largest difference over the largest finite value of `expected`, or over `least`. None if none is finite."""
     if expected.shape != actual.shape:

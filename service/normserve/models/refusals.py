@@ -1,6 +1,6 @@
-"""The refusals that the model commands share."""
+"""The refusals and the wording that the model commands share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 from normserve.errors import Invalid, quoted
@@ -9,6 +9,11 @@ from normserve.models.option_names import option
 
 class CannotRewrite(Exception):
     """One part of a model must stay as it is. The message is the reason that the report gives; the job goes on."""
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """The first of the names with commas between them, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def unknown_name(field: str, name: str, what: str, known: Iterable[str]) -> Invalid:

@@ -12,6 +12,7 @@ import numpy as np
 from normserve.codecs.signatures import SIGNATURE_BYTES, kind_of
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.models.checkpoint import file as checkpoint
+from normserve.models.refusals import listed
 
 MAX_SAMPLE_BYTES = 2**31
 """For the arrays of one sample. A small npz file can inflate to any size."""
@@ -59,9 +60,8 @@ def _read_sample(path: Path, inputs: Mapping[str, InputType]) -> Sample:
     required = [name for name, wanted in inputs.items() if not wanted.optional]
 
     def wants(names: list[str]) -> str:
-        listed = ", ".join(f"{quoted(name, 200)} as {inputs[name]}" for name in names[:_MAX_LISTED_INPUTS])
-        listed += f" and {len(names) - _MAX_LISTED_INPUTS} more" if len(names) > _MAX_LISTED_INPUTS else ""
-        return f"the model wants {listed or 'no input'}"
+        described = [f"{quoted(name, 200)} as {inputs[name]}" for name in names]
+        return f"the model wants {listed(described, _MAX_LISTED_INPUTS) or 'no input'}"
 
     def misfit(why: str, names: list[str]) -> Invalid:
         return Invalid.at("sample", "sample_mismatch", f"the sample {quoted(path.name, 200)} {why}; {wants(names)}")
@@ -75,7 +75,7 @@ def _read_sample(path: Path, inputs: Mapping[str, InputType]) -> Sample:
             raise misfit("is one array without a name, so save the inputs by name with numpy.savez", required)
         stored = {required[0]: stored}
     if missing := [name for name in required if name not in stored]:
-        found = ", ".join(map(quoted, list(stored)[:_MAX_LISTED_INPUTS])) or "nothing"
+        found = listed([quoted(name) for name in stored], _MAX_LISTED_INPUTS) or "nothing"
         raise misfit(f"holds {found}, and lacks {quoted(missing[0], 200)}", missing)
     arrays = {}
     for name, array in stored.items():

@@ -62,6 +62,7 @@ def test_a_model_that_is_still_wrong_is_written_and_a_dry_run_is_not(normserve):
     [
         ("inspect missing.onnx", "No such file"),
         ("inspect checkpoint", "export the model to ONNX"),
+        ("inspect .", "is a folder; name an ONNX file"),
         ("repair in.onnx", "-o"),
         ("repair in.onnx -o in.onnx", "never changed"),
         ("repair in.onnx -o large.npy --sample large.npy", "never changed"),

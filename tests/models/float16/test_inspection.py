@@ -74,3 +74,16 @@ def test_a_model_that_does_not_run_is_listed_without_a_sample_and_refused_with_o
     assert "Unheard" in report.warnings[0]
     with pytest.raises(Invalid, match=r"does not run on the sample '0\.npz'.*Unheard"):
         inspect(model, rows(SHAPE))
+
+
+def test_made_up_inputs_take_their_channels_from_the_layers_and_can_be_as_long_as_audio():
+    n = Net()
+    frames = n.conv(n.input(None, None, None), 5, 4, (400,), strides=[160])
+    report = inspect(n.model(n.InstanceNormalization(frames, n.normal(4), n.normal(4))))
+    assert report.norms[0].peak > 0
+
+
+def test_a_model_that_made_up_inputs_do_not_fit_asks_for_a_sample_and_names_its_node():
+    n = Net()
+    [warning] = inspect(n.model(n.Reshape(n.input(None, None, None, None), [11]))).warnings
+    assert ("'reshape1'" in warning, warning.endswith("a sample may help")) == (True, True)

@@ -69,7 +69,7 @@ def measure(findings: Findings, samples: list[Sample], given: bool, progress: Pr
         if given:
             raise Invalid.at("model", "cannot_run", f"the model does not run {reason}") from None
         samples, outputs = [], []
-        warnings.append(f"nothing was measured, since the model does not run {reason}")
+        warnings.append(f"nothing was measured, since the model does not run {reason}; a {option('sample')} may help")
     if samples and not given:
         warnings.append(
             f"the inputs were made up, and real ones often overflow where these do not; give a {option('sample')}"
@@ -111,7 +111,7 @@ def measure(findings: Findings, samples: list[Sample], given: bool, progress: Pr
 
 
 def _raise_if_out_of_memory(reason: Unrunnable) -> None:
-    if "bad_alloc" in str(reason):
+    if reason.lacks_memory:
         raise MemoryError from None
 
 
@@ -120,9 +120,9 @@ def _run_in_float32(
 ) -> tuple[list[Sample], Outputs]:
     """Raises Unrunnable with words that complete "the model does not run ..."."""
     progress("Measuring the norms", 0, len(samples) or None)
-    wanted = inputs.input_types(findings.facts.editor.model)
+    wanted = inputs.inferred_input_types(findings.facts.editor)
     trace, reasons = None, []
-    for extents in inputs.OPEN_EXTENTS if not samples and inputs.has_open_extents(wanted) else inputs.OPEN_EXTENTS[:1]:
+    for extents in inputs.OPEN_EXTENTS[:1] if samples else inputs.extents_to_try(wanted):
         results = []
         try:
             trace = trace or Trace(findings, weights, strict=False, after_node=probes.add)

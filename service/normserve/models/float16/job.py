@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from normserve.errors import DeadlinePassed, Invalid, TooLarge, UnsupportedMedia
+from normserve.errors import DeadlinePassed, Invalid, TooLarge, UnsupportedMedia, quoted
 from normserve.models import child
 from normserve.models.float16.options import InspectOptions, RepairOptions
 from normserve.models.float16.report import InspectReport, RepairReport
@@ -33,6 +33,9 @@ def _repair(workspace: Workspace, options: RepairOptions) -> RepairReport:
 
 
 def _in_child(work: Callable[[Workspace, OptionsT], ReportT], workspace: Workspace, options: OptionsT) -> ReportT:
+    if workspace.source.is_dir():
+        folder = quoted(workspace.source, 200)
+        raise Invalid.at("model", "bad_path", f"{folder} is a folder; name an ONNX file, or export the model to ONNX")
     if workspace.format is not Format.ONNX:
         raise UnsupportedMedia("a checkpoint has no graph, and so no norms to find; export the model to ONNX")
     nbytes = _most_bytes(workspace)

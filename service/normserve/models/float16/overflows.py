@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_MAX
+from normserve.models.norms.formula import FLOAT16_ROUNDS_TO_MAX
 from normserve.models.onnx.graph import op, operands, readers
 from normserve.models.onnx.runtime import Feed
 
@@ -60,7 +60,7 @@ def first_overflow(findings: Findings, weights: Weights, feeds: Iterable[Feed]) 
 
 def _passes_range(array: np.ndarray, limit: float) -> bool:
     magnitudes = np.abs(array.astype(np.float32))
-    return bool(np.any((magnitudes > FLOAT16_MAX + 16) & (magnitudes < limit)))
+    return bool(np.any((magnitudes > FLOAT16_ROUNDS_TO_MAX) & (magnitudes < limit)))
 
 
 def _spoils(reader: ir.Node, infinite: set[ir.Value], harmful: set[ir.Value]) -> bool:

@@ -16,10 +16,10 @@ import onnx_ir as ir
 from normserve.models.float16.report import Safety
 from normserve.models.float16.trace import NEVER_RAN, Trace, Writer
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_MAX
+from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_ROUNDS_TO_MAX
 from normserve.models.norms.norm import Norm, OperatorNorm, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import BatchNorm
-from normserve.models.onnx.graph import op, operands
+from normserve.models.onnx.graph import NORM, op, operands
 
 MAX_ERROR = 1e-2
 """A result is wrong past this relative error."""
@@ -126,7 +126,7 @@ def _root(write: Writer, norm: Norm) -> str:
     """A value that grows with the rows, so that an overflow shows in it. An inverse root would turn that into 0."""
     if op(norm.anchor) == "ReduceL2":
         return write.read(norm.anchor.outputs[0])
-    radicand = operands(norm.anchor)[4 if op(norm.anchor) == "BatchNormalization" else 0]
+    radicand = operands(norm.anchor)[4 if op(norm.anchor) == NORM else 0]
     if (node := radicand.producer()) in norm.nodes and node is not None:
         inverts = op(node) == "Reciprocal" or (op(node) == "Div" and node.inputs[0] in write.trace.facts.constants)
         radicand = operands(node)[-1] if inverts else radicand
@@ -150,7 +150,7 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety,
         return Safety.UNKNOWN, "no sample reaches it" if sampled else None
     if not math.isfinite(readings.peak):
         return Safety.UNKNOWN, "its input is not finite in float32 either"
-    if readings.peak > FLOAT16_MAX + 16:  # up to half a step further rounds down
+    if readings.peak > FLOAT16_ROUNDS_TO_MAX:
         return Safety.OVERFLOWS, "its input itself passes 65,504"
     if not math.isfinite(readings.root_sum):
         return Safety.OVERFLOWS, "its squares, or their sum, pass 65,504"

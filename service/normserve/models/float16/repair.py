@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
+from normserve.models.accuracy import default_bar
 from normserve.models.float16.edits import Edits
 from normserve.models.float16.inspection import Inspection, measure, open_model, worst_row_error
 from normserve.models.float16.local_check import excuse
@@ -18,6 +18,7 @@ from normserve.models.norms.facts import Facts
 from normserve.models.norms.find import Findings, find_norms
 from normserve.models.norms.norm import Norm
 from normserve.models.onnx import inlining
+from normserve.models.onnx.constants import HALVES
 from normserve.models.onnx.editor import open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.inputs import input_types
@@ -25,8 +26,6 @@ from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.samples import read_samples
 from normserve.models.workspace import Workspace
-
-_HALVES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,8 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
     if before is None:
         samples = read_samples(options.sample, input_types(model))
         before = measure(findings, samples, bool(samples), workspace.progress)
-    halves = not _HALVES.isdisjoint(findings.facts.dtypes.values())
-    bar = options.max_error if options.max_error is not None else 1e-2 if halves else 1e-4
+    halves = not HALVES.isdisjoint(findings.facts.dtypes.values())
+    bar = default_bar(halves) if options.max_error is None else options.max_error
 
     workspace.progress("Rewriting", 0, None)
     rewriter, outcomes = _rewrite(findings, options, before, exact)
@@ -164,7 +163,7 @@ def _report(written: _Written, after: Inspection, error: float | None) -> Repair
     still_wrong = [norm.name for norm in new.norms if norm.float16.is_wrong]
     warnings = list(dict.fromkeys([*old.warnings, *new.warnings]))
     if (new.float16_error or 0) > 2 * MAX_ERROR and not still_wrong and not new.overflow:
-        warnings.append("nothing overflows now; the error that is left comes from rounding in other nodes")
+        warnings.append("nothing overflows in the new model; its error in float16 comes from rounding in other nodes")
     return RepairReport(
         passed=not (new.overflow or still_wrong),
         float16_error=old.float16_error,

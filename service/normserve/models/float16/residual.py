@@ -27,14 +27,16 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Div")
 
 
 @dataclass(frozen=True)
-class Scaled:
+class Twin:
+    """Stands in for a value, and holds its numbers times `factor`."""
+
     value: ir.Value
     factor: float
 
 
-def scale_down(edits: Edits, peaks: Mapping[ir.Value, float], chosen: set[ir.Value]) -> dict[ir.Value, Scaled]:
+def scale_down(edits: Edits, peaks: Mapping[ir.Value, float], chosen: set[ir.Value]) -> dict[ir.Value, Twin]:
     """A smaller twin for each of the chosen values that needs one and can have it. `peaks` are all that are known."""
-    twins: dict[ir.Value, Scaled] = {}
+    twins: dict[ir.Value, Twin] = {}
     small = {value for value, peak in peaks.items() if peak <= MAX_PEAK}
     for value, peak in sorted(peaks.items(), key=lambda item: -item[1]):
         if value in chosen and value not in small and value not in twins and edits.current(value) is value:
@@ -100,7 +102,7 @@ class _Stream:
         except CannotRewrite:
             return False
 
-    def scale(self, factor: float) -> dict[ir.Value, Scaled]:
+    def scale(self, factor: float) -> dict[ir.Value, Twin]:
         edits = self.edits
         twins: dict[ir.Value, ir.Value] = {}
         entries: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
@@ -111,7 +113,7 @@ class _Stream:
                 if self._is_weight(value):
                     entries[key] = edits.changed_constant(value, lambda array: array * factor, build.place)
                 else:
-                    entries[key] = _times(
+                    entries[key] = _times_in_steps(
                         edits.before(build.place, build.scope, self.facts.dtypes[value]), value, factor
                     )
             return twins.get(value) or entries[key]
@@ -124,11 +126,11 @@ class _Stream:
             scaled = {index: twin(value, build) for index in self.nodes[node] if (value := node.inputs[index])}
             twins[node.outputs[0]] = build.copy(node, scaled)
         for node, build in builders.items():
-            edits.replace(node.outputs[0], _times(build, twins[node.outputs[0]], 1 / factor), build)
-        return {value: Scaled(new, factor) for value, new in twins.items()}
+            edits.replace(node.outputs[0], _times_in_steps(build, twins[node.outputs[0]], 1 / factor), build)
+        return {value: Twin(new, factor) for value, new in twins.items()}
 
 
-def _times(build: NodeWriter, value: ir.Value, factor: float) -> ir.Value:
+def _times_in_steps(build: NodeWriter, value: ir.Value, factor: float) -> ir.Value:
     """In steps that float16 holds as normal numbers."""
     while factor != 1:
         step = min(max(factor, 2.0**-14), 2.0**14)

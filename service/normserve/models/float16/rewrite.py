@@ -52,7 +52,7 @@ class Rewriter:
         twins = residual.scale_down(self.edits, peaks, scalable)
 
         for norm, x in sources.items():
-            twin = twins.get(x, residual.Scaled(x, 1.0))
+            twin = twins.get(x, residual.Twin(x, 1.0))
             too_large = twin.factor == 1 and peaks.get(x, 0) > FLOAT16_MAX
             if norm.guard and twin.factor == 1 and not self._needs_shift(norm):
                 outcomes[norm] = False, "it was repaired before"

@@ -8,6 +8,7 @@ A probe is one number, so a run keeps no value longer than the model itself woul
 ONNX Runtime reads where they lie.
 """
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from itertools import count
@@ -210,7 +211,10 @@ class Trace:
         for value, name in self._inputs.items():
             array = feed[value.name] if value.name in feed else self._weights.array(value.const_value)  # type: ignore[arg-type]
             arrays[name] = array.astype(np.float32, copy=False) if self.facts.is_float(value) else array
-        outputs = runtime.run(self._session, arrays)
+        try:
+            outputs = runtime.run(self._session, arrays)
+        except runtime.Unrunnable as reason:  # name the node as the model does
+            raise runtime.Unrunnable(re.sub(r"#\d+'", "'", str(reason))) from None
         return outputs, dict(zip(self._keys, outputs.pop().tolist() if self._keys else [], strict=True))
 
     def fresh(self, node: ir.Node | None = None) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from normserve.models.refusals import listed
 from normserve.models.rounding import Factors
 from normserve.operators.fuse_batch_normalization import weights_view
 
@@ -26,9 +27,8 @@ def warnings(layers: Iterable[ScaledLayer]) -> list[str]:
     if not shares:
         return []
     names = sorted(shares, key=lambda name: -shares[name])
-    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     return [
-        f"Per-tensor int8 will suffer in {', '.join(names[:_MAX_NAMED])}{more}: the fold leaves up to "
+        f"Per-tensor int8 will suffer in {listed(names, _MAX_NAMED)}: the fold leaves up to "
         f"{shares[names[0]]:.0%} more of a layer's channels under 1/{_SPREAD} of its largest weight. "
         "Quantize per channel, or exclude these folds."
     ]

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from normserve.errors import quoted
+from normserve.models.accuracy import default_bar
 from normserve.models.option_names import option
 from normserve.models.options import JobOptions
 from normserve.operators.fuse_batch_normalization import WeightsFormat
@@ -27,10 +28,6 @@ _INPUT_OPTIONS = (
 )
 ONNX_OPTIONS = ("sample", "input_shape", "no_chains", "freeze_initializers", "input")
 CHECKPOINT_OPTIONS = ("epsilon", "pairs", "batch_norm")
-
-
-def default_bar(half: bool) -> float:
-    return 1e-2 if half else 1e-4
 
 
 class InputDType(Choice):

@@ -9,6 +9,7 @@ from normserve.errors import Invalid, Problem, quoted
 from normserve.models.fold.options import Pair
 from normserve.models.job import JobReport
 from normserve.models.option_names import option
+from normserve.models.refusals import listed
 from normserve.models.workspace import Workspace
 
 _MAX_NAMED = 5
@@ -106,9 +107,8 @@ class Report(JobReport):
         workspace.write_report(self.to_json())
         message = f"the folded model was not written: {self.failure}"
         if names := self.at_fault:
-            more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
             message += (
-                f". At fault: {', '.join(quoted(name, 200) for name in names[:_MAX_NAMED])}{more}. "
+                f". At fault: {listed([quoted(name, 200) for name in names], _MAX_NAMED)}. "
                 f"Keep those with {option('exclude')}, or accept the error with {option('max_error')}"
             )
         each = (Problem("fold_at_fault", "exclude", name) for name in self.at_fault or ())

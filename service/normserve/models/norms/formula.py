@@ -12,6 +12,8 @@ from enum import Enum, StrEnum, auto
 from typing import Self
 
 FLOAT16_MAX = 65504.0
+FLOAT16_ROUNDS_TO_MAX = FLOAT16_MAX + 16
+"""Up to half a step past the largest value rounds down to it."""
 FLOAT16_LEAST_NORMAL = 2.0**-14
 FLOAT16_LEAST = 2.0**-24
 

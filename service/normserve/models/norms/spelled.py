@@ -11,7 +11,7 @@ from normserve.models.norms.formula import Epsilon, Formula, Kind, Statistic
 from normserve.models.norms.norm import Result, Root, SpelledNorm
 from normserve.models.norms.operators import centred_kind
 from normserve.models.norms.terms import Bound, Term, Terms
-from normserve.models.onnx.graph import attribute, op, operands
+from normserve.models.onnx.graph import NORM, attribute, op, operands
 
 _MAX_DEPTH = 3
 """Of a product or a sum that is taken apart."""
@@ -23,7 +23,7 @@ def find_spelled(terms: Terms) -> list[SpelledNorm]:
     norms: dict[ir.Node, SpelledNorm] = {}
     applications: set[ir.Node] = set()
     for node in terms.facts.editor.model.graph.all_nodes():
-        if op(node) == "BatchNormalization" and len(operands(node)) == 5 and len(node.outputs) == 1:
+        if op(node) == NORM and len(operands(node)) == 5 and len(node.outputs) == 1:
             found = next(_with_computed_statistics(terms, node), None)
         elif op(node) in ("Mul", "Div") and len(operands(node)) == 2 and node.outputs:
             found = next((each for each in _applied(terms, node) if applications.isdisjoint(each.nodes)), None)

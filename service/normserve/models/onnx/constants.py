@@ -22,6 +22,7 @@ FLOATS = {
     ir.DataType.FLOAT: DType.FLOAT32,
     ir.DataType.DOUBLE: DType.FLOAT64,
 }
+HALVES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 
 _PURE = frozenset(
     "Abs Add Cast CastLike Clip Concat ConstantOfShape DequantizeLinear Div Equal Exp Expand Flatten Gather Greater "  # noqa: SIM905

@@ -1,4 +1,7 @@
-"""The rewrites. Rules only plan them, so a batch norm that turns out not to fold leaves no trace."""
+"""A model that is open for changes, and the changes that a fold makes. Those of a repair are in float16/edits.py.
+
+A fold's rules only plan them, so a batch norm that turns out not to fold leaves no trace.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

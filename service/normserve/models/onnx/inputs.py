@@ -1,18 +1,26 @@
 """What a model takes as input, and seeded values to run it on when there is no sample."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
+from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.runtime import Feed, Unrunnable
 from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
 
-OPEN_EXTENTS = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1))
-"""Values for an open first axis and for the other open axes, to try in turn until a model runs."""
+OPEN_EXTENTS = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1), (1, 1024))
+"""Values for an open first axis and for the other open axes, to try in turn until a model runs.
+
+The last is long enough for one frame of audio.
+"""
+_MAX_OPEN_ELEMENTS = 2**27
+"""Of an input with open extents. One with several would outgrow memory on the longer ones."""
 
 
 def input_types(model: ir.Model) -> dict[str, InputType]:
@@ -24,6 +32,18 @@ def input_types(model: ir.Model) -> dict[str, InputType]:
         dtype = value.dtype.numpy() if isinstance(value.type, ir.TensorType) and value.dtype else np.dtype(object)
         shape = None if value.shape is None else tuple(map(_extent, value.shape))
         types[value.name or ""] = InputType(dtype, shape, optional=value.is_initializer())
+    return types
+
+
+def inferred_input_types(editor: Editor) -> dict[str, InputType]:
+    """The same, with the open extents filled in that the model's layers tell, such as a first Conv's channels."""
+    types = input_types(editor.model)
+    for value in editor.model.graph.inputs:
+        name, inferred = value.name or "", editor.shapes.get(value)
+        if name in types and inferred is not None:
+            declared = types[name].shape or (None,) * len(inferred)
+            shape = (known if isinstance(known, int) else own for own, known in zip(declared, inferred, strict=True))
+            types[name] = replace(types[name], shape=tuple(shape))
     return types
 
 
@@ -44,8 +64,9 @@ def with_shapes(inputs: Mapping[str, InputType], shapes: Mapping[str, Sequence[i
     return {**inputs, **{name: InputType(inputs[name].dtype, tuple(extents)) for name, extents in shapes.items()}}
 
 
-def has_open_extents(inputs: Mapping[str, InputType]) -> bool:
-    return any(not isinstance(extent, int) for each in inputs.values() for extent in each.shape or ())
+def extents_to_try(inputs: Mapping[str, InputType]) -> Sequence[tuple[int, int]]:
+    is_open = any(not isinstance(extent, int) for each in inputs.values() for extent in each.shape or ())
+    return OPEN_EXTENTS if is_open else OPEN_EXTENTS[:1]
 
 
 def seeded_feed(inputs: Mapping[str, InputType], seed: int, open_extents: tuple[int, int] = OPEN_EXTENTS[0]) -> Feed:
@@ -56,6 +77,8 @@ def seeded_feed(inputs: Mapping[str, InputType], seed: int, open_extents: tuple[
             continue
         shape = [e if isinstance(e, int) else open_extents[axis > 0] for axis, e in enumerate(wanted.shape or ())]
         try:
+            if shape != list(wanted.shape or ()) and math.prod(shape) > _MAX_OPEN_ELEMENTS:
+                raise ValueError
             feed[name] = _seeded_values(random, seed, name, wanted.dtype, shape)
         except ValueError:
             raise Unrunnable(f"input {name} cannot be made with the extents {shape}") from None

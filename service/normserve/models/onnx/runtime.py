@@ -17,6 +17,10 @@ _MAX_THREADS = 4
 class Unrunnable(Exception):
     """The model cannot be loaded or run. The message says why, in one line."""
 
+    @property
+    def lacks_memory(self) -> bool:
+        return bool(re.search(r"bad_alloc|(to|not) allocate", str(self)))
+
 
 class Source(NamedTuple):
     """A model to run."""

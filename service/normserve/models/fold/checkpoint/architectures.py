@@ -1,7 +1,7 @@
 """Which layer comes before each batch norm, in the architectures that we know from their whole set of keys.
 
 Names and shapes alone mislead: a pre-activation ResNet has `conv1` and `bn1` too, and there the norm comes first.
-So a network is recognized only if every key under it is expected, every block has the same make, and the widths fit
+So a network is recognized only if every key under it is expected, every block has as many layers, and the widths fit
 from each layer to the next. Its widths must also change within some block, since only there would a norm that comes
 first have another length.
 """

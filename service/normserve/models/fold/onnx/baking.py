@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from normserve.models.accuracy import default_bar
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx import channel_order
 from normserve.models.fold.onnx.driver import Driver, PlannedFold
 from normserve.models.fold.onnx.model_input import input_value
 from normserve.models.fold.onnx.round_trips import drop_round_trips
 from normserve.models.fold.onnx.subjects import STANDARD, Statistics, Subject
-from normserve.models.fold.options import default_bar
 from normserve.models.fold.report import BakedInput, Outcome, PlainNode
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor

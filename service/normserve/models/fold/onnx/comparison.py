@@ -12,7 +12,7 @@ import onnx
 from normserve.errors import Invalid, quoted
 from normserve.models.accuracy import relative_error
 from normserve.models.fold.normalization import Normalization
-from normserve.models.onnx.inputs import OPEN_EXTENTS, has_open_extents, seeded_feed
+from normserve.models.onnx.inputs import OPEN_EXTENTS, extents_to_try, seeded_feed
 from normserve.models.onnx.runtime import Feed, Source, Unrunnable, open_session, run
 from normserve.models.samples import InputType, read_samples
 
@@ -111,7 +111,7 @@ def compare(job: Comparison) -> Iterator[Baseline | Difference | Broken | NoBase
     try:
         actual = _run_folded(open_session(job.folded), inputs)
     except Unrunnable as reason:
-        if "alloc" in str(reason):
+        if reason.lacks_memory:
             raise MemoryError from None
         yield Broken(str(reason))
         return
@@ -141,15 +141,14 @@ def open_with_outputs(source: Source, names: Sequence[str]) -> Any:
 def _baseline(job: Comparison) -> tuple[Inputs, Outputs, bool]:
     """The inputs on which the original runs, its outputs, and whether a second run repeats them."""
     session, samples = open_session(job.original), job.inputs.samples
-    is_open = has_open_extents(job.inputs.types) and not samples
     reasons = []
-    for extents in OPEN_EXTENTS if is_open else OPEN_EXTENTS[:1]:
+    for extents in OPEN_EXTENTS[:1] if samples else extents_to_try(job.inputs.types):
         inputs, runs = replace(job.inputs, open_extents=extents), []
         try:
             for feed, _ in inputs.feeds():
                 runs.append(_run(session, feed))
         except Unrunnable as reason:
-            if samples and "alloc" not in str(reason):
+            if samples and not reason.lacks_memory:
                 message = f"the model does not run on the sample {quoted(samples[len(runs)].name, 200)}: {reason}"
                 raise Invalid.at("sample", "sample_mismatch", message) from None
             reasons.append(reason)
@@ -203,7 +202,6 @@ def _distance(first: list[np.ndarray], second: list[np.ndarray]) -> float:
 
 def _sensitive(job: Comparison, suspects: list[str], expected: Outputs, actual: Outputs) -> list[str]:
     """Those that move as far when the new constants are nudged by a tenth of the bar, as an ArgMax near a tie does."""
-
     left = {name for name in suspects if not (job.inputs.samples and _is_damaged(job, name, expected, actual))}
     if not (left and job.nudged):
         return []

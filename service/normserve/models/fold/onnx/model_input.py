@@ -13,9 +13,9 @@ from normserve.models.fold.preprocessor_config import preprocessing_of
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, REARRANGING, attribute, op, readers
-from normserve.models.onnx.inputs import input_types
+from normserve.models.onnx.inputs import inferred_input_types, input_types
 from normserve.models.option_names import option
-from normserve.models.refusals import unknown_name
+from normserve.models.refusals import listed, unknown_name
 from normserve.models.samples import InputType
 
 _COLOURS = (3, 4)
@@ -78,20 +78,14 @@ def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, l
 
 
 def new_input_types(editor: Editor, baked: Normalization | None) -> Mapping[str, InputType]:
-    """What the new model will take. Extents that the old one leaves open are filled in where its layers tell them."""
-    types = input_types(editor.model)
-    for value in editor.model.graph.inputs:
-        name, inferred = value.name or "", editor.shapes.get(value)
-        if name in types and inferred is not None:
-            declared = types[name].shape or (None,) * len(inferred)
-            shape = [known if isinstance(known, int) else own for own, known in zip(declared, inferred, strict=True)]
-            dtype = types[name].dtype
-            if baked and name == baked.input:
-                if baked.channels:
-                    shape[baked.old_axis] = baked.channels
-                shape.insert(baked.new_axis, shape.pop(baked.old_axis))
-                dtype = baked.new_dtype
-            types[name] = InputType(dtype, tuple(shape), types[name].optional)
+    """What the new model will take."""
+    types = inferred_input_types(editor)
+    if baked:
+        shape = list(types[baked.input].shape or ())
+        if baked.channels:
+            shape[baked.old_axis] = baked.channels
+        shape.insert(baked.new_axis, shape.pop(baked.old_axis))
+        types[baked.input] = InputType(baked.new_dtype, tuple(shape))
     return types
 
 
@@ -102,8 +96,8 @@ def _bad(field: str, why: str) -> Invalid:
 def _chosen(editor: Editor, name: str | None) -> ir.Value:
     names = [name for name, kind in input_types(editor.model).items() if not kind.optional]
     if name is None and len(names) != 1:
-        listed = ", ".join(quoted(each) for each in names[:_MAX_LISTED])
-        message = f"the model has {len(names)} inputs ({listed}); say which is normalized with {option('input')}"
+        known = listed([quoted(each) for each in names], _MAX_LISTED)
+        message = f"the model has {len(names)} inputs ({known}); say which is normalized with {option('input')}"
         raise Invalid.at("input", "missing_field", message)
     if name is not None and name not in names:
         raise unknown_name("input", name, "input", names)

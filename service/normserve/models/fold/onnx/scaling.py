@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from normserve.models.accuracy import default_bar
 from normserve.models.fold.onnx.affine import Affine
 from normserve.models.fold.onnx.move import DEFAULT_EPSILON, Move
 from normserve.models.fold.onnx.subjects import STANDARD, Statistics
-from normserve.models.fold.options import default_bar
 from normserve.models.onnx.graph import NORM, attribute, op, operands
 from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import unit_roundoff

@@ -16,11 +16,13 @@ import numpy as np
 
 from normserve.models.accuracy import relative_error
 from normserve.models.fold.onnx.comparison import Inputs, open_with_outputs
+from normserve.models.onnx.inputs import OPEN_EXTENTS
 from normserve.models.onnx.runtime import Feed, Source, Unrunnable, open_session, run
 from normserve.models.rounding import unit_roundoff
 from normserve.tensors import DType
 
-_OPEN_EXTENTS = ((2, 8), (2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1))
+_OPEN_EXTENTS = ((2, 8), *OPEN_EXTENTS[:-1])
+"""An inner value has many channels, so it starts smaller than an input, and is never as long as audio."""
 _LEAST_ROWS = 32
 _ARITHMETIC = 2.0**-19
 """The error of float32 sums, over the magnitudes of their terms: 32 roundings that all go one way."""
@@ -141,7 +143,7 @@ def _compare(trial: Trial, before: Any, after: Any, feed: Feed) -> Finding:
     try:
         *actual, _ = run(after, feed)
     except Unrunnable as reason:
-        return Finding(reason=str(reason)) if "alloc" in str(reason) else Finding(np.inf, wrong=True)
+        return Finding(reason=str(reason)) if reason.lacks_memory else Finding(np.inf, wrong=True)
     # A runtime adds up an average term by term, and on a flat image all those roundings go one way.
     rounding = _ARITHMETIC + (trial.nodes + float(averaged) / 2) * unit_roundoff(DType.FLOAT32)
     rounding += 2 * max(map(unit_roundoff, trial.dtypes), default=0)

@@ -10,13 +10,14 @@ import onnx_ir as ir
 
 from normserve.errors import quoted
 from normserve.models import child
+from normserve.models.accuracy import default_bar
 from normserve.models.child import ChildLimits
 from normserve.models.fold.onnx.comparison import Baseline, Broken, Comparison, Difference, Inputs, NoBaseline, compare
 from normserve.models.fold.onnx.excerpts import Excerpt
 from normserve.models.fold.onnx.trials import Finding, run_trials
-from normserve.models.fold.options import Options, default_bar
+from normserve.models.fold.options import Options
 from normserve.models.fold.report import Verdict, past_the_bar
-from normserve.models.onnx.constants import FLOATS
+from normserve.models.onnx.constants import FLOATS, HALVES
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.graph import REARRANGING, op, operand
@@ -24,7 +25,6 @@ from normserve.models.onnx.runtime import Source
 from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 
-_HALVES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 _HANGS = 10
 """A folded model that is stopped after this many times the original's time does not count as merely slow."""
 _MAX_SUSPECTS = 3
@@ -44,8 +44,8 @@ class Check:
     def run(self) -> Verdict:
         self.file.workspace.progress("Verifying", 0, None)
         original = self.file.runnable()
-        half = not _HALVES.isdisjoint(self.editor.constants.dtypes.values()) or any(
-            tensor.dtype in _HALVES for graph in self.editor.model.graphs() for tensor in graph.initializers.tensors()
+        half = not HALVES.isdisjoint(self.editor.constants.dtypes.values()) or any(
+            tensor.dtype in HALVES for graph in self.editor.model.graphs() for tensor in graph.initializers.tensors()
         )
         whole, runs = self._compare(original, half)
         findings = self._try_each(original, runs)
