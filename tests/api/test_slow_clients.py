@@ -144,3 +144,13 @@ def test_an_idle_connection_is_closed_after_its_keep_alive():
         assert_halved(read_reply(connection), array)
         connection.settimeout(20)
         assert is_closed(connection)
+
+
+def test_a_connection_that_was_idle_for_a_while_has_its_limits_again(server):
+    with server.connect() as connection:
+        connection.sendall(request(array := tensor(16)))
+        assert_halved(read_reply(connection), array)
+        time.sleep(0.4)
+        connection.sendall(request(array)[:-1])
+        connection.settimeout(20)  # far short of the 75 s for which an idle one is kept
+        assert read_reply(connection).status_code == 408

@@ -61,6 +61,10 @@ class Connection(Stream):
         self._expires = time.monotonic() + settings.stall_seconds
         """When a wait for the next request, or for the rest of its head, is given up."""
         self._last_progress, self._quiet_seconds = (0, 0), 0.0
+        self._idle = True
+        """Whether it is between requests."""
+        self._ticking = True
+        """If not, the timer is set for `_expires`, so that an idle connection takes no processor time."""
         self.serving = self._replying = self._replied = self._keep_alive = self._bodiless = False
         self._awaits_continue = False
         """Whether the client waits for a 100 Continue before it sends the body."""
@@ -100,8 +104,9 @@ class Connection(Stream):
 
     def _watch(self) -> None:
         """Runs on a timer, and enforces the limits on time."""
-        self._timer = self.loop.call_later(self._period, self._watch)
         now, progress = time.monotonic(), (self.progress, self.transport.get_write_buffer_size())
+        self._ticking = not self._idle or self._expires - now <= self._period
+        self._timer = self.loop.call_later(self._period if self._ticking else self._expires - now, self._watch)
         # Counted in ticks: while the event loop is held up, it is not the client that stalls.
         is_quiet, self._last_progress = self.waiting and progress == self._last_progress, progress
         self._quiet_seconds = self._quiet_seconds + self._period if is_quiet else 0
@@ -137,13 +142,17 @@ class Connection(Stream):
                 if self.buffer == b"\r\n":  # some clients end a body with this
                     self.buffer.clear()
                     continue
+                self._idle = False
+                if not self._ticking:
+                    self._timer.cancel()
+                    self._ticking, self._timer = True, self.loop.call_later(self._period, self._watch)
                 await self._answer()
                 if not self._replied:
                     return
                 if not self._keep_alive:
                     await self._linger()
                     return
-                self._expires = time.monotonic() + self._settings.keep_alive_seconds
+                self._idle, self._expires = True, time.monotonic() + self._settings.keep_alive_seconds
                 if self.buffer:
                     await asyncio.sleep(0)  # pipelined requests take turns with other connections
         finally:
