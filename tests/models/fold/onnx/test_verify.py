@@ -107,7 +107,10 @@ def test_a_random_model_is_checked_by_layers(fold):
     net = Net()
     y = net.bn(net.stem(), 4)
     report, _ = fold(net.model(net.Add(y, net.RandomNormalLike(y))), verify=True)
-    assert (report.verified, "from run to run" in report.reason) == ("layers", True)
+    assert (report.verified, report.reason) == (
+        "layers",
+        "the whole model runs, but its outputs change from run to run",
+    )
 
 
 @pytest.mark.usefixtures("in_process")

@@ -171,7 +171,9 @@ class Check:
         errors = [finding.error for finding in findings if finding.error is not None]
         untried = [(e.name, f.reason) for e, f in zip(self.excerpts, findings, strict=True) if f.error is None]
         warnings = []
-        if not isinstance(whole, Difference):
+        if isinstance(whole, NoBaseline) and whole.runs:
+            reason = f"the whole model runs, but {whole.reason}"
+        elif not isinstance(whole, Difference):
             reason = f"the whole model could not be run ({whole.reason})"
         elif whole.sensitive:
             reason = "an output past the bar is too sensitive to judge the folds"
