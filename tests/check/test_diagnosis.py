@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from normserve.check import check
-from tests.cases.case import BATCH
+from tests.cases.case import BATCH, LAYER
 from tests.check.mutants import rms as mutants
+from tests.check.mutants.layer import layer_over_columns
 from tests.check.plain import RMS, codes, rms
 
 pytestmark = pytest.mark.usefixtures("same_process")
@@ -30,6 +31,7 @@ def test_a_formula_that_divides_by_zero_does_not_explain_short_rows(monkeypatch)
     monkeypatch.setattr(mutants, "_partial_sums", np.zeros(32, np.float32))
     report = check(RMS, mutants.rms_stale_partial_sums, epsilon=1e-6)
     assert (report.verdict, report.hints) == ("wrong", [])
+    assert set(codes(check(LAYER, layer_over_columns, epsilon=1e-12))) <= {"other_axis"}
 
 
 def batch_norm_in_its_own_dtype(input, mean, var, epsilon):
@@ -54,3 +56,14 @@ def test_one_passing_case_makes_no_pattern():
         return rms(input, gamma, epsilon) * (1 if input.shape[1] == 64 and len(input) == 1 else -1)
 
     assert check(RMS, kernel, max_elements=64).summary == "nearly every case"
+
+
+@pytest.mark.slow
+def test_a_pytorch_kernel_that_is_given_arrays_is_told_of_the_flag():
+    pytest.importorskip("torch")
+
+    def kernel(input, epsilon):
+        return input * (input.pow(2).mean(-1, keepdim=True) + epsilon).rsqrt()
+
+    assert "add --arrays torch" in str(check(RMS, kernel, case="odd-3"))
+    assert check(RMS, kernel, case="odd-3", arrays="torch").verdict == "right"

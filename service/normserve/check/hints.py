@@ -65,11 +65,11 @@ class Evidence:
             if not found.matches:
                 return None
         in_numbers = [each for each in fits if each.telling and not each.blank]
-        if 2 * len(in_numbers) >= len(fits):
+        # Any value matches where a mistake divides by 0, so it would excuse whatever the others leave unexplained.
+        if len(hypothesis) > 1 and 2 * sum(each.blank and not each.telling for each in fits) > len(fits):
+            return None
+        if 2 * len(in_numbers) >= len(fits) or any(each.error > _FAR_OFF for each in in_numbers):
             return fits
-        # Any value matches where a hypothesis divides by 0, so one that rests on a few cases must suit the others too.
-        if any(each.error > _FAR_OFF for each in in_numbers):
-            return fits if 2 * self.contradictions(hypothesis) <= len(self.passing) else None
         # Blank results bear out only one plain mistake, and only if they are in just the cases where it predicts them.
         is_plain = len(hypothesis) == 1 and not hypothesis[0].rare
         telling = all(each.telling for each in fits if each.blank) and 2 * sum(f.telling for f in fits) >= len(fits)

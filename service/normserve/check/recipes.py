@@ -89,7 +89,8 @@ _PLANES = (
     *((7, 7), (9, 7), (8, 8), (5, 13), (10, 10), (1, 127), (8, 16), (43, 3), (14, 14), (15, 17), (16, 16), (1, 257)),
     *((19, 27), (28, 28), (31, 33), (32, 32), (25, 41), (2, 1025), (56, 56), (64, 64), (17, 241)),
 )
-_LONG_PLANES = ((129, 127), (257, 256), (250, 400))
+_LONG_PLANES = ((129, 127, 2, 2, 2), (257, 256, 2, 1, 2), (250, 400, 1, 2, 1))
+"""With items, groups and group size: a kernel often splits such a plane by code of its own, which must heed them."""
 _BATCHES = (7, 33, 130, 1025)
 _GRID_LIMIT = 65536
 """One more than a CUDA grid holds along its second and third axes."""
@@ -127,14 +128,16 @@ def matrix_recipes() -> Iterator[Recipe]:
     # The shapes of earlier cases once more, with other values: this shows what a kernel keeps between calls.
     for width in (64, 5):
         yield Recipe("again-{width}", 4, width)
+    # Code for wide rows meets more rows than a large GPU has multiprocessors.
+    yield Recipe("matrix-{items}x{width}", 133, 1024)
 
 
 def image_recipes() -> Iterator[Recipe]:
     splits = cycle(((2, 2, 3), (1, 3, 2), (3, 1, 4), (2, 5, 1), (2, 2, 2)))
     for (height, width), (items, groups, group_size) in zip(_PLANES, splits, strict=False):
         yield Recipe("plane-{height}x{width}", items, width, height, groups, group_size)
-    for height, width in _LONG_PLANES:
-        yield Recipe("plane-{height}x{width}", 1, width, height, 2)
+    for height, width, items, groups, group_size in _LONG_PLANES:
+        yield Recipe("plane-{height}x{width}", items, width, height, groups, group_size)
     for channels in _CHANNELS:
         groups = next((count for count in (32, 3, 4, 5, 2) if channels % count == 0 and count < channels), 1)
         yield Recipe("channels-{channels}", 2, 3, 2, groups, channels // groups)
@@ -154,6 +157,8 @@ def image_recipes() -> Iterator[Recipe]:
     yield Recipe("extremes", 1, 400, 250, 2, values=Values.EXTREMES)
     yield Recipe("again-{height}x{width}", 2, 2, 1, 2, 3)
     yield Recipe("again-{height}x{width}", 2, 8, 8, 2, 3)
+    # Several tiles of channels by several of positions.
+    yield Recipe("volume-{channels}x{height}x{width}", 1, 32, 33, 32, 3)
 
 
 def camera_recipes() -> Iterator[Recipe]:

@@ -180,7 +180,8 @@ def call(
     except NotImplementedError as error:
         return "skipped", " ".join(str(error).split())[:300]
     except BaseException as error:
-        return "raised", _describe(error)
+        wants_tensors = arrays == "numpy" and "torch" in sys.modules and "numpy.ndarray" in str(error)
+        return "raised", _describe(error) + " (if it takes tensors, add --arrays torch)" * wants_tensors
     overruns = [text for name, each in given.items() if (text := each.overrun(name))]
     changed = [name for name, array in tensors.items() if given[name].array.tobytes() != array.tobytes()]
     return "returned", (returned, {name: given[name].array for name in to_fill}, overruns, changed)

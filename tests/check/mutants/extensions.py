@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.check.mutants.arithmetic import affine, f32, rms_scaled, row_mean, standardized
+from tests.check.mutants.arithmetic import affine, as_groups, channel_affine, f32, rms_scaled, row_mean, standardized
 from tests.check.mutants.registry import mutant
 
 LAYER, RMS, IMAGE = "layer_normalization", "rms_normalization", "image_normalization"
@@ -145,3 +145,19 @@ def sample_variance_of_whole_blocks(input, gamma, beta, epsilon):
 @mutant(RMS, "float16", "half_overflow", verdict="fragile")
 def llama_without_its_upcast(input, gamma, epsilon):
     return (f32(input) / np.sqrt(row_mean(f32(input * input)) + epsilon)).astype(input.dtype) * gamma
+
+
+@mutant(RMS, "float32", "not_written")
+def persistent_blocks_make_one_trip(input, gamma, epsilon, output):
+    """Gives wide rows a block on each of 132 multiprocessors, and no loop over the rows that are left."""
+    rows = 132 if input.shape[1] >= 1024 else None
+    output[:rows] = rms_scaled(input[:rows], epsilon) * gamma
+
+
+@mutant("group_normalization", "float32", None)
+def split_planes_share_the_first_items_sums(input, gamma, beta, epsilon, groups):
+    """A large plane has a reduction of its own, whose scratch memory has no offset for the item."""
+    x = as_groups(input, groups)
+    measured = x[:1] if input[0, 0].size > 2**14 else x
+    mean = row_mean(measured)
+    return channel_affine((x - mean) / np.sqrt(row_mean((measured - mean) ** 2) + epsilon), gamma, beta, input)
