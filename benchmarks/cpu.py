@@ -14,6 +14,7 @@ import numba
 
 from benchmarks import cpu_jobs as jobs
 from benchmarks import layers
+from benchmarks.arguments import chosen, parse
 from benchmarks.cpu_peers import IMAGE_PEERS, PEERS
 from benchmarks.cpu_race import copying_loop, measure, prepare, race
 from benchmarks.timing import print_table
@@ -234,14 +235,11 @@ SECTIONS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--match", default="", help="only the rows that this regular expression finds")
     parser.add_argument("--threads", type=int, default=usable_processors())
     parser.add_argument("--patience", type=float, default=1, help="a factor on the time spent on each row")
     parser.add_argument("--no-peers", action="store_true")
-    options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"no section is named {', '.join(unknown)}")
+    options = parse(parser, SECTIONS)
 
     numba.set_num_threads(options.threads)
     (adapter,) = discover("cpu", options.threads)
@@ -250,7 +248,7 @@ def main():
     versions = ", ".join(f"{name} {version(packages[name])}" for name in ("Numba", *IMAGE_PEERS))
     print(f"## CPU kernels\n\n{adapter.name}, {adapter.details['vectors']}, {options.threads} threads. {versions}.")
     bench = Bench(adapter.open(), options)
-    for section in options.sections or SECTIONS:
+    for section in chosen(options, SECTIONS):
         SECTIONS[section](bench)
 
 
