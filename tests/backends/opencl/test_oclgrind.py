@@ -72,6 +72,5 @@ def test_the_jobs_reach_every_file_and_every_macro():
     assert {name for dispatch in dispatches for name in dispatch.structure.files} == set(sources) - {"vectors"}
     for name in set(sources) - {"vectors"}:
         tested = set(re.findall(r"(?:#ifn?def |defined\()(\w+)", sources[name]))
-        assert tested <= {
-            macro for dispatch in dispatches if name in dispatch.structure.files for macro in dispatch.structure.macros
-        }
+        structures = [dispatch.structure for dispatch in dispatches if name in dispatch.structure.files]
+        assert tested <= {macro.partition("=")[0] for structure in structures for macro in structure.macros}
