@@ -59,3 +59,13 @@ def test_a_subnormal_result_is_kept_whatever_makes_it(device, dtype, shape):
         table = np.float32(coefficients).repeat(shape[2])
         result = run(device, device.compile(Affine(dtype, *shape, epilogue)), data, table)
         assert_identical(result, np.full(shape, 3 * tiny).astype(dtype.numpy))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 7, 41), (1, 9, 70, 1)], ids=["runs", "columns"])
+def test_a_subnormal_result_is_kept_in_any_one_channel(device, dtype, shape):
+    tiny, launch = float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal), device.compile(Affine(dtype, *shape))
+    for channel in range(shape[2]):
+        table = np.float32([[0], [1], [1]]).repeat(shape[2], 1)
+        table[:, channel] = 0, 3 * tiny, 0
+        expected = np.broadcast_to(table.sum(0)[:, None], shape).astype(dtype.numpy)
+        assert_identical(run(device, launch, np.ones(shape, dtype.numpy), table), expected)

@@ -22,7 +22,7 @@ else:
     _TO_BFLOAT16 = "vcvtne2?ps2bf16" if processor.CONVERTS_BFLOAT16 else "vpaddd"
     MULTIPLY_ADD = {F32: rf"vfmadd\d+ps\s.*%{_WIDEST}", F64: rf"vfmadd\d+pd\s.*%{_WIDEST}"}
     CONVERSIONS = {
-        F16: [rf"vcvtph2ps\s.*%{_WIDEST}", rf"vcvtps2ph\s.*%{_WIDEST}"],
+        F16: [rf"vcvtph2psx?\s.*%{_WIDEST}", rf"vcvtps2phx?\s.*%{_WIDEST}"],
         BF16: [rf"(vpmovzxwd|vperm\w*w)\s.*%{_WIDEST}", rf"{_TO_BFLOAT16}\s.*%{_WIDEST}"],
     }
     pytestmark = pytest.mark.skipif(not _WIDEST, reason="the patterns are those of AVX2, AVX-512 and NEON")
@@ -53,6 +53,13 @@ def test_arithmetic_and_conversions_are_vector_instructions(structure):
     dtype = structure[1]
     for pattern in MULTIPLY_ADD[dtype.compute], *CONVERSIONS.get(dtype, []):
         assert re.search(pattern, assembly(structure)), pattern
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not processor.STREAMS, reason="this processor is given no non-temporal stores")
+@pytest.mark.parametrize("structure", [s for s in STRUCTURES if s[0] not in ("direct", "staged")], ids="-".join)
+def test_results_of_every_type_can_bypass_the_caches(structure):
+    assert re.search(r"\bv?movnt", assembly(structure))
 
 
 def test_a_table_is_looked_up_by_shuffles():

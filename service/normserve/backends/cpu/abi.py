@@ -27,7 +27,7 @@ PITCH = TILE + 2 * VECTOR  # From one such array to the next. A whole page would
 BATCH = 4096  # How much is read twice in a row, the second time from that cache.
 STAGE = 16 * 1024  # A window's sums on the stack: room for four times the widest halo, one vector deep.
 TAPS = 16  # The most terms of a window that are added one after another.
-BANDS = 4  # How many rows share one load of their coefficients.
+BANDS = 4  # How many rows a loop takes at once, where it can.
 
 
 class Runs(NamedTuple):
@@ -114,13 +114,14 @@ class Moments(NamedTuple):
     part: int  # The length of a part: in elements for `along`, in rows for `across`.
     parts: int
     batch: int  # For `along`, statistics measured before any is applied. For `across`, rows taken as one.
+    banded: int  # For `along`, whether BANDS lines are taken at once. They then follow one another.
     centred: int  # Whether squares are taken about the mean. If not, they are taken about `origin`.
     origin: float
     weight: float  # The divisor is max(sqrt(weight · Σ + epsilon), floor).
     epsilon: float
     floor: float
     least: float  # A smaller Σ may have lost digits to underflow. It is −∞ if epsilon or the floor outweighs that.
-    next_batch: int  # For `along`, the distance to the next batch, or 0 if a batch outgrows the first-level cache.
+    next_batch: int  # For `along`, the distance to the next batch, or 0 if lines are too long to prefetch whole.
     ahead: int
     streaming: int
     a: float

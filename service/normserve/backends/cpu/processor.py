@@ -28,6 +28,8 @@ STREAMS = NAME.startswith("znver")
 """Whether non-temporal stores are known to be faster than prefetched ones, for a tensor that no cache holds."""
 PREFETCHES_IN_PLACE = NAME.startswith("znver")
 """Whether its own prefetcher is known to beat ours on one steady pass in place."""
+FAST_LAST_CACHE = NAME.startswith("znver")
+"""Whether its last-level cache is known to be read faster without our prefetches."""
 
 
 def target_machine() -> llvm.TargetMachine:

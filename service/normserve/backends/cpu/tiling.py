@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from normserve.backends.cpu import abi, processor
-from normserve.backends.cpu.abi import APPLY, BANDS, BATCH, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
+from normserve.backends.cpu.abi import APPLY, BANDS, BATCH, CACHE_LINE, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
 from normserve.kernels import Affine, Image, Kernel, Lookup, Statistic, Statistics, Window
 from normserve.tensors import DType, Layout
 
@@ -13,12 +13,16 @@ LEAST_SHARE = 16 * 1024
 """The fewest elements that repay a thread's help."""
 LARGEST_UNIT = 64 * 1024
 """The most elements in a unit, where there is a choice: what one thread may be left waiting for."""
-CACHED_BYTES = 4 * 2**20
-"""A tensor up to this size is likely in some cache, where prefetching only takes load slots."""
+CACHED_BYTES = (8 if processor.FAST_LAST_CACHE else 4) * 2**20
+"""A tensor up to this size is likely in a fast cache, where prefetching only takes load slots."""
 STREAMING_BYTES = 30 * 2**20
 """A kernel that reads and writes this much pushes its own results out of the caches."""
 PREFETCH_BYTES = 8192
 """How far ahead a kernel prefetches, shared among the places where it reads or writes at once."""
+MEASURED_AT_ONCE = 3072
+"""The elements in a batch of lines. It shares the first-level cache with its output and with the next batch."""
+SHORT_LINES_AT_ONCE = 512
+"""The same for short lines. Their arithmetic takes longer, and memory would idle through that of a larger batch."""
 SHUFFLED_CHANNELS = 4
 """Up to so many interleaved channels have code of their own."""
 
@@ -108,7 +112,7 @@ def _affine(kernel: Affine, threads: int, step: int) -> Tiling:
         groups, channels = 1, groups * channels
     entries = groups * channels
     # Runs of a few vectors spend much of their time at the borders. Many rows repay broadcasting the coefficients.
-    if inner >= (4 * VECTOR if outer >= 16 else VECTOR):
+    if inner >= (4 * max(VECTOR, CACHE_LINE // kernel.dtype.itemsize) if outer >= 16 else VECTOR):
         runs = abi.Runs(kernel.size, step, outer, channels, inner, entries, *_ending(kernel))
         return Tiling(("runs", *_choices(kernel)), _ceil_div(kernel.size, step), threads, (runs,))
 
@@ -159,11 +163,15 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     count = rows * columns
     if rows == 1 or columns > TILE // 4:
         routine, length, grain = "along", count, VECTOR
-        tile = _piece_size(outer * kept, step // count)
-        batch = states = max(1, min(tile, TILE, BATCH // count))
+        # Short lines gain by sharing a loop's fixed cost, and long ones by sharing coefficients that crowd the cache.
+        short, crowded = count <= 8 * VECTOR, kept == kernel.repeat == 1 and count > BATCH // 2
+        banded = rows == 1 and (short or crowded) and step // count >= BANDS
+        bands, at_once = BANDS if banded else 1, SHORT_LINES_AT_ONCE if short else MEASURED_AT_ONCE
+        tile = _piece_size(outer * kept, step // count, bands)
+        batch = states = min(tile, max(1, at_once // count // bands) * bands)
         groups = tiles = _ceil_div(outer * kept, tile)
     else:
-        routine, length = "across", rows
+        routine, length, banded = "across", rows, False
         tile = _piece_size(kept, TILE // columns, VECTOR // math.gcd(columns, VECTOR))
         tile = min(tile, TILE // columns)
         batch = grain = _rows_to_join(kept * columns, rows, 4) if tile == kept else 1
@@ -184,7 +192,7 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     least = least_square / weight if max(epsilon, floor * floor) < least_square else -math.inf
     arguments = abi.Moments(
         *(MEASURE | APPLY, outer, rows, kept, columns, kernel.repeat, kept * columns // kernel.repeat),
-        *(tile, tiles, part, parts, batch, kernel.statistic is Statistic.VARIANCE),
+        *(tile, tiles, part, parts, batch, banded, kernel.statistic is Statistic.VARIANCE),
         *(kernel.zero_point, weight, epsilon, floor, least, next_batch),
         *_ending(kernel, BANDS if routine == "across" else 1),
     )

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from normserve.backends.cpu.abi import BANDS, PITCH, Columns, Runs
+from normserve.backends.cpu.jit.bands import cut_into_bands, rows_from
 from normserve.backends.cpu.jit.broadcast import broadcaster
 from normserve.backends.cpu.jit.conversions import encode
 from normserve.backends.cpu.jit.intrinsics import (
@@ -16,33 +19,39 @@ from normserve.backends.cpu.jit.intrinsics import (
     unpack,
 )
 from normserve.backends.cpu.jit.memory import Cursor, Tensors, write_results
-from normserve.backends.cpu.jit.simd import Lanes
 from normserve.backends.cpu.jit.vector_loops import vector_loop, width_of
 from normserve.backends.cpu.jit.vector_math import EPILOGUES, LATENCY_BOUND
 from normserve.kernels import Function
 from normserve.tensors import DType
 
 
-def _never_subnormal(function: Function, shift: Lanes, n: Any) -> Any:
-    """A flag that says that no result can be subnormal, or None where that is not known.
+def _subnormal_tester(function: Function) -> Any:
+    """`(shift, n)` says whether it is known that no result with this shift is subnormal.
 
     A product has 48 bits, so adding it to the shift gives 0, or about 2⁻⁴⁸ of the shift at least.
     """
-    if function not in (Function.IDENTITY, Function.CLAMP):
-        return None
-    builder, least = shift.builder, 2.0**-70
-    a, b = abs(shift.like(n.a)), abs(shift.like(n.b))
-    tiny_bound = ((a > 0.0) & (a < least)) | ((b > 0.0) & (b < least))
-    return builder.not_(builder.or_((abs(shift) < least).any(), tiny_bound.any()))
+    known, least = function in (Function.IDENTITY, Function.CLAMP), 2.0**-70
+
+    @subroutine
+    def never_subnormal(shift: float, n: Any) -> bool:
+        a, b = abs(n.a), abs(n.b)
+        return known & ((a == 0) | (a >= least)) & ((b == 0) | (b >= least)) & (abs(shift) >= np.float32(least))
+
+    return never_subnormal
 
 
 def _transform(
-    function: Function, rows: list[Tensors], coefficients: list[Any], n: Any, ahead: Any, factor: Any = None
+    function: Function,
+    rows: list[Tensors],
+    coefficients: list[Any],
+    normal: Any,
+    n: Any,
+    ahead: Any,
+    factor: Any = None,
 ) -> None:
-    """The family's formula on one vector of each row. A `factor` multiplies the data first."""
+    """The family's formula on one vector of each row. A `factor` multiplies the data first; `normal` is `encode`'s."""
     loaded = [row.read() for row in rows]
     centre, scale, shift = map(loaded[0].like, coefficients)
-    normal = _never_subnormal(function, shift, n)
     results = []
     for x in loaded:
         centred = x - centre if factor is None else x.fma(factor, -centre)
@@ -55,16 +64,17 @@ def _transform(
 def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
     """Takes whole vectors whatever a run's length: a vector that spans two runs blends their coefficients."""
     width, buffers = width_of(dtype), buffer_reader(dtype, output_dtype, dtype.compute, residual)
+    never_subnormal = _subnormal_tester(function)
 
     @vector_loop(dtype, unroll=4 if function in LATENCY_BOUND or dtype is DType.BFLOAT16 else 2)
-    def within_run(tensors: Tensors, coefficients: list[Any], n: Any) -> None:
-        _transform(function, [tensors], coefficients, n, n.ahead)
+    def within_run(tensors: Tensors, coefficients: list[Any], normal: Any, n: Any) -> None:
+        _transform(function, [tensors], coefficients, normal, n, n.ahead)
 
     @vector_loop(dtype)
-    def across_border(tensors: Tensors, border: Any, old: list[Any], new: list[Any], n: Any) -> None:
+    def across_border(tensors: Tensors, border: Any, old: list[Any], new: list[Any], normal: Any, n: Any) -> None:
         x = tensors.data.load()
         blended = [x.like(after).unless(x.indices() < border, before) for before, after in zip(old, new, strict=True)]
-        _transform(function, [tensors], blended, n, n.ahead)
+        _transform(function, [tensors], blended, normal, n, n.ahead)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Runs)
@@ -78,9 +88,9 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
         wrap = k - channel + channels  # Where k goes back to this group's first channel, or on to the next group.
         new = coefficients[k], coefficients[entries + k], coefficients[2 * entries + k]
         while at < stop:
-            old = new
+            old, normal = new, never_subnormal(new[2], n)
             count = (minimum(border, stop) - at) & -width
-            within_run(count, tensors + at, old, n)
+            within_run(count, tensors + at, old, normal, n)
             at += count
             k += 1
             if k == wrap:
@@ -92,9 +102,9 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
             new = coefficients[k], coefficients[entries + k], coefficients[2 * entries + k]
             if at < border:
                 if at + width <= stop:
-                    across_border(width, tensors + at, border - at, old, new, n)
+                    across_border(width, tensors + at, border - at, old, new, normal & never_subnormal(new[2], n), n)
                 else:
-                    within_run((stop - at) & (width - 1), tensors + at, old, n)
+                    within_run((stop - at) & (width - 1), tensors + at, old, normal, n)
                 at += width
             border += n.inner
 
@@ -109,26 +119,30 @@ def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> An
 
     def in_bands(bands: int) -> Any:
         @vector_loop(dtype, unroll=2 if dtype.itemsize == 2 and bands > 1 else 1)  # to fill a register when stored
-        def transform(tensors: Tensors, centres: Cursor, gap: Any, ahead: Any, n: Any) -> None:
-            rows = [tensors.at(centres.builder.mul(gap, gap.type(band))) for band in range(bands)]
+        def transform(tensors: Tensors, centres: Cursor, gap: Any, ahead: Any, normal: Any, n: Any) -> None:
+            rows = rows_from(tensors, gap, bands)
             factor = centres.at(3 * PITCH).load() if rescaled else None
-            _transform(function, rows, [centres.at(i * PITCH) for i in range(3)], n, ahead, factor)
+            _transform(function, rows, [centres.at(i * PITCH) for i in range(3)], normal, n, ahead, factor)
 
         return transform
 
     one_row, several_rows = in_bands(1), in_bands(BANDS)
+    never_subnormal = _subnormal_tester(function)
 
     @subroutine
     def apply(size: int, width: int, stride: int, tensors: Any, coefficients: Any, n: Any) -> None:
         """Rows of `width` elements that lie `stride` apart, up to the offset `size`."""
-        at, gap = 0, udivmod(size + stride - width, BANDS * stride)[0] * stride
-        ahead = udivmod(n.ahead + width - 1, width)[0] * stride
+        normal = True
+        for column in range(width):
+            normal &= never_subnormal(coefficients[2 * PITCH + column], n)
+        band, ahead = cut_into_bands(size, width, stride, n)
+        at, gap = 0, band * stride
         while at < gap:
-            several_rows(width, tensors + at, coefficients, gap, ahead, n)
+            several_rows(width, tensors + at, coefficients, gap, ahead, normal, n)
             at += stride
         at = BANDS * gap
         while at < size:
-            one_row(minimum(width, size - at), tensors + at, coefficients, gap, ahead, n)
+            one_row(minimum(width, size - at), tensors + at, coefficients, gap, ahead, normal, n)
             at += stride
 
     return apply

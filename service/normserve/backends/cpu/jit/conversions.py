@@ -22,6 +22,9 @@ STORED = {
 }
 DTYPES = {stored: dtype for dtype, stored in STORED.items()}
 
+FLOATS = processor.VECTOR_BYTES // DType.FLOAT32.itemsize
+"""How many float32 values a vector has."""
+
 _SUBNORMAL = 0x20  # Its bit among the classes that `vfpclassps` tests for.
 _ROUNDER = 1.5 * 2**23
 """Adding this to a float32 rounds it to a whole number, ties to even, and leaves that number in the lowest bits."""
@@ -51,7 +54,9 @@ def encode(values: Lanes, dtype: DType, conversion: Any = None, normal: ir.Value
     """
     match dtype:
         case DType.FLOAT16:
-            return values.to(ir.HalfType()).view(INT16)
+            # Unfenced, LLVM drops the hint of a non-temporal store, or converts straight into memory, which is slower.
+            halves = [register.to(ir.HalfType()).fenced() for register in values.split(FLOATS)]
+            return concatenated([half.view(INT16) for half in halves])
         case DType.BFLOAT16:
             return _to_bfloat16(values, normal)
         case DType.UINT8 | DType.INT8:

@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from normserve.backends.cpu import processor
 from normserve.backends.cpu.abi import CACHE_LINE
-from normserve.backends.cpu.jit.conversions import decode, encode
+from normserve.backends.cpu.jit.conversions import FLOATS, decode, encode
 from normserve.backends.cpu.jit.simd import INT32, INT64, Lanes, call, loop, mangled
 from normserve.tensors import DType
 
@@ -25,9 +25,15 @@ class Cursor:
     dtype: DType
     width: int
     mask: Lanes | None
+    index: ir.Value
+    """How many elements the loop has passed."""
 
     def at(self, offset: ir.Value | int) -> "Cursor":
         return replace(self, pointer=self.builder.gep(self.pointer, [INT64(offset) if type(offset) is int else offset]))
+
+    def faster(self, times: int) -> "Cursor":
+        """Where a loop that takes so many vectors at a time would be."""
+        return replace(self.at(self.builder.mul(self.index, INT64(times - 1))), width=times * self.width)
 
     def every(self, stride: ir.Value, count: ir.Value) -> Iterator["Cursor"]:
         """For a `for` statement, whose body becomes that of a loop over `count` vectors that lie `stride` apart."""
@@ -38,7 +44,8 @@ class Cursor:
         return decode(self.load_raw(), self.dtype)
 
     def store(self, values: Lanes) -> None:
-        self.store_raw(encode(values, self.dtype))
+        for place, piece in self.pieces(encode(values, self.dtype)):
+            place.store_raw(piece)
 
     def load_raw(self) -> Lanes:
         builder, kind = self.builder, ir.VectorType(self.pointer.type.pointee, self.width)
@@ -55,6 +62,17 @@ class Cursor:
         else:
             name = f"llvm.masked.store.{mangled(raw.value.type)}.p0"
             call(self.builder, name, ir.VoidType(), raw.value, pointer, INT32(1), self.mask.value)
+
+    def pieces(self, raw: Lanes) -> list[tuple["Cursor", Lanes]]:
+        """The stores for encoded results. Float16 comes in half registers, and joining two is slower than a store."""
+        if self.dtype is not DType.FLOAT16 or self.mask is not None:
+            return [(self, raw)]
+        return [(replace(self.at(i * FLOATS), width=FLOATS), half) for i, half in enumerate(raw.split(FLOATS))]
+
+    def opaque(self) -> "Cursor":
+        """Hides how the pointer advances. LLVM would give each address derived from it a register, and run out."""
+        kind = self.pointer.type
+        return replace(self, pointer=self.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [self.pointer], False))
 
     def stream(self, raw: Lanes) -> None:
         """A non-temporal store, of a whole vector at an address that `alignment` divides."""
@@ -85,6 +103,7 @@ class Tensors:
     def __init__(self, cursors: Sequence[Cursor]) -> None:
         self._cursors = cursors
         self.output, self.data = cursors[:2]
+        self.builder = self.data.builder
         self.has_residual = len(cursors) > 2
         self.inputs = cursors[1:3]
         self.normalized = cursors[-1]
@@ -92,6 +111,9 @@ class Tensors:
 
     def at(self, offset: ir.Value | int) -> "Tensors":
         return Tensors([cursor.at(offset) for cursor in self._cursors])
+
+    def opaque(self) -> "Tensors":
+        return Tensors([cursor.opaque() for cursor in self._cursors])
 
     def read(self) -> Lanes:
         """The data. With a residual it is their rounded sum, which is stored too."""
@@ -118,21 +140,23 @@ def write_results(
     `ahead` elements on. But with `n.streaming` aligned results go straight to memory, which spares reading their place.
     """
     builder, first = targets[0].builder, targets[0]
+    stores = [piece for target, raw in zip(targets, results, strict=True) for piece in target.pieces(raw)]
     done = builder.append_basic_block()
     with builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0)), likely=False):
         for each in upcoming:
             each.prefetch()
         if processor.STREAMS and first.mask is None:
-            addresses = reduce(builder.or_, (builder.ptrtoint(target.pointer, INT64) for target in targets))
-            streaming = builder.icmp_signed("!=", n.streaming, INT64(0))
-            offset = builder.and_(addresses, builder.select(streaming, INT64(first.alignment - 1), INT64(-1)))
-            with builder.if_then(builder.icmp_signed("==", offset, INT64(0)), likely=False):
-                for target, raw in zip(targets, results, strict=True):
-                    target.stream(raw)
-                builder.branch(done)
-        for target in targets:
-            target.at(ahead).prefetch(writing=True)
-    for target, raw in zip(targets, results, strict=True):
+            with builder.if_then(builder.icmp_signed("!=", n.streaming, INT64(0)), likely=False):
+                addresses = reduce(builder.or_, (builder.ptrtoint(target.pointer, INT64) for target in targets))
+                offset = builder.and_(addresses, INT64(first.alignment - 1))
+                with builder.if_then(builder.icmp_signed("==", offset, INT64(0))):
+                    for target, raw in stores:
+                        target.stream(raw)
+                    builder.branch(done)
+        with builder.if_then(builder.icmp_signed("!=", ahead, INT64(0))):
+            for target in targets:
+                target.at(ahead).prefetch(writing=True)
+    for target, raw in stores:
         target.store_raw(raw)
     builder.branch(done)
     builder.position_at_end(done)

@@ -11,10 +11,9 @@ from numba import types
 from numba.core import cgutils
 
 from normserve.backends.cpu.abi import MOMENTS, PITCH, SAFE_RANGES
-from normserve.backends.cpu.jit.conversions import STORED
-from normserve.backends.cpu.jit.memory import Cursor, Tensors
-from normserve.backends.cpu.jit.simd import DOUBLE, INT64, Lanes, Variable
-from normserve.backends.cpu.jit.vector_loops import Iteration, emitted, iterations, vector_loop, width_of
+from normserve.backends.cpu.jit.memory import Cursor
+from normserve.backends.cpu.jit.simd import INT64, Lanes, Variable
+from normserve.backends.cpu.jit.vector_loops import emitted, iterations, vector_loop, width_of
 from normserve.tensors import DType
 
 COUNT, MEAN, SQUARES, FACTOR = (i * PITCH for i in range(MOMENTS))
@@ -27,10 +26,13 @@ def merged(count: Any, mean: Any, squares: Any, more: Any, their_mean: Any, thei
     return count + more, mean + move, squares + their_squares + count * move * gap
 
 
-def _merge_into(state: Cursor, *moments: Lanes) -> None:
-    arrays = [state.at(offset) for offset in (COUNT, MEAN, SQUARES)]
-    for array, lanes in zip(arrays, merged(*(array.load() for array in arrays), *moments), strict=True):
-        array.store(lanes)
+def summed(deviations: list[Lanes]) -> tuple[Lanes, Lanes]:
+    """Σd and Σd² of a few vectors. Adding those to a longer sum, and not each vector, spares it roundings."""
+    first, *others = deviations
+    squares = first * first
+    for deviation in others:
+        squares = deviation.fma(deviation, squares)
+    return sum(others, first), squares
 
 
 @vector_loop(DType.FLOAT64)
@@ -90,84 +92,6 @@ def factor_chooser(dtype: DType) -> Any:
         return builder.load(found)
 
     return emitted(emit, types.boolean)
-
-
-def column_measurer(dtype: DType) -> Any:
-    """Adds a block of rows to the state of each column. It is read twice, so that it is centred before squaring."""
-
-    @vector_loop(dtype, unroll=2)
-    def measure(source: Cursor, state: Cursor, stride: Any, rows: Any, n: Any) -> None:
-        builder, first = source.builder, source.load()
-        factor = first.like(state.at(FACTOR))
-        first, zero, share = first * factor, first.like(0.0), 1.0 / first.to(DOUBLE).like(rows)
-        pivot, total, squares = Variable(zero.like(n.origin)), Variable(zero), Variable(zero)
-        with builder.if_then(builder.icmp_signed("!=", n.centred, INT64(0))):
-            offsets = Variable(zero)
-            for row in source.every(stride, rows):
-                offsets.set(offsets.get() + row.load().fma(factor, -first))
-            pivot.set(offsets.get().fma(share, first))
-        for row in source.every(stride, rows):
-            row.at(builder.mul(stride, rows)).prefetch()
-            deviation = row.load().fma(factor, -pivot.get())
-            total.set(total.get() + deviation)
-            squares.set(deviation.fma(deviation, squares.get()))
-        rest = total.get().unless(zero.like(n.centred) < 1.0, 0.0).to(DOUBLE)
-        _merge_into(state, share.like(rows), rest.fma(share, pivot.get()), (-rest * share).fma(rest, squares.get()))
-
-    return measure
-
-
-def _prefetch_while_measuring(tensors: Tensors, n: Any) -> None:
-    """Keeps memory busy. A short batch was prefetched while the last one was applied, so now its output is."""
-    builder = tensors.output.builder
-    with (
-        builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0))),
-        builder.if_else(builder.icmp_signed("!=", n.next_batch, INT64(0))) as (short, long),
-    ):
-        with short, builder.if_then(builder.icmp_signed("==", n.streaming, INT64(0))):
-            tensors.output.prefetch(writing=True)
-        with long:
-            tensors.normalized.at(n.ahead).prefetch()
-
-
-def deviation_summer(dtype: DType) -> Any:
-    """`(count, tensors, factor, pivot, n)` gives Σd and Σd², where d = x · factor − pivot."""
-    real, width = STORED[dtype.compute], width_of(dtype)
-    element = DOUBLE if dtype is DType.FLOAT64 else ir.FloatType()
-
-    def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> list[ir.Value]:
-        sums = {
-            size: [Variable(Lanes(builder, ir.VectorType(element, size)(None))) for _ in range(2)]
-            for size in (4 * width, width)
-        }
-        for iteration in iterations(builder, count, list(sums)):
-            tensors, factor, pivot, n = bind(iteration)
-            _prefetch_while_measuring(tensors, n)
-            x = tensors.normalized.load()
-            deviation = x.fma(factor, -x.like(pivot))
-            if iteration.mask is not None:
-                deviation = deviation.like(0.0).unless(iteration.mask, deviation)
-            total, squares = sums[iteration.width]
-            total.set(total.get() + deviation)
-            squares.set(deviation.fma(deviation, squares.get()))
-        return [
-            (wide.get().halved().halved() + narrow.get()).total() for wide, narrow in zip(*sums.values(), strict=True)
-        ]
-
-    return emitted(emit, types.UniTuple(real, 2))
-
-
-def mean_guesser(dtype: DType) -> Any:
-    """`(count, source, factor)` gives the mean of four elements times the factor. It is exact if all are equal."""
-
-    def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> ir.Value:
-        source, factor = bind(Iteration(INT64(0), 1))
-        places = INT64(0), builder.lshr(count, INT64(2)), builder.lshr(count, INT64(1)), builder.sub(count, INT64(1))
-        a, b, c, d = (source.at(place).load() for place in places)
-        quarter = a.like(factor) * 0.25
-        return ((a * quarter + b * quarter) + (c * quarter + d * quarter)).total()
-
-    return emitted(emit, STORED[dtype.compute])
 
 
 @vector_loop(DType.FLOAT64)

@@ -132,6 +132,10 @@ class Lanes:
         kind, operands = self.value.type, [self.like(other).value for other in others]
         return Lanes(self.builder, call(self.builder, f"llvm.{name}.{mangled(kind)}", kind, self.value, *operands))
 
+    def fenced(self) -> "Lanes":
+        """The same bits as floats, behind a barrier: LLVM does not merge what made them with what uses them."""
+        return self.view(FLOAT).intrinsic("arithmetic.fence")
+
     def each(self, name: str, *scalars: ir.Value) -> "Lanes":
         """The C library's function of that name, a lane at a time."""
         builder, result = self.builder, Variable(self)
@@ -172,7 +176,14 @@ class Lanes:
         return self.shuffle(range(self.width // 2)) + self.shuffle(range(self.width // 2, self.width))
 
     def total(self) -> ir.Value:
-        return self.halved().total() if self.width > 1 else self.builder.extract_element(self.value, INT32(0))
+        return self.builder.extract_element(self.totals(1).value, INT32(0))
+
+    def totals(self, parts: int) -> "Lanes":
+        """The sum of each of so many equal parts."""
+        if (half := self.width // parts // 2) == 0:
+            return self
+        lower = [lane for lane in range(self.width) if not lane & half]
+        return (self.shuffle(lower) + self.shuffle([lane + half for lane in lower])).totals(parts)
 
     def any(self) -> ir.Value:
         return call(self.builder, f"llvm.vector.reduce.or.{mangled(self.value.type)}", ir.IntType(1), self.value)

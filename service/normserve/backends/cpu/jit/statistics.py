@@ -4,14 +4,15 @@ A statistic in several parts takes two passes. The first saves each part's momen
 Statistics that turn out too large or too small for the compute type are measured a second time, rescaled.
 """
 
-from functools import cache
 from typing import Any
 
-from normserve.backends.cpu.abi import APPLY, MEASURE, MOMENTS, PITCH, Moments
+from normserve.backends.cpu.abi import APPLY, BANDS, MEASURE, MOMENTS, PITCH, Moments
 from normserve.backends.cpu.jit import moments
 from normserve.backends.cpu.jit.affine import tile_applier
+from normserve.backends.cpu.jit.bands import rows_from
 from normserve.backends.cpu.jit.broadcast import broadcaster
-from normserve.backends.cpu.jit.conversions import STORED, encode
+from normserve.backends.cpu.jit.column_moments import column_measurer
+from normserve.backends.cpu.jit.conversions import encode
 from normserve.backends.cpu.jit.intrinsics import (
     KERNEL_SIGNATURE,
     Routine,
@@ -22,6 +23,7 @@ from normserve.backends.cpu.jit.intrinsics import (
     udivmod,
     unpack,
 )
+from normserve.backends.cpu.jit.line_moments import band_measurer, line_measurer
 from normserve.backends.cpu.jit.memory import Tensors, write_results
 from normserve.backends.cpu.jit.moments import (
     COUNT,
@@ -30,7 +32,6 @@ from normserve.backends.cpu.jit.moments import (
     SQUARES,
     clear,
     merge_saved,
-    merged,
     reset_factors,
     save,
     to_coefficients,
@@ -40,68 +41,43 @@ from normserve.backends.cpu.jit.vector_math import EPILOGUES
 from normserve.kernels import Function
 from normserve.tensors import DType
 
-# The most elements of a line, and the most rows, that are summed in the compute type.
-SEGMENT, BLOCK = 2048, 16
-
-subroutine(merged)
 _state_room = stack_array(DType.FLOAT64, MOMENTS * PITCH)
 
 
-@cache
-def _line_measurer(dtype: DType) -> Any:
-    real, guess, deviations = STORED[dtype.compute], moments.mean_guesser(dtype), moments.deviation_summer(dtype)
-
-    @subroutine
-    def measure_segment(x: Any, size: int, factor: float, n: Any) -> tuple[float, float, float]:
-        if not n.centred and factor == 1 and n.origin == 0:  # With these constants, the loop only sums squares.
-            return float(size), 0.0, float(deviations(size, x, 1.0, 0.0, n)[1])
-        pivot, share = guess(size, x[-1], factor) if n.centred else real(n.origin), n.centred / size
-        for last in (False, True):
-            total, squares = deviations(size, x, factor, pivot, n)
-            offset = total * share if n.centred else 0.0
-            # Squares about a pivot far from the mean would cancel, so then go again from the mean just found.
-            if last or not offset * total > 0.7 * squares:
-                break
-            pivot = real(pivot + offset)
-        return float(size), pivot + offset, squares - offset * total if n.centred else float(squares)
-
-    @subroutine
-    def measure(row: Any, column: int, left: int, factor: float, n: Any) -> Any:
-        """The moments of `left` elements of one statistic, starting at `column` of `row`."""
-        found = 0.0, 0.0, 0.0
-        while left > 0:
-            size = minimum(minimum(SEGMENT, left), n.columns - column)
-            own = measure_segment(row + column, size, factor, n)
-            found = merged(*found, *own) if found[0] else own
-            left, column = left - size, column + size
-            if column == n.columns:
-                row, column = row + n.kept * n.columns, 0
-        return found
-
-    return measure
+@subroutine
+def _of_line(coefficients: Any) -> Any:
+    """One statistic's centre, scale, shift and factor."""
+    return coefficients[0], coefficients[PITCH], coefficients[2 * PITCH], coefficients[3 * PITCH]
 
 
 def along(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
     """Vectors lie along `columns`, within one statistic."""
     buffers = buffer_reader(dtype, output_dtype, dtype.compute, residual)
     room = stack_array(dtype.compute, MOMENTS * PITCH)
-    measure, choose_factors = _line_measurer(dtype), moments.factor_chooser(dtype)
+    measure, choose_factors = line_measurer(dtype), moments.factor_chooser(dtype)
+    measure_bands = band_measurer(dtype)
 
     @vector_loop(dtype, unroll=4)
     def add_residual(tensors: Tensors, n: Any) -> None:
         if tensors.has_residual:
-            builder = tensors.data.builder
+            builder = tensors.builder
             with builder.if_then(builder.icmp_signed("!=", n.ahead, n.ahead.type(0))):
                 tensors.at(n.ahead).prefetch()
             tensors.read()
 
-    @vector_loop(dtype, unroll=4)
-    def apply(tensors: Tensors, scale: Any, shift: Any, own: list[Any], ahead: Any, n: Any) -> None:
-        x = tensors.normalized.load()
-        centre, gain, rest, factor = map(x.like, own)
-        y = x.fma(factor, -centre).fma(gain, rest).fma(scale, shift)
-        result = encode(EPILOGUES[function](y, n.a, n.b), output_dtype, n)
-        write_results([tensors.output], [result], [cursor.at(n.next_batch) for cursor in tensors.inputs], ahead, n)
+    def transform(tensors: Tensors, scale: Any, shift: Any, lines: list[list[Any]], ahead: Any, n: Any) -> None:
+        """The formula on one vector of each of some lines that follow one another, given each one's coefficients."""
+        rows, results = rows_from(tensors, n.columns, len(lines)), []
+        for row, own in zip(rows, lines, strict=True):
+            x = row.normalized.load()
+            centre, gain, rest, factor = map(x.like, own)
+            y = x.fma(factor, -centre).fma(gain, rest).fma(scale, shift)
+            results.append(encode(EPILOGUES[function](y, n.a, n.b), output_dtype, n))
+        upcoming = [cursor.faster(len(lines)).at(n.next_batch) for cursor in tensors.inputs]
+        write_results([row.output for row in rows], results, upcoming, ahead, n)
+
+    apply = vector_loop(dtype, unroll=4)(transform)
+    apply_to_bands = vector_loop(dtype, unroll=2 if output_dtype.itemsize == 2 else 1)(transform)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
         n = unpack(arguments, Moments)
@@ -115,6 +91,7 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
         skipped, into = udivmod(column, n.repeat)
         per_line = udivmod(n.columns, n.repeat)[0] if n.entries > 1 else 0
         shifts, ahead = scales + n.entries, 0 if n.next_batch else n.ahead
+        shared = n.repeat == 1 and n.kept == 1  # Whether all lines have one vector of scales, and of shifts.
 
         line, stop = tile * n.tile, minimum((tile + 1) * n.tile, n.outer * n.kept)
         while line < stop:
@@ -128,10 +105,14 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
                 reset_factors(batch, state)
                 rescaled = False
                 while True:
-                    base, k = origin, first
+                    base, k, done = origin, first, 0
                     for i in range(batch):
-                        found = measure(tensors + (base + k * n.columns), column, length, state[FACTOR + i], n)
-                        state[COUNT + i], state[MEAN + i], state[SQUARES + i] = found
+                        here = tensors + (base + k * n.columns)
+                        if n.banded and not rescaled and i % BANDS == 0 and i + BANDS <= batch:
+                            done = i + measure_bands(here, state + i, n)
+                        if i >= done:
+                            found = measure(here, column, length, state[FACTOR + i], n)
+                            state[COUNT + i], state[MEAN + i], state[SQUARES + i] = found
                         base, k = (base + n.rows * stride, 0) if k + 1 == n.kept else (base, k + 1)
                     if rescaled or not choose_factors(batch, state, n):
                         break
@@ -143,9 +124,15 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
                 merge_saved(1, state, scratch + MOMENTS * tile * n.parts, 1, n.parts)
 
             to_coefficients(batch, state, coefficients, 1.0, 0.0, n)
-            base, k = origin, first
-            for i in range(batch):
-                own = coefficients[i], coefficients[PITCH + i], coefficients[2 * PITCH + i], coefficients[3 * PITCH + i]
+            done = 0
+            while n.banded and shared and done + BANDS <= batch:
+                at = coefficients + done
+                lines = _of_line(at), _of_line(at + 1), _of_line(at + 2), _of_line(at + 3)
+                apply_to_bands(length, tensors + (origin + done * stride), scales, shifts, lines, ahead, n)
+                done += BANDS
+            base, k = origin + done * stride, first
+            for i in range(done, batch):
+                own = (_of_line(coefficients + i),)
                 start, c, left = base + k * n.columns, column, length
                 j, run = k * per_line + skipped, n.repeat - into
                 while left > 0:
@@ -187,7 +174,7 @@ def across(dtype: DType, function: Function, output_dtype: DType, residual: str)
     """Vectors lie across statistics, and `batch` narrow rows are taken as one. There is never a residual."""
     buffers, broadcast = buffer_reader(dtype, output_dtype, dtype.compute, residual), broadcaster(dtype.compute)
     room = stack_array(dtype.compute, (MOMENTS + 2) * PITCH)
-    measure, choose_factors = moments.column_measurer(dtype), moments.factor_chooser(dtype)
+    measure, choose_factors = column_measurer(dtype), moments.factor_chooser(dtype)
     apply = tile_applier(dtype, function, rescaled=True)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
@@ -202,17 +189,14 @@ def across(dtype: DType, function: Function, output_dtype: DType, residual: str)
         start = (item * n.rows + part * n.part) * row + first
         part_rows = minimum(n.part, n.rows - part * n.part)
         full, odd = udivmod(part_rows, n.batch)
+        size = full * stride + odd * width
 
         if n.phases & MEASURE:
             reset_factors(span, state)
             rescaled = False
             while True:
                 clear(span, state)
-                done = 0
-                while done < full + minimum(odd, 1):
-                    count, rows = (span, minimum(BLOCK, full - done)) if done < full else (odd * width, 1)
-                    measure(count, tensors[-1] + (start + done * stride), state, stride, rows, n)
-                    done += rows
+                measure(size, span, stride, tensors[-1] + start, state, n)
                 if n.columns * n.batch > 1:
                     _pool_columns(state, width, n.columns, n.batch, part_rows * n.columns)
                 if rescaled or not choose_factors(span, state, n):
@@ -228,6 +212,6 @@ def across(dtype: DType, function: Function, output_dtype: DType, residual: str)
         for i in range(2):
             broadcast(by_channel + i * n.entries, n.entries, n.repeat, first, span, scales + i * PITCH)
         to_coefficients(span, state, coefficients, scales, shifts, n)
-        apply(full * stride + odd * width, span, stride, tensors + start, coefficients, n)
+        apply(size, span, stride, tensors + start, coefficients, n)
 
     return KERNEL_SIGNATURE, routine

@@ -49,7 +49,9 @@ def operand(builder: ir.IRBuilder, kind: Any, value: ir.Value, iteration: Iterat
     tuple, of LLVM scalars.
     """
     if isinstance(kind, types.CPointer):
-        return Cursor(builder, value, DTYPES[kind.dtype], iteration.width, iteration.mask).at(iteration.index)
+        return Cursor(builder, value, DTYPES[kind.dtype], iteration.width, iteration.mask, iteration.index).at(
+            iteration.index
+        )
     if not isinstance(kind, types.BaseTuple):
         return value
     values = cgutils.unpack_tuple(builder, value, len(kind))
