@@ -278,6 +278,29 @@ def test_a_worker_that_hangs_is_replaced(server):
 
 
 @pytest.mark.slow
+def test_a_worker_that_hangs_as_it_starts_ends_the_server():
+    impatient = "from normserve.api.workers import supervisor; supervisor._JOIN_SECONDS = 3; import normserve.__main__"
+    with Server("--workers", WORKERS, command=(sys.executable, "-c", impatient), wait=False) as server:
+        wait_for(lambda: len(workers_of(server)) == WORKERS)
+        workers_of(server)[0].suspend()
+        assert server.process.wait(60) == 1
+        assert "has not answered" in server.log
+
+
+@pytest.mark.slow
+def test_it_stays_ready_while_one_worker_alone_drains(server):
+    (leaving := workers_of(server)[0]).terminate()
+    server.http.close()  # its connection may be one of that worker's
+    server.http = httpx.Client(base_url=server.url, timeout=120, trust_env=False)
+    wait_for(lambda: server.metric("normserve_workers_ready") < WORKERS or leaving not in workers_of(server))
+    for _ in range(20):
+        with server.connect() as connection:
+            connection.sendall(head(0, {}, "/readyz", "GET"))
+            assert read_reply(connection).status_code == 200
+    await_replacement(server, leaving)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", [True, False], ids=["serving", "starting"])
 def test_kill_9_of_the_supervisor_leaves_no_orphan(wait):
     with Server("--workers", WORKERS, wait=wait) as server:

@@ -46,7 +46,7 @@ class WorkerProcess:
         """Whether it answers calls."""
         self.accepting = False
         self.heard_at = time.monotonic()
-        """When it joined, or last reported its metrics."""
+        """When it was started, joined, or last reported its metrics."""
         self.exited = asyncio.Event()
         self._handed_over = 0
         kinds = socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET

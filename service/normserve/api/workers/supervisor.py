@@ -29,6 +29,8 @@ _SCRAPE_SECONDS = 2
 _POLL_SECONDS = 2
 _SILENT_SECONDS = _POLL_SECONDS + 1
 _HUNG_SECONDS = 30
+_JOIN_SECONDS = 120
+"""What a worker has for its imports, which a slow disk can make long."""
 _LONGEST_PAUSE_SECONDS = 30
 _EXIT_SECONDS = 4
 """What a worker has to exit in, after the drain."""
@@ -165,11 +167,12 @@ class Supervisor:
     async def _watch(self, worker: WorkerProcess) -> None:
         """A liveness probe reaches one worker only, so it is for the supervisor to find one that hangs."""
         with suppress(TimeoutError):
-            while True:
+            while worker.joined or time.monotonic() - worker.heard_at < _JOIN_SECONDS:
                 await asyncio.sleep(_POLL_SECONDS)
                 if worker.joined:
                     await asyncio.wait_for(self._poll(worker), _HUNG_SECONDS)
-        log.error("Worker %d has not answered for %d s, and is killed", worker.index, _HUNG_SECONDS)
+        silence = time.monotonic() - worker.heard_at
+        log.error("Worker %d has not answered for %d s, and is killed", worker.index, silence)
         worker.send_signal(signal.SIGKILL)
 
     async def _poll(self, worker: WorkerProcess) -> None:
