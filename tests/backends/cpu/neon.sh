@@ -32,7 +32,7 @@ if [ ! "$base/packages" -nt constraints.txt ]; then
     mv "$base/packages.new" "$base/packages"
 fi
 
-[ $# -gt 0 ] || set -- tests/backends/cpu/test_{instructions,halves,functions,tiling}.py tests/backends/test_cases.py \
+[ $# -gt 0 ] || set -- tests/backends/cpu/test_{instructions,halves,functions,moments,tiling}.py tests/backends/test_cases.py \
     -k "not opencl and not gles"
 # qemu cannot start an aarch64 child, which is where a process sends its later compiles.
 main='import sys, pytest
