@@ -24,9 +24,10 @@ CACHE_LINE = 64  # bytes
 VECTOR = 16  # The widest vector of floats. Every narrower one divides it.
 TILE = 1024  # How many coefficients or moments a unit keeps on its stack, in the first-level cache.
 PITCH = TILE + 2 * VECTOR  # From one such array to the next. A whole page would make them collide in that cache.
-BATCH = 4096  # How much is read twice in a row, the second time from that cache.
+BATCH = 4096  # How much of a tensor can be read again from that cache.
 STAGE = 16 * 1024  # A window's sums on the stack: room for four times the widest halo, one vector deep.
 TAPS = 16  # The most terms of a window that are added one after another.
+SHORT_LINE = 128  # Up to this length, a line's fixed cost outweighs its elements'.
 BANDS = 4  # How many rows a loop takes at once, where it can.
 
 
@@ -114,7 +115,7 @@ class Moments(NamedTuple):
     part: int  # The length of a part: in elements for `along`, in rows for `across`.
     parts: int
     batch: int  # For `along`, statistics measured before any is applied. For `across`, rows taken as one.
-    banded: int  # For `along`, whether BANDS lines are taken at once. They then follow one another.
+    banded: int  # For `along`, whether BANDS lines are applied at once, and measured at once if they are short.
     centred: int  # Whether squares are taken about the mean. If not, they are taken about `origin`.
     origin: float
     weight: float  # The divisor is max(sqrt(weight · Σ + epsilon), floor).

@@ -164,11 +164,11 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     if rows == 1 or columns > TILE // 4:
         routine, length, grain = "along", count, VECTOR
         # Short lines gain by sharing a loop's fixed cost, and long ones by sharing coefficients that crowd the cache.
-        short, crowded = count <= 8 * VECTOR, kept == kernel.repeat == 1 and count > BATCH // 2
+        short, crowded = count <= abi.SHORT_LINE, kept == kernel.repeat == 1 and count > BATCH // 2
         banded = rows == 1 and (short or crowded) and step // count >= BANDS
         bands, at_once = BANDS if banded else 1, SHORT_LINES_AT_ONCE if short else MEASURED_AT_ONCE
         tile = _piece_size(outer * kept, step // count, bands)
-        batch = states = min(tile, max(1, at_once // count // bands) * bands)
+        batch = states = min(tile, TILE, max(1, at_once // count // bands) * bands)
         groups = tiles = _ceil_div(outer * kept, tile)
     else:
         routine, length, banded = "across", rows, False

@@ -1,9 +1,9 @@
 """The moments of each column of a tile, in one reading of its rows.
 
 A block of rows is summed in the compute type about a pivot, and then merged into the float64 state of `moments`. The
-first block is one row of each band, and its pivot is their mean. Later pivots are the mean so far, and a block has at
-most three times the rows that came before it. Its squares are then at most four times what it adds to the state's, so
-little can cancel.
+first block is one row of each band, and its pivot is their mean. Later pivots are the mean so far, and a block has no
+more rows than came before it. Its squares are then at most twice what it adds to the state's, so little can cancel.
+Blocks that grow faster save a tenth of the time on 49 rows, but double the error of the mean.
 """
 
 from typing import Any
@@ -76,7 +76,7 @@ def column_measurer(dtype: DType) -> Any:
             count = minimum(width, size - at)
             begin(count, source + at, state, block, 0 if at else gap, n)
             if done < band:
-                steps = minimum(band - done, minimum(maximum(3 * done, 1), MOST_STEPS))
+                steps = minimum(band - done, minimum(maximum(done, 1), MOST_STEPS))
                 for _ in range(steps):
                     add_several_rows(width, source + at, block, gap, ahead)
                     at += stride

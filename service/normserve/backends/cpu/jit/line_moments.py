@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from normserve.backends.cpu.abi import BANDS
+from normserve.backends.cpu.abi import BANDS, SHORT_LINE
 from normserve.backends.cpu.jit.bands import rows_from
 from normserve.backends.cpu.jit.conversions import STORED, decode
 from normserve.backends.cpu.jit.intrinsics import minimum, subroutine
@@ -61,13 +61,26 @@ class _Sums:
             variable.set(variable.get() + more)
 
 
-def _guess_means(lines: list[Tensors], count: ir.Value, factor: Any) -> Lanes:
-    """A lane for each line: the mean of four of its elements, times the factor. It is exact if all are equal."""
-    builder = lines[0].builder
-    places = INT64(0), builder.lshr(count, INT64(2)), builder.lshr(count, INT64(1)), builder.sub(count, INT64(1))
+def _sample_means(lines: list[Tensors], count: ir.Value, factor: Any) -> Lanes:
+    """A lane for each line: the mean of a vector at each of four places, times the factor. Exact if all are equal."""
+    builder, width = lines[0].builder, lines[0].normalized.width
+    last = builder.sub(count, INT64(width))
+    places = INT64(0), builder.lshr(last, INT64(2)), builder.lshr(last, INT64(1)), last
     raw = concatenated([line.normalized.at(place).load_raw() for place in places for line in lines])
     x = decode(raw, lines[0].normalized.dtype)
-    return (x * (x.like(factor) * 0.25)).halved().halved()
+    return (x * (x.like(factor) * (0.25 / width))).halved().halved().totals(len(lines))
+
+
+def _guess_means(dtype: DType, lines: int, count: ir.Value, bind: Any, factor: Any) -> Lanes:
+    """For so many lines in a row, from the first operand on. A nearer pivot makes the mean's rounding error smaller."""
+    builder, width = bind(Iteration(INT64(0), 1))[0].builder, width_of(dtype)
+    guesses = Variable(_zeros(builder, dtype, lines))
+    with builder.if_else(builder.icmp_signed("<", count, INT64(width))) as branches:
+        for branch, lanes in zip(branches, (1, width), strict=True):
+            with branch:
+                first = bind(Iteration(INT64(0), lanes))[0]
+                guesses.set(_sample_means(rows_from(first, count, lines), count, factor))
+    return guesses.get()
 
 
 @cache
@@ -76,8 +89,8 @@ def line_measurer(dtype: DType) -> Any:
     real, width = STORED[dtype.compute], width_of(dtype)
 
     def emit_guess(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> ir.Value:
-        line, factor = bind(Iteration(INT64(0), 1))
-        return _guess_means([line], count, factor).total()
+        _, factor = bind(Iteration(INT64(0), 1))
+        return _guess_means(dtype, 1, count, bind, factor).total()
 
     def emit_sums(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> list[ir.Value]:
         """Σd and Σd², where d = x · factor − pivot."""
@@ -123,15 +136,16 @@ def line_measurer(dtype: DType) -> Any:
 def band_measurer(dtype: DType) -> Any:
     """A subroutine that fills the states of the next BANDS statistics at once, and says how many it did: all, or none.
 
-    The lines follow one another, and their factors are 1.
+    The lines follow one another, and their factors are 1. It does none if they are not short, or if a pivot
+    proves far from its mean. Each must then be measured alone, which overwrites what this left in its state.
     """
     width = width_of(dtype)
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> ir.Value:
-        first, _, n = bind(Iteration(INT64(0), 1))
+        *_, n = bind(Iteration(INT64(0), 1))
         chosen = Variable(_zeros(builder, dtype, BANDS).like(n.origin))
         with builder.if_then(builder.icmp_signed("!=", n.centred, INT64(0))):
-            chosen.set(_guess_means(rows_from(first, count, BANDS), count, 1.0))
+            chosen.set(_guess_means(dtype, BANDS, count, bind, 1.0))
         pivots = chosen.get()
         sums = [_Sums(builder, dtype) for _ in range(BANDS)]
         for iteration in iterations(builder, count, [4 * width, width]):
@@ -152,6 +166,6 @@ def band_measurer(dtype: DType) -> Any:
 
     @subroutine
     def measure(first: Any, state: Any, n: Any) -> int:
-        return BANDS if n.columns <= SEGMENT and not any_is_far(n.columns, first, state, n) else 0
+        return BANDS if n.columns <= SHORT_LINE and not any_is_far(n.columns, first, state, n) else 0
 
     return measure

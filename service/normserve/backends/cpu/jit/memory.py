@@ -32,7 +32,7 @@ class Cursor:
         return replace(self, pointer=self.builder.gep(self.pointer, [INT64(offset) if type(offset) is int else offset]))
 
     def faster(self, times: int) -> "Cursor":
-        """Where a loop that takes so many vectors at a time would be."""
+        """Multiplies the index and the width. A loop over so many lines at once can thus prefetch them as one run."""
         return replace(self.at(self.builder.mul(self.index, INT64(times - 1))), width=times * self.width)
 
     def every(self, stride: ir.Value, count: ir.Value) -> Iterator["Cursor"]:
@@ -137,7 +137,8 @@ def write_results(
     """Ends an iteration by storing its encoded results, in the way that suits the tensor's size.
 
     If it is in the caches (`n.ahead` is 0), that is all. Otherwise `upcoming` is prefetched, and so are the targets,
-    `ahead` elements on. But with `n.streaming` aligned results go straight to memory, which spares reading their place.
+    `ahead` elements on, unless that is 0. But with `n.streaming` aligned results go straight to memory, which spares
+    reading their place.
     """
     builder, first = targets[0].builder, targets[0]
     stores = [piece for target, raw in zip(targets, results, strict=True) for piece in target.pieces(raw)]
