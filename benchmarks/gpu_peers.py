@@ -1,6 +1,7 @@
 """PyTorch, torch.compile and cuDNN on a CUDA device, timed with CUDA's events."""
 
 import ctypes
+import sys
 from functools import partial
 
 from benchmarks.gpu_cases import STEP
@@ -40,8 +41,14 @@ def contenders(case, streamed, results, compiled):
     if getattr(case.operator, "type", None) == "cross_map":
         calls["cuDNN"] = _cudnn_lrn(case.operator, *inputs)
     within = {DType.INT8: 1, DType.BFLOAT16: 5e-2}.get(case.dtype, 1e-2)
-    for name, call in calls.items():
-        torch.testing.assert_close(call(), expected, rtol=1e-2, atol=within, msg=lambda text, n=name: f"{n}: {text}")
+    for name, call in list(calls.items()):
+        try:
+            torch.testing.assert_close(call(), expected, rtol=1e-2, atol=within)
+        except AssertionError:
+            if name == "PyTorch":  # It comes first, and vouches for the whole of our result.
+                raise
+            print(f"{name} is left out: wrong result for {' '.join(case.cells)}", file=sys.stderr)
+            del calls[name]
     return {name: partial(_timed, call) for name, call in calls.items()}
 
 
