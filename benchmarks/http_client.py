@@ -3,6 +3,7 @@
 import io
 import re
 import socket
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,12 +79,33 @@ def output(body, x):
 class Client:
     """Sends bytes that were made beforehand, and reads the reply into a buffer that it keeps."""
 
-    def __init__(self, port, reply_bytes=0):
+    def __init__(self, port):
         self._port, self._socket = port, None
-        self._buffer = memoryview(bytearray(max(reply_bytes, 2**16)))
+        self._buffer = memoryview(bytearray(2**18))
 
     def __call__(self, request):
         """The status, and a view of the body that lasts until the next call."""
+        head, start, length = self._ask(request)
+        if b"\ntransfer-encoding: chunked" in head:
+            return int(head[9:12]), self._chunks(bytearray(start))
+        if length > len(self._buffer):
+            self._buffer = memoryview(bytearray(length))
+        self._buffer[: (have := len(start))] = start
+        while have < length:
+            have += self._receive(self._buffer[have:length])
+        return self._finish(head), self._buffer[:length]
+
+    def checksum(self, request):
+        """The status, and the body's CRC-32. Many clients that each kept a body would crowd the server's caches."""
+        head, start, length = self._ask(request)
+        have, checksum = len(start), zlib.crc32(start)
+        while have < length:
+            count = self._receive(self._buffer[: length - have])
+            have, checksum = have + count, zlib.crc32(self._buffer[:count], checksum)
+        return self._finish(head), checksum
+
+    def _ask(self, request):
+        """The reply's head in lower case, what came of the body with it, and the body's length."""
         if self._socket is None:
             self._socket = socket.create_connection(("127.0.0.1", self._port), timeout=120)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -93,17 +115,12 @@ class Client:
             start += self._buffer[: self._receive(self._buffer[: 2**13])]
         head, _, start = start.partition(b"\r\n\r\n")
         head = head.lower()
-        if b"\ntransfer-encoding: chunked" in head:
-            return int(head[9:12]), self._chunks(bytearray(start))
-        length = int(found[1]) if (found := re.search(rb"\ncontent-length: *(\d+)", head)) else 0
-        if length > len(self._buffer):
-            self._buffer = memoryview(bytearray(length))
-        self._buffer[: (have := len(start))] = start
-        while have < length:
-            have += self._receive(self._buffer[have:length])
+        return head, start, int(found[1]) if (found := re.search(rb"\ncontent-length: *(\d+)", head)) else 0
+
+    def _finish(self, head):
         if b"\nconnection: close" in head:
             self.close()
-        return int(head[9:12]), self._buffer[:length]
+        return int(head[9:12])
 
     def _chunks(self, framed):
         """KServe sends binary replies so."""

@@ -62,19 +62,16 @@ def call(port, request):
 
 def crowd(port, requests, clients, seconds):
     """Each client sends again as soon as it has a reply, whatever Retry-After says. Counts what came back in time."""
-    replies = [call(port, request) for request in requests]
-    expected = list(map(zlib.crc32, replies))
-    # Made before the clock starts, so that the page faults of their buffers do not count against the server.
-    senders = [Client(port, max(map(len, replies))) for _ in range(clients)]
+    expected = [zlib.crc32(call(port, request)) for request in requests]
     until = time.perf_counter() + seconds
 
     def send(index):
         counts, turn = Counter(), index % len(requests)
-        with closing(senders[index]) as client:
+        with closing(Client(port)) as client:
             while time.perf_counter() < until:
-                status, body = client(requests[turn])
+                status, checksum = client.checksum(requests[turn])
                 counts["in time"] += status == 200 and time.perf_counter() < until
-                counts["wrong" if status == 200 and zlib.crc32(body) != expected[turn] else status] += 1
+                counts["wrong" if status == 200 and checksum != expected[turn] else status] += 1
         return counts
 
     with ThreadPoolExecutor(clients) as pool:
