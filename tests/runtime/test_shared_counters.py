@@ -5,9 +5,10 @@ import threading
 import pytest
 
 from normserve.errors import Busy
-from normserve.runtime import memory
+from normserve.runtime import memory, shared_counters
 from normserve.runtime.memory import Memory, Reservation
 from normserve.runtime.shared_counters import SharedCounters
+from tests.servers import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -45,6 +46,26 @@ def test_other_workers_never_see_the_bytes_of_a_refused_request():
     with pytest.raises(Busy):
         Reservation(Memory(LARGE + SMALL, counters)).grow(LARGE)
     assert counters.reserved.most <= LARGE
+
+
+def test_freed_room_goes_to_the_waiting_worker_that_holds_least(monkeypatch):
+    monkeypatch.setattr(shared_counters, "_WAITING_NANOSECONDS", 60 * 10**9)
+    counters = SharedCounters.create(2)
+    busy, idle = (Memory(LARGE * 5 // 2, SharedCounters(counters.descriptors, index)) for index in range(2))
+    (held := Reservation(busy)).grow(2 * LARGE)
+    assert not idle.has_turn(LARGE)
+    held.shrink(LARGE)
+    assert not busy.has_turn(LARGE)
+    assert idle.has_turn(LARGE)
+    assert busy.has_turn(LARGE)
+
+
+def test_a_worker_that_has_stopped_looking_for_room_holds_no_other_up():
+    counters = SharedCounters.create(2)
+    busy, hung = (Memory(LARGE * 5 // 2, SharedCounters(counters.descriptors, index)) for index in range(2))
+    Reservation(busy).grow(LARGE)
+    assert not hung.has_turn(2 * LARGE)
+    wait_for(lambda: busy.has_turn(LARGE), 5)
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class Admission:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_SECONDS), self._queue:
                     pause = 0.001
-                    while not memory.can_admit(nbytes):
+                    while not memory.has_turn(nbytes):
                         await asyncio.sleep(pause)
                         pause = min(2 * pause, 0.016)
             if not memory.can_admit(nbytes):

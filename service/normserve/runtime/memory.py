@@ -129,6 +129,12 @@ class Memory:
             self._counters.wake_others()
         return room
 
+    def has_turn(self, nbytes: int) -> bool:
+        """As `can_admit`, for a request that will ask again until it is so, and that lets other workers go first."""
+        turn = not self._counters.another_goes_first() and self.can_admit(nbytes)
+        self._counters.set_waiting(not turn)
+        return turn
+
     def lease(self, nbytes: int, pin: Pin | None = None) -> np.ndarray:
         """Flat uint8 with arbitrary contents. It returns to the pool when it and every view of it have died.
 

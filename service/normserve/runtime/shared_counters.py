@@ -8,13 +8,16 @@ import mmap
 import operator
 import os
 import secrets
+import time
 import zlib
 from collections.abc import Sequence
 from typing import Self
 
 SMALL_REQUEST = 2**20
 """A request is small if it reserves at most this many bytes."""
-_COUNTERS = 9
+_WAITING_NANOSECONDS = 50_000_000
+"""A worker that has not looked for room for this long is too busy to use it, or hangs."""
+_COUNTERS = 10
 _STAMPS = 4096
 """Plan names are hashed to this many stamps. A change to one name makes those that share its stamp load again."""
 
@@ -42,7 +45,9 @@ class SharedCounters:
         """Bytes of the memory budget; see `Memory`. `charged` is the part of `reserved` that is no request's."""
         self.model_jobs, self.spooled = self._counters[4:6]
         """See `JobQueue`."""
-        self.ready, self.closed_connections = self._counters[6:]
+        self.ready, self.closed_connections = self._counters[6:8]
+        self._waited_at = self._counters[8]
+        """When it last looked for room in the budget and took none, or 0. All processes read one monotonic clock."""
         self._stamps = words[_COUNTERS * count :]
 
     @classmethod
@@ -72,13 +77,27 @@ class SharedCounters:
         """What a worker takes of the memory budget, in use and idle."""
         return max(self.reserved[index], self.leased[index]) + self.pooled[index]
 
+    def set_waiting(self, waiting: bool) -> None:
+        self._waited_at[self.index] = time.monotonic_ns() if waiting else 0
+
+    def another_goes_first(self) -> bool:
+        """Whether a worker whose requests hold less of the budget than this one's is waiting for room.
+
+        The worker that frees room is the first to see it. If it always took it, the others would soon stand idle.
+        """
+        requested, since = self._requested(), time.monotonic_ns() - _WAITING_NANOSECONDS
+        own = requested[self.index]
+        return any(at > since and nbytes < own for at, nbytes in zip(self._waited_at, requested, strict=True))
+
+    def _requested(self) -> list[int]:
+        return list(map(operator.sub, self.reserved, self.charged))
+
     def thread_share(self, threads: int) -> int:
         """How many of the server's CPU threads a large job of this worker may use now.
 
         Each other worker with a small request takes one thread, and those with large requests divide the rest.
         """
-        requested = map(operator.sub, self.reserved, self.charged)
-        others = [nbytes for index, nbytes in enumerate(requested) if nbytes and index != self.index]
+        others = [nbytes for index, nbytes in enumerate(self._requested()) if nbytes and index != self.index]
         small = sum(nbytes <= SMALL_REQUEST for nbytes in others)
         return max(1, (threads - small) // (1 + len(others) - small))
 

@@ -74,6 +74,12 @@ def clients(server):
     )
 
 
+def hang_up(server):
+    """Close the fixture's own connection. Its next request opens another."""
+    server.http.close()
+    server.http = httpx.Client(base_url=server.url, timeout=120, trust_env=False)
+
+
 def await_replacement(server, dead):
     wait_for(lambda: dead not in workers_of(server) and server.metric("normserve_workers_ready") == WORKERS)
 
@@ -82,6 +88,15 @@ def test_connections_are_spread_evenly(server):
     with ExitStack() as stack:
         owners = [worker_at(server, stack.enter_context(server.connect())) for _ in range(12)]
     assert sorted(map(owners.count, set(owners))) in ([6, 6], [5, 7])  # the fixture's own client has one open
+
+
+def test_two_connections_go_to_two_workers_whichever_has_an_idle_one(server):
+    hang_up(server)
+    for keeper in workers_of(server):
+        with sockets(server) as found, ExitStack() as stack:
+            next(connection for worker, connection in found.items() if worker != keeper).close()
+            time.sleep(0.5)  # for its worker to notice
+            assert len({worker_at(server, stack.enter_context(server.connect())) for _ in range(2)}) == 2
 
 
 def test_a_burst_of_connections_loses_none_while_the_workers_are_busy(server):
@@ -264,9 +279,8 @@ def test_a_dead_worker_is_replaced_and_only_its_own_requests_fail(server):
 @pytest.mark.slow
 def test_a_worker_that_hangs_is_replaced(server):
     (hung := workers_of(server)[0]).suspend()
-    server.http.close()  # its connection may be one of that worker's
+    hang_up(server)  # its connection may be one of that worker's
     time.sleep(3)
-    server.http = httpx.Client(base_url=server.url, timeout=120, trust_env=False)
     with ExitStack() as stack:
         for connection in [stack.enter_context(server.connect()) for _ in range(8)]:
             connection.sendall(head(0, {}, "/readyz", "GET"))
@@ -290,8 +304,7 @@ def test_a_worker_that_hangs_as_it_starts_ends_the_server():
 @pytest.mark.slow
 def test_it_stays_ready_while_one_worker_alone_drains(server):
     (leaving := workers_of(server)[0]).terminate()
-    server.http.close()  # its connection may be one of that worker's
-    server.http = httpx.Client(base_url=server.url, timeout=120, trust_env=False)
+    hang_up(server)  # its connection may be one of that worker's
     wait_for(lambda: server.metric("normserve_workers_ready") < WORKERS or leaving not in workers_of(server))
     for _ in range(20):
         with server.connect() as connection:

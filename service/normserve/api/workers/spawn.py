@@ -48,6 +48,8 @@ class WorkerProcess:
         self.heard_at = time.monotonic()
         """When it was started, joined, or last reported its metrics."""
         self.exited = asyncio.Event()
+        self.handed_at = 0.0
+        """When it was last given a connection."""
         self._handed_over = 0
         kinds = socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_SEQPACKET
         self._sockets, theirs = zip(*(socket.socketpair(type=kind) for kind in kinds), strict=True)
@@ -80,6 +82,7 @@ class WorkerProcess:
         except OSError:
             return False
         self._handed_over += 1
+        self.handed_at = time.monotonic()
         return True
 
     def send_region(self, descriptor: int) -> None:

@@ -105,11 +105,11 @@ class Supervisor:
 
     def _by_preference(self) -> list[WorkerProcess]:
         """A silent worker gets connections only if all ready ones are silent. One that is not ready gets them only if
-        none is, so that probes are answered."""
+        none is, so that probes are answered. Equals take turns: connections that come together are busy together."""
         accepting = [worker for worker in self._workers.values() if worker.accepting]
         ready = [worker for worker in accepting if self._counters.ready[worker.index]]
         heard = [worker for worker in ready if not _is_silent(worker)]
-        return sorted(heard or ready or accepting, key=lambda worker: worker.open_connections)
+        return sorted(heard or ready or accepting, key=lambda worker: (worker.open_connections, worker.handed_at))
 
     def _close_port_if_unused(self) -> None:
         if self._stopping.is_set() and not self._by_preference():
