@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -107,7 +108,9 @@ def past_2_gib(scratch, layers=36, width=4096):
 
 
 def size(folder, scratch):
-    for path in (export("bert", "nodes", folder), past_2_gib(scratch)):
+    with ProcessPoolExecutor(1) as apart:  # A child's peak memory counts that of its parent, which must stay small.
+        bert = apart.submit(export, "bert", "nodes", folder).result()
+    for path in (bert, past_2_gib(scratch)):
         nbytes = sum(each.stat().st_size for each in path.parent.glob(f"{path.name}*"))
         for job, *output in (("inspect",), ("repair", "-o", scratch / "repaired.onnx")):
             report, seconds, memory = command(scratch, job, path, *output, "--sample", sample(path, 0))
@@ -137,7 +140,7 @@ def main():
     tables, models = chosen(options, [*TABLES, "size"]), chosen(options, CHECKPOINTS)
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         scratch = Path(name)
-        if "size" in tables:  # first, since a child's peak memory counts that of its parent
+        if "size" in tables:  # first, while this process is small
             header = "Model", "MB", "Command", "Seconds", "Peak memory / size", "Strict float16 error"
             print_table("Time and memory", header, size(options.folder, scratch))
         for measure, title, header in (TABLES[table] for table in tables if table in TABLES):
