@@ -112,7 +112,7 @@ def overload():
                 for x, request in zip(tensors, requests, strict=True):
                     check(x, output(call(server.port, request), x))
             peaks, rates, counts = [], [], Counter()
-            for _ in range(3):
+            for _ in range(9):  # A shared machine's speed drifts by 15% from one round to the next.
                 peaks.append([crowd(server.port, requests, clients, 2)["in time"] / 2 for clients in (2, fitting)])
                 counts += crowd(server.port, requests, 10 * fitting, 5)
                 rates.append(counts.pop("in time", 0) / 5)
