@@ -163,14 +163,25 @@ def test_a_stated_output_shape_is_checked_once_the_extent_is_known(http):
     assert http.post(path, json={"input": X.tolist() * 2}).status_code == 200
 
 
-@pytest.mark.parametrize(("scale", "verdict"), [(1, "true"), (1e30, "false")])
-def test_verify_tells_whether_the_result_keeps_the_bound(http, scale, verdict):
-    """Squares of 1e30 overflow float32, which is past what LRN's kernels promise."""
+def verified_unit_vector(http, scale):
+    """LRN as an L2 norm of [3, 4] times `scale`, whose exact result is [0.6, 0.8]."""
     as_l2 = {"size": 3, "alpha": 1, "beta": 0.5, "kappa": 0, "is_scaled": False, "input": [[[3 * scale], [4 * scale]]]}
-    reply = http.post("/v1/operators/local_response_normalization/run?verify=true", json=as_l2)
+    return http.post("/v1/operators/local_response_normalization/run?verify=true", json=as_l2)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "true"), (2e-23, "false")])
+def test_verify_tells_whether_the_result_keeps_the_bound(http, scale, verdict):
+    """Squares of 1e-22 keep few digits in float32, which is past what LRN's kernels promise."""
+    reply = verified_unit_vector(http, scale)
     error = np.abs(outputs(reply)["output"].astype(float) - [[0.6], [0.8]]).max()
     assert float(reply.headers["normserve-max-error"]) == pytest.approx(error, rel=0.01)
     assert reply.headers["normserve-within-tolerance"] == verdict
+
+
+def test_verify_counts_nan_for_a_number_as_an_infinite_error(http):
+    reply = verified_unit_vector(http, 1e30)
+    assert np.isnan(outputs(reply)["output"].astype(float)).all()
+    assert (reply.headers["normserve-max-error"], reply.headers["normserve-within-tolerance"]) == ("Infinity", "false")
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
