@@ -4,6 +4,8 @@ import ctypes
 import importlib.util
 import inspect
 import os
+import signal
+import subprocess
 import sys
 import threading
 import time
@@ -139,6 +141,24 @@ def test_a_crash_or_a_hang_is_a_finding(misbehave, code, words):
     assert (report.verdict, codes(report), report.failures[0]["name"]) == ("wrong", [code], "odd-7")
     assert words in report.hints[0]["message"]
     assert (report.skipped > 0) == (code == "hang")
+
+
+KILLED_AFTER_THE_GREETING = """
+import signal
+from multiprocessing.connection import Connection
+from normserve.check import check
+
+Connection.poll = lambda *_: signal.raise_signal(signal.SIGKILL)
+check("rms_normalization", "hangs.py:kernel")
+"""
+
+
+def test_a_worker_that_is_still_starting_ends_when_its_parent_is_killed(tmp_path):
+    (tmp_path / "hangs.py").write_text("import time; time.sleep(60)")
+    # The worker holds the pipes open for as long as it lives.
+    command = [sys.executable, "-c", KILLED_AFTER_THE_GREETING]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=30)
+    assert (ended.returncode, ended.stderr) == (-signal.SIGKILL, b"")
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ class Child:
                 # A fresh interpreter, since neither CUDA nor a thread pool survives a fork. What the kernel prints
                 # goes to stderr, unbuffered in C too, since the process is killed. Its own process group lets a hang
                 # be ended with all that it started.
-                command = [sys.executable, "-P", "-u", worker.__file__, str(theirs.fileno())]
+                command = [sys.executable, "-P", "-u", worker.__file__, str(theirs.fileno()), str(os.getpid())]
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()], process_group=0
                 )
@@ -60,6 +60,7 @@ class Child:
     def _fork(self, theirs: Connection, function: Callable[..., Any]) -> int:
         """For a closure over something that cannot be pickled, such as a ctypes function."""
         sys.stdout.flush()
+        parent = os.getpid()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             if pid := os.fork():
                 with contextlib.suppress(OSError):
@@ -70,7 +71,7 @@ class Child:
             self._connection.close()
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)  # its pool's threads were not forked, and would be waited for
-            worker.serve(theirs, function)
+            worker.serve(theirs, parent, function)
         finally:
             os._exit(0)
 

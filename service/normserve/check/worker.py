@@ -193,9 +193,12 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def serve(connection: Connection, inherited: Callable[..., Any] | None = None) -> None:
-    """`inherited` is the kernel in a forked child, which needs no target."""
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+def serve(connection: Connection, parent: int, inherited: Callable[..., Any] | None = None) -> None:
+    """Answers until the process with the id `parent` ends. It gives that id itself, since it may have ended already.
+
+    `inherited` is the kernel in a forked child, which needs no target.
+    """
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     with contextlib.suppress(ImportError):
         import resource
 
@@ -219,6 +222,7 @@ def serve(connection: Connection, inherited: Callable[..., Any] | None = None) -
 
 
 if __name__ == "__main__":
-    descriptor = int(sys.argv.pop())  # a kernel's file may parse the command line
+    descriptor, parent = map(int, sys.argv[1:])
+    del sys.argv[1:]  # a kernel's file may parse the command line
     os.set_inheritable(descriptor, False)  # or a program that the kernel starts would keep it open after a crash
-    serve(Connection(descriptor))
+    serve(Connection(descriptor), parent)
