@@ -56,3 +56,28 @@ def test_a_child_ends_when_its_parent_is_killed():
         assert psutil.pid_exists(int(parent.stderr.readline()))
         parent.kill()
         parent.communicate(timeout=30)  # the child holds the pipe open for as long as it lives
+
+
+INTERRUPTED_INSIDE_POPEN = """
+import subprocess, sys, time
+from functools import partial
+from normserve.models import child
+
+class Interrupted(subprocess.Popen):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        raise KeyboardInterrupt
+
+subprocess.Popen = Interrupted
+try:
+    child.call(partial(time.sleep, 60), child.ChildLimits(), 0)
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+def test_a_signal_while_the_child_is_being_started_leaves_nothing(tmp_path):
+    # The parent has no handle to kill it by, so the child must end by itself. Until then it holds the pipe open.
+    command, environment = [sys.executable, "-c", INTERRUPTED_INSIDE_POPEN], os.environ | {"TMPDIR": str(tmp_path)}
+    ended = subprocess.run(command, env=environment, capture_output=True, timeout=30)
+    assert (ended.returncode, ended.stderr, os.listdir(tmp_path)) == (130, b"", [])

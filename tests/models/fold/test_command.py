@@ -143,6 +143,7 @@ def test_a_terminal_shows_progress_and_a_signal_leaves_nothing(tmp_path):
             while b"Verifying" not in shown:
                 shown += os.read(ours, 4096)
             [checker] = wait_for(psutil.Process(process.pid).children)
+            wait_for(lambda: checker.num_threads() > 1)  # it has its work; test_child.py has a signal before that
         finally:
             process.terminate()
     os.close(ours)
