@@ -105,7 +105,7 @@ def test_the_report_comes_as_json(http):
 def test_a_dry_run_proposes_pairs_that_can_be_uploaded(http):
     model = save(unit("conv", "bn", (3, 2)))
     proposal = post(http, model, epsilon="1e-3", dry_run="true")
-    reply = http.post(ROUTE, files={"model": model, "pairs": proposal.content})
+    reply = http.post(ROUTE, files={"model": model, "pairs": proposal.content}, data={"batch_norm": "remove"})
     assert sorted(load(reply.content)) == ["conv.bias", "conv.weight"]
 
 

@@ -86,6 +86,14 @@ def fold(
         str | None,
         typer.Option("--input", metavar="NAME", help="Which input, if there are several.", rich_help_panel=_INPUT),
     ] = None,
+    input_channel_axis: Annotated[
+        int | None,
+        typer.Option(
+            metavar="AXIS",
+            help="The axis of the old input that holds the channels, if the model's layers do not show it.",
+            rich_help_panel=_INPUT,
+        ),
+    ] = None,
     epsilon: Annotated[
         float | None,
         typer.Option(help="Required: that of training, such as PyTorch's 1e-5.", rich_help_panel=_CHECKPOINTS),
@@ -101,11 +109,11 @@ def fold(
     batch_norm: Annotated[
         str,
         typer.Option(
-            metavar="remove|neutral",
-            help="Drop the batch norms' tensors, or keep every key so that the unchanged class loads the file.",
+            metavar="neutral|remove",
+            help="Keep every key so that the unchanged class loads the file, or drop the batch norms' tensors.",
             rich_help_panel=_CHECKPOINTS,
         ),
-    ] = "remove",
+    ] = "neutral",
 ) -> None:
     """Fold batch norms out of a model, bake its input normalization in, and check that its outputs stay the same."""
     from normserve.models.fold import Options, fold_file
@@ -135,6 +143,7 @@ def fold(
                 "input_layout": input_layout,
                 "reverse_channels": reverse_channels,
                 "input": input_name,
+                "input_channel_axis": input_channel_axis,
                 "epsilon": epsilon,
                 "batch_norm": batch_norm,
                 **{name: _read_document(path) for name, path in documents.items() if path},

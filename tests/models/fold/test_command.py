@@ -42,7 +42,7 @@ def test_the_report_is_printed_and_written(fold, tmp_path):
     assert status == 0
     assert ["bn1", "kept", "it is excluded"] in rows
     assert ["layer1.0.bn1", "folded", "layer1.0.conv1"] in rows
-    assert "from_pretrained" in printed
+    assert "Added 0 keys, removed 0." in printed
     report = json.loads((tmp_path / "report.json").read_text())
     assert (report["folded"], report["kept"], report["verified"]) == (9, 1, "layers")
     assert sorted(os.listdir()) == ["in", "out", "report.json"]

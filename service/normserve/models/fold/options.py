@@ -26,7 +26,7 @@ _INPUT_OPTIONS = (
     "input_layout",
     "reverse_channels",
 )
-ONNX_OPTIONS = ("sample", "input_shape", "no_chains", "freeze_initializers", "input")
+ONNX_OPTIONS = ("sample", "input_shape", "no_chains", "freeze_initializers", "input", "input_channel_axis")
 CHECKPOINT_OPTIONS = ("epsilon", "pairs", "batch_norm")
 
 
@@ -94,6 +94,11 @@ class Options(JobOptions):
     )
     reverse_channels: bool = Field(default=False, description="ONNX: the new input's channels are in reverse (BGR).")
     input: str | None = Field(default=None, description="ONNX: which input is normalized, if there are several.")
+    input_channel_axis: int | None = Field(
+        default=None,
+        description="ONNX: the axis of the old input that holds the channels, if the model's layers do not show it. "
+        "The first axis is 0, and the last is -1.",
+    )
     epsilon: NotNegative | None = Field(
         default=None, description="Checkpoints: the epsilon of training. PyTorch's default is 1e-5, Keras's 1e-3."
     )
@@ -103,9 +108,9 @@ class Options(JobOptions):
         "A dry run proposes one.",
     )
     batch_norm: Treatment = Field(
-        default=Treatment.REMOVE,
-        description="Checkpoints: remove drops the batch norms' tensors; neutral keeps every key, "
-        "so that the unchanged class loads the file.",
+        default=Treatment.NEUTRAL,
+        description="Checkpoints: neutral keeps every key, so that the unchanged model class loads the file. "
+        "remove drops the batch norms' tensors, for a class that has no batch norms.",
     )
 
     @field_validator("input_shape", mode="before")

@@ -10,14 +10,15 @@ from normserve.errors import NormserveError
 from normserve.models.fold import Options, fold_file
 from tests.models.fold.checkpoint.states import resnet, unit
 
-OPTIONS = Options(epsilon=1e-5)
+OPTIONS = Options(epsilon=1e-5, batch_norm="remove")
 
 
 @pytest.fixture
 def fold(tmp_path):
     def fold(state, metadata=None, **options):
         save_file(state, tmp_path / "in", metadata)
-        report = fold_file(tmp_path / "in", tmp_path / "out", Options.parse({"epsilon": 1e-5, **options}))
+        options = {"epsilon": 1e-5, "batch_norm": "remove", **options}
+        report = fold_file(tmp_path / "in", tmp_path / "out", Options.parse(options))
         return report, None if options.get("dry_run") else load_file(tmp_path / "out")
 
     return fold

@@ -64,7 +64,7 @@ def test_a_given_pair_computes_the_same(fold, tmp_path, form, shape, apply, trea
 def test_other_tensors_dtypes_and_metadata_stay(fold, tmp_path, dtype):
     others = {"mask": np.array([True] * 3), "ids": np.arange(3), "empty": np.zeros((0, 2)), "é": np.ones(3, np.int16)}
     state = unit("a", "b", (3, 5), dtype=dtype) | others
-    assert fold(state, metadata={"format": "pt", "note": "ü"}, pairs=[PAIR]).folded == 1
+    assert fold(state, metadata={"format": "pt", "note": "ü"}, pairs=[PAIR], batch_norm="remove").folded == 1
     before, after = (dict(deserialize((tmp_path / name).read_bytes())) for name in ("in", "out"))
     assert all(after[name] == before[name] for name in others)
     assert after["a.weight"]["dtype"] == after["a.bias"]["dtype"] == before["a.weight"]["dtype"]

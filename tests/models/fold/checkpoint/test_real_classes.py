@@ -37,7 +37,7 @@ def check_both_treatments(model, source, tmp_path):
     model.load_state_dict(tensors.load_file(tmp_path / "neutral"), strict=True)
     assert_close(run(model), expected)
 
-    fold_file(source, tmp_path / "removed", Options(epsilon=1e-5))
+    fold_file(source, tmp_path / "removed", Options(epsilon=1e-5, batch_norm="remove"))
     for name in norms(model):
         model.set_submodule(name, torch.nn.Identity())
     for module in model.modules():

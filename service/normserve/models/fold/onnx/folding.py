@@ -46,7 +46,8 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     editor = open_editor(file, freeze=options.freeze_initializers)
     normalization, warnings = normalization_of(editor, options) if options.input_options else (None, [])
     warnings += options.unused("an ONNX model", *CHECKPOINT_OPTIONS)
-    warnings += [] if normalization else options.unused("a fold with no input normalization", "input")
+    if not normalization:
+        warnings += options.unused("a fold with no input normalization", "input", "input_channel_axis")
     types = new_input_types(editor, normalization)
     shaped = with_shapes(types, options.input_shape)
     for path in options.sample:

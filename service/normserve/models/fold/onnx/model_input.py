@@ -44,7 +44,10 @@ def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, l
     if len(counts) > 1:
         raise _bad("input_std", f"there are {len(given.mean)} means and {len(given.std)} deviations")
     count = min(counts, default=None)
-    axis = new_axis = _channel_axis(value, shape, count)
+    axis = _channel_axis(value, shape, count) if options.input_channel_axis is None else options.input_channel_axis
+    if not -len(shape) <= axis < len(shape):
+        raise _bad("input_channel_axis", f"the input {name} has {len(shape)} axes, so it has no axis {axis}")
+    axis = new_axis = axis % len(shape)
     described = input_types(editor.model)[value.name or ""]
     if count and isinstance(shape[axis], int) and shape[axis] != count:
         field = "input_mean" if len(given.mean) > 1 else "input_std"
