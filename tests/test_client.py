@@ -272,7 +272,7 @@ def test_fold_of_a_checkpoint(client, tmp_path):
     with pytest.raises(errors.Invalid, match="epsilon"):
         client.fold(model, output)
     options = {"epsilon": np.float64(0.5), "pairs": [{"layer": "conv", "norm": "norm"}], "max_error": None}
-    options["no_verify"] = True
+    options |= {"no_verify": True, "batch_norm": "remove"}
     assert client.fold(model, **options)["folded"] == client.fold(model, output, dry_run=True, **options)["folded"] == 1
     assert list(tmp_path.iterdir()) == [model]
     assert client.fold(str(model), str(output), **options)["added_keys"] == ["conv.bias"]
