@@ -48,14 +48,14 @@ def test_arithmetic_in_a_half_type_is_named_in_the_summary():
 @pytest.mark.parametrize(("factor", "words"), [(1.0003, "about 0.02"), (1.3, None)])
 def test_only_slight_errors_are_put_down_to_an_approximation(factor, words):
     report = check(RMS, lambda input, gamma, epsilon: rms(input, gamma, epsilon) * factor, max_elements=64)
-    assert words in report.summary if words else report.summary == "every case"
+    assert words in report.summary if words else report.summary == "The kernel fails in every case."
 
 
 def test_one_passing_case_makes_no_pattern():
     def kernel(input, gamma, epsilon):
         return rms(input, gamma, epsilon) * (1 if input.shape[1] == 64 and len(input) == 1 else -1)
 
-    assert check(RMS, kernel, max_elements=64).summary == "nearly every case"
+    assert check(RMS, kernel, max_elements=64).summary == "The kernel fails in nearly every case."
 
 
 @pytest.mark.slow

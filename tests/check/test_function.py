@@ -168,7 +168,7 @@ def test_a_kernel_that_crashes_on_every_tail_is_still_tried_on_whole_vectors():
 
     report = check(RMS, kernel, max_elements=1024)
     assert (report.failed, codes(report)) == (4, ["crash"])
-    assert "only widths that are no multiple of" in report.summary
+    assert "only in cases with widths that are not a multiple of" in report.summary
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from normserve.check.hints import (
     explain_one_pass,
 )
 from normserve.check.hypotheses import Hypothesis, fit, predict
-from normserve.check.outcome import Outcome
+from normserve.check.outcome import CaseOutcome
 from normserve.check.recipes import Values
 
 _NEARLY_ALL = 0.9
@@ -23,7 +23,7 @@ _SOILED = {"not_written", "out_of_bounds"}
 """Findings after which a result holds values that no formula gave."""
 
 
-def mark_underflow(outcomes: Sequence[Outcome]) -> None:
+def mark_underflow(outcomes: Sequence[CaseOutcome]) -> None:
     """Counts the variances near epsilon as tiny magnitudes, if squares in float16 are all that is wrong with them."""
     failing = [each for each in outcomes if each.failed and not each.values.hard]
     graded = [each.graded for each in failing if each.graded and each.values is Values.NEAR_EPSILON]
@@ -33,14 +33,14 @@ def mark_underflow(outcomes: Sequence[Outcome]) -> None:
                 each.underflowed = True
 
 
-def verdict(outcomes: Sequence[Outcome]) -> Literal["right", "fragile", "wrong"]:
+def verdict(outcomes: Sequence[CaseOutcome]) -> Literal["right", "fragile", "wrong"]:
     if not any(each.failed for each in outcomes):
         return "right"
     broken = (each.findings or each.malformed or not each.values.hard for each in outcomes if each.failed)
     return "wrong" if any(broken) else "fragile"
 
 
-def hints(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> dict[str, str]:
+def hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> dict[str, str]:
     """Messages by code, the surest first. `outcomes` come smallest first. IEEE warnings must be off."""
     found: dict[str, str] = {}
     for outcome in outcomes:
@@ -52,7 +52,7 @@ def hints(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> dict[s
     return found
 
 
-def _from_values(outcomes: Sequence[Outcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
+def _from_values(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
     def graded(failed: bool, *kinds: Values) -> list[Graded]:
         chosen = (each for each in outcomes if each.values in kinds and each.inaccurate == failed)
         return [each.graded for each in chosen if each.graded]

@@ -16,7 +16,7 @@ import numpy as np
 
 from normserve.check.cases import Case, make_cases
 from normserve.check.options import Options
-from normserve.check.outcome import Outcome
+from normserve.check.outcome import CaseOutcome
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.operators.base import Operator
 from normserve.tensors import Descriptor, DType, raw_bytes
@@ -89,7 +89,7 @@ def write_folder(folder: Path, cases: Sequence[Case], raw: bool) -> int:
     return size
 
 
-def save_failures(folder: Path, outcomes: Sequence[Outcome]) -> None:
+def save_failures(folder: Path, outcomes: Sequence[CaseOutcome]) -> None:
     """The failing cases as a folder of cases, each with the kernel's result and the reference."""
     if failing := [each for each in outcomes if each.failed]:
         write_folder(folder, [each.case for each in failing], raw=False)
@@ -202,12 +202,12 @@ def _outdated() -> Invalid:
     return Invalid.at(MANIFEST, "invalid_value", message)
 
 
-def grade_files(manifest: Manifest, read: Read, progress: Callable[[str, int, int], None]) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+def grade_files(manifest: Manifest, read: Read, progress: Callable[[str, int, int], None]) -> list[CaseOutcome]:
+    outcomes: list[CaseOutcome] = []
     raw = manifest.raw
     for case in manifest.cases:
         progress("Checking", len(outcomes), len(manifest.cases))
-        outcomes.append(outcome := Outcome(case))
+        outcomes.append(outcome := CaseOutcome(case))
         tensors = case.tensors()
         if _checksum(tensors) != manifest.checksums[case.name]:
             raise _outdated()

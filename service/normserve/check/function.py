@@ -12,7 +12,7 @@ from normserve.check import worker
 from normserve.check.cases import VARIED, Case, is_varied, make_cases
 from normserve.check.child import Child, Kernel, Stopped
 from normserve.check.options import ONLY_ON_REQUEST, QUANTIZATION, Options, settable
-from normserve.check.outcome import Outcome
+from normserve.check.outcome import CaseOutcome
 from normserve.errors import Invalid, quoted
 from normserve.operators.base import Operator
 from normserve.suggestions import suggestion
@@ -111,16 +111,16 @@ class Runner:
                 raise _cannot_run(f"cannot load {name}: it {error}") from None
             raise
 
-    def run(self, options: Options, progress: Callable[[str, int, int], None]) -> list[Outcome]:
+    def run(self, options: Options, progress: Callable[[str, int, int], None]) -> list[CaseOutcome]:
         """Every case in turn in one process, so that state kept between calls shows."""
         child, signature = self._start()
-        outcomes: list[Outcome] = []
+        outcomes: list[CaseOutcome] = []
         try:
             cases = make_cases(self.kind, signature.complete(self.kind, options))
             crashes, ended, why_not = 0, False, None
             for case in cases:
                 progress("Checking", len(outcomes), len(cases))
-                outcomes.append(outcome := Outcome(case))
+                outcomes.append(outcome := CaseOutcome(case))
                 if ended or (crashes == _MAX_CRASHES and case.data.shape[-1] % _WIDEST_VECTOR):
                     outcome.skipped = why_not
                     continue
@@ -140,14 +140,14 @@ class Runner:
         """Whether a case passes as the first call of a new process."""
         child, signature = self._start()
         try:
-            self._call(child, signature, outcome := Outcome(case))
+            self._call(child, signature, outcome := CaseOutcome(case))
         except Stopped:
             return False
         finally:
             child.close()
         return outcome.skipped is None and not outcome.failed
 
-    def _call(self, child: Child, signature: Signature, outcome: Outcome) -> None:
+    def _call(self, child: Child, signature: Signature, outcome: CaseOutcome) -> None:
         case = outcome.case
         tensors = case.tensors()
         outputs = case.outputs(tensors)
@@ -191,7 +191,7 @@ def _results(returned: Any, filled: Mapping[str, np.ndarray], slots: list[str]) 
     return {**{slot: returned[slot] for slot in wanted}, **filled}
 
 
-def _trace_fillers(outcome: Outcome, filled: Mapping[str, np.ndarray]) -> None:
+def _trace_fillers(outcome: CaseOutcome, filled: Mapping[str, np.ndarray]) -> None:
     """Looks among the wrong elements for the poison of an output, and for the guards around the inputs."""
     if not (outcome.graded and outcome.inaccurate):
         return

@@ -12,7 +12,7 @@ from normserve.check.cases import make_cases
 from normserve.check.child import Kernel
 from normserve.check.function import TIMEOUT, Runner
 from normserve.check.options import Options, operator_named, settable
-from normserve.check.outcome import Outcome
+from normserve.check.outcome import CaseOutcome
 from normserve.check.report import Report, make_report, to_junit, untested
 from normserve.errors import Invalid, quoted
 
@@ -72,13 +72,13 @@ def write_cases(operator: str, folder: Path, options: Options, raw: bool) -> tup
         return len(cases), files.write_folder(folder, cases, raw)
 
 
-def _look_for_state(report: Report, outcomes: list[Outcome], runner: Runner) -> None:
+def _look_for_state(report: Report, outcomes: list[CaseOutcome], runner: Runner) -> None:
     """Where nothing else explains a failure, says so if `--case` would not reproduce it."""
     if report.verdict == "wrong" and not report.hints:
         case = next(each.case for each in outcomes if each.case.name == report.failures[0]["name"])
         if case is not outcomes[0].case and runner.passes_alone(case):
             report["summary"] += (
-                f"; {case.name} passes when run alone, so the kernel keeps state between calls, or races"
+                f" The case {case.name} passes when run alone, so the kernel keeps state between calls, or has a race."
             )
 
 

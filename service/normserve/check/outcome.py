@@ -12,7 +12,7 @@ from normserve.tensors import BY_NUMPY, DType
 
 
 @dataclass
-class Outcome:
+class CaseOutcome:
     case: Case
     skipped: str | None = None
     """Why the case did not run."""

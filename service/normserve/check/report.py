@@ -11,8 +11,8 @@ from normserve.check import diagnosis
 from normserve.check.grading import json_number
 from normserve.check.hints import MAX_HINTS
 from normserve.check.options import ONLY_ON_REQUEST
-from normserve.check.outcome import Outcome
-from normserve.check.summary import shared_by_failures
+from normserve.check.outcome import CaseOutcome
+from normserve.check.summary import describe_failures
 from normserve.errors import Invalid
 
 
@@ -50,14 +50,14 @@ class Report(dict[str, Any]):
         yield f"{self.verdict}: {self.failed} of {self.cases} cases failed{skipped}"
         for hint in self.hints:
             yield f"{hint['code']}: {hint['message'][0].lower()}{hint['message'][1:]}"
-        yield f"What fails: {self.summary}."
+        yield self.summary
         first = self.failures[0]
         data, shape = next(iter(first["shapes"].items()))
         yield f"Smallest failing case: {data} {shape}. Run it again with --case {first['name']}."
         yield f"  {first['message']}"
 
 
-def untested(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def untested(outcomes: Sequence[CaseOutcome]) -> Iterator[str]:
     """A misspelt parameter or file name leaves something out, and would otherwise pass for a right kernel."""
     if skipped := next((each for each in outcomes if each.skipped is not None), None):
         yield f"First skipped case, {skipped.case.name}: {skipped.skipped}"
@@ -66,20 +66,20 @@ def untested(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield f"The cases had no {' or '.join(absent)}."
 
 
-def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = lambda: None) -> messages.CheckReport:
+def make_report(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None] = lambda: None) -> messages.CheckReport:
     skipped = [each.skipped for each in outcomes if each.skipped is not None]
     if len(skipped) == len(outcomes):
         raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
     diagnosis.mark_underflow(outcomes)
     ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.case.recipe.size))
     failing = [each for each in ordered if each.failed]
-    hints, summary = [], "every case that ran is within the bound"
+    hints, summary = [], "Every case that ran is within the bound."
     if failing:
         with np.errstate(all="ignore"):
             hints = list(diagnosis.hints(ordered, checkpoint).items())[:MAX_HINTS]
-            summary = shared_by_failures(outcomes, explained=bool(hints))
+            summary = describe_failures(outcomes, has_hint=bool(hints))
     if malformed := next((each.malformed for each in failing if each.malformed), None):
-        summary += f"; the kernel {malformed}"
+        summary += f" The kernel {malformed}."
     return messages.CheckReport(
         verdict=diagnosis.verdict(outcomes),
         summary=summary,
@@ -91,7 +91,7 @@ def make_report(outcomes: Sequence[Outcome], checkpoint: Callable[[], None] = la
     )
 
 
-def _failure(outcome: Outcome) -> messages.Failure:
+def _failure(outcome: CaseOutcome) -> messages.Failure:
     case, graded = outcome.case, outcome.graded
     sentences = [f"The kernel {text}." for text in (*outcome.findings.values(), outcome.malformed) if text]
     worst: messages.WrongElement | None = None
@@ -122,7 +122,7 @@ def _failure(outcome: Outcome) -> messages.Failure:
     }
 
 
-def to_junit(report: Report, outcomes: Sequence[Outcome], strict: bool) -> bytes:
+def to_junit(report: Report, outcomes: Sequence[CaseOutcome], strict: bool) -> bytes:
     """One test for each case. It fails as the exit code does: a hard case of a fragile kernel only if `strict`."""
     operator = outcomes[0].case.operator.operator
     counts = report.verdict == "wrong" or strict

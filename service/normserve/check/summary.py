@@ -1,4 +1,4 @@
-"""Says in words what the failing cases share and the passing ones lack."""
+"""Writes the report's summary: what the failing cases have in common, and where or how large their errors are."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,63 +7,75 @@ import numpy as np
 
 from normserve.check.cases import VARIED, Case
 from normserve.check.grading import Graded
-from normserve.check.outcome import Outcome
+from normserve.check.outcome import CaseOutcome
 from normserve.check.recipes import Values
 
 Trait = tuple[str, np.ndarray]
-"""The words that follow "only", and which cases they are true of."""
+"""A property of cases: the words that complete "cases with …", and a mask of the cases that have it."""
 
 _MULTIPLES = tuple(2**power for power in range(1, 13))
-_COINCIDENCE = 1e-3
-"""A place is named only if wrong elements that were scattered at random would all lie there less often than this."""
-_IMPRECISE = 0.03
-"""As a share of the values: what a few roundings to bfloat16 come to. The usual wrong formulas are farther off."""
+_MAX_CHANCE_OF_COINCIDENCE = 1e-3
+"""A region of the output is named only if randomly scattered errors would all lie in it less often than this."""
+_MAX_ROUNDING_ERROR = 0.03
+"""The relative error of a few roundings to bfloat16. The usual wrong formulas give larger errors than this."""
 
 
-def shared_by_failures(outcomes: Sequence[Outcome], explained: bool) -> str:
-    """Where a hint has `explained` the failures, this makes no guess at a cause. IEEE warnings must be off."""
+def describe_failures(outcomes: Sequence[CaseOutcome], has_hint: bool) -> str:
+    """One sentence on which cases fail and, if there is a pattern, another on their errors.
+
+    If a hint already names the cause, the summary does not guess at one. The caller must silence NumPy's warnings.
+    """
     ran = [each for each in outcomes if each.skipped is None]
     failing = [each for each in ran if each.failed]
     if len(failing) == len(ran):
         every = "every case" if len(ran) == len(outcomes) else "every case that ran"
-        words = every if len(ran) > 1 else f"the case {ran[0].case.name}"
+        which = f"The kernel fails in {every if len(ran) > 1 else f'the case {ran[0].case.name}'}."
     elif all(each.values.hard for each in failing):
-        words = "only " + " and ".join(dict.fromkeys(each.values.value for each in failing))
+        which = _only_with(" or ".join(dict.fromkeys(each.values.value for each in failing)))
     else:
-        # Hard values can fail for a reason of their own, which would hide what the others share.
-        # So can a case that ends the kernel's process, which its hint describes.
+        # Cases with hard values, and cases that crash, may fail for another reason than the rest. They would hide
+        # what the rest have in common, so they are left out.
         ran = [each for each in ran if not each.values.hard]
         if any(each.inaccurate for each in ran):
             ran = [each for each in ran if each.graded]
         failing = [each for each in ran if each.failed]
-        words = _best_traits([each.case for each in ran], np.array([each.failed for each in ran]))
+        which = _common_traits([each.case for each in ran], np.array([each.failed for each in ran]))
     graded = [each.graded for each in failing if each.graded and each.inaccurate]
     if not graded:
-        return words
-    detail = _places(graded) if explained else _slight(graded) or _places(graded) or _imprecise(graded)
-    return f"{words}; {detail}" if detail else words
+        return which
+    if has_hint:
+        detail = _error_location(graded)
+    else:
+        detail = _errors_near_bound(graded) or _error_location(graded) or _small_relative_errors(graded)
+    return f"{which} {detail}".rstrip()
 
 
-def _best_traits(cases: list[Case], failed: np.ndarray) -> str:
-    """One or two traits that every failing case has, chosen to leave the fewest passing cases that have them too."""
+def _only_with(trait: str) -> str:
+    return f"The kernel fails only in cases with {trait}."
+
+
+def _common_traits(cases: list[Case], failed: np.ndarray) -> str:
+    """Names up to two traits that every failing case has, choosing those that the fewest passing cases have too."""
     traits = [(words, has) for words, has in _traits(cases, failed) if has[failed].all()]
     chosen: list[str] = []
-    left, passing = ~failed, np.count_nonzero(~failed)
-    while traits and len(chosen) < 2 and left.sum() > passing / 10:
-        words, has = min(traits, key=lambda trait: (left & trait[1]).sum())
-        if (left & has).sum() > left.sum() / 2:
+    counterexamples, passing = ~failed, np.count_nonzero(~failed)
+    while traits and len(chosen) < 2 and counterexamples.sum() > passing / 10:
+        words, has = min(traits, key=lambda trait: (counterexamples & trait[1]).sum())
+        if (counterexamples & has).sum() > counterexamples.sum() / 2:
             break
-        chosen, left = [*chosen, words], left & has
-    if chosen and left.sum() <= max(3 * failed.sum(), passing / 10):
-        return "only " + ", with ".join(chosen)
-    return "nearly every case" if passing < failed.sum() / 5 else "cases with no shape or attribute in common"
+        chosen, counterexamples = [*chosen, words], counterexamples & has
+    if chosen and counterexamples.sum() <= max(3 * failed.sum(), passing / 10):
+        return _only_with(", and with ".join(chosen))
+    if passing < failed.sum() / 5:
+        return "The kernel fails in nearly every case."
+    return "The failing cases have no shape or attribute in common."
 
 
 def _traits(cases: list[Case], failed: np.ndarray) -> Iterator[Trait]:
-    """Plainest first, since the first of equals is chosen."""
+    """The candidate traits. Simpler ones come first, because the first of several equally good ones is chosen."""
     kinds = np.array([case.recipe.values.value for case in cases])
     if len(failing_kinds := list(dict.fromkeys(kinds[failed]))) <= 2 and Values.NOISE not in failing_kinds:
-        yield " and ".join(failing_kinds), np.isin(kinds, failing_kinds)
+        yield " or ".join(failing_kinds), np.isin(kinds, failing_kinds)
     for name in cases[0].extents:
         yield from _extent_traits(name, np.array([case.extents[name] for case in cases]), failed)
     for name in VARIED:
@@ -84,10 +96,10 @@ def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterat
     if least == most and least < extents.max():
         yield f"{name} of {least:,}", extents == least
     if len(np.unique(extents[failed])) > 3:
-        patterns = {f"no multiple of {each}": extents % each != 0 for each in _MULTIPLES}
-        patterns["no power of 2"] = extents & (extents - 1) != 0
+        patterns = {f"not a multiple of {each}": extents % each != 0 for each in _MULTIPLES}
+        patterns["not a power of 2"] = extents & (extents - 1) != 0
         patterns |= {f"a multiple of {each}": extents % each == 0 for each in reversed(_MULTIPLES)}
-        # Any one extent that passes is a multiple of something, so it takes two to make a pattern.
+        # A single passing extent is always a multiple of something, so a pattern needs at least two.
         yield from ((f"{name} that are {words}", has) for words, has in patterns.items() if len(set(extents[~has])) > 1)
     limit = f"above {least - 1:,}" if least - 1 in extents else f"of {least:,} or more"
     yield f"{name} {limit}", extents >= least
@@ -95,68 +107,76 @@ def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterat
         yield f"{name} up to {most:,}", extents <= most
 
 
-def _slight(graded: Sequence[Graded]) -> str:
-    """Says so if no error is far past the bound."""
+def _errors_near_bound(graded: Sequence[Graded]) -> str:
+    """A sentence if every error is only slightly above the bound, and otherwise nothing."""
     worst = max(each.worst for each in graded)
     if worst < 3 and any(output.dtype.is_integer for output in graded[0].outputs.values()):
-        return "no error is past a step and a half, as with rounding down or fixed-point arithmetic"
+        return "No error exceeds 1.5 quantization steps, which suggests rounding down or fixed-point arithmetic."
     if worst < 4:
-        return f"no error is past {math.ceil(10 * worst) / 10:g} times the bound, as with {_usual_cause(graded[0])}"
+        times = math.ceil(10 * worst) / 10
+        return f"No error exceeds {times:g} times the bound, which suggests {_cause_of_small_errors(graded[0])}."
     return ""
 
 
-def _imprecise(graded: Sequence[Graded]) -> str:
-    """Says so if the errors are far past the bound, but small beside the values."""
-    shares = [
-        np.max(each.gap(slot, result, each.references[slot]) / _size(each.references[slot]))
+def _small_relative_errors(graded: Sequence[Graded]) -> str:
+    """A sentence if the errors are small compared with the values, and otherwise nothing."""
+    relative_errors = [
+        np.max(each.gap(slot, result, each.references[slot]) / _error_scale(each.references[slot]))
         for each in graded
         for slot, result in each.results.items()
     ]
-    if not (share := np.max(shares)) < _IMPRECISE:
+    if not (largest := np.max(relative_errors)) < _MAX_ROUNDING_ERROR:
         return ""
-    return f"the errors reach about {100 * share:.2g}% of the values, as with {_usual_cause(graded[0])}"
+    cause = _cause_of_small_errors(graded[0])
+    return f"The errors reach about {100 * largest:.2g}% of the values, which suggests {cause}."
 
 
-def _size(reference: np.ndarray) -> np.ndarray:
-    """Each element's magnitude plus the typical one, since a value near 0 keeps the errors of what cancelled in it."""
+def _error_scale(reference: np.ndarray) -> np.ndarray:
+    """Each element's magnitude plus the mean magnitude. A value near 0 carries the errors of terms that cancelled."""
     magnitudes = np.abs(np.nan_to_num(reference))
     return magnitudes + magnitudes.mean() + np.finfo(np.float64).tiny
 
 
-def _usual_cause(graded: Graded) -> str:
+def _cause_of_small_errors(graded: Graded) -> str:
     dtype, approximation = next(iter(graded.outputs.values())).dtype, "an approximate root, function or constant"
     if dtype.itemsize == 2:
         return f"arithmetic in {dtype} rather than float32, or {approximation}"
     return approximation
 
 
-def _places(graded: Sequence[Graded]) -> str:
-    """Where in their outputs the wrong elements lie, if that is the same in every case."""
+def _error_location(graded: Sequence[Graded]) -> str:
+    """A sentence if the wrong elements have the same value, or lie in the same region, in every case."""
     slots = {slot for each in graded for slot, errors in each.errors.items() if errors.max() > 1}
     if len(slots) != 1:
         return ""
     [slot] = slots
     masks = [each.errors[slot] > 1 for each in graded]
     if all(np.isnan(each.results[slot][mask]).all() for each, mask in zip(graded, masks, strict=True)):
-        return "every wrong element is NaN"
+        return "Every wrong element is NaN."
     if not any(each.results[slot][mask].any() for each, mask in zip(graded, masks, strict=True)):
-        return "every wrong element is 0"
+        return "Every wrong element is 0."
     for axis in (-1, *range(masks[0].ndim - 1)):
-        if words := _place_along(masks, axis):
-            return f"only {words} along {'the last axis' if axis == -1 else f'axis {axis}'} of {slot}"
-    return f"only in {slot}" if len(graded[0].results) > 1 else ""
+        if region := _region_along(masks, axis):
+            axis_name = "the last axis" if axis == -1 else f"axis {axis}"
+            return f"The wrong elements all lie {region} along {axis_name} of {slot}."
+    return f"Only {slot} has wrong elements." if len(graded[0].results) > 1 else ""
 
 
-def _place_along(masks: Sequence[np.ndarray], axis: int) -> str:
+def _region_along(masks: Sequence[np.ndarray], axis: int) -> str:
+    """Names a start or an end of the axis that holds the true elements of all masks, unless that could be chance."""
     extents = np.array([mask.shape[axis] for mask in masks])
     hits = [np.flatnonzero(np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).any(axis=1)) for mask in masks]
     lowest, highest, counts = np.array([(hit[0], hit[-1], len(hit)) for hit in hits]).T
     last, first, start = (extents - lowest).max(), highest.max() + 1, lowest.min()
-    for words, length, is_plain in (
-        (f"the last {last}", last, last <= extents.max() / 4),
-        (f"the first {first}", first, first <= extents.max() / 4),
+    for words, length, is_worth_naming in (
+        (f"in the last {_positions(last)}", last, last <= extents.max() / 4),
+        (f"in the first {_positions(first)}", first, first <= extents.max() / 4),
         (f"from index {start:,} on", extents - start, True),
     ):
-        if is_plain and np.prod(np.minimum(length / extents, 1) ** counts) < _COINCIDENCE:
+        if is_worth_naming and np.prod(np.minimum(length / extents, 1) ** counts) < _MAX_CHANCE_OF_COINCIDENCE:
             return words
     return ""
+
+
+def _positions(count: int) -> str:
+    return f"{count:,} positions" if count > 1 else "position"
