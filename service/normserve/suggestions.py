@@ -1,4 +1,4 @@
-"""The "did you mean" at the end of a message about an unknown name."""
+"""Finds the "did you mean" that ends a message about an unknown name."""
 
 import bisect
 import difflib
@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from normserve.errors import quoted
 
-# What the same things are called in other libraries.
-_ELSEWHERE = {
+_NAMES_IN_OTHER_LIBRARIES = {
     "kappa": ("k", "bias"),
     "gamma": ("weight", "scale"),
     "beta": ("bias", "offset"),
@@ -19,21 +18,26 @@ _ELSEWHERE = {
     "function": ("name", "type"),
 }
 MAX_SUGGESTIONS = 5
-"""How many problems of one reply get a suggestion from among a caller's own names, which may be thousands."""
-_NEIGHBOURS, _COMPARED_LETTERS = 16, 48
+"""A request can define thousands of names, so only this many problems in one reply get a suggestion from them."""
+_NEIGHBOURS, _COMPARED_LETTERS, _LONGEST_NAME = 16, 48, 200
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The nearest of the `known` names, as the end of a message.
+def suggestion(word: str, known: Iterable[str], search_all: bool = False) -> str:
+    """Returns "; did you mean 'name'?" with the known name that is nearest to `word`, or "" if none is near.
 
-    difflib is quadratic, so of many names it sees those that sort next to the word, and of long ones the ends.
+    difflib takes quadratic time. To bound the cost of a request, only the names that sort next to `word` are compared,
+    and only their last letters. `search_all` compares every name instead, which suits the long names in a model file.
     """
-    word, ordered = word.lower(), sorted(known, key=str.lower)
-    first = max(0, min(bisect.bisect(ordered, word, key=str.lower) - _NEIGHBOURS, len(ordered) - 2 * _NEIGHBOURS))
-    names = {name[-_COMPARED_LETTERS:].lower(): name for name in ordered[first : first + 2 * _NEIGHBOURS]}
+    word, candidates = word.lower(), sorted(known, key=str.lower)
+    if not search_all:
+        position = bisect.bisect(candidates, word, key=str.lower)
+        first = max(0, min(position - _NEIGHBOURS, len(candidates) - 2 * _NEIGHBOURS))
+        candidates = candidates[first : first + 2 * _NEIGHBOURS]
+    letters = _LONGEST_NAME if search_all else _COMPARED_LETTERS
+    names = {name[-letters:].lower(): name for name in candidates}
     near = (
-        difflib.get_close_matches(word[-_COMPARED_LETTERS:], names, n=1, cutoff=0.85)
-        or [name for name, others in _ELSEWHERE.items() if word in others and name in names]
-        or difflib.get_close_matches(word[-_COMPARED_LETTERS:], names, n=1)
+        difflib.get_close_matches(word[-letters:], names, n=1, cutoff=0.85)
+        or [name for name, others in _NAMES_IN_OTHER_LIBRARIES.items() if word in others and name in names]
+        or difflib.get_close_matches(word[-letters:], names, n=1)
     )
-    return f"; did you mean {quoted(names[near[0]])}?" if near else ""
+    return f"; did you mean {quoted(names[near[0]], _LONGEST_NAME)}?" if near else ""

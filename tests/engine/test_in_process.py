@@ -119,7 +119,11 @@ def test_an_endless_deadline_is_taken():
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"thread": 1}, "did you mean 'threads'"), ({"port": 1}, "not a setting"), ({"backends": "cuda"}, "cpu, opencl")],
+    [
+        ({"thread": 1}, "did you mean 'threads'"),
+        ({"port": 1}, "not a known engine setting"),
+        ({"backends": "cuda"}, "cpu, opencl"),
+    ],
 )
 def test_a_wrong_setting_is_named(settings, words):
     with pytest.raises(errors.Invalid, match=words):

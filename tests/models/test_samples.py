@@ -67,7 +67,7 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
     for content in (b"", b"\x89PNG", pickle.dumps(GOOD), whole[:200], save(GOOD)[:-1], b"\x93NUMPY\x01\0\4\0{'a\n"):
         with pytest.raises(Malformed, match="the sample 'sample'"):
             read(tmp_path, content, save=lambda file, content: file.write(content))
-    with pytest.raises(Malformed, match="Object arrays"):
+    with pytest.raises(Malformed, match="pickled objects"):
         read(tmp_path, GOOD | {"ids": np.array([{}])})
 
 

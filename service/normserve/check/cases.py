@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from normserve.check.options import QUANTIZATION, Options, problems
+from normserve.check.options import ATTRIBUTES, QUANTIZATION, Options
 from normserve.check.recipes import Recipe, Values, camera_recipes, image_recipes, matrix_recipes
 from normserve.check.values import Draw
 from normserve.errors import Invalid, quoted
@@ -25,7 +25,8 @@ from normserve.operators.l2_normalization import L2Normalization
 from normserve.operators.rules import check_quantization
 from normserve.operators.statistical import OverLastAxes, Statistical
 from normserve.suggestions import suggestion
-from normserve.tensors import UNSCALED, Descriptor, DType, Layout, Quantization, Shape
+from normserve.tensors import UNSCALED, Descriptor, DType, Layout, Quantization, Shape, ceil_div
+from normserve.validation import validated
 
 MAX_CASE_ELEMENTS, MAX_TOTAL_ELEMENTS = 2**20, 2**22
 """Of the data. The default cases are well inside both; many groups or a large `multiple_of` would not be."""
@@ -132,10 +133,7 @@ def make_cases(kind: type[Operator], options: Options) -> list[Case]:
 
 
 def _operator(kind: type[Operator], attributes: Mapping[str, Any]) -> Operator:
-    try:
-        return kind.model_validate({name: value for name, value in attributes.items() if name != QUANTIZATION})
-    except ValidationError as error:
-        raise Invalid.of(problems(error, list(kind.model_fields), "attribute")) from None
+    return validated(kind, {name: value for name, value in attributes.items() if name != QUANTIZATION}, ATTRIBUTES)
 
 
 def _check_rules(case: Case) -> None:
@@ -210,7 +208,8 @@ def _shrink(recipe: Recipe, limit: int, locked: list[str], multiple: int) -> Rec
     unit = multiple // math.gcd(multiple, recipe.groups) if last == "group_size" else multiple
     if unit > 1 and last == "group_size":
         fixed.append("groups")
-    in_units = replace(recipe, **{last: -(-getattr(recipe, last) // unit)})
+    extent: dict[str, Any] = {last: ceil_div(getattr(recipe, last), unit)}
+    in_units = replace(recipe, **extent)
     shrunk = in_units.shrunk(limit // unit, fixed)
     return shrunk and replace(shrunk, **{last: getattr(shrunk, last) * unit})
 
@@ -227,7 +226,7 @@ def _adjust(recipe: Recipe, operator: Operator, options: Options, is_matrix: boo
     groups = getattr(operator, "groups", 1)
     if has_groups and "groups" in options.settings and groups > 1:
         # A case about channels keeps about its count of them; any other keeps the size of its groups.
-        size = -(-recipe.channels // groups) if recipe.name.startswith("channels") else recipe.group_size
+        size = ceil_div(recipe.channels, groups) if recipe.name.startswith("channels") else recipe.group_size
         recipe, locked = replace(recipe, groups=groups, group_size=size), ["groups"]
     elif has_groups and "groups" in options.settings:
         recipe = replace(recipe, groups=1, group_size=recipe.channels)
@@ -236,7 +235,7 @@ def _adjust(recipe: Recipe, operator: Operator, options: Options, is_matrix: boo
         if operator.weights_format is WeightsFormat.IOHW:
             if recipe.name.startswith("cube") and "groups" not in options.settings:
                 recipe = replace(recipe, groups=1, group_size=recipe.channels)
-            recipe = replace(recipe, items=-(-recipe.items // recipe.groups))
+            recipe = replace(recipe, items=ceil_div(recipe.items, recipe.groups))
     return recipe, [last, *locked]
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from normserve.check.cases import Case, make_cases
 from normserve.check.options import Options
 from normserve.check.outcome import CaseOutcome
+from normserve.codecs import npy
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.operators.base import Operator
 from normserve.tensors import Descriptor, DType, raw_bytes
@@ -233,13 +234,9 @@ def _decode(contents: bytes, path: str, wanted: Descriptor, raw: bool) -> np.nda
             size = f"{len(contents):,}" if len(contents) <= 8 * wanted.nbytes else "too many"
             raise ValueError(f"wrote {size} bytes to {path}; {wanted.dtype} {list(wanted.shape)} has {wanted.nbytes:,}")
         return np.frombuffer(contents, wanted.dtype.numpy).reshape(wanted.shape)
-    file, formats = io.BytesIO(contents), np.lib.format
     try:
-        # np.load would allocate whatever the header claims.
-        header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-        shape, fortran_order, dtype = header(file, max_header_size=_MAX_NPY_HEADER)
-        return np.frombuffer(contents, dtype, offset=file.tell()).reshape(shape, order="F" if fortran_order else "C")
-    except Exception:  # NumPy's header parser lets errors of Python's tokenizer and compiler through
+        return npy.view_any_dtype(np.frombuffer(contents, np.uint8), path)
+    except Malformed:
         raise ValueError(
             f"wrote {path}, which is not a whole npy file of {wanted.dtype} {list(wanted.shape)}"
         ) from None

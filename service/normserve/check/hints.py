@@ -11,6 +11,7 @@ from normserve.check.grading import Graded
 from normserve.check.hypotheses import Fit, Hypothesis, fit, predict
 from normserve.operators.base import Arrays
 from normserve.operators.mistakes import Mistake, other_epsilon
+from normserve.tensors import ceil_div
 
 MAX_HINTS = 3
 _SMALL = 2**15
@@ -156,7 +157,7 @@ def _singled_out(evidence: Evidence, matching: list[Match]) -> Hypothesis:
 def _nearest(evidence: Evidence, hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
     """Those that bring the prediction nearest to a few small failures, with no two of the same codes."""
     small = [each for each in evidence.failing if each.data.size <= _SMALL // 8] or [evidence.smallest]
-    probes = small[:: -(-len(small) // 6)]
+    probes = small[:: ceil_div(len(small), 6)]
     nearest: dict[frozenset[str], tuple[float, Hypothesis]] = {}
     for hypothesis in hypotheses:
         if hypothesis[-1].code == "half_accumulation":
@@ -191,7 +192,7 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
     """
     sums = [each for each in evidence.mistakes() if each.code == "half_accumulation"]
     cases = sorted([*evidence.failing, *evidence.passing], key=lambda graded: graded.data.size)
-    cases = cases[:: -(-len(cases) // 40)]
+    cases = cases[:: ceil_div(len(cases), 40)]
     errors = [_distance(each, each.results, each.references) for each in cases] if sums else []
     # Only a result that is far off can reproduce a gross effect, so those rule a mistake out soonest.
     far_off = [index for index, error in enumerate(errors) if error > _GROSS / 2]

@@ -2,23 +2,33 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
-from normserve.errors import Invalid, Problem, quoted
+from normserve.errors import Invalid, quoted
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout
+from normserve.validation import Wording, validated
 
 ONLY_ON_REQUEST = "residual"
 """The one optional tensor that is absent unless it is asked for."""
 QUANTIZATION = "quantization"
 """Of an integer input. It is set, and passed to a kernel, as if it were an attribute."""
+_OPTIONS = Wording("option", bad_value_code="invalid_value")
+ATTRIBUTES = Wording(
+    "attribute",
+    bad_value_code="invalid_value",
+    templates={
+        "missing": "{field} has no default; set it, as with --set {field}=VALUE",
+        "model_type": "{field} has fields; set each, as with --set {field}.NAME=VALUE",
+    },
+)
 
 
 def settable(kind: type[Operator]) -> list[str]:
@@ -86,11 +96,7 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
         """The options from their texts or values, where None stands for absent."""
-        try:
-            return cls.model_validate({name: value for name, value in fields.items() if value is not None})
-        except ValidationError as error:
-            known = [info.alias or name for name, info in cls.model_fields.items()]
-            raise Invalid.of(problems(error, known, "option")) from None
+        return validated(cls, {name: value for name, value in fields.items() if value is not None}, _OPTIONS)
 
     def tensors(self, kind: type[Operator]) -> list[str]:
         """The slots that each case fills."""
@@ -103,20 +109,6 @@ class Options(BaseModel):
                     raise Invalid.at(field, "unknown_value", message)
         absent = {*self.without, *({ONLY_ON_REQUEST} - set(self.with_))}
         return [slot.name for slot in kind.slots if slot.name not in absent]
-
-
-def problems(error: ValidationError, known: list[str], what: str) -> Iterator[Problem]:
-    for each in error.errors(include_input=False):
-        field = ".".join(quoted(part)[1:-1] for part in each["loc"])
-        if each["type"] == "extra_forbidden":
-            hint = suggestion(field, known) or f"; the {what}s are {', '.join(known)}"
-            yield Problem("unknown_field", field, f"{quoted(field)} is no known {what}{hint}")
-        elif each["type"] == "missing":
-            yield Problem("missing_field", field, f"{field} has no default; set it, as with --set {field}=VALUE")
-        elif each["type"] == "model_type":
-            yield Problem("invalid_value", field, f"{field} has fields; set each, as with --set {field}.NAME=VALUE")
-        else:
-            yield Problem("invalid_value", field, f"{field}: {each['msg'].removeprefix('Value error, ')}")
 
 
 def operator_named(name: str) -> type[Operator]:

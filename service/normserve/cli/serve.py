@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 import typer
-from pydantic import ValidationError
 
 from normserve.api import process
 from normserve.api.listener import listen
 from normserve.api.settings import Settings
 from normserve.errors import Invalid, NormserveError
+from normserve.validation import Wording, validated
 
 _METAVARS = {
     "workers": "N|auto",
@@ -27,14 +27,15 @@ _METAVARS = {
 
 def load_settings(flags: dict[str, Any]) -> Settings:
     """Flags come before variables."""
+    wording = Wording("setting", spell=_flag_and_variable, bad_value_code="invalid_value")
     try:
-        return Settings(**{name: value for name, value in flags.items() if value is not None})
-    except ValidationError as error:
-        faults = []
-        for detail in error.errors():
-            names = [f"--{name}".replace("_", "-") + f" (NORMSERVE_{name})".upper() for name in detail["loc"][:1]]
-            faults.append(": ".join([*names, detail["msg"].removeprefix("Value error, ")]))
-        raise Invalid("; ".join(faults)) from None
+        return validated(Settings, {name: value for name, value in flags.items() if value is not None}, wording)
+    except Invalid as error:
+        raise Invalid("; ".join(problem.message for problem in error.problems)) from None
+
+
+def _flag_and_variable(setting: str) -> str:
+    return f"--{setting.replace('_', '-')} (NORMSERVE_{setting.upper()})"
 
 
 def serve(**flags: Any) -> None:

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import orjson
-from pydantic import ValidationError
 
 from normserve.client import _fields
 from normserve.client._fields import Request
@@ -30,12 +29,12 @@ from normserve.engine.lifecycle import MAX_PAGE, Engine, RunOptions
 from normserve.engine.planning import Arrays
 from normserve.engine.requests.schema import no_such_operator, parse_selector
 from normserve.engine.settings import EngineSettings
-from normserve.errors import Busy, Invalid, Problem, Unavailable
+from normserve.errors import Busy, Unavailable
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.runtime.plan import Plan
-from normserve.suggestions import suggestion
 from normserve.tensors import as_contiguous
+from normserve.validation import Wording, validated
 
 T = TypeVar("T")
 
@@ -199,17 +198,8 @@ class InProcessTransport:
 
 
 def _parse_settings(given: Mapping[str, Any]) -> EngineSettings:
-    try:
-        return EngineSettings(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        problems, known = [], EngineSettings.model_fields
-        for detail in error.errors():
-            if (name := str(detail["loc"][0])) in known:
-                problems.append(Problem("wrong_type", name, f"{name}: {detail['msg'].removeprefix('Value error, ')}"))
-            else:
-                hint = suggestion(name, known) or f"; those are {', '.join(known)}"
-                problems.append(Problem("unknown_field", name, f"{name} is not a setting of the engine{hint}"))
-        raise Invalid.of(problems) from None
+    wording = Wording("engine setting", bad_value_code="wrong_type")
+    return validated(EngineSettings, {name: value for name, value in given.items() if value is not None}, wording)
 
 
 def _operator(name: str) -> type[Operator]:

@@ -22,6 +22,7 @@ class TensorLimits:
     max_json_bytes: int = 32 * 2**20
     max_json_values: int = 4_000_000
     max_json_lists: int = 1_000_000
+    max_tensors: int = MAX_TENSORS
 
     def check_shape(self, field: str, shape: Shape) -> None:
         if len(shape) > self.max_rank:

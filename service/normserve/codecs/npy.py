@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ _MAX_HEADER = 10_000  # as in NumPy
 _MAX_TEXT = 512  # without padding: no tensor of ours needs more, and a form may have thousands to parse
 _ALIGNMENT = 64
 _BYTE_ORDERS = ("<", ">", "=", "|")
+_PLAIN_DTYPE = re.compile(r"[<>=|]?[biufcSUV][0-9]+")
 
 
 def read(
@@ -27,24 +29,8 @@ def read(
 
 
 def view(buffer: np.ndarray, limits: TensorLimits, field: str) -> np.ndarray:
-    """The array as it lies in `buffer`. This takes the same short time at any size."""
-
-    def malformed(reason: str) -> Malformed:
-        return Malformed.at(field, "malformed_npy", f"{field} {reason}")
-
-    start = buffer[:SIGNATURE_BYTES].tobytes()
-    if not start.startswith(_MAGIC):
-        raise malformed("is not an npy file, as numpy.save writes" + advice(start, "npy"))
-    if (width := _LENGTH_BYTES.get(start[6:8])) is None:
-        raise malformed("is not of npy version 1.0, 2.0 or 3.0")
-    length = int.from_bytes(start[8 : 8 + width], "little")
-    if length > _MAX_HEADER:
-        raise malformed(f"has an npy header of {length:,} bytes; the limit is {_MAX_HEADER:,}")
-    if (offset := 8 + width + length) > buffer.size:
-        raise malformed(f"ends after {buffer.size:,} bytes, inside its npy header; with curl, use --data-binary")
-    if (header := _parse_header(buffer[8 + width : offset].tobytes())) is None:
-        raise malformed("has an npy header that is not a short dict of descr, fortran_order and shape")
-    descr, fortran_order, shape = header
+    """A tensor of one of the service's dtypes, as a view of `buffer`. The time taken does not depend on its size."""
+    (descr, fortran_order, shape), data = _split(buffer, field)
     if (native := BY_NPY.get(descr[1:] if descr.startswith(_BYTE_ORDERS) else descr)) is None:
         fix = "convert it with astype('float32'), or to the dtype that the plan takes"
         if descr[1:] == "V2":
@@ -52,10 +38,48 @@ def view(buffer: np.ndarray, limits: TensorLimits, field: str) -> np.ndarray:
         message = f"{field} has the npy dtype {quoted(descr)}, not one of {', '.join(BY_NPY.values())}; {fix}"
         raise Invalid.at(field, "unsupported_dtype", message)
     limits.check_shape(field, shape)
-    dtype, data = native.numpy if np.dtype(descr).isnative else np.dtype(descr), buffer[offset:]
+    return _as_array(data, native.numpy if np.dtype(descr).isnative else np.dtype(descr), shape, fortran_order, field)
+
+
+def view_any_dtype(buffer: np.ndarray, field: str) -> np.ndarray:
+    """Like `view`, but also for other numbers, booleans, strings and raw bytes. It raises only `Malformed`."""
+    (descr, fortran_order, shape), data = _split(buffer, field)
+    if not _PLAIN_DTYPE.fullmatch(descr):
+        reason = f"has the npy dtype {quoted(descr)}; only numbers and strings are read, not records or pickled objects"
+        raise _malformed(field, reason)
+    try:
+        return _as_array(data, np.dtype(descr), shape, fortran_order, field)
+    except (TypeError, ValueError) as error:
+        raise _malformed(field, f"has a dtype or a shape that NumPy refuses: {quoted(error, 200)}") from None
+
+
+def _malformed(field: str, reason: str) -> Malformed:
+    return Malformed.at(field, "malformed_npy", f"{field} {reason}")
+
+
+def _split(buffer: np.ndarray, field: str) -> tuple[tuple[str, bool, Shape], np.ndarray]:
+    """The header's descr, fortran_order and shape, and the bytes that follow the header."""
+    start = buffer[:SIGNATURE_BYTES].tobytes()
+    if not start.startswith(_MAGIC):
+        raise _malformed(field, "is not an npy file, as numpy.save writes" + advice(start, "npy"))
+    if (width := _LENGTH_BYTES.get(start[6:8])) is None:
+        raise _malformed(field, "is not of npy version 1.0, 2.0 or 3.0")
+    length = int.from_bytes(start[8 : 8 + width], "little")
+    if length > _MAX_HEADER:
+        raise _malformed(field, f"has an npy header of {length:,} bytes; the limit is {_MAX_HEADER:,}")
+    if (offset := 8 + width + length) > buffer.size:
+        raise _malformed(
+            field, f"ends after {buffer.size:,} bytes, inside its npy header; with curl, use --data-binary"
+        )
+    if (header := _parse_header(buffer[8 + width : offset].tobytes())) is None:
+        raise _malformed(field, "has an npy header that is not a short dict of descr, fortran_order and shape")
+    return header, buffer[offset:]
+
+
+def _as_array(data: np.ndarray, dtype: np.dtype, shape: Shape, fortran_order: bool, field: str) -> np.ndarray:
     if data.size != (needed := math.prod(shape) * dtype.itemsize):
-        raise malformed(
-            f"has {data.size:,} bytes of data, but its header's {dtype.name} {list(shape)} needs {needed:,}"
+        raise _malformed(
+            field, f"has {data.size:,} bytes of data, but its header's {dtype.name} {list(shape)} needs {needed:,}"
         )
     return data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
 

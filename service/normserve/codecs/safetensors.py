@@ -8,58 +8,94 @@ import numpy as np
 import orjson
 
 from normserve.codecs.json import check_text
-from normserve.codecs.limits import MAX_TENSORS, TEXT_BYTES, Reserve, TensorLimits
+from normserve.codecs.limits import TEXT_BYTES, Reserve, TensorLimits
 from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.tensors import BY_SAFETENSORS, DType, Shape, raw_bytes
 
 _METADATA = "__metadata__"
 _ALIGNMENT = 64
+_BITS = {
+    code: bits
+    for bits, codes in {
+        4: "F4",
+        6: "F6_E2M3 F6_E3M2",
+        8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        16: "I16 U16 F16 BF16",
+        32: "I32 U32 F32",
+        64: "I64 U64 F64 C64",
+    }.items()
+    for code in codes.split()
+}
+"""The width of an element, for every dtype that the format defines."""
 
 
-class _Entry(NamedTuple):
+class TensorLocation(NamedTuple):
+    """A tensor's entry in a header. `begin` and `end` count bytes from the end of the header."""
+
     begin: int
     end: int
     name: str
-    dtype: DType
+    dtype: str
+    """The format's own code, such as F32."""
     shape: Shape
 
 
 def read(
     buffer: np.ndarray, limits: TensorLimits, reserve: Reserve = lambda _: None
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors, as views of `buffer` unless they are unaligned, and the metadata."""
-    header, data = _split(buffer, limits, reserve)
+    """Returns the tensors and the metadata. Each tensor is a view of `buffer`, or a copy if it is unaligned."""
+    size = header_size(buffer[:SIGNATURE_BYTES].tobytes(), buffer.size)
+    entries, metadata = read_header(buffer[:size], buffer.size, limits, reserve)
+    data = buffer[size:]
+    views = {
+        name: data[begin:end].view(BY_SAFETENSORS[code].numpy).reshape(shape)
+        for begin, end, name, code, shape in entries
+    }
+    reserve(sum(view.nbytes for view in views.values() if not view.flags.aligned))
+    return {name: np.require(view, requirements="A") for name, view in views.items()}, metadata
+
+
+def header_size(start: bytes, file_size: int) -> int:
+    """How many bytes come before the tensors' data, given a file's first eight bytes or more."""
+    size = 8 + int.from_bytes(start[:8], "little")
+    if size > file_size:
+        found = advice(start, "safetensors") or f": it ends after {file_size:,} bytes, before its header does"
+        raise Malformed(f"The body is not a safetensors file{found}")
+    return size
+
+
+def read_header(
+    start: np.ndarray, file_size: int, limits: TensorLimits, reserve: Reserve = lambda _: None, any_dtype: bool = False
+) -> tuple[list[TensorLocation], dict[str, str]]:
+    """Parses the first `header_size` bytes of a file, and checks that the tensors fill the rest of it exactly.
+
+    Returns the tensors' entries and the metadata. Without `any_dtype`, only the service's own dtypes are accepted.
+    """
+    header = _parse_json(start[8:], limits, reserve)
     if (metadata := header.pop(_METADATA, None)) is None:
         metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise Malformed(f"The safetensors header's {_METADATA} must map strings to strings")
-    if len(header) > MAX_TENSORS:
-        raise TooLarge(f"The safetensors body has {len(header):,} tensors; the limit is {MAX_TENSORS:,}")
-    entries = [_entry(name, fields, limits) for name, fields in header.items()]
+    if len(header) > limits.max_tensors:
+        raise TooLarge(f"The safetensors body has {len(header):,} tensors; the limit is {limits.max_tensors:,}")
+    entries = [_entry(name, fields, limits, any_dtype) for name, fields in header.items()]
     position = 0
     for entry in sorted(entries):
         if entry.begin != position:
             where = f"starts at byte {entry.begin:,}, not {position:,}"
             raise Malformed(f"The tensor {quoted(entry.name)} {where}: safetensors allows no gap or overlap")
         position = entry.end
-    if position != data.size:
-        raise Malformed(f"The safetensors body has {data.size:,} bytes of data, but its header says {position:,}")
-    views = {name: data[begin:end].view(dtype.numpy).reshape(shape) for begin, end, name, dtype, shape in entries}
-    reserve(sum(view.nbytes for view in views.values() if not view.flags.aligned))
-    return {name: np.require(view, requirements="A") for name, view in views.items()}, metadata
+    if position != (data_size := file_size - start.size):
+        raise Malformed(f"The safetensors body has {data_size:,} bytes of data, but its header says {position:,}")
+    return entries, metadata
 
 
-def _split(buffer: np.ndarray, limits: TensorLimits, reserve: Reserve) -> tuple[dict[str, Any], np.ndarray]:
-    start = buffer[:SIGNATURE_BYTES].tobytes()
-    offset = 8 + int.from_bytes(start[:8], "little")
-    if offset > buffer.size:
-        found = advice(start, "safetensors") or f": it ends after {buffer.size:,} bytes, before its header does"
-        raise Malformed(f"The body is not a safetensors file{found}")
-    if offset - 8 > limits.max_json_bytes:
-        raise TooLarge(f"The safetensors header has {offset - 8:,} bytes; the limit is {limits.max_json_bytes:,}")
-    reserve(TEXT_BYTES * (offset - 8))
-    text = buffer[8:offset].tobytes()
+def _parse_json(encoded: np.ndarray, limits: TensorLimits, reserve: Reserve) -> dict[str, Any]:
+    if encoded.size > limits.max_json_bytes:
+        raise TooLarge(f"The safetensors header has {encoded.size:,} bytes; the limit is {limits.max_json_bytes:,}")
+    reserve(TEXT_BYTES * encoded.size)
+    text = encoded.tobytes()
     check_text(text, limits)
     try:
         header = orjson.loads(text)
@@ -67,10 +103,10 @@ def _split(buffer: np.ndarray, limits: TensorLimits, reserve: Reserve) -> tuple[
         raise Malformed(f"The safetensors header is not valid JSON: {error}") from None
     if not isinstance(header, dict):
         raise Malformed("The safetensors header must be a JSON object")
-    return header, buffer[offset:]
+    return header
 
 
-def _entry(name: str, fields: object, limits: TensorLimits) -> _Entry:
+def _entry(name: str, fields: object, limits: TensorLimits, any_dtype: bool) -> TensorLocation:
     field = name[:200]
     match fields:
         case {"dtype": str(code), "shape": list(extents), "data_offsets": [begin, end]} if all(
@@ -80,15 +116,15 @@ def _entry(name: str, fields: object, limits: TensorLimits) -> _Entry:
         case _:
             message = f"The tensor {quoted(name)} needs a dtype, and a shape and two data_offsets in whole numbers"
             raise Malformed.at(field, "malformed_safetensors", message)
-    if (dtype := BY_SAFETENSORS.get(code)) is None:
-        known = ", ".join(BY_SAFETENSORS)
-        message = f"The tensor {quoted(name)} has the dtype {quoted(code)}; convert it to one of {known}"
+    if code not in (known := _BITS if any_dtype else BY_SAFETENSORS):
+        message = f"The tensor {quoted(name)} has the dtype {quoted(code)}; convert it to one of {', '.join(known)}"
         raise Invalid.at(field, "unsupported_dtype", message)
     limits.check_shape(field, shape)
-    if end - begin != (needed := math.prod(shape) * dtype.itemsize):
-        message = f"The tensor {quoted(name)} has {end - begin:,} bytes, but {dtype} {list(shape)} needs {needed:,}"
+    if 8 * (end - begin) != (bits := math.prod(shape) * _BITS[code]):
+        needs = f"{BY_SAFETENSORS.get(code, code)} {list(shape)} needs {bits / 8 if bits % 8 else bits // 8:,}"
+        message = f"The tensor {quoted(name)} has {end - begin:,} bytes, but {needs}"
         raise Malformed.at(field, "malformed_safetensors", message)
-    return _Entry(begin, end, name, dtype, shape)
+    return TensorLocation(begin, end, name, code, shape)
 
 
 class Stored(NamedTuple):

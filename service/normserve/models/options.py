@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from normserve.errors import Invalid, Problem, quoted
+from normserve.errors import Invalid, quoted
 from normserve.models.option_names import option
+from normserve.validation import Wording, validated
 
 MAX_SAMPLES = 64
 
@@ -49,26 +50,5 @@ class JobOptions(BaseModel):
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
         """The options from their texts or values; None stands for absent. Bad ones raise Invalid."""
-        try:
-            return cls.model_validate({name: value for name, value in fields.items() if value is not None})
-        except ValidationError as error:
-            raise Invalid.of(map(cls._problem, error.errors(include_input=False))) from None
-
-    @classmethod
-    def _problem(cls, error: Any) -> Problem:
-        path = error["loc"]
-        field = "".join(f"[{part}]" if isinstance(part, int) else f".{quoted(part)[1:-1]}" for part in path)[1:]
-        spelled = field and option(str(path[0])) + field.removeprefix(str(path[0]))
-        if error["type"] == "extra_forbidden":
-            known = ", ".join(cls._fields(path))
-            return Problem(
-                "unknown_field", field, f"{spelled if path[1:] else field} is unknown; the fields are {known}"
-            )
-        code = "missing_field" if error["type"] == "missing" else "invalid_value"
-        why = error["msg"].removeprefix("Value error, ")
-        return Problem(code, field, f"{spelled}: {why}" if field else why)
-
-    @classmethod
-    def _fields(cls, path: tuple[int | str, ...]) -> list[str]:
-        """The names that are allowed where `path` points. Options with nested models override this."""
-        return list(cls.model_fields)
+        given = {name: value for name, value in fields.items() if value is not None}
+        return validated(cls, given, Wording(spell=option, bad_value_code="invalid_value"))

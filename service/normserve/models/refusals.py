@@ -1,10 +1,10 @@
 """The refusals and the wording that the model commands share."""
 
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 
 from normserve.errors import Invalid, quoted
 from normserve.models.option_names import option
+from normserve.suggestions import suggestion
 
 
 class CannotRewrite(Exception):
@@ -18,7 +18,7 @@ def listed(names: Sequence[str], most: int) -> str:
 
 def unknown_name(field: str, name: str, what: str, known: Iterable[str]) -> Invalid:
     """The error for an option that names something the model lacks, with the nearest name that it has."""
-    hint = "".join(f"; did you mean {quoted(near, 200)}?" for near in get_close_matches(name[:200], known, 1))
+    hint = suggestion(name, known, search_all=True)
     return Invalid.at(
         field, "unknown_name", f"{option(field)}: the model has no {what} named {quoted(name, 200)}{hint}"
     )

@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
+from normserve.codecs import npy
 from normserve.codecs.signatures import SIGNATURE_BYTES, kind_of
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.models.checkpoint import file as checkpoint
@@ -125,13 +125,21 @@ def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:
         if kind == "safetensors":
             return {key: entry.values() for key, entry in checkpoint.read(path)[0].items()}
         if kind == "npy":
-            return np.load(path)
-        with path.open("rb") as file, np.load(file) as archive:
-            if not all(member.endswith(".npy") for member in archive.zip.namelist()):
+            return npy.view_any_dtype(np.fromfile(path, np.uint8), "it")
+        with zipfile.ZipFile(path) as archive:
+            if not all(member.endswith(".npy") for member in archive.namelist()):
                 raise ValueError("it holds other files than arrays, as torch.save writes; use numpy.savez")
-            return {key: np.asarray(array) for key, array in archive.items()}
-    except (Malformed, ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.error, zlib.error) as error:
+            return {member.removesuffix(".npy"): _read_member(archive, member) for member in archive.namelist()}
+    except (Malformed, ValueError, EOFError, MemoryError, RuntimeError, zipfile.error, zlib.error) as error:
         raise Malformed(f"the sample {name} cannot be read: {quoted(error, 200)[1:-1]}") from None
+
+
+def _read_member(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    contents = bytearray()  # unlike bytes, it gives a writable array
+    with archive.open(member) as file:
+        while chunk := file.read(2**20):
+            contents += chunk
+    return npy.view_any_dtype(np.frombuffer(contents, np.uint8), quoted(member))
 
 
 def _inflated_bytes(path: Path, kind: str) -> int:

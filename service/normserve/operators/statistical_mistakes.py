@@ -9,7 +9,7 @@ import numpy as np
 
 from normserve.kernels import Statistic
 from normserve.operators.mistakes import HALF_OVERFLOW, Mistake, epsilon_mistakes, other_epsilon
-from normserve.tensors import DType, Shape
+from normserve.tensors import DType, Shape, ceil_div
 
 _BLOCKS = tuple(2**power for power in range(1, 13))
 """The sizes of vectors, warps and thread blocks."""
@@ -204,7 +204,7 @@ def tails(statistic: Statistic, words: str, end: Count, usual: str = "") -> Iter
 
 
 def _round_up(block: int, length: int) -> int:
-    return -(-length // block) * block
+    return ceil_div(length, block) * block
 
 
 def _next_power(length: int) -> int:

@@ -29,7 +29,6 @@ FORMAT = 1
 _DOCUMENT_KEY = "normserve.plan"
 _CHECKSUM_KEY = "normserve.plan.sha256"
 """Covers the document alone, so that a header can be trusted without the tensors. Release 0.1.0 did not write it."""
-_LENGTH_BYTES = 8
 _STORED_LIMITS = TensorLimits(max_rank=64, max_json_bytes=2**30, max_json_values=2**30, max_json_lists=2**30)
 """A plan that was stored opens whatever today's settings are."""
 
@@ -178,10 +177,10 @@ def decode(stored: bytes | bytearray | memoryview) -> tuple[Graph, str, str]:
 
 def header_size(start: bytes | bytearray | memoryview, file_size: int) -> int:
     """How many bytes of a file `decode_header` needs, given its first eight or more."""
-    size = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
-    if size > file_size:
-        raise DamagedPlan("it is not a whole plan file")
-    return size
+    try:
+        return safetensors.header_size(bytes(start[:8]), file_size)
+    except NormserveError:
+        raise DamagedPlan("it is not a whole plan file") from None
 
 
 def decode_header(start: bytes, file_size: int) -> tuple[Graph, str, str]:
@@ -191,16 +190,14 @@ def decode_header(start: bytes, file_size: int) -> tuple[Graph, str, str]:
     take no memory.
     """
     with _errors_as_damage():
-        size = header_size(start, file_size)
-        header = json.loads(start[_LENGTH_BYTES:size])
-        document = _read_document(header.pop("__metadata__"))
-        constants = {name: _stand_in(_read_descriptor(document["sources"][name])) for name in header}
-        if size + sum(array.nbytes for array in constants.values()) != file_size:
-            raise DamagedPlan("it is not a whole plan file")
+        header = np.frombuffer(start, np.uint8, header_size(start, file_size))
+        entries, metadata = safetensors.read_header(header, file_size, _STORED_LIMITS)
+        document = _read_document(metadata)
+        constants = {entry.name: _stand_in(entry) for entry in entries}
         graph = _read_graph(document, constants)
         _ = graph.output_descriptors  # raises if a node reads a value that does not exist
         return graph, document["device"], document["digest"]
 
 
-def _stand_in(descriptor: Descriptor) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), descriptor.dtype.numpy), descriptor.shape)
+def _stand_in(entry: safetensors.TensorLocation) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), DType(entry.dtype).numpy), entry.shape)

@@ -2,7 +2,7 @@
 
 from normserve.tensors.arrays import as_contiguous, is_contiguous, raw_bytes
 from normserve.tensors.choice import Choice
-from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, extents_agree, shapes_agree, span
+from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, ceil_div, extents_agree, shapes_agree, span
 from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, DType
 from normserve.tensors.quantization import UNSCALED, Quantization
 
@@ -20,6 +20,7 @@ __all__ = [
     "Quantization",
     "Shape",
     "as_contiguous",
+    "ceil_div",
     "extents_agree",
     "is_contiguous",
     "raw_bytes",

@@ -90,6 +90,11 @@ def shapes_agree(one: Shape, other: Shape) -> bool:
     return len(one) == len(other) and all(map(extents_agree, one, other))
 
 
+def ceil_div(count: int, size: int) -> int:
+    """`count / size`, rounded up: how many pieces of `size` it takes to hold `count`."""
+    return -(-count // size)
+
+
 def span(shape: Shape) -> int:
     """The element count with empty and open axes taken as 1. Limits bound this: `[10**9, 0]` is 10⁹ lists in JSON."""
     return math.prod([extent for extent in shape if extent > 1])

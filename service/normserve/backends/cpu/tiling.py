@@ -7,7 +7,7 @@ from typing import Any
 from normserve.backends.cpu import abi, processor
 from normserve.backends.cpu.abi import APPLY, BANDS, BATCH, CACHE_LINE, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
 from normserve.kernels import Affine, Image, Kernel, Lookup, Statistic, Statistics, Window
-from normserve.tensors import DType, Layout
+from normserve.tensors import DType, Layout, ceil_div
 
 LEAST_SHARE = 16 * 1024
 """The fewest elements that repay a thread's help."""
@@ -65,17 +65,13 @@ def tile(kernel: Kernel, threads: int) -> Tiling:
             return _image(kernel, threads, step)
         case Lookup():
             arguments = abi.Bytes(kernel.size, step, *_cache_use(kernel))
-            return Tiling(("lookup",), _ceil_div(kernel.size, step), threads, (arguments,))
-
-
-def _ceil_div(total: int, piece: int) -> int:
-    return -(-total // piece)
+            return Tiling(("lookup",), ceil_div(kernel.size, step), threads, (arguments,))
 
 
 def _piece_size(total: int, most: int, multiple: int = 1, among: int = 1) -> int:
     """The size of equal pieces of about `most` at most, in a number that `among` threads share evenly."""
-    pieces = _ceil_div(_ceil_div(total, max(most, 1)), among) * among
-    return min(total, _ceil_div(_ceil_div(total, pieces), multiple) * multiple)
+    pieces = ceil_div(ceil_div(total, max(most, 1)), among) * among
+    return min(total, ceil_div(ceil_div(total, pieces), multiple) * multiple)
 
 
 def _cache_use(kernel: Kernel, places: int = 1) -> tuple[int, bool]:
@@ -88,7 +84,7 @@ def _cache_use(kernel: Kernel, places: int = 1) -> tuple[int, bool]:
 def _rows_to_join(width: int, rows: int, vectors: int) -> int:
     """How many narrow rows to take as one, so that it is so many vectors long, and whole vectors if possible."""
     whole = VECTOR // math.gcd(width, VECTOR)
-    return max(1, min(rows, TILE // width, whole * _ceil_div(vectors * VECTOR, whole * width)))
+    return max(1, min(rows, TILE // width, whole * ceil_div(vectors * VECTOR, whole * width)))
 
 
 def _quantization(kernel: Kernel) -> tuple[float, int]:
@@ -114,13 +110,13 @@ def _affine(kernel: Affine, threads: int, step: int) -> Tiling:
     # Runs of a few vectors spend much of their time at the borders. Many rows repay broadcasting the coefficients.
     if inner >= (4 * max(VECTOR, CACHE_LINE // kernel.dtype.itemsize) if outer >= 16 else VECTOR):
         runs = abi.Runs(kernel.size, step, outer, channels, inner, entries, *_ending(kernel))
-        return Tiling(("runs", *_choices(kernel)), _ceil_div(kernel.size, step), threads, (runs,))
+        return Tiling(("runs", *_choices(kernel)), ceil_div(kernel.size, step), threads, (runs,))
 
     joined = _rows_to_join(channels * inner, outer, 16 if kernel.size > LEAST_SHARE else 4)
-    span, all_rows = joined * channels * inner, _ceil_div(outer, joined)
+    span, all_rows = joined * channels * inner, ceil_div(outer, joined)
     width = _piece_size(span, TILE, VECTOR)
     rows = _piece_size(all_rows, step // width, among=threads if groups == 1 else 1)
-    blocks, tiles = _ceil_div(all_rows, rows), _ceil_div(span, width)
+    blocks, tiles = ceil_div(all_rows, rows), ceil_div(span, width)
     columns = abi.Columns(
         kernel.size // groups, span, rows, blocks, width, tiles, channels, inner, entries, *_ending(kernel, BANDS)
     )
@@ -143,7 +139,7 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
         span = _piece_size(width, min(max(span, 2 * BATCH // depth), STAGE // depth - halo))
         batch = max(1, BATCH // 2 // ((span + halo) * depth))
     block = _piece_size(lines, step // (span * depth))
-    spans, depths = _ceil_div(width, span), _ceil_div(inner, depth)
+    spans, depths = ceil_div(width, span), ceil_div(inner, depth)
 
     # The rounding error of β·log2(base) grows with its size, so the polynomial power is used for results within 2^±32.
     reach = 2.0 ** min(100, 32 / max(abs(kernel.beta), 0.25))
@@ -154,7 +150,7 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
     )
     power = "three_quarters" if kernel.beta == 0.75 else "any"
     length = "short" if kernel.before + kernel.after < TAPS else "long"
-    units = _ceil_div(lines, block) * spans * depths
+    units = ceil_div(lines, block) * spans * depths
     return Tiling((routine, kernel.dtype, power, length), units, threads, (arguments,))
 
 
@@ -169,13 +165,13 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
         bands, at_once = BANDS if banded else 1, SHORT_LINES_AT_ONCE if short else MEASURED_AT_ONCE
         tile = _piece_size(outer * kept, step // count, bands)
         batch = states = min(tile, TILE, max(1, at_once // count // bands) * bands)
-        groups = tiles = _ceil_div(outer * kept, tile)
+        groups = tiles = ceil_div(outer * kept, tile)
     else:
         routine, length, banded = "across", rows, False
         tile = _piece_size(kept, TILE // columns, VECTOR // math.gcd(columns, VECTOR))
         tile = min(tile, TILE // columns)
         batch = grain = _rows_to_join(kept * columns, rows, 4) if tile == kept else 1
-        tiles = _ceil_div(kept, tile)
+        tiles = ceil_div(kept, tile)
         groups, states = outer * tiles, batch * tile * columns
 
     # Too few statistics to keep the threads evenly busy: measure parts of them, and merge those before applying.
@@ -183,7 +179,7 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     # Long lines take many parts, so that a part of their coefficients stays in cache from one line to the next.
     longest = max(step, length // (16 * threads)) if routine == "along" else length
     part = _piece_size(length, longest, grain, threads) if few else length
-    parts = _ceil_div(length, part)
+    parts = ceil_div(length, part)
 
     next_batch = batch * count if rows == 1 and parts == 1 and count <= 2 * BATCH else 0
     norm = kernel.statistic is Statistic.NORM
@@ -211,7 +207,7 @@ def _image(kernel: Image, threads: int, step: int) -> Tiling:
     # Gathers come back to a block for each channel, so it should fit the first-level cache.
     most = BATCH if interleaved and not shuffled else step
     block = _piece_size(pixels, max(VECTOR, most // channels), VECTOR)
-    items, blocks = max(1, step // (channels * pixels)), _ceil_div(pixels, block)
+    items, blocks = max(1, step // (channels * pixels)), ceil_div(pixels, block)
     arguments = abi.Pixels(
         *(kernel.batch, channels, pixels, kernel.reverse, items, block, blocks),
         *_cache_use(kernel, SHUFFLED_CHANNELS),
@@ -219,4 +215,4 @@ def _image(kernel: Image, threads: int, step: int) -> Tiling:
     )
     layouts = kernel.input_layout, kernel.output_layout
     structure = "image", kernel.dtype, kernel.output_dtype, *layouts, str(channels) if shuffled else "many"
-    return Tiling(structure, _ceil_div(kernel.batch, items) * blocks, threads, (arguments,))
+    return Tiling(structure, ceil_div(kernel.batch, items) * blocks, threads, (arguments,))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from normserve.kernels import Epilogue, Kernel
-from normserve.tensors import DType
+from normserve.tensors import DType, ceil_div
 
 BINDINGS = 4
 WIDTH = 128
@@ -191,7 +191,3 @@ def divisor(value: int) -> Divisor:
 def single(value: float) -> float:
     with np.errstate(over="ignore"):
         return float(np.float32(value))
-
-
-def ceil_div(dividend: int, by: int) -> int:
-    return -(-dividend // by)

@@ -9,14 +9,13 @@ from normserve.backends.gles.commands import (
     DriverLimits,
     Shader,
     Uniform,
-    ceil_div,
     conversion_uniforms,
     divisor,
     storage_flags,
     table_part,
 )
 from normserve.kernels import Image
-from normserve.tensors import Layout
+from normserve.tensors import Layout, ceil_div
 
 MOST_CHANNELS = 4
 """Up to this many channels, their count is compiled in, and the pixels move in whole quads."""

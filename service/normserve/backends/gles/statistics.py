@@ -16,7 +16,6 @@ from normserve.backends.gles.commands import (
     Shader,
     Tile,
     Uniform,
-    ceil_div,
     channel_uniforms,
     divisor,
     epilogue_uniforms,
@@ -29,6 +28,7 @@ from normserve.backends.gles.commands import (
 )
 from normserve.backends.rescaling import tiny_mean_square
 from normserve.kernels import Statistic, Statistics
+from normserve.tensors import ceil_div
 
 ROW_QUADS = 4
 WIDEST_GROUP = 1024

@@ -8,7 +8,6 @@ from normserve.backends.opencl.dispatch import (
     GroupLimits,
     Role,
     Structure,
-    ceil_div,
     divisor,
     floats,
     quantization,
@@ -16,6 +15,7 @@ from normserve.backends.opencl.dispatch import (
     vector_lanes,
 )
 from normserve.kernels import Affine
+from normserve.tensors import ceil_div
 
 GROUP = 128
 CACHE_LINE = 8

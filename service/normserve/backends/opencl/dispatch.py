@@ -72,10 +72,6 @@ def vector_lanes(kernel: Kernel, *extents: int) -> int:
     return math.gcd(MAX_LANES, VECTOR_BYTES // max(kernel.dtype.itemsize, kernel.output_dtype.itemsize), *extents)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def power_of_two_within(count: int) -> int:
     return 1 << max(count, 1).bit_length() - 1
 

@@ -5,14 +5,13 @@ from normserve.backends.opencl.dispatch import (
     GroupLimits,
     Role,
     Structure,
-    ceil_div,
     divisor,
     quantization,
     uint,
     vector_lanes,
 )
 from normserve.kernels import Image
-from normserve.tensors import Layout
+from normserve.tensors import Layout, ceil_div
 
 GROUP = 128
 MOST_CHANNELS = 4

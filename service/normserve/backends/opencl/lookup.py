@@ -1,8 +1,8 @@
 """The dispatch of lookup.cl."""
 
-from normserve.backends.opencl.dispatch import VECTOR_BYTES, Dispatch, GroupLimits, Role, Structure, ceil_div, uint
+from normserve.backends.opencl.dispatch import VECTOR_BYTES, Dispatch, GroupLimits, Role, Structure, uint
 from normserve.kernels import Lookup
-from normserve.tensors import DType
+from normserve.tensors import DType, ceil_div
 
 GROUP = 128
 DEPTH = 2

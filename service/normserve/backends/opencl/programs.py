@@ -9,10 +9,11 @@ import pyopencl as cl
 
 from normserve.backends.base import CompileError
 from normserve.backends.compiled import CompiledCode
-from normserve.backends.opencl.dispatch import Dispatch, Role, Structure, ceil_div
+from normserve.backends.opencl.dispatch import Dispatch, Role, Structure
 from normserve.backends.opencl.errors import translated
 from normserve.backends.opencl.pocl import PoclCompiler
 from normserve.backends.opencl.source import ProgramSource
+from normserve.tensors import ceil_div
 
 
 class Program:

@@ -9,7 +9,6 @@ from normserve.backends.opencl.dispatch import (
     GroupLimits,
     Role,
     Structure,
-    ceil_div,
     ceil_log2,
     divisor,
     floats,
@@ -19,7 +18,7 @@ from normserve.backends.opencl.dispatch import (
 )
 from normserve.backends.rescaling import tiny_mean_square
 from normserve.kernels import Statistics
-from normserve.tensors import DType
+from normserve.tensors import DType, ceil_div
 
 MOMENTS_BYTES = 16
 ROW_TILES = [(256, 4), (256, 8), (512, 10), (512, 20)]

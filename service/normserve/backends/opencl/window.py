@@ -9,14 +9,13 @@ from normserve.backends.opencl.dispatch import (
     GroupLimits,
     Role,
     Structure,
-    ceil_div,
     divisor,
     floats,
     uint,
     vector_lanes,
 )
 from normserve.kernels import Window
-from normserve.tensors import DType
+from normserve.tensors import DType, ceil_div
 
 GROUP = 128
 SMALL_REACH = 4

@@ -1,9 +1,8 @@
 """The shape of a request, generated from the operators' declarations. Tensor data passes through untouched."""
 
 import re
-from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,21 +12,21 @@ from pydantic import (
     GetJsonSchemaHandler,
     SkipValidation,
     Strict,
-    ValidationError,
     WithJsonSchema,
     WrapValidator,
     create_model,
     model_validator,
 )
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic_core import PydanticCustomError
 
-from normserve.errors import Invalid, NotFound, Problem, quoted
+from normserve.errors import Invalid, NotFound, quoted
 from normserve.kernels import BACKENDS
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.operators.fields import Fields, Flag, Integer, Number, QuantizationFields
 from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout
+from normserve.validation import Wording, validated
 
 _OPTIONAL_FEATURES = ("activation", "residual", "output_dtype", "output_quantization", "output_layout")
 """Fields that a caller may expect of any operator, and so are no misspelling where one lacks them."""
@@ -156,58 +155,18 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def parse(model: type[Model], value: object, path: str = "") -> Model:
-    """`value` as a `model`, or `Invalid` with a problem for each missing, unknown or mistyped field."""
-    try:
-        return model.model_validate(value)
-    except ValidationError as error:
-        details = error.errors(include_url=False, include_context=False)
-    raise Invalid.of(_problem(model, detail, path) for detail in details)
+    """Returns `value` as a `model`, or raises `Invalid` with a problem for each missing, unknown or bad field."""
+    return validated(model, value, _REQUEST_FIELDS, path)
 
 
-def _problem(model: type[BaseModel], error: ErrorDetails, path: str) -> Problem:
-    for step in error["loc"]:
-        path += f"[{step}]" if isinstance(step, int) else f".{step[:128]}"
-    path = path.removeprefix(".") or "body"
-    text = error["msg"].replace("Input should", "must").replace("List should", "must")
-    is_text = isinstance(given := error["input"], str)
-    match error["type"]:
-        case "missing":
-            about = _owner(model, error["loc"]).model_fields[str(error["loc"][-1])].description
-            return Problem("missing_field", path, f"{path} is required. {about or ''}".strip())
-        case "extra_forbidden":
-            known = _owner(model, error["loc"]).model_fields
-            if (name := str(error["loc"][-1])) in Tensor.model_fields and "operator" in known:
-                hint = f'; it belongs inside a tensor, as in {{"{name}": …}}'
-            elif name in _OPTIONAL_FEATURES and "operator" in known:
-                takers = (each for each, kind in OPERATORS.items() if name in request_model(kind, Options).model_fields)
-                hint = f"; only these operators take it: {', '.join(takers)}"
-            else:
-                hint = suggestion(name, known) or f"; the fields are {', '.join(known)}"
-            return Problem("unknown_field", path, f"{quoted(path, 200)} is not a known field{hint}")
-        case "model_type" | "dict_type":
-            return Problem("wrong_type", path, f"{path} must be a JSON object")
-        case "enum" | "literal_error" | "unknown_value":
-            return Problem("unknown_value", path, f"{path} {text}" + (f", not {quoted(given)}" if is_text else ""))
-        case "int_type" | "float_type" | "bool_type" if is_text:
-            return Problem("wrong_type", path, f"{path} {text}, not text in quotes")
-        case "greater_than" | "greater_than_equal" | "less_than" | "finite_number" | "too_long":
-            return Problem("out_of_range", path, f"{path} {text.replace(' after validation', '')}")
-        case "missing_field" | "unknown_field" | "too_many_fields" as code:
-            return Problem(code, path, f"{path} {text}")
-        case _:
-            return Problem("wrong_type", path, f"{path} {text}")
+def _explain_misplaced(name: str, known: list[str]) -> str:
+    """Advice for a field that is spelled correctly, but belongs inside a tensor or to another operator."""
+    if "operator" in known and name in Tensor.model_fields:
+        return f'; it belongs inside a tensor, as in {{"{name}": …}}'
+    if "operator" in known and name in _OPTIONAL_FEATURES:
+        operators = (each for each, kind in OPERATORS.items() if name in request_model(kind, Options).model_fields)
+        return f"; only these operators take it: {', '.join(operators)}"
+    return ""
 
 
-def _owner(model: type[BaseModel], location: tuple[int | str, ...]) -> type[BaseModel]:
-    """The model of which the last step of `location` is, or should be, a field."""
-
-    def models(annotation: Any) -> Iterator[type[BaseModel]]:
-        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-            yield annotation
-        for argument in get_args(annotation):
-            yield from models(argument)
-
-    for step in location[:-1]:
-        if isinstance(step, str) and step in model.model_fields:
-            model = next(models(model.model_fields[step].annotation), model)
-    return model
+_REQUEST_FIELDS = Wording(explain_unknown=_explain_misplaced)

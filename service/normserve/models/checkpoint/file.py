@@ -1,6 +1,5 @@
 """A safetensors file of any dtypes, read and written one tensor at a time."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from normserve import tensors
-from normserve.codecs.safetensors import Stored, lay_out
-from normserve.errors import Malformed
+from normserve.codecs.limits import TensorLimits
+from normserve.codecs.safetensors import Stored, header_size, lay_out, read_header
+from normserve.errors import Malformed, NormserveError
 from normserve.models.progress import Progress
 from normserve.tensors import Shape, raw_bytes
 
@@ -21,7 +20,14 @@ _NUMPY_TYPES = {code: dtype.numpy for code, dtype in FLOATS.items()} | {
     "BOOL": np.dtype(bool),
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
-_METADATA = "__metadata__"
+_MAX_HEADER = 100_000_000  # as in the safetensors library
+_LIMITS = TensorLimits(
+    max_rank=64,
+    max_json_bytes=_MAX_HEADER,
+    max_json_values=_MAX_HEADER,
+    max_json_lists=_MAX_HEADER,
+    max_tensors=_MAX_HEADER,
+)
 
 
 @dataclass(frozen=True)
@@ -45,21 +51,21 @@ def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Ent
 
 
 def read(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:
-    # The library checks the header against the file, but cannot hand NumPy bfloat16, float8 or raw bytes.
+    size = path.stat().st_size
     try:
-        safe_open(path, "numpy")
-    except SafetensorError as error:
-        raise Malformed(f"the safetensors file is truncated or damaged: {ascii(str(error))[1:-1][:200]}") from None
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    metadata = header.pop(_METADATA, None)
+        with path.open("rb") as file:
+            data_start = header_size(file.read(8), size)
+        # Mapping the file costs no memory if a damaged header claims to be huge.
+        header = np.memmap(path, np.uint8, "r", shape=data_start)
+        located, metadata = read_header(header, size, _LIMITS, any_dtype=True)
+    except NormserveError as error:
+        reason = error.detail.replace("The body", "It").replace("The safetensors body", "It")
+        raise Malformed(f"the safetensors file is truncated or damaged. {reason}") from None
     entries = {}
-    for key, fields in header.items():
-        start, end = fields["data_offsets"]
-        load = partial(np.fromfile, path, np.uint8, end - start, offset=8 + length + start)
-        entries[key] = Entry(fields["dtype"], tuple(fields["shape"]), end - start, load)
-    return entries, metadata
+    for begin, end, key, dtype, shape in located:
+        load = partial(np.fromfile, path, np.uint8, end - begin, offset=data_start + begin)
+        entries[key] = Entry(dtype, shape, end - begin, load)
+    return entries, metadata or None
 
 
 def write(path: Path, entries: Mapping[str, Entry], metadata: dict[str, str] | None, progress: Progress) -> None:

@@ -150,10 +150,6 @@ class Options(JobOptions):
                 raise ValueError(f"it is not JSON ({error})") from None
         return given.get("pairs", given) if isinstance(given, dict) else given  # a dry run's report holds a list
 
-    @classmethod
-    def _fields(cls, path: tuple[int | str, ...]) -> list[str]:
-        return list((Pair if len(path) > 1 else cls).model_fields)
-
     @property
     def input_options(self) -> list[str]:
         """Those that were given, and ask for input normalization."""

@@ -131,7 +131,7 @@ def test_epsilon_is_required_where_there_is_something_to_fold(fold):
         ([PAIR, PAIR], "2 times"),
         ([PAIR | {"weights_format": "HWIO"}], "OIHW or OHWI.* would fit"),
         ([PAIR | {"groups": 3}], "only IOHW"),
-        ([PAIR | {"format": "OIHW"}], r"pairs\[0\].format is unknown"),
+        ([PAIR | {"format": "OIHW"}], r"pairs\[0\].format' is not a known field"),
         ([{"layer": "a"}], r"pairs\[0\].norm"),
         ("[{", "not JSON"),
     ],
