@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.float16.edits import Edits
 from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import Facts
@@ -28,7 +27,7 @@ _ONE_PASS = 1e-6
 
 def excuse(rewriter: Rewriter, outcomes: Outcomes, samples: Sequence[Sample]) -> str | None:
     """Why the outputs moved, if it was through no fault of the repair."""
-    error = _largest_error(rewriter.edits, samples)
+    error = _largest_error(rewriter.facts, samples)
     if error <= _ROUNDING:
         return f"each rewritten value is within {error:.2g} of the old one, but this model amplifies rounding errors"
     for norm in outcomes:
@@ -38,15 +37,15 @@ def excuse(rewriter: Rewriter, outcomes: Outcomes, samples: Sequence[Sample]) ->
     return None
 
 
-def _largest_error(edits: Edits, samples: Sequence[Sample]) -> float:
+def _largest_error(facts: Facts, samples: Sequence[Sample]) -> float:
     """The largest difference between a value and its successor, over the largest magnitude of that value."""
-    findings = find_norms(Facts(Editor(edits.model, edits.names)))
-    partners = edits.successors | {new: old for old, new in edits.successors.items()}
+    findings = find_norms(Facts(Editor(facts.editor.model, facts.editor.names)))
+    partners = facts.editor.replacements | {new: old for old, new in facts.editor.replacements.items()}
 
     def compare(trace: Trace, node: ir.Node) -> None:
         wide = trace.wide
         for value in node.outputs:
-            if edits.facts.is_float(value) and value in partners and (partners[value], False) in trace.names:
+            if facts.is_float(value) and value in partners and (partners[value], False) in trace.names:
                 one, other = wide.read(value), wide.read(partners[value])
                 size = wide("Add", wide("ReduceMax", wide("Abs", one)), 1e-30)
                 trace.probe(value, "ReduceMax", wide("Div", wide("Abs", wide("Sub", one, other)), size))

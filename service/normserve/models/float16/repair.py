@@ -7,7 +7,6 @@ import onnx
 
 from normserve.errors import Invalid, quoted
 from normserve.models.accuracy import default_bar
-from normserve.models.float16.edits import Edits
 from normserve.models.float16.inspection import Inspection, measure, open_model, worst_row_error
 from normserve.models.float16.local_check import excuse
 from normserve.models.float16.options import RepairOptions
@@ -19,7 +18,7 @@ from normserve.models.norms.find import Findings, find_norms
 from normserve.models.norms.norm import Norm
 from normserve.models.onnx import inlining
 from normserve.models.onnx.constants import HALVES
-from normserve.models.onnx.editor import open_editor
+from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.inputs import input_types
 from normserve.models.option_names import option
@@ -78,16 +77,16 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
 
     workspace.progress("Rewriting", 0, None)
     rewriter, outcomes = _rewrite(findings, options, before, exact)
-    if rewriter.edits.touched:
-        edits = _with_fewer_calls_inlined(file, rewriter, outcomes) if file.proto.functions else rewriter.edits
-        edits.sweep()
-        file.write(edits.model)
+    if rewriter.editor.touched:
+        editor = _with_fewer_calls_inlined(file, rewriter, outcomes) if file.proto.functions else rewriter.editor
+        editor.sweep()
+        file.write(editor.model)
     else:
         file.write_unchanged()
     listed = [
         outcomes.get(norm, (False, "it is excluded" if norm in excluded else "it is safe")) for norm in findings.norms
     ]
-    return _Written(before, listed, bool(rewriter.edits.touched), bar)
+    return _Written(before, listed, bool(rewriter.editor.touched), bar)
 
 
 def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exact: bool) -> tuple[Rewriter, Outcomes]:
@@ -115,18 +114,18 @@ def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
     return {norm for name in names for norm in known[name]}
 
 
-def _with_fewer_calls_inlined(file: ModelFile, rewriter: Rewriter, outcomes: Outcomes) -> Edits:
+def _with_fewer_calls_inlined(file: ModelFile, rewriter: Rewriter, outcomes: Outcomes) -> Editor:
     """Rewrites again with only the calls inlined that the repair touched, so that the others stay as they were."""
     chosen = [norm for norm in rewriter.readings if norm in outcomes]
-    needed = [*rewriter.edits.touched, *(node for norm in chosen for node in norm.nodes)]
+    needed = [*rewriter.editor.touched, *(node for norm in chosen for node in norm.nodes)]
     findings = find_norms(Facts(open_editor(file, inlining.calls_around(needed))))
     by_place = {inlining.place(norm.anchor): norm for norm in findings.norms}
     twins = {norm: twin for norm in rewriter.readings if (twin := by_place.get(inlining.place(norm.anchor)))}
     if all(norm in twins and norm.formula == twins[norm].formula for norm in chosen):
         again = Rewriter(findings, {twin: rewriter.readings[norm] for norm, twin in twins.items()}, rewriter.exact)
         if again.rewrite([twins[norm] for norm in chosen]) == {twins[norm]: outcomes[norm] for norm in chosen}:
-            return again.edits
-    return rewriter.edits
+            return again.editor
+    return rewriter.editor
 
 
 def _complaint(path: Path) -> str | None:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from normserve.models.float16.edits import Edits, NodeWriter
 from normserve.models.float16.probes import HEADROOM
+from normserve.models.norms.builder import EditBuilder
+from normserve.models.norms.facts import Facts
 from normserve.models.norms.formula import FLOAT16_MAX
 from normserve.models.onnx.graph import op, operand, operands
 from normserve.models.refusals import CannotRewrite
@@ -34,13 +35,13 @@ class Twin:
     factor: float
 
 
-def scale_down(edits: Edits, peaks: Mapping[ir.Value, float], chosen: set[ir.Value]) -> dict[ir.Value, Twin]:
+def scale_down(facts: Facts, peaks: Mapping[ir.Value, float], chosen: set[ir.Value]) -> dict[ir.Value, Twin]:
     """A smaller twin for each of the chosen values that needs one and can have it. `peaks` are all that are known."""
     twins: dict[ir.Value, Twin] = {}
     small = {value for value, peak in peaks.items() if peak <= MAX_PEAK}
     for value, peak in sorted(peaks.items(), key=lambda item: -item[1]):
-        if value in chosen and value not in small and value not in twins and edits.current(value) is value:
-            stream = _Stream(edits, small, value)
+        if value in chosen and value not in small and value not in twins and facts.editor.current(value) is value:
+            stream = _Stream(facts, small, value)
             if stream.has_weights or (stream.nodes and peak > FLOAT16_MAX):
                 twins |= stream.scale(2.0 ** math.floor(math.log2(MAX_PEAK / peak)))
     return {value: twin for value, twin in twins.items() if value not in small}
@@ -49,8 +50,8 @@ def scale_down(edits: Edits, peaks: Mapping[ir.Value, float], chosen: set[ir.Val
 class _Stream:
     """The values that must be scaled together. It ends where a norm has shown a value to be small."""
 
-    def __init__(self, edits: Edits, small: set[ir.Value], start: ir.Value) -> None:
-        self.edits, self.facts = edits, edits.facts
+    def __init__(self, facts: Facts, small: set[ir.Value], start: ir.Value) -> None:
+        self.facts = facts
         self.nodes: dict[ir.Node, list[int]] = {}
         """Each node whose result is scaled, and the inputs that are scaled to that end."""
         pending = [start.producer()]
@@ -103,34 +104,34 @@ class _Stream:
             return False
 
     def scale(self, factor: float) -> dict[ir.Value, Twin]:
-        edits = self.edits
+        facts = self.facts
         twins: dict[ir.Value, ir.Value] = {}
         entries: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
-        def twin(value: ir.Value, build: NodeWriter) -> ir.Value:
+        def twin(value: ir.Value, build: EditBuilder) -> ir.Value:
             key = value, build.place.graph
             if value not in twins and key not in entries:
                 if self._is_weight(value):
-                    entries[key] = edits.changed_constant(value, lambda array: array * factor, build.place)
+                    entries[key] = build.changed_constant(value, lambda array: array * factor)
                 else:
                     entries[key] = _times_in_steps(
-                        edits.before(build.place, build.scope, self.facts.dtypes[value]), value, factor
+                        EditBuilder(facts, build.place, build.scope, facts.dtypes[value]), value, factor
                     )
             return twins.get(value) or entries[key]
 
-        ordered = [node for node in edits.model.graph.all_nodes() if node in self.nodes]
+        ordered = [node for node in facts.editor.model.graph.all_nodes() if node in self.nodes]
         builders = {
-            node: edits.before(node, node.name or "scaled", self.facts.dtypes[node.outputs[0]]) for node in ordered
+            node: EditBuilder(facts, node, node.name or "scaled", facts.dtypes[node.outputs[0]]) for node in ordered
         }
         for node, build in builders.items():
             scaled = {index: twin(value, build) for index in self.nodes[node] if (value := node.inputs[index])}
             twins[node.outputs[0]] = build.copy(node, scaled)
         for node, build in builders.items():
-            edits.replace(node.outputs[0], _times_in_steps(build, twins[node.outputs[0]], 1 / factor), build)
+            build.replace(node.outputs[0], _times_in_steps(build, twins[node.outputs[0]], 1 / factor))
         return {value: Twin(new, factor) for value, new in twins.items()}
 
 
-def _times_in_steps(build: NodeWriter, value: ir.Value, factor: float) -> ir.Value:
+def _times_in_steps(build: EditBuilder, value: ir.Value, factor: float) -> ir.Value:
     """In steps that float16 holds as normal numbers."""
     while factor != 1:
         step = min(max(factor, 2.0**-14), 2.0**14)

@@ -8,10 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.float16 import residual
-from normserve.models.float16.edits import Edits, NodeWriter
 from normserve.models.float16.probes import HEADROOM, Readings
 from normserve.models.norms import guard
-from normserve.models.norms.builder import spell_out
+from normserve.models.norms.builder import EditBuilder, spell_out
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, Statistic
 from normserve.models.norms.norm import Norm, OperatorNorm, Result, SpelledBatchNorm, SpelledNorm
@@ -31,10 +30,10 @@ class Rewriter:
     def __init__(self, findings: Findings, readings: Mapping[Norm, Readings | None], exact: bool) -> None:
         """With `exact`, every epsilon is computed for each row, and so no norm stays one operator."""
         self.facts, self.readings, self.exact = findings.facts, readings, exact
-        self.edits = Edits(findings.facts)
+        self.editor = findings.facts.editor
 
     def rewrite(self, chosen: list[Norm]) -> Outcomes:
-        """The old nodes stay until `edits.sweep`."""
+        """The old nodes stay until `editor.sweep`."""
         outcomes, sources = {}, {}
         for norm in chosen:
             try:
@@ -43,13 +42,13 @@ class Rewriter:
             except CannotRewrite as reason:
                 outcomes[norm] = False, str(reason)
         peaks = {
-            self.edits.current(sources.get(norm) or self._measured(norm)): read.peak
+            self.editor.current(sources.get(norm) or self._measured(norm)): read.peak
             for norm, read in self.readings.items()
             if read and math.isfinite(read.peak) and (norm in sources or read.peak <= residual.MAX_PEAK)
         }
-        scalable = {self.edits.current(x) for norm, x in sources.items() if not isinstance(norm, SpelledBatchNorm)}
-        sources = {norm: self.edits.current(x) for norm, x in sources.items()}
-        twins = residual.scale_down(self.edits, peaks, scalable)
+        scalable = {self.editor.current(x) for norm, x in sources.items() if not isinstance(norm, SpelledBatchNorm)}
+        sources = {norm: self.editor.current(x) for norm, x in sources.items()}
+        twins = residual.scale_down(self.facts, peaks, scalable)
 
         for norm, x in sources.items():
             twin = twins.get(x, residual.Twin(x, 1.0))
@@ -93,14 +92,14 @@ class Rewriter:
             return outputs[norm.operator.sum_output if len(outputs) > norm.operator.sum_output else 0]
         return norm.input
 
-    def _builder(self, norm: Norm, place: ir.Node | None = None) -> NodeWriter:
+    def _builder(self, norm: Norm, place: ir.Node | None = None) -> EditBuilder:
         anchor, dtypes = norm.anchor, self.facts.dtypes
         shared = anchor.name and f"/{norm.name}/" in f"/{anchor.name}"
         scope = f"{'/' * anchor.name.startswith('/')}{norm.name}" if anchor.name and shared else norm.name
         typed = norm.input if isinstance(norm, OperatorNorm) and self.facts.is_float(norm.input) else anchor.outputs[0]
-        return self.edits.before(place or anchor, scope, dtypes.get(typed))
+        return EditBuilder(self.facts, place or anchor, scope, dtypes.get(typed))
 
-    def _inputs(self, build: NodeWriter, node: ir.Node) -> list[ir.Value | None]:
+    def _inputs(self, build: EditBuilder, node: ir.Node) -> list[ir.Value | None]:
         return [(value := operand(node, index)) and build.cast(value) for index in range(MAX_INPUTS)]
 
     def _source(self, norm: Norm) -> ir.Value:
@@ -110,7 +109,7 @@ class Rewriter:
         build = self._builder(norm)
         x = norm.operator.source(build, self._inputs(build, norm.anchor))
         if norm.operator.used(index):
-            self.edits.replace(norm.anchor.outputs[index], x, build)
+            build.replace(norm.anchor.outputs[index], x)
         return x
 
     def _is_offset(self, norm: Norm) -> bool:
@@ -123,7 +122,7 @@ class Rewriter:
     def _rewrite(self, norm: Norm, x: ir.Value, factor: float) -> str:
         if isinstance(norm, SpelledBatchNorm):
             build = self._builder(norm, norm.scale.producer())
-            self.edits.replace(norm.scale, self.edits.changed_constant(norm.scale, np.asarray, build.place), build)
+            build.replace(norm.scale, build.changed_constant(norm.scale, np.asarray))
             return "its root is computed in advance"
         if norm.formula is None:
             self._rescale_statistics(self._builder(norm), norm.anchor, x, factor)
@@ -158,17 +157,17 @@ class Rewriter:
         outputs[0] = operator.finish(build, _times(build, normalized, gain), x, inputs)
         for index, new in outputs.items():
             if index != operator.sum_output and (index == 0 or operator.used(index)):
-                self.edits.replace(norm.anchor.outputs[index], new, build)
+                build.replace(norm.anchor.outputs[index], new)
         return "it is spelled out, and a guard scales its rows"
 
-    def _keep_operator(self, build: NodeWriter, operator: NormOperator, x: ir.Value, formula: Formula) -> bool:
+    def _keep_operator(self, build: EditBuilder, operator: NormOperator, x: ir.Value, formula: Formula) -> bool:
         """Lets one standard node normalize `x`, if there is one for it."""
         node = operator.node
         if any(operator.used(index) for index in range(1, len(node.outputs)) if index != operator.sum_output):
             return False
         if operator.is_standard:
             epsilon = {"epsilon": formula.inner.value} if formula.inner else {}
-            self.edits.replace(node.outputs[0], build.copy(node, {0: x}, **epsilon), build)
+            build.replace(node.outputs[0], build.copy(node, {0: x}, **epsilon))
             return True
         op_type, since = ("LayerNormalization", 17) if formula.centred else ("RMSNormalization", 23)
         if not isinstance(operator, LayerNorm) or build.opset < since or formula.inner is None:
@@ -176,15 +175,15 @@ class Rewriter:
         inputs = self._inputs(build, node)
         parameters = [inputs[index] for index in (operator.gamma, operator.beta) if index and inputs[index]]
         new = build(op_type, x, *parameters, axis=formula.axes[0], epsilon=formula.inner.value)
-        self.edits.replace(node.outputs[0], new, build)
+        build.replace(node.outputs[0], new)
         return True
 
-    def _replace_root(self, build: NodeWriter, norm: SpelledNorm, root: ir.Value) -> None:
+    def _replace_root(self, build: EditBuilder, norm: SpelledNorm, root: ir.Value) -> None:
         """For the readers that it has outside the norm, such as a layer that restores the scale later."""
         if norm.root is None or norm.guard:
             return
         root = build("Div", norm.root.gain, root) if norm.root.inverse else _times(build, root, norm.root.gain)
-        self.edits.replace(norm.root.value, norm.root.layout.replay(build, root), build)
+        build.replace(norm.root.value, norm.root.layout.replay(build, root))
 
     def _replace_result(self, norm: SpelledNorm, result: Result, normalized: ir.Value, gain: float) -> None:
         if result.layout.axes is None:
@@ -197,12 +196,11 @@ class Rewriter:
         for value, subtracted in result.offsets:
             y = build("Sub" if subtracted else "Add", y, build.by_channel(build.cast(value), rank))
         if y is normalized and result is norm.results[0] and y.graph is result.value.graph:
-            build.unnamed.add(y)
-        self.edits.replace(result.value, y, build)
+            build.renamable.add(y)
+        build.replace(result.value, y)
 
-    def _rescale_statistics(self, build: NodeWriter, node: ir.Node, x: ir.Value, factor: float) -> None:
+    def _rescale_statistics(self, build: EditBuilder, node: ir.Node, x: ir.Value, factor: float) -> None:
         """A batch norm needs only gamma / sqrt(var + epsilon), so var can be anything that float16 holds well."""
-        edits = self.edits
         _, gamma, _, mean, var = operands(node)
         epsilon = node.attributes.get_float("epsilon", 1e-5)
         exact_gamma, exact_var = (self.facts.constants.exact(each) for each in (gamma, var))
@@ -215,12 +213,12 @@ class Rewriter:
             new_gamma = exact_gamma * np.sqrt((new_var.astype(np.float64) + new_epsilon) / total)
         inputs = {
             0: x,
-            1: edits.changed_constant(gamma, lambda _: new_gamma, node),
-            3: mean if factor == 1 else edits.changed_constant(mean, lambda array: array * factor, node),
-            4: edits.changed_constant(var, lambda _: new_var, node),
+            1: build.changed_constant(gamma, lambda _: new_gamma),
+            3: mean if factor == 1 else build.changed_constant(mean, lambda array: array * factor),
+            4: build.changed_constant(var, lambda _: new_var),
         }
-        edits.replace(node.outputs[0], build.copy(node, inputs, epsilon=new_epsilon), build)
+        build.replace(node.outputs[0], build.copy(node, inputs, epsilon=new_epsilon))
 
 
-def _times(build: NodeWriter, value: ir.Value, gain: float) -> ir.Value:
+def _times(build: EditBuilder, value: ir.Value, gain: float) -> ir.Value:
     return value if gain == 1 else build("Mul", value, gain)

@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from normserve.models.norms.builder import Builder
+from normserve.models.norms.builder import NodeBuilder
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX
 from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, RuntimeGroupNorm
@@ -61,7 +61,7 @@ class Weights:
         return self._arrays[tensor]
 
 
-class Writer(Builder):
+class Writer(NodeBuilder):
     """Adds nodes to a trace. A strict writer rounds each result."""
 
     def __init__(self, trace: "Trace", strict: bool) -> None:

@@ -1,19 +1,21 @@
 """Writes nodes in the spelling of one opset. A repair adds them to the model, and a trace to a copy that it runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from normserve.models.norms.facts import Facts
 from normserve.models.norms.formula import Formula, Statistic
+from normserve.models.onnx.constants import FLOATS
 
 Ref = Any
 """A value in the graph that is being written. Its type is the builder's own affair."""
 
 
-class Builder(ABC):
+class NodeBuilder(ABC):
     def __init__(self, opset: int, dtype: np.dtype) -> None:
         self.opset, self.dtype = opset, dtype
 
@@ -55,7 +57,65 @@ class Builder(ABC):
         return vector if vector is None or rank <= 2 else self("Reshape", vector, (-1, *[1] * (rank - 2)))
 
 
-def spell_out(build: Builder, x: Ref, formula: Formula, shrink: Ref | None = None) -> tuple[Ref, Ref]:
+class EditBuilder(NodeBuilder):
+    """Adds nodes to the model itself, through its editor. The nodes go in front of `place` and compute in `dtype`."""
+
+    def __init__(self, facts: Facts, place: ir.Node, scope: str, dtype: ir.DataType | None) -> None:
+        """The name of each new node begins with `scope`."""
+        self.type = dtype or ir.DataType.FLOAT
+        super().__init__(facts.opset, self.type.numpy())
+        self.editor, self.dtypes, self.place, self.scope = facts.editor, facts.dtypes, place, scope
+        self.renamable: set[ir.Value] = set()
+        """The outputs of the new nodes that have not yet taken the name of an old value."""
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], like: ir.Node | None = None
+    ) -> ir.Value:
+        editor, name = self.editor, self.editor.names.fresh(f"{self.scope}/{op_type}")
+        inputs = [value and editor.current(value) for value in inputs]
+        node = editor.add_node(self.place, op_type, inputs, attributes, name=name, output=f"{name}_output", like=like)
+        output, data = node.outputs[0], inputs[1 if op_type == "Where" else 0]
+        if dtype := ir.DataType.INT64 if op_type == "Shape" else attributes.get("to") or self.dtypes.get(data):  # type: ignore[arg-type]
+            self.dtypes[output] = ir.DataType(dtype)
+        self.renamable.add(output)
+        return output
+
+    def copy(self, node: ir.Node, inputs: Mapping[int, ir.Value], **attributes: float) -> ir.Value:
+        """Adds a copy of `node` with some inputs and attributes changed. The copy takes the node's name."""
+        all_inputs = [inputs.get(index, value) for index, value in enumerate(node.inputs)]
+        output = self.node(node.op_type, all_inputs, {key: float(value) for key, value in attributes.items()}, node)
+        copy = output.producer()
+        assert copy is not None
+        copy.name, node.name = node.name or copy.name, copy.name
+        return output
+
+    def constant(self, array: np.ndarray) -> ir.Value:
+        return self._with_dtype(self.editor.shared_constant(array, "repair_constant", self.place))
+
+    def changed_constant(self, old: ir.Value, change: Callable[[np.ndarray], np.ndarray]) -> ir.Value:
+        return self._with_dtype(self.editor.changed_constant(old, change, f"{old.name}_repaired", self.place))
+
+    def _with_dtype(self, constant: ir.Value) -> ir.Value:
+        assert constant.dtype is not None
+        self.dtypes[constant] = constant.dtype
+        return constant
+
+    def cast(self, value: ir.Value, dtype: ir.DataType | None = None) -> ir.Value:
+        """Casts a float value to `dtype`, or by default to the builder's dtype. Other values are left as they are."""
+        own, dtype = self.dtypes.get(value), dtype or self.type
+        return self("Cast", value, to=int(dtype)) if own in FLOATS and own is not dtype else self.editor.current(value)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Gives the readers and the name of `old` to `new`, cast to the dtype of `old`."""
+        old = self.editor.current(old)
+        new = self.cast(new, self.dtypes.get(old))
+        if new not in self.renamable:  # other nodes know it by its name, or it lies in another graph
+            new = self("Identity", new)
+        self.renamable.discard(new)
+        self.editor.replace_value(old, new)
+
+
+def spell_out(build: NodeBuilder, x: Ref, formula: Formula, shrink: Ref | None = None) -> tuple[Ref, Ref]:
     """The formula's output and its square root, in the nodes that runtimes know how to fuse.
 
     `shrink` is a further factor that each row was multiplied by. Added epsilons are scaled to match it.
@@ -80,7 +140,7 @@ def spell_out(build: Builder, x: Ref, formula: Formula, shrink: Ref | None = Non
     return build("Div", deviation, spread), root
 
 
-def _unbiased(build: Builder, mean: Ref, x: Ref, formula: Formula) -> Ref:
+def _unbiased(build: NodeBuilder, mean: Ref, x: Ref, formula: Formula) -> Ref:
     if formula.count is not None:
         return build("Mul", mean, formula.count / (formula.count - 1))
     count = build("ReduceProd", build("Gather", build("Shape", x), formula.axes))

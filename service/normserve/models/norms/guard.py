@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.norms.builder import Builder, Ref
+from normserve.models.norms.builder import NodeBuilder, Ref
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.formula import FLOAT16_LEAST, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Formula, Statistic
 from normserve.models.onnx.graph import op, operands
@@ -93,7 +93,7 @@ class Guarded:
     """floor / size, where the epsilon varies."""
 
 
-def write(build: Builder, x: Ref, guard: Guard) -> Guarded:
+def write(build: NodeBuilder, x: Ref, guard: Guard) -> Guarded:
     axes = guard.formula.axes
     if guard.formula.centred:
         high, low = build.along("ReduceMax", x, axes), build.along("ReduceMin", x, axes)

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.norms.builder import Builder, Ref
+from normserve.models.norms.builder import NodeBuilder, Ref
 from normserve.models.norms.facts import OPEN_RANK, Facts
 from normserve.models.onnx.graph import attribute, op, operand
 
@@ -130,7 +130,7 @@ class Layout:
     def same(self, other: "Layout") -> bool:
         return self.broadcasts_to(other) and other.broadcasts_to(self)
 
-    def replay(self, build: Builder, statistic: Ref) -> Ref:
+    def replay(self, build: NodeBuilder, statistic: Ref) -> Ref:
         """Takes a statistic that was reduced with keepdims from the base itself to this layout."""
         for step in self.steps:
             if isinstance(step, tuple):

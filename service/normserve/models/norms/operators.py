@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from normserve.models.norms.builder import Builder, Ref, spell_out
+from normserve.models.norms.builder import NodeBuilder, Ref, spell_out
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.formula import FLOAT16_LEAST, Epsilon, Formula, Kind, Statistic
 from normserve.models.onnx.graph import attribute, op, operand
@@ -44,16 +44,16 @@ class NormOperator:
     def used(self, output: int) -> bool:
         return any(value.uses() or value.is_graph_output() for value in self.node.outputs[output : output + 1])
 
-    def source(self, build: Builder, inputs: Inputs) -> Ref:
+    def source(self, build: NodeBuilder, inputs: Inputs) -> Ref:
         return inputs[0]
 
-    def rows(self, build: Builder, x: Ref) -> Ref:
+    def rows(self, build: NodeBuilder, x: Ref) -> Ref:
         return x
 
-    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+    def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
         return build.affine(normalized, *(index and inputs[index] for index in (self.gamma, self.beta)))
 
-    def other_outputs(self, build: Builder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
+    def other_outputs(self, build: NodeBuilder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
         outputs = {} if self.sum_output is None else {self.sum_output: x}
         for index, what in self.statistics_outputs.items():
             if self.used(index) and self.formula:
@@ -61,12 +61,12 @@ class NormOperator:
                 outputs[index] = build.along("ReduceMean", x, self.formula.axes) if mean else build("Reciprocal", root)
         return outputs
 
-    def normalize(self, build: Builder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
+    def normalize(self, build: NodeBuilder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
         """The normalized rows of the source `x`, and the root that they were divided by."""
         assert self.formula is not None
         return spell_out(build, self.rows(build, x), self.formula)
 
-    def spell(self, build: Builder, inputs: Inputs) -> dict[int, Ref]:
+    def spell(self, build: NodeBuilder, inputs: Inputs) -> dict[int, Ref]:
         """The operator's outputs by their index, from plain nodes."""
         x = self.source(build, inputs)
         normalized, root = self.normalize(build, x, inputs)
@@ -122,7 +122,7 @@ class SkipLayerNorm(LayerNorm):
         count = _product(self._parameter_shape())
         self.formula = Formula((-1,), count, self.kind is Kind.LAYER, inner=Epsilon(self.epsilon))
 
-    def source(self, build: Builder, inputs: Inputs) -> Ref:
+    def source(self, build: NodeBuilder, inputs: Inputs) -> Ref:
         return build("Add", build.affine(inputs[0], None, inputs[self.bias]), inputs[1])
 
 
@@ -134,7 +134,7 @@ class EmbedLayerNorm(SkipLayerNorm):
     sum_output, gamma, beta = 2, 5, 6
     statistics_outputs: ClassVar = {}
 
-    def source(self, build: Builder, inputs: Inputs) -> Ref:
+    def source(self, build: NodeBuilder, inputs: Inputs) -> Ref:
         ids, segment_ids, words, positions, segments, _, _, _, position_ids = inputs
         if position_ids is None:
             placed = build("Slice", positions, (0,), build("Gather", build("Shape", ids), (1,)))
@@ -143,7 +143,7 @@ class EmbedLayerNorm(SkipLayerNorm):
         total = build("Add", build("Gather", words, ids), placed)
         return total if segment_ids is None else build("Add", total, build("Gather", segments, segment_ids))
 
-    def other_outputs(self, build: Builder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
+    def other_outputs(self, build: NodeBuilder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
         outputs = super().other_outputs(build, x, root, inputs)
         if self.used(1):  # the number of tokens that the mask keeps
             mask = build("Sub", inputs[0], inputs[0]) if inputs[7] is None else inputs[7]
@@ -160,10 +160,10 @@ class InstanceNorm(NormOperator):
         axes = (2,) if self.shape is None else tuple(range(2, len(self.shape)))
         self.formula = Formula(axes, self._count(axes), True, inner=Epsilon(self.epsilon or 0))
 
-    def rows(self, build: Builder, x: Ref) -> Ref:
+    def rows(self, build: NodeBuilder, x: Ref) -> Ref:
         return build("Reshape", x, (0, 0, -1)) if self.shape is None else x
 
-    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+    def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
         rank = 3 if self.shape is None else len(self.shape)
         y = build.affine(normalized, build.by_channel(inputs[1], rank), build.by_channel(inputs[2], rank))
         return build("Reshape", y, build("Shape", x)) if self.shape is None else y
@@ -179,10 +179,10 @@ class GroupNorm(InstanceNorm):
         elements = None if self.shape is None else _product(self.shape[1:])
         self.formula = Formula((2,), elements and elements // self.groups, True, inner=Epsilon(self.epsilon or 0))
 
-    def rows(self, build: Builder, x: Ref) -> Ref:
+    def rows(self, build: NodeBuilder, x: Ref) -> Ref:
         return build("Reshape", x, (0, self.groups, -1))
 
-    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+    def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
         if self.is_standard and self.facts.opset < 21:  # gamma and beta were one a group at first
             normalized = build.affine(normalized, build.by_channel(inputs[1], 3), build.by_channel(inputs[2], 3))
             return build("Reshape", normalized, build("Shape", x))
@@ -202,13 +202,13 @@ class RuntimeGroupNorm(GroupNorm):
             assert self.formula is not None
             self.formula = Formula((1, 3), self.formula.count, True, inner=self.formula.inner)
 
-    def rows(self, build: Builder, x: Ref) -> Ref:
+    def rows(self, build: NodeBuilder, x: Ref) -> Ref:
         if not self.channels_last:
             return super().rows(build, x)
         width = build("Div", build("Gather", build("Shape", x), (3,)), (self.groups,))
         return build("Reshape", x, build("Concat", (0, -1, self.groups), width, axis=0))
 
-    def finish(self, build: Builder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+    def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
         if self.channels_last:
             y = build.affine(build("Reshape", normalized, build("Shape", x)), inputs[1], inputs[2])
         else:
@@ -219,7 +219,7 @@ class RuntimeGroupNorm(GroupNorm):
 class SkipGroupNorm(RuntimeGroupNorm):
     sum_output = 1
 
-    def source(self, build: Builder, inputs: Inputs) -> Ref:
+    def source(self, build: NodeBuilder, inputs: Inputs) -> Ref:
         skip, bias = inputs[3], inputs[4]
         if self.facts.rank(self.node.inputs[3]) == 2:  # type: ignore[arg-type]
             skip = build.along("Unsqueeze", skip, [1, 2] if self.channels_last else [2, 3])
@@ -257,7 +257,7 @@ class BatchNorm(NormOperator):
     def is_training(self) -> bool:
         return bool(attribute(self.node, "training_mode")) or any(value.name for value in self.node.outputs[1:])
 
-    def normalize(self, build: Builder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
+    def normalize(self, build: NodeBuilder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
         rank = 3 if self.shape is None else len(self.shape)
         rows = build("Reshape", x, (0, 0, -1)) if self.shape is None else x
         spatial = attribute(self.node, "spatial", 1)
@@ -279,7 +279,7 @@ class LocalResponseNorm(NormOperator):
         super().__init__(facts, node)
         self.epsilon = None
 
-    def normalize(self, build: Builder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
+    def normalize(self, build: NodeBuilder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
         size = attribute(self.node, "size")
         squares = build.along("Unsqueeze", build("Reshape", build("Mul", x, x), (0, 0, -1)), [1])
         window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0], "count_include_pad": 1}

@@ -128,11 +128,9 @@ class Constants:
         return self._new(lambda: array, array.dtype, array.shape)
 
     def _new(self, compute: Callable[[], np.ndarray], dtype: np.dtype, shape: tuple[int, ...]) -> ir.Value:
-        """A constant that takes no memory until it is written."""
-        kind = ir.DataType.from_numpy(dtype)
-        tensor = ir.LazyTensor(lambda: ir.Tensor(compute()), kind, ir.Shape(shape))
-        value = ir.Value(type=ir.TensorType(kind), shape=ir.Shape(shape), const_value=tensor)
-        self._stored[value] = tensor
+        value = lazy_constant(compute, dtype, shape)
+        assert value.const_value is not None
+        self._stored[value] = value.const_value
         return value
 
     def is_quantized(self, value: ir.Value) -> bool:
@@ -177,6 +175,13 @@ class Constants:
         except Exception as error:  # the evaluator raises whatever NumPy does
             why = str(error).partition("\n")[0][:200]
             raise CannotRewrite(f"the constant that {label(node)} gives cannot be computed ({why})") from error
+
+
+def lazy_constant(compute: Callable[[], np.ndarray], dtype: np.dtype, shape: tuple[int, ...]) -> ir.Value:
+    """A constant that is computed each time it is read, so that it takes no memory until the model is written."""
+    kind = ir.DataType.from_numpy(dtype)
+    tensor = ir.LazyTensor(lambda: ir.Tensor(compute()), kind, ir.Shape(shape))
+    return ir.Value(type=ir.TensorType(kind), shape=ir.Shape(shape), const_value=tensor)
 
 
 def _needs(node: ir.Node) -> list[ir.Value]:

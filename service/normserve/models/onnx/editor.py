@@ -1,39 +1,56 @@
-"""A model that is open for changes, and the changes that a fold makes. Those of a repair are in float16/edits.py.
+"""The graph editor that fold and repair share: an ONNX model, what is known about its values, and the edits to it.
 
-A fold's rules only plan them, so a batch norm that turns out not to fold leaves no trace.
+An edit adds or rewires nodes at once, but it removes nothing. `Editor.sweep` removes what the edits left unread, in
+one pass at the end. Until then an old value and its replacement are both in the graph, and can be compared.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from normserve.models.onnx import inlining, shape_inference
-from normserve.models.onnx.constants import Constants
+from normserve.models.onnx.constants import Constants, lazy_constant
 from normserve.models.onnx.file import ModelFile
-from normserve.models.onnx.graph import Names, Outputs, detach, label, operand, operands, opset, remove
+from normserve.models.onnx.graph import (
+    UniqueNames,
+    ValueReplacer,
+    detach,
+    label,
+    operand,
+    operands,
+    opset,
+    remove,
+    subgraphs,
+)
 
 
 class Editor:
-    """A model, what is known about it, and the changes made so far."""
+    """A model that is open for editing."""
 
-    def __init__(self, model: ir.Model, names: Names) -> None:
-        self.model = model
+    def __init__(self, model: ir.Model, names: UniqueNames) -> None:
+        self.model, self.names = model, names
         self.opset = opset(model)
         self.constants = Constants(model)
         self.shapes = shape_inference.infer(model, self.constants)
         self.labels = {node: label(node) for node in model.graph.all_nodes()}
-        """As the nodes were called before any was renamed."""
+        """The name of each node in reports. It stays the same when an edit renames the node."""
+        self.touched: list[ir.Node] = []
+        """The nodes that `add_node` put a new node in front of."""
         self.dropped: list[ir.Node] = []
-        self.written: list[ir.Value] = []
-        """The new constants."""
-        self.names = names
-        self._outputs = Outputs()
-        self._released: list[ir.Value] = []
-        self._heirs: dict[ir.Value, ir.Value] = {}
-        """Each new constant, and the file's own that it stands in for."""
+        """The nodes that `sweep` will remove, or has removed."""
+        self.new_constants: list[ir.Value] = []
+        self.replacements: dict[ir.Value, ir.Value] = {}
+        """Maps each value that `replace_value` replaced to the value that took its readers."""
+        self._replacer = ValueReplacer()
+        self._maybe_unread: list[ir.Value] = []
+        self._originals: dict[ir.Value, ir.Value] = {}
+        """Maps each changed copy of a constant to the constant in the file that it was made from."""
+        self._shared_constants: dict[object, ir.Value] = {}
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version = onnx.IR_VERSION
         self._context.opset_imports = {"": self.opset}
@@ -46,177 +63,256 @@ class Editor:
             return False
         return not any(each.is_ref() for each in node.attributes.values())
 
-    def set_constant(self, node: ir.Node, index: int, new: ir.Value, role: str = "bias") -> None:
-        """Gives the node a constant of its own, since others may read the one that it has."""
-        old = operand(node, index)
-        original = old and self._heirs.get(old, old)
-        stem = original.name if original is not None else f"{node.name or node.outputs[0].name}.{role}"
-        new.name = self.names.fresh(f"{stem}_folded" if original else f"{stem}")
-        if original is not None:
-            self._heirs[new] = original
-        graph = node.graph if self.model.ir_version >= 4 else self.model.graph
-        assert graph is not None
-        graph.register_initializer(new)
-        self.written.append(new)
-        if self.model.ir_version < 4:
-            graph.inputs.append(new)
-        self._set_input(node, index, new)
+    # Constants
 
-    def _set_input(self, node: ir.Node, index: int, new: ir.Value) -> None:
+    def _add_constant(self, value: ir.Value, name: str, reader: ir.Node, original: ir.Value | None = None) -> ir.Value:
+        """Stores `value` as an initializer that `reader` can see. `original` is the constant that it was made from."""
+        value.name = self.names.fresh(name)
+        graph = reader.graph if self.model.ir_version >= 4 else self.model.graph
+        assert graph is not None
+        graph.register_initializer(value)
+        if self.model.ir_version < 4:  # IR 3 requires every initializer to be listed among the inputs
+            graph.inputs.append(value)
+        if original is not None:
+            self._originals[value] = original
+        self.new_constants.append(value)
+        self._maybe_unread.append(value)
+        return value
+
+    def shared_constant(self, array: np.ndarray, name: str, reader: ir.Node) -> ir.Value:
+        """A small constant for `reader`. Equal arrays in one graph are stored once."""
+        key = reader.graph, array.dtype, array.shape, array.tobytes()
+        if key not in self._shared_constants:
+            value = lazy_constant(lambda: array, array.dtype, array.shape)
+            self._shared_constants[key] = self._add_constant(value, name, reader)
+        return self._shared_constants[key]
+
+    def changed_constant(
+        self, old: ir.Value, change: Callable[[np.ndarray], np.ndarray], name: str, reader: ir.Node
+    ) -> ir.Value:
+        """A new constant for `reader` that holds `change(old)`, in the dtype and shape of `old`."""
+        stored = self.constants.stored(old) or ir.Tensor(self.constants.read(old))
+        dtype, shape = stored.dtype.numpy(), tuple(stored.shape.numpy())
+        value = lazy_constant(lambda: np.asarray(change(self.constants.read(old)), dtype), dtype, shape)
+        return self._add_constant(value, name, reader, old)
+
+    def set_constant(self, node: ir.Node, index: int, new: ir.Value, role: str = "bias") -> None:
+        """Makes the constant `new` an input of the node. The old input is not changed, since others may read it.
+
+        If the node had no such input, the constant is named after the node and its `role`.
+        """
+        old = operand(node, index)
+        original = old and self._originals.get(old, old)
+        name = f"{original.name}_folded" if original else f"{node.name or node.outputs[0].name}.{role}"
+        self._set_input(node, index, self._add_constant(new, name, node, original))
+
+    def _set_input(self, node: ir.Node, index: int, new: ir.Value | None) -> None:
         node.resize_inputs(max(len(node.inputs), index + 1))
-        self._released += filter(None, [node.inputs[index]])
+        if (old := node.inputs[index]) is not None and old in self.constants:
+            self._maybe_unread.append(old)
         node.replace_input_with(index, new)
+
+    # Adding nodes
+
+    def add_node(
+        self,
+        before: ir.Node,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Mapping[str, Any],
+        *,
+        name: str,
+        output: str,
+        like: ir.Node | None = None,
+    ) -> ir.Node:
+        """Inserts a node with one output in front of `before`. `sweep` removes it again if nothing reads it.
+
+        The node takes the attributes, documentation and label of the node `like`, if one is given.
+        """
+        assert before.graph is not None
+        attributes = {**(like.attributes if like else {}), **attributes}
+        node = ir.node(op_type, inputs, attributes, name=name, outputs=[ir.Value(name=self.names.fresh(output))])
+        if like:
+            node.doc_string = like.doc_string
+            node.metadata_props.update(like.metadata_props)
+        before.graph.insert_before(before, node)
+        self.labels[node] = self.labels[like] if like else name
+        self.touched.append(before)
+        self._maybe_unread.append(node.outputs[0])
+        return node
+
+    def insert_after(
+        self, value: ir.Value, name: str, op_type: str, *constants: ir.Value, **attributes: Any
+    ) -> ir.Node:
+        """Inserts a node between a value of the main graph and all of its readers.
+
+        The node's output is recorded with the dtype and shape of `value`. The caller corrects them if they differ.
+        """
+        graph, uses, producer = self.model.graph, list(value.uses()), value.producer()
+        name = self.names.fresh(name)
+        output = ir.Value(name=self.names.fresh(f"{name}_output"))
+        node = ir.node(op_type, [value], attributes, name=name, outputs=[output])
+        for reader, index in uses:
+            reader.replace_input_with(index, output)
+        if producer is None:
+            graph.insert_before(graph[0], node)
+        else:
+            graph.insert_after(producer, node)
+        self.labels[node] = name
+        self.constants.dtypes[output] = self.constants.dtypes[value]
+        if value in self.shapes:
+            self.shapes[output] = self.shapes[value]
+        for index, constant in enumerate(constants, 1):
+            self.set_constant(node, index, constant, "constant")
+        return node
 
     def requantize(
         self, layer: ir.Node, index: int, chain: list[ir.Node], axis: int | None, parts: list[ir.Value | None]
     ) -> None:
-        """Gives the layer its own copy of a DequantizeLinear and the nodes after it; `parts` replace its inputs."""
-        new = self._copy(chain[0], layer, list(chain[0].inputs))
+        """Gives input `index` of the layer its own copy of `chain`: a DequantizeLinear and the nodes that follow it.
+
+        `parts` are new inputs for the DequantizeLinear, with None where the old one stays. `axis` is its new axis.
+        """
+        new = self._copy_constant_node(chain[0], layer, chain[0].inputs)
         if axis is not None:
             new.attributes["axis"] = ir.AttrInt64("axis", axis)
         for position, part in enumerate(parts):
             if part is not None:
                 self.set_constant(new, position, part)
         for old in chain[1:]:
-            new = self._copy(old, layer, [new.outputs[0]])
+            new = self._copy_constant_node(old, layer, new.outputs)
         self._set_input(layer, index, new.outputs[0])
 
-    def _copy(self, old: ir.Node, before: ir.Node, inputs: list[ir.Value | None]) -> ir.Node:
-        """Of a node that gives a constant."""
+    def _copy_constant_node(self, old: ir.Node, before: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
         output = old.outputs[0]
-        new = self._insert(before, old.op_type, inputs, self.labels[old], f"{output.name}_folded")
-        new.attributes.update(old.attributes)
-        new.doc_string = old.doc_string
-        new.metadata_props.update(old.metadata_props)
+        new = self.add_node(before, old.op_type, inputs, {}, name="", output=f"{output.name}_folded", like=old)
         self.constants.notice(new)
-        self._heirs[new.outputs[0]] = self._heirs.get(output, output)
+        self._originals[new.outputs[0]] = self._originals.get(output, output)
         return new
 
     def add_bias(self, matmul: ir.Node, bias: ir.Value) -> None:
-        """MatMul becomes Gemm on matrices, and otherwise MatMul and Add."""
-        if len(self.shapes[matmul.outputs[0]]) == 2 and self.opset >= 7:
+        """Gives a MatMul a bias. A MatMul of matrices becomes a Gemm, and any other becomes a MatMul and an Add."""
+        output = matmul.outputs[0]
+        if len(self.shapes[output]) == 2 and self.opset >= 7:
             matmul.op_type = "Gemm"
             self.set_constant(matmul, 2, bias)
             return
-        # The node itself becomes the Add, so that its output keeps its readers and its name.
-        product = self._insert(
-            matmul, "MatMul", list(matmul.inputs), self.labels[matmul], f"{matmul.outputs[0].name}_product"
-        )
-        self.shapes[product.outputs[0]] = self.shapes[matmul.outputs[0]]
+        # The old node becomes the Add, so that its output keeps its readers and its name.
+        product = self.add_node(matmul, "MatMul", matmul.inputs, {}, name="", output=f"{output.name}_product")
+        self.shapes[product.outputs[0]], self.labels[product] = self.shapes[output], self.labels[matmul]
         product.name, matmul.name = matmul.name, self.names.fresh(f"{matmul.name or 'MatMul'}_bias")
-        matmul.op_type, self.labels[matmul] = "Add", matmul.name
-        detach(matmul)
-        matmul.replace_input_with(0, product.outputs[0])
+        self.labels[matmul] = matmul.name
+        self._turn_into(matmul, "Add", product.outputs[0])
         self.set_constant(matmul, 1, bias)
 
-    def _insert(
-        self, before: ir.Node, op_type: str, inputs: list[ir.Value | None], known_as: str, output: str
-    ) -> ir.Node:
-        assert before.graph is not None
-        node = ir.Node("", op_type, inputs, name="", outputs=[ir.Value(name=self.names.fresh(output))])
-        before.graph.insert_before(before, node)
-        self.labels[node] = known_as
-        return node
+    # Replacing and removing
 
-    def insert_after(
-        self, value: ir.Value, name: str, op_type: str, *constants: ir.Value, **attributes: Any
-    ) -> ir.Node:
-        """Puts a node between a value of the main graph and its readers. Its result starts with the value's type."""
-        graph, uses, producer = self.model.graph, list(value.uses()), value.producer()
-        name = self.names.fresh(name)
-        node = ir.node(
-            op_type, [value], attributes, name=name, outputs=[ir.Value(name=self.names.fresh(f"{name}_output"))]
-        )
-        for reader, index in uses:
-            reader.replace_input_with(index, node.outputs[0])
-        if producer is None:
-            graph.insert_before(graph[0], node)
-        else:
-            graph.insert_after(producer, node)
-        self.labels[node] = name
-        self.constants.dtypes[node.outputs[0]] = self.constants.dtypes[value]
-        if value in self.shapes:
-            self.shapes[node.outputs[0]] = self.shapes[value]
-        for index, constant in enumerate(constants, 1):
-            self.set_constant(node, index, constant, "constant")
-        return node
+    def replace_value(self, old: ir.Value, new: ir.Value) -> None:
+        """Gives the readers and the name of `old` to `new`, which is the output of a new node in the same graph."""
+        self._replacer.replace(old, new)
+        old.name = self.names.fresh(f"{old.name}_unread")
+        self.replacements[old] = new
+        self._maybe_unread.append(old)
+
+    def current(self, value: ir.Value) -> ir.Value:
+        """The value that has replaced `value`, or `value` itself if nothing has."""
+        while value in self.replacements:
+            value = self.replacements[value]
+        return value
 
     def drop(self, nodes: Sequence[ir.Node], data: ir.Value, into_producer: bool) -> None:
-        """Takes out a run of nodes that starts at `data`, and whose work is now done elsewhere."""
+        """Takes out a chain of nodes whose input is `data`, so that the readers of the chain read `data` instead.
+
+        `into_producer` says that the producer of `data` now does the chain's work, so `data` takes the output's name.
+        """
         last, output = nodes[-1], nodes[-1].outputs[0]
-        self._release(nodes)
-        self.dropped += nodes[:-1]
+        self._disconnect(nodes)
         if into_producer and data.graph is last.graph:
-            self._outputs.take_over(output, data)
+            self._replacer.replace(output, data)
         elif output.is_graph_output() or any(node.graph is not last.graph for node in output.consumers()):
             # A subgraph must compute its outputs itself, and may use the name of `data` for something else.
-            self._become(last, "Identity", data)
+            self._turn_into(last, "Identity", data)
             return
         else:
             output.replace_all_uses_with(data)
         self.dropped.append(last)
 
     def shorten(self, nodes: Sequence[ir.Node], data: ir.Value, op_type: str, constant: ir.Value) -> None:
-        """Replaces a run of nodes that starts at `data` by its last, which now applies `constant` to the data."""
-        self._release(nodes)
-        self.dropped += nodes[:-1]
-        self._become(nodes[-1], op_type, data)
+        """Replaces a chain of nodes by the single node `op_type(data, constant)`, which keeps the chain's output."""
+        self._disconnect(nodes)
+        self._turn_into(nodes[-1], op_type, data)
         self.set_constant(nodes[-1], 1, constant, "shift")
 
-    def _release(self, nodes: Sequence[ir.Node]) -> None:
+    def _disconnect(self, nodes: Sequence[ir.Node]) -> None:
+        """Clears the inputs of a chain of nodes, and drops all of them but the last."""
         for node in nodes:
-            self._released += operands(node)
+            self._maybe_unread += [value for value in operands(node) if value in self.constants]
             detach(node)
+        self.dropped += nodes[:-1]
 
-    def _become(self, node: ir.Node, op_type: str, data: ir.Value) -> None:
+    def _turn_into(self, node: ir.Node, op_type: str, data: ir.Value) -> None:
         node.op_type = op_type
         node.attributes.clear()
         node.resize_inputs(1)
         node.replace_input_with(0, data)
 
     def sweep(self) -> None:
-        """Removes the constants that folding left unread, and lets their replacements have their names.
+        """Removes the nodes and initializers that the edits left unread. What was unread before the edits stays.
 
-        Removed nodes keep their inputs, so that the check by layers can still compute the original weights.
+        A node that is removed here keeps its inputs, so that fold's check can still compute the original weights.
         """
         uses = Counter(value for node in self.model.graph.all_nodes() for value in operands(node))
-        homes = {old: old.graph for old in self._heirs.values()}
-        dead: set[ir.Value] = set()
-        while self._released:
-            value = self._released.pop()
+        old_graphs = {old: old.graph for old in self._originals.values()}
+        removed: set[ir.Value] = set()
+        while self._maybe_unread:
+            value = self._maybe_unread.pop()
             node = value.producer()
-            group = node.outputs if node else [value]
-            if value in dead or value not in self.constants or any(uses[v] or v.is_graph_output() for v in group):
+            outputs = node.outputs if node else [value]
+            if value in removed or any(uses[each] or each.is_graph_output() for each in outputs):
                 continue
-            dead.update(group)
-            if node is None:
+            if node is not None and not any(True for _ in subgraphs(node)):
+                self.dropped.append(node)
+                uses.subtract(operands(node))
+                self._maybe_unread += operands(node)
+            elif value.is_initializer() and (not value.is_graph_input() or self.model.ir_version < 4):
                 assert value.graph is not None
                 del value.graph.initializers[value.name or ""]
             else:
-                self.dropped.append(node)
-                uses.subtract(operands(node))
-                self._released += operands(node)
+                continue
+            removed.update(outputs)
         inputs = self.model.graph.inputs
-        inputs[:] = [value for value in inputs if value not in dead]
+        inputs[:] = [value for value in inputs if value not in removed]
         remove(self.dropped)
-        for new, old in self._heirs.items():
-            if new not in dead and old in dead and new.graph is homes[old]:
+        self._restore_names(removed, old_graphs)
+
+    def _restore_names(self, removed: set[ir.Value], old_graphs: Mapping[ir.Value, ir.Graph | None]) -> None:
+        """Gives each changed constant the name of its original, if that was removed from the same graph."""
+
+        @cache
+        def names_in_subgraphs(graph: ir.Graph) -> set[str | None]:
+            return {name for inner in graph.subgraphs() for name in ir.convenience.create_value_mapping(inner)}
+
+        for new, old in self._originals.items():
+            if new in removed or old not in removed or new.graph is not old_graphs[old]:
+                continue
+            # A subgraph may reuse the name of a node's output that comes after it, but not that of an initializer.
+            if old.producer() is None or old.name not in names_in_subgraphs(new.graph):
                 new.name = old.name
-                dead.remove(old)
+                removed.remove(old)
                 if (copy := new.producer()) is not None and (node := old.producer()) is not None:
                     copy.name = node.name
 
 
 def open_editor(file: ModelFile, calls: set[inlining.Place] | None = None, *, freeze: bool = False) -> Editor:
-    """A fresh copy of the file's graph, with the calls of local functions inlined: all of them, or only `calls`.
+    """Opens a fresh copy of the file's graph, and inlines the calls of local functions: all of them, or only `calls`.
 
-    `freeze` takes the initializers out of the inputs, so that they are constants.
+    `freeze` removes the initializers from the model's inputs, which makes them constants.
     """
     model = file.model()
     if freeze and any(value.is_initializer() for value in model.graph.inputs):
         model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
-        model.ir_version = max(model.ir_version, 4)  # IR 3 had to list them
-    names = Names(model, {tensor.values.name for tensor in file.proto.graph.sparse_initializer})
+        model.ir_version = max(model.ir_version, 4)  # IR 3 requires every initializer to be listed among the inputs
+    names = UniqueNames(model, {tensor.values.name for tensor in file.proto.graph.sparse_initializer})
     if model.functions:
         inlining.inline(model, names, calls)
     return Editor(model, names)

@@ -63,7 +63,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from each.as_graphs()
 
 
-class Names:
+class UniqueNames:
     """Hands out names that nothing in the model has, in any scope."""
 
     def __init__(self, model: ir.Model, reserved: set[str]) -> None:
@@ -83,13 +83,13 @@ class Names:
         return name
 
 
-class Outputs:
+class ValueReplacer:
     """Where each value stands among its graph's outputs, so that replacing one does not search them all."""
 
     def __init__(self) -> None:
         self._places: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
 
-    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Puts `new`, a node's output in the same graph, in the place of `old`, with its name and description."""
         new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)

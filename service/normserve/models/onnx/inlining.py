@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from normserve.errors import Malformed, TooLarge
-from normserve.models.onnx.graph import Names, Outputs, detach, op, opset, remove, subgraphs
+from normserve.models.onnx.graph import UniqueNames, ValueReplacer, detach, op, opset, remove, subgraphs
 
 MAX_INLINED_NODES = 200_000
 
@@ -24,15 +24,15 @@ def calls_around(nodes: Iterable[ir.Node]) -> set[Place]:
     return {place(node)[:depth] for node in nodes for depth in range(1, len(place(node)))}
 
 
-def inline(model: ir.Model, names: Names, only: Container[Place] | None = None) -> None:
+def inline(model: ir.Model, names: UniqueNames, only: Container[Place] | None = None) -> None:
     _check_size(model)
-    outputs, inlined = Outputs(), []
+    replacer, inlined = ValueReplacer(), []
     pending = _mark(model.graph.all_nodes(), ())
     while pending:
         call = pending.pop()
         function = model.functions.get(call.op_identifier())
         if function is not None and (only is None or place(call) in only) and _can_inline(model, function, call):
-            pending += _expand(model, function.clone(), call, names, outputs)
+            pending += _expand(model, function.clone(), call, names, replacer)
             inlined.append(call)
     remove(inlined)
     _remove_uncalled(model, {call.op_identifier() for call in inlined})
@@ -86,7 +86,9 @@ def _can_inline(model: ir.Model, function: ir.Function, call: ir.Node) -> bool:
     return True
 
 
-def _expand(model: ir.Model, body: ir.Function, call: ir.Node, names: Names, outputs: Outputs) -> list[ir.Node]:
+def _expand(
+    model: ir.Model, body: ir.Function, call: ir.Node, names: UniqueNames, replacer: ValueReplacer
+) -> list[ir.Node]:
     assert call.graph is not None
     prefix = call.name or f"{call.op_type}_{place(call)[-1]}"
     # A function may return an input, or one value twice; each output needs a node of its own.
@@ -124,6 +126,6 @@ def _expand(model: ir.Model, body: ir.Function, call: ir.Node, names: Names, out
     call.graph.insert_before(call, top)
     for old, new in zip(call.outputs, results, strict=False):
         if old.name:
-            outputs.take_over(old, new)
+            replacer.replace(old, new)
     detach(call)
     return nodes

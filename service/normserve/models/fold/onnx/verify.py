@@ -74,7 +74,7 @@ class Check:
     def _compare(self, original: Source, half: bool) -> tuple[Difference | Broken | NoBaseline, Inputs | None]:
         """How the outputs compare, and the inputs on which the original runs."""
         graph = self.editor.model.graph
-        floats = (v for v in self.editor.written if v.is_initializer() and v.graph is graph and v.dtype in FLOATS)
+        floats = (v for v in self.editor.new_constants if v.is_initializer() and v.graph is graph and v.dtype in FLOATS)
         job = Comparison(
             original,
             self.file.workspace.staged,
