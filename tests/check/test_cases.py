@@ -4,6 +4,7 @@ import pytest
 
 from normserve.check.cases import make_cases
 from normserve.check.options import Options, operator_named
+from normserve.check.records import RECORDS
 from normserve.errors import Invalid
 from normserve.operators import OPERATORS
 
@@ -22,6 +23,10 @@ def cases_of(operator, **options):
 def checksum(**options):
     cases = cases_of("layer_normalization", max_elements=600, **options)
     return zlib.crc32(b"".join(array.tobytes() for case in cases for array in case.tensors().values()))
+
+
+def test_every_operator_has_a_record():
+    assert RECORDS.keys() == OPERATORS.keys()
 
 
 def test_the_values_are_the_same_on_every_machine():

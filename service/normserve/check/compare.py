@@ -9,11 +9,10 @@ from normserve.check.fitting import ONE_PASS
 from normserve.check.grading import Graded, json_number
 from normserve.check.hints import Evidence, explain, explain_one_pass
 from normserve.check.hypotheses import predict
+from normserve.check.mistakes import Mistake
 from normserve.kernels import Statistic
 from normserve.operators.accuracy import TOLERANCE, Grade, grade
 from normserve.operators.base import Arrays, Descriptors, Operator
-from normserve.operators.mistakes import Mistake
-from normserve.operators.statistical import Statistical
 
 WORST = 5
 """How many mismatches of each output are listed."""
@@ -123,13 +122,13 @@ def _hidden_mistakes(graded: Graded, tolerance: float | None) -> list[str]:
 
     if graded.data.size == 0:
         return []
-    operator = graded.operator
-    usual = (each for each in operator.mistakes(graded.values, graded.layout) if each.usual)
+    record = graded.record
+    usual = (each for each in record.mistakes(graded.values, graded.layout) if each.warn_as)
     cases = [graded.excerpt, graded] if graded.excerpt else [graded]
-    hidden = [f"{each.usual} ({each.code})" for each in usual if all(would_pass(each, case) for case in cases)]
+    hidden = [f"{each.warn_as} ({each.code})" for each in usual if all(would_pass(each, case) for case in cases)]
     # Nearly every input hides a one-pass variance, so that alone is no reason to warn.
-    if hidden and isinstance(operator, Statistical) and operator.statistic is Statistic.VARIANCE:
-        rows = operator.grouping(graded.data.shape, graded.layout).to_rows(graded.data)
+    if hidden and record.statistic is Statistic.VARIANCE:
+        rows = record.grouping(graded.data.shape, graded.layout).to_rows(graded.data)
         if not (np.abs(rows.mean(axis=1)) > 100 * rows.std(axis=1)).any():
             hidden.append(f"a one-pass variance ({ONE_PASS.code})")
     return hidden

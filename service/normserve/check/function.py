@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from normserve.check import worker
-from normserve.check.cases import VARIED, Case, is_varied, make_cases
+from normserve.check.cases import Case, make_cases, varied_attributes
 from normserve.check.child import Child, Kernel, Stopped
 from normserve.check.options import ONLY_ON_REQUEST, QUANTIZATION, Options, settable
 from normserve.check.outcome import CaseOutcome
@@ -57,8 +57,8 @@ class Signature:
         if unnamed := [name for name in options.with_ if name in optional - self.named]:
             raise _cannot_run(f"the kernel is to be checked with {unnamed[0]}, but has no parameter of that name")
         settings = dict(options.settings)
-        for name in VARIED:
-            if name not in self.named and is_varied(kind, name, settings):
+        for name in varied_attributes(kind, options.settings):
+            if name not in self.named:
                 if kind.model_fields[name].is_required():
                     message = (
                         f"the kernel has no parameter {name}; add one, or say what it uses with --set {name}=VALUE"

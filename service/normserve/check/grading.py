@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import ml_dtypes
 import numpy as np
 
 from normserve import messages
-from normserve.check.bound import element_bounds, output_terms
+from normserve.check.bound import element_bounds, residual_terms
+from normserve.check.records import record_for
+from normserve.check.records.base import OperatorRecord
 from normserve.operators.base import Arrays, Descriptors, Operator, widen
 from normserve.tensors import Descriptor, DType, Layout
 
@@ -41,11 +43,18 @@ class Graded:
         compute = data.dtype.compute if is_wide else DType.FLOAT32
         bounds = {slot: np.zeros(result.shape) for slot, result in results.items() if result.size == 0}
         if len(bounds) < len(results):
-            terms = output_terms(operator, values, data, compute)
+            record = record_for(operator)
+            error_terms = partial(record.error_terms, data=data, compute=compute)
+            terms = residual_terms(error_terms, values, data.dtype) if "residual" in values else error_terms(values)
             for slot in results.keys() - bounds.keys():
-                bounds[slot] = element_bounds(terms.pop(slot), data.dtype, compute, outputs[slot])
+                activation = record.activation if slot == "output" else None
+                bounds[slot] = element_bounds(terms.pop(slot), activation, data.dtype, compute, outputs[slot])
         real = widen({slot: outputs[slot].to_real(result) for slot, result in results.items()})
         return cls(operator, values, data.layout, references, real, bounds, outputs)
+
+    @property
+    def record(self) -> OperatorRecord:
+        return record_for(self.operator)
 
     @property
     def data(self) -> np.ndarray:
@@ -104,7 +113,7 @@ class Graded:
         data = self.data
         if data.size <= 2 * _EXCERPT_ELEMENTS or data.ndim < 2 or "output" not in self.results:
             return None
-        if getattr(self.operator, "axis", 1) % data.ndim == 0:
+        if self.record.mixes_items(data.ndim):
             return None
         count = max(1, _EXCERPT_ELEMENTS * len(data) // data.size)
         if count == len(data):

@@ -9,8 +9,8 @@ import numpy as np
 from normserve.check.fitting import ONE_PASS, fitted_epsilons, fitted_tails, predict_one_pass
 from normserve.check.grading import Graded
 from normserve.check.hypotheses import Fit, Hypothesis, fit, predict
+from normserve.check.mistakes import Mistake, other_epsilon
 from normserve.operators.base import Arrays
-from normserve.operators.mistakes import Mistake, other_epsilon
 from normserve.tensors import ceil_div
 
 MAX_HINTS = 3
@@ -51,8 +51,8 @@ class Evidence:
     def mistakes(self) -> list[Mistake]:
         # All cases have one rank and the same tensors, so any of them can list the mistakes.
         graded = self.failing[-1]
-        found = graded.operator.mistakes(graded.values, graded.layout)
-        return [each for each in found if not each.rare or self.smallest.data.size <= 4 * _SMALL]
+        found = graded.record.mistakes(graded.values, graded.layout)
+        return [each for each in found if not each.one_of_many or self.smallest.data.size <= 4 * _SMALL]
 
     def fits(self, hypothesis: Hypothesis) -> list[Fit] | None:
         """The fit to each failing case, if the hypothesis explains them all."""
@@ -72,7 +72,7 @@ class Evidence:
         if 2 * len(in_numbers) >= len(fits) or any(each.error > _FAR_OFF for each in in_numbers):
             return fits
         # Blank results bear out only one plain mistake, and only if they are in just the cases where it predicts them.
-        is_plain = len(hypothesis) == 1 and not hypothesis[0].rare
+        is_plain = len(hypothesis) == 1 and not hypothesis[0].one_of_many
         telling = all(each.telling for each in fits if each.blank) and 2 * sum(f.telling for f in fits) >= len(fits)
         return fits if is_plain and telling and not self.contradictions(hypothesis) else None
 
@@ -92,7 +92,7 @@ def explain(evidence: Evidence) -> Hypothesis:
     for count in range(1, most + 1):
         tried = [(*base, each) for base in bases for each in mistakes if _can_join(base, each)]
         # The long series would take most of the time, so they join only the nearest single mistake.
-        tried = [each for each in tried if not each[-1].rare or (count <= 2 and each[:-1] == bases[0])]
+        tried = [each for each in tried if not each[-1].one_of_many or (count <= 2 and each[:-1] == bases[0])]
         to_fit = bases + [each for each in moved if count == 2 and each not in bases]
         # A fitted number can imitate a plain mistake, so it comes second.
         if matching := list(_matching(evidence, tried)) or list(_matching_fitted(evidence, to_fit)):
@@ -105,7 +105,7 @@ def explain(evidence: Evidence) -> Hypothesis:
 
 
 def _can_join(base: Hypothesis, mistake: Mistake) -> bool:
-    return not any(each.changes & mistake.changes or (each.rare and mistake.rare) for each in base)
+    return not any(each.changes & mistake.changes or (each.one_of_many and mistake.one_of_many) for each in base)
 
 
 def _matching(evidence: Evidence, candidates: Iterable[Hypothesis]) -> Iterator[Match]:
@@ -123,7 +123,7 @@ def _without_moved_epsilon(matching: Sequence[Match]) -> Iterator[Hypothesis]:
 
 
 def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterator[Match]:
-    if hasattr(evidence.smallest.operator, "epsilon"):
+    if evidence.smallest.record.epsilon is not None:
         # Epsilon is read best where it has much effect, but not so much that the result is all but 0.
         small = [each for each in evidence.failing if each.data.size <= _SMALL] or [evidence.smallest]
         clearest = sorted(small, key=_effect_of_epsilon)[-_EPSILON_CASES:]
@@ -135,7 +135,7 @@ def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterato
 
 
 def _effect_of_epsilon(graded: Graded) -> float:
-    doubled = predict((other_epsilon(2 * getattr(graded.operator, "epsilon", 0) + 1e-6),), graded)
+    doubled = predict((other_epsilon(2 * (graded.record.epsilon or 0) + 1e-6),), graded)
     slot = next(iter(graded.results))
     assert doubled
     return float(np.nan_to_num(np.abs(doubled[slot] - graded.references[slot]) / graded.bounds[slot]).mean())

@@ -7,8 +7,9 @@ import numpy as np
 
 from normserve.check.bound import roundoff
 from normserve.check.grading import Graded, is_blank
+from normserve.check.mistakes import LayoutMixup, Mistake
+from normserve.check.records import record_for
 from normserve.operators.base import Arrays, Operator
-from normserve.operators.mistakes import Misread, Mistake
 from normserve.tensors import Descriptor, DType, Layout
 
 Hypothesis = tuple[Mistake, ...]
@@ -32,18 +33,20 @@ def predict(hypothesis: Hypothesis, graded: Graded) -> Arrays | None:
         values["input"] = data = data if residual is graded.values["residual"] else values["input"] + residual
 
     def evaluate(values: Arrays, layout: Layout) -> Arrays:
-        return operator.variant(values, layout, **formula) if formula else operator.reference(values, layout)
+        if formula:
+            return record_for(operator).wrong_outputs(values, layout, **formula)
+        return operator.reference(values, layout)
 
-    misread = next((mistake.misread for mistake in hypothesis if mistake.misread), None)
-    if misread is None:
+    mixup = next((mistake.layout_mixup for mistake in hypothesis if mistake.layout_mixup), None)
+    if mixup is None:
         return {**graded.references, **evaluate(values, layout)}
     if data.ndim < 3:
         return None
     axes = layout.channel_axis(data.ndim), layout.other.channel_axis(data.ndim)
-    if misread is Misread.OUTPUT_TRANSPOSED:
+    if mixup is LayoutMixup.OUTPUT_TRANSPOSED:
         output = np.moveaxis(evaluate(values, layout)["output"], *axes)
     else:
-        values["input"] = data if misread is Misread.SAME_SHAPE else data.reshape(np.moveaxis(data, *axes).shape)
+        values["input"] = data if mixup is LayoutMixup.SAME_SHAPE else data.reshape(np.moveaxis(data, *axes).shape)
         if not _is_valid(operator, values, layout.other):
             return None
         output = evaluate(values, layout.other)["output"]

@@ -1,22 +1,23 @@
-"""The cases before they have values: a name, extents, and the kind of values that each one takes."""
+"""The lists of default cases. A recipe gives a case's name, its extents and its kind of values, but no values yet."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import Any
 
-from normserve.tensors import Choice
+from normserve.tensors import Choice, ceil_div
 
 
 class Values(Choice):
-    """What a case's values are chosen to show."""
+    """The kinds of values that a case can have. The report's summary calls them by these texts."""
 
     NOISE = "noise"
     SPIKES = "spikes"
     NEAR_EPSILON = "variances near epsilon"
     ZEROS = "zeros"
-    WIDE = "a wide range"
-    EXTREMES = "the ends of the integer range"
+    WIDE = "a wide range of values"
+    EXTREMES = "values at the ends of the integer range"
     LARGE_MEAN = "a large mean"
     LARGE = "large magnitudes"
     TINY = "tiny magnitudes"
@@ -24,13 +25,17 @@ class Values(Choice):
 
     @property
     def hard(self) -> bool:
-        """Whether a kernel that fails only these is `fragile`, where it would otherwise be `wrong`."""
+        """Whether the values are numerically hard. A kernel that fails only on hard values is `fragile`."""
         return self in (Values.LARGE_MEAN, Values.LARGE, Values.TINY, Values.NAN)
+
+
+COMMON_VALUES = (Values.NOISE, Values.ZEROS, Values.WIDE, Values.LARGE, Values.TINY)
+"""The kinds that test every operator. An operator's record names the other kinds that test it."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The extents of a case. A matrix is `[items, width]`; an image has `groups · group_size` channels."""
+    """The extents of a case. A matrix is `[items, width]`; a feature map has `groups · group_size` channels."""
 
     name: str
     """A template, which is filled in with the extents once they have been fitted to the options."""
@@ -41,7 +46,9 @@ class Recipe:
     group_size: int = 1
     values: Values = Values.NOISE
     level: int = 0
-    """Tells apart the cases with one kind of values, such as the several sizes of a large mean."""
+    """Numbers the cases that have the same kind of values, such as the several sizes of a large mean."""
+    fixed: tuple[str, ...] = ()
+    """The extents that must not shrink when the case is fitted to a size limit."""
 
     @property
     def channels(self) -> int:
@@ -56,17 +63,35 @@ class Recipe:
         parity = "odd" if self.width % 2 else "even"
         return self.name.format(parity=parity, channels=self.channels, **vars(self))
 
-    def shrunk(self, limit: int, locked: Collection[str]) -> "Recipe | None":
-        """The recipe with at most `limit` elements, or None if it would then no longer show what it is for."""
-        # A case about a shape can spare only items. One about values can spare any extent but the `locked` ones.
-        spare = ["items"] if self.values is Values.NOISE else ["items", "height", "width", "groups", "group_size"]
-        recipe, spare = self, [extent for extent in spare if extent not in locked]
-        while recipe.size > limit:
-            extent = max(spare, key=lambda name: getattr(recipe, name))
+    def with_groups(self, groups: int) -> "Recipe":
+        """The recipe for an operator whose number of groups is fixed."""
+        if groups <= 1:
+            return replace(self, groups=1, group_size=self.channels)
+        # A case that tests a channel count keeps about that count. Any other case keeps the size of its groups.
+        size = ceil_div(self.channels, groups) if self.name.startswith("channels") else self.group_size
+        return replace(self, groups=groups, group_size=size, fixed=("groups",))
+
+    def fitted(self, limit: int, aligned: str, multiple: int) -> "Recipe | None":
+        """The recipe with the extent `aligned` rounded up to a multiple, and halved to at most `limit` elements.
+
+        Returns None if so small a case would no longer test what the recipe is for.
+        """
+        # A case that tests a shape can lose only items. One that tests values can shrink along any extent.
+        shrinkable = ["items"] if self.values is Values.NOISE else ["items", "height", "width", "groups", "group_size"]
+        shrinkable = [extent for extent in shrinkable if extent not in self.fixed]
+        if aligned == "group_size":
+            # It is the channel count, groups · group_size, that must be a multiple.
+            multiple //= math.gcd(multiple, self.groups)
+            shrinkable = [extent for extent in shrinkable if extent != "groups" or multiple == 1]
+        # While it shrinks, the aligned extent is counted in multiples.
+        in_multiples: dict[str, Any] = {aligned: ceil_div(getattr(self, aligned), multiple)}
+        recipe = replace(self, **in_multiples)
+        while recipe.size > limit // multiple:
+            extent = max(shrinkable, key=lambda name: getattr(recipe, name))
             if getattr(recipe, extent) == 1:
                 return None
             recipe = replace(recipe, **{extent: getattr(recipe, extent) // 2})
-        return recipe
+        return replace(recipe, **{aligned: getattr(recipe, aligned) * multiple})
 
 
 def _around(*limits: int) -> list[int]:
@@ -78,7 +103,7 @@ _WIDTHS = sorted(
     [
         *_SMALL_EXTENTS,
         *_around(512, 1024, 2048, 4096, 8192),
-        # As models have them.
+        # The widths of common models.
         *(192, 320, 384, 640, 768, 896, 1000, 1152, 1280, 1536, 2560, 3072, 3584, 5120, 7168, 12288),
         *(16384, 16385, 32769, 65536, 65537, 100_000),
     ]
@@ -89,8 +114,9 @@ _PLANES = (
     *((7, 7), (9, 7), (8, 8), (5, 13), (10, 10), (1, 127), (8, 16), (43, 3), (14, 14), (15, 17), (16, 16), (1, 257)),
     *((19, 27), (28, 28), (31, 33), (32, 32), (25, 41), (2, 1025), (56, 56), (64, 64), (17, 241)),
 )
-_LONG_PLANES = ((129, 127, 2, 2, 2), (257, 256, 2, 1, 2), (250, 400, 1, 2, 1))
-"""With items, groups and group size: a kernel often splits such a plane by code of its own, which must heed them."""
+_LARGE_PLANES = ((129, 127, 2, 2, 2), (257, 256, 2, 1, 2), (250, 400, 1, 2, 1))
+"""Height, width, items, groups and group size. Kernels often have a separate path that splits a large plane, and that
+path too must keep items and groups apart."""
 _BATCHES = (7, 33, 130, 1025)
 _GRID_LIMIT = 65536
 """One more than a CUDA grid holds along its second and third axes."""
@@ -107,14 +133,15 @@ _VALUE_CASES = (
 )
 
 
-def _row_length(values: Values, level: int) -> tuple[int, int]:
-    """Height and width. Long enough to average out rounding, and short enough that a textbook sum stays accurate."""
+def _row_shape(values: Values, level: int) -> tuple[int, int]:
+    """Height and width of a row that is long enough to average out rounding, but keeps a running sum accurate."""
     if values is Values.LARGE_MEAN:
         return ((6, 8), (10, 24), (25, 40), (10, 24), (3, 8))[level]
     return (16, 32) if values is Values.NEAR_EPSILON else (10, 24)
 
 
 def matrix_recipes() -> Iterator[Recipe]:
+    """Matrices of shape `[rows, width]`."""
     for width in _WIDTHS:
         yield Recipe("{parity}-{width}", 1 if width == 3 else 4 if width < 1000 else 3 if width < 4000 else 2, width)
     for items, width in zip((*_BATCHES, _GRID_LIMIT), (40, 33, 24, 16, 4), strict=True):
@@ -123,20 +150,21 @@ def matrix_recipes() -> Iterator[Recipe]:
     for width in (67, 1031, 4099):
         yield Recipe("spikes-{width}", 67 if width < 4000 else 24, width, values=Values.SPIKES)
     for name, values, level in _VALUE_CASES:
-        yield Recipe(name, 12, math.prod(_row_length(values, level)), values=values, level=level)
+        yield Recipe(name, 12, math.prod(_row_shape(values, level)), values=values, level=level)
     yield Recipe("extremes", 2, 100_000, values=Values.EXTREMES)
-    # The shapes of earlier cases once more, with other values: this shows what a kernel keeps between calls.
+    # These repeat earlier shapes with other values, to reveal state that a kernel keeps between calls.
     for width in (64, 5):
         yield Recipe("again-{width}", 4, width)
-    # Code for wide rows meets more rows than a large GPU has multiprocessors.
+    # This gives a kernel's path for wide rows more rows than a large GPU has multiprocessors.
     yield Recipe("matrix-{items}x{width}", 133, 1024)
 
 
-def image_recipes() -> Iterator[Recipe]:
+def feature_map_recipes() -> Iterator[Recipe]:
+    """Tensors of rank 4, as convolutional networks have."""
     splits = cycle(((2, 2, 3), (1, 3, 2), (3, 1, 4), (2, 5, 1), (2, 2, 2)))
     for (height, width), (items, groups, group_size) in zip(_PLANES, splits, strict=False):
         yield Recipe("plane-{height}x{width}", items, width, height, groups, group_size)
-    for height, width, items, groups, group_size in _LONG_PLANES:
+    for height, width, items, groups, group_size in _LARGE_PLANES:
         yield Recipe("plane-{height}x{width}", items, width, height, groups, group_size)
     for channels in _CHANNELS:
         groups = next((count for count in (32, 3, 4, 5, 2) if channels % count == 0 and count < channels), 1)
@@ -152,16 +180,16 @@ def image_recipes() -> Iterator[Recipe]:
     for height, width in ((1, 67), (13, 79)):
         yield Recipe("spikes-{height}x{width}", 17, width, height, 4, values=Values.SPIKES)
     for name, values, level in _VALUE_CASES:
-        height, width = _row_length(values, level)
+        height, width = _row_shape(values, level)
         yield Recipe(name, 2, width // 2, height, 6, 2, values, level)
     yield Recipe("extremes", 1, 400, 250, 2, values=Values.EXTREMES)
     yield Recipe("again-{height}x{width}", 2, 2, 1, 2, 3)
     yield Recipe("again-{height}x{width}", 2, 8, 8, 2, 3)
-    # Several tiles of channels by several of positions.
+    # A tiled kernel needs several tiles here, both along the channels and along the positions.
     yield Recipe("volume-{channels}x{height}x{width}", 1, 32, 33, 32, 3)
 
 
-def camera_recipes() -> Iterator[Recipe]:
+def image_recipes() -> Iterator[Recipe]:
     """Images of one to four channels, most of them of three."""
     channels = cycle((3, 3, 1, 3, 4, 3, 2))
     for index, (height, width) in enumerate((*_PLANES, (129, 127), (224, 224), (2, 1921), (1081, 2))):
@@ -171,5 +199,5 @@ def camera_recipes() -> Iterator[Recipe]:
     yield Recipe("cube-3", 3, 3, 3, 1, 3)
     for items in (*_BATCHES, _GRID_LIMIT):
         yield Recipe("batch-{items}", items, 1 if items == _GRID_LIMIT else 2, 1, 1, 3)
-    yield Recipe("wide-range", 2, 32, 16, 1, 3, Values.WIDE)
+    yield Recipe("wide-range", 2, 32, 16, 1, 3, Values.WIDE, fixed=("group_size",))
     yield Recipe("again-{height}x{width}", 2, 8, 8, 1, 3)

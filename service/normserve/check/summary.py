@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from normserve.check.cases import VARIED, Case
+from normserve.check.cases import Case
 from normserve.check.grading import Graded
 from normserve.check.outcome import CaseOutcome
 from normserve.check.recipes import Values
@@ -78,8 +78,8 @@ def _traits(cases: list[Case], failed: np.ndarray) -> Iterator[Trait]:
         yield " or ".join(failing_kinds), np.isin(kinds, failing_kinds)
     for name in cases[0].extents:
         yield from _extent_traits(name, np.array([case.extents[name] for case in cases]), failed)
-    for name in VARIED:
-        values = np.array([case.attributes.get(name, 0) for case in cases])
+    for name in cases[0].record.varied(cases[0].options.settings):
+        values = np.array([case.attributes[name] for case in cases])
         failing = np.unique(values[failed])
         if name == "size" and len(failing) > 1:
             yield "even sizes", values % 2 == 0

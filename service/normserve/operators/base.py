@@ -13,7 +13,6 @@ from normserve.kernels import Conversion, Kernel
 from normserve.operators import rules
 from normserve.operators.activation_functions import IDENTITY, Activation
 from normserve.operators.fields import Fields, Number, QuantizationFields
-from normserve.operators.mistakes import Mistake
 from normserve.tensors import BY_NUMPY, UNSCALED, Descriptor, DType, Layout, Quantization
 
 Descriptors = Mapping[str, Descriptor]
@@ -144,14 +143,6 @@ class Operator(Fields):
         """The same for each output."""
         return dict.fromkeys(self.results, 0.0) | {self.results[0]: self.shift(values, layout)}
 
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        """The usual ways to get this operator wrong, which `check` and `compare` give as hints."""
-        return iter(())
-
-    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        """The outputs for float64 values, by a formula with the changes that some of the `mistakes` make."""
-        raise NotImplementedError
-
     @abstractmethod
     def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         """The operator's own rules, on all tensors but the residual."""
@@ -242,11 +233,6 @@ class Activated(Converting):
     @property
     def applied(self) -> Activation:
         return self.activation or IDENTITY
-
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        if self.activation:
-            message = f"The result fits the operator without its activation, {self.activation}."
-            yield Mistake("missing_activation", message, {"activation": None}, usual="a missing activation")
 
     def _activated_rows(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, data: Descriptor) -> np.ndarray:
         return self._affine_rows(centre, *self.applied.absorb(scale, shift), data, amplified=self.applied.amplifies)

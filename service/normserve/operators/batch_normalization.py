@@ -9,8 +9,7 @@ import numpy as np
 from normserve.errors import Problem
 from normserve.kernels import Affine
 from normserve.operators import rules
-from normserve.operators.base import RESIDUAL, Activated, Arrays, Descriptors, Epsilon, Operator, Slot, along_channels
-from normserve.operators.mistakes import Mistake, epsilon_mistakes, layout_mistakes, parameter_mistakes
+from normserve.operators.base import RESIDUAL, Activated, Arrays, Descriptors, Epsilon, Slot, along_channels
 from normserve.tensors import Descriptor, Layout
 
 MEAN = Slot("mean", "The running mean, one value a channel.")
@@ -18,22 +17,9 @@ VAR = Slot("var", "The running variance, one value a channel.")
 BETA = Slot("beta", "The shift, one value a channel; 0 if absent.", optional=True)
 GAMMA = Slot("gamma", "The scale, one value a channel; 1 if absent.", optional=True)
 
-MEAN_NOT_SUBTRACTED = Mistake(
-    "mean_not_subtracted",
-    "The result fits the formula without the mean.",
-    tensors={"mean": np.zeros_like},
-    usual="a mean that is left in",
-)
-
 
 def gain(var: np.ndarray, epsilon: float, gamma: np.ndarray | None) -> np.ndarray:
     return (1.0 if gamma is None else gamma) / np.sqrt(var + epsilon)
-
-
-def with_epsilon_outside_root(operator: Operator, epsilon: float, values: Arrays, layout: Layout) -> Arrays:
-    """The outputs of a kernel that divides by sqrt(var) + epsilon."""
-    var = np.square(np.sqrt(values["var"]) + epsilon)
-    return operator.replaced(epsilon=0.0).reference({**values, "var": var}, layout)
 
 
 class BatchNormalization(Activated):
@@ -74,16 +60,6 @@ class BatchNormalization(Activated):
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         return along_channels(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
-
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        yield from epsilon_mistakes(self.epsilon)
-        yield from parameter_mistakes(values)
-        yield MEAN_NOT_SUBTRACTED
-        yield from layout_mistakes(layout)
-        yield from super().mistakes(values, layout)
-
-    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        return with_epsilon_outside_root(self, self.epsilon, values, layout)
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         x = values["input"]

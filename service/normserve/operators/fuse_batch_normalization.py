@@ -11,9 +11,8 @@ from normserve.errors import Problem
 from normserve.kernels import Affine
 from normserve.operators import rules
 from normserve.operators.base import Arrays, Descriptors, Epsilon, Operator, Slot, widen
-from normserve.operators.batch_normalization import BETA, GAMMA, MEAN, MEAN_NOT_SUBTRACTED, VAR, gain
+from normserve.operators.batch_normalization import BETA, GAMMA, MEAN, VAR, gain
 from normserve.operators.fields import Integer
-from normserve.operators.mistakes import Mistake, epsilon_mistakes, parameter_mistakes
 from normserve.tensors import OPEN, Choice, Descriptor, Layout, Shape
 
 
@@ -167,44 +166,6 @@ class FuseBatchNormalization(Operator):
 
     def shifts(self, values: Arrays, layout: Layout) -> Mapping[str, np.ndarray | float]:
         return {"fused_weights": 0.0, "fused_bias": values.get("beta", 0.0)}
-
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        yield from epsilon_mistakes(self.epsilon)
-        yield from parameter_mistakes(values)
-        yield MEAN_NOT_SUBTRACTED
-        for unscaled, wrong in (("bias", "bias − mean · s + beta"), ("both", "bias − mean + beta")):
-            message = f"fused_bias fits {wrong}; it should be (bias − mean) · s + beta."
-            usual = "a bias that is not scaled" if unscaled == "bias" and "bias" in values else ""
-            yield Mistake("bias_not_scaled", message, formula={"unscaled": unscaled}, usual=usual)
-        # Scales that go along the format's own axis in the wrong order are another mistake.
-        own = {"OIHW": 0, "OHWI": 0, "IOHW": 1, "HWOI": -2, "HWIO": -1}.get(self.weights_format)
-        rank = values["weights"].ndim
-        for axis in (each for each in (0, 1, -2, -1) if own is None or (each - own) % rank):
-            message = f"fused_weights fits scaling along axis {axis}, not as {self.weights_format} asks."
-            yield Mistake("other_axis", message, formula={"axis": axis})
-        for order, formats in (("first", "OIHW"), ("last", "HWIO")):
-            message = f"fused_weights fits memory with the channel {order}, as in {formats}, not {self.weights_format}."
-            yield Mistake("other_axis", message, formula={"axis": order})
-
-    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        weights, mean, bias = values["weights"], values["mean"], values.get("bias", 0.0)
-        scale = gain(values["var"], self.epsilon, values.get("gamma"))
-        if "epsilon_moved" in formula:
-            scale = values.get("gamma", 1.0) / (np.sqrt(values["var"]) + self.epsilon)
-        centred = {None: (bias - mean) * scale, "bias": bias - mean * scale, "both": bias - mean}
-        match formula.get("axis"):
-            case "first":
-                fused = weights.reshape(scale.size, -1) * scale[:, None]
-            case "last":
-                fused = weights.reshape(-1, scale.size) * scale
-            case int(axis):
-                axis %= weights.ndim
-                # A kernel that indexes along an axis of another length is taken to wrap around.
-                fused = weights * np.resize(scale, weights.shape[axis]).reshape(-1, *[1] * (weights.ndim - 1 - axis))
-            case _:
-                fused = scale_weights(weights, scale, self.weights_format, self.groups)
-        fused_bias = centred[formula.get("unscaled")] + values.get("beta", 0.0)
-        return {"fused_weights": fused.reshape(weights.shape), "fused_bias": fused_bias}
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         scale, bias = _fold(values, self.epsilon)

@@ -43,5 +43,5 @@ class GroupNormalization(OverChannels):
                 message += f'; "layout": "{other}" would fit'
             yield Problem("groups_mismatch", "groups", message)
 
-    def _view(self, data: Descriptor) -> View:
+    def view(self, data: Descriptor) -> View:
         return self._grouped(data, self.groups)

@@ -12,7 +12,6 @@ from normserve.kernels import Affine, Image
 from normserve.operators import rules
 from normserve.operators.base import Arrays, Converting, Descriptors, Slot, along_channels
 from normserve.operators.fields import Flag, Number
-from normserve.operators.mistakes import Mistake, layout_mistakes
 from normserve.tensors import Descriptor, DType, Layout
 
 _AXES_FROM_OTHER = {Layout.NCHW: (0, 3, 1, 2), Layout.NHWC: (0, 2, 3, 1)}
@@ -92,24 +91,6 @@ class ImageNormalization(Converting):
             return Affine(data.dtype, 1, outer, channels, inner, conversion=conversion)
         layouts = data.layout, self.output_layout or data.layout
         return Image(data.dtype, batch, channels, pixels, *layouts, self.reverse_channels, conversion=conversion)
-
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        if self.rescale != 1:
-            message = f"The result fits the formula without rescale, {self.rescale:g}."
-            yield Mistake("missing_rescale", message, {"rescale": 1.0}, usual="a forgotten rescale")
-        message = f"The result fits reverse_channels: {str(not self.reverse_channels).lower()}."
-        yield Mistake("channels_reversed", message, {"reverse_channels": not self.reverse_channels})
-        message = "The result fits mean and std in the reverse order; they follow the output's channels."
-        yield Mistake("parameters_reversed", message, tensors={"mean": np.flip, "std": np.flip})
-        if not self._changes_layout(layout):
-            yield from layout_mistakes(layout)
-        else:
-            message = f"The result holds the right values in {layout} order, not {layout.other}."
-            yield Mistake("other_layout", message, formula={"layout_kept": True})
-
-    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        output = self.replaced(output_layout=None).reference(values, layout)["output"]
-        return {"output": output.reshape(output.transpose(_AXES_FROM_OTHER[layout.other]).shape)}
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         x = np.flip(values["input"], layout.channel_axis(4)) if self.reverse_channels else values["input"]

@@ -23,5 +23,5 @@ class InstanceNormalization(OverChannels):
         if tensors["input"].rank >= 2:
             yield from rules.check_channel_vectors(tensors)
 
-    def _view(self, data: Descriptor) -> View:
+    def view(self, data: Descriptor) -> View:
         return self._grouped(data, data.shape[data.channel_axis])

@@ -29,7 +29,7 @@ class L2Normalization(Statistical):
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:
         return rules.check_axis(self.axis, tensors["input"])
 
-    def _view(self, data: Descriptor) -> View:
+    def view(self, data: Descriptor) -> View:
         axis = self.axis % data.rank
         outer, length, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
         return (outer, 1, 1, length) if inner == 1 else (outer, length, inner, 1)

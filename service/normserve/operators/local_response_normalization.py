@@ -13,8 +13,7 @@ from normserve.kernels import Window
 from normserve.operators import rules
 from normserve.operators.base import Arrays, Descriptors, Operator, Slot
 from normserve.operators.fields import Flag, Integer, Number
-from normserve.operators.mistakes import HALF_OVERFLOW, Mistake, layout_mistakes
-from normserve.tensors import Choice, DType, Layout
+from normserve.tensors import Choice, Layout
 
 MAX_SIZE = 255
 
@@ -107,40 +106,16 @@ class LocalResponseNormalization(Operator):
         view = math.prod(shape[: axes[0]]), height, shape[axes[-1]], math.prod(shape[axes[-1] + 1 :])
         return Window(data.dtype, *view, *self.reach, self.kappa, self.coeff, self.beta)
 
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        flipped = not self.is_scaled
-        message = f"The result fits is_scaled: {str(flipped).lower()}, where alpha is{'' if flipped else ' not'} "
-        message += "divided by the window's size."
-        yield Mistake("is_scaled_flipped", message, {"is_scaled": flipped}, usual="alpha scaled the other way")
-        for shift, words in (
-            (1, "shifted by one towards the higher index"),
-            (-1, "shifted by one towards the lower index"),
-            ("forward", "that starts at its own element, where it should be centred"),
-            ("backward", "that ends at its own element, where it should be centred"),
-        ):
-            usual = "a shifted window" if shift == 1 else ""
-            yield Mistake("window_shifted", f"The result fits a window {words}.", formula={"shift": shift}, usual=usual)
-        yield from layout_mistakes(layout)
-        for axis in range(values["input"].ndim if self.type is not WindowType.IN_MAP_2D else 0):
-            # A window along the other layout's channels is `other_layout`.
-            if axis != self.axes(values["input"].ndim, layout.other)[0]:
-                message = f"The result fits a window along axis {axis}."
-                yield Mistake("other_axis", message, formula={"axes": (axis,)}, mixes_items=axis == 0)
-        yield HALF_OVERFLOW
-
-    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        data, (before, after) = values["input"], self.reach
-        shift = formula.get("shift", 0)
-        shift = {"forward": before, "backward": -after}.get(shift, shift)
+    def sum_of_squares(self, data: np.ndarray, layout: Layout) -> np.ndarray:
+        """Σ x² over the window around each element."""
         total = np.square(data)
-        if "half_squares" in formula:
-            total = DType.FLOAT16.round(total).astype(np.float64)
-        for axis in formula.get("axes") or self.axes(data.ndim, layout):
-            total = window_sum(total, axis, before - shift, after + shift)
-        return {"output": data / (self.kappa + self.coeff * total) ** self.beta}
+        for axis in self.axes(data.ndim, layout):
+            total = window_sum(total, axis, *self.reach)
+        return total
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         data = values["input"]
         if (np.abs(np.frexp(data)[1]) > 480).any():  # Its squares would overflow or vanish in float64.
             data = data.astype(np.longdouble)
-        return {"output": self.variant({"input": data}, layout)["output"].astype(np.float64, copy=False)}
+        output = data / (self.kappa + self.coeff * self.sum_of_squares(data, layout)) ** self.beta
+        return {"output": output.astype(np.float64, copy=False)}

@@ -2,9 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -14,19 +13,12 @@ from normserve.kernels import Statistic, Statistics
 from normserve.operators import rules
 from normserve.operators.base import Activated, Arrays, Descriptors, Epsilon, along_channels
 from normserve.operators.fields import Integer
-from normserve.operators.mistakes import Mistake, layout_mistakes, parameter_mistakes
-from normserve.operators.statistical_mistakes import Grouping, standardize, statistic_mistakes
-from normserve.tensors import UNSCALED, Descriptor, Layout, Shape, shapes_agree
+from normserve.tensors import UNSCALED, Descriptor, Layout, shapes_agree
 
 View = tuple[int, int, int, int]
 
 _OUTWEIGHS_INTEGERS = 2.0**60
 """Beside an epsilon of this size, no statistic of 8-bit elements counts."""
-
-
-def _other_axis(words: str, regroup: Callable[..., Grouping], *, mixes_items: bool) -> Mistake:
-    message = f"The result fits statistics taken over {words}."
-    return Mistake("other_axis", message, formula={"regroup": regroup}, mixes_items=mixes_items)
 
 
 class Statistical(Activated):
@@ -39,7 +31,7 @@ class Statistical(Activated):
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]: ...
 
     @abstractmethod
-    def _view(self, data: Descriptor) -> View:
+    def view(self, data: Descriptor) -> View:
         """The data as `[outer, rows, kept, columns]`, where each statistic covers the rows and columns."""
 
     def _spread(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
@@ -54,7 +46,7 @@ class Statistical(Activated):
 
     def lower(self, tensors: Descriptors) -> Statistics:
         data = tensors["input"]
-        outer, rows, kept, columns = self._view(data)
+        outer, rows, kept, columns = self.view(data)
         parameter = tensors.get("gamma") or tensors.get("beta")
         repeat = kept * columns // (math.prod(parameter.shape) if parameter else 1)
         quantization = data.quantization or UNSCALED
@@ -85,37 +77,15 @@ class Statistical(Activated):
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         return self._spread(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
 
-    def grouping(self, shape: Shape, layout: Layout) -> Grouping:
-        return Grouping(self._view(Descriptor(shape, layout=layout)), (1, 3))
-
     def scale(self, values: Arrays, layout: Layout) -> np.ndarray | float:
         """The gamma tensor, ready to broadcast over the output."""
         return self._spread(values["gamma"], values["input"].ndim, layout) if "gamma" in values else 1.0
-
-    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
-        yield from statistic_mistakes(self.statistic, self.epsilon, self.grouping(values["input"].shape, layout).length)
-        yield from parameter_mistakes(values)
-        yield from self._axis_mistakes(values["input"].ndim, layout)
-        yield from super().mistakes(values, layout)
-
-    def _axis_mistakes(self, rank: int, layout: Layout) -> Iterator[Mistake]:
-        choices: dict[str, tuple[int, ...]] = {f"axis {axis}": (axis,) for axis in range(rank)}
-        choices |= {f"the axes from {axis} on": tuple(range(axis, rank)) for axis in range(rank - 1)}
-        for words, axes in choices.items():
-            yield _other_axis(words, lambda _, shape, axes=axes: Grouping(shape, axes), mixes_items=0 in axes)
-
-    def variant(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        data, regroup = values["input"], formula.pop("regroup", None)
-        grouping = regroup(self, data.shape) if regroup else self.grouping(data.shape, layout)
-        rows = standardize(grouping.to_rows(data), self.statistic, self.epsilon, **formula)
-        scaled = grouping.from_rows(rows, data.shape) * self.scale(values, layout)
-        return {"output": self.applied.reference(scaled + self.shift(values, layout))}
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         data = values["input"]
         if data.size == 0:
             return {"output": data}
-        x, reduced = data.reshape(self._view(Descriptor.of(data, layout))), (1, 3)
+        x, reduced = data.reshape(self.view(Descriptor.of(data, layout))), (1, 3)
         # Each statistic's elements are brought near 1 by a power of two, so that no square overflows or vanishes.
         exponent = -np.frexp(np.maximum(x.max(reduced, keepdims=True), -x.min(reduced, keepdims=True)))[1]
         x = np.ldexp(x, exponent)
@@ -152,29 +122,6 @@ class OverChannels(Statistical):
     def _spread(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
         return along_channels(parameter, rank, layout)
 
-    def _axis_mistakes(self, rank: int, layout: Layout) -> Iterator[Mistake]:
-        # The data's axes: n items, g groups of k channels, and p positions in lines of w.
-        order = "ngkpw" if layout is Layout.NCHW else "npwgk"
-
-        def regroup(order: str, reduced: str, operator: OverChannels, shape: Shape) -> Grouping:
-            channels, groups = shape[layout.channel_axis(rank)], operator.grouping(shape, layout).view[2]
-            line = shape[-1 if layout is Layout.NCHW else -2] if rank > 2 else 1
-            extents = {"n": shape[0], "g": groups, "k": channels // groups, "w": line}
-            extents["p"] = math.prod(shape) // math.prod(extents.values())
-            return Grouping(tuple(extents[axis] for axis in order), tuple(sorted(map(order.index, reduced))))
-
-        for axes, reduced, words in (
-            (order, "nkpw", "the batch too, as a batch norm does in training"),
-            (order, "gkpw", "all channels of an item"),
-            (order, "pw", "each channel alone"),
-            (order, "gk", "the channels at each position"),
-            (order, "k", "a group's channels at each position"),
-            (order, "w", "each line of an image"),
-            (order.replace("gk", "kg"), "kpw", "interleaved channels, where a group should be a run of neighbours"),
-        ):
-            yield _other_axis(words, partial(regroup, axes, reduced), mixes_items="n" in reduced)
-        yield from layout_mistakes(layout)
-
 
 class OverLastAxes(Statistical):
     """Statistics over the axes from `axis` on, with gamma and beta of those axes' shape."""
@@ -198,5 +145,5 @@ class OverLastAxes(Statistical):
             elif field in tensors:
                 wanted = tuple(map(max, wanted, shape))
 
-    def _view(self, data: Descriptor) -> View:
+    def view(self, data: Descriptor) -> View:
         return math.prod(data.shape[: self.axis]), 1, 1, math.prod(data.shape[self.axis :])

@@ -11,7 +11,7 @@ from normserve.api.http.media_types import BINARY, ZIP
 from normserve.api.http.replies import Reply, attachment, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter
-from normserve.check.cases import VARIED
+from normserve.check.cases import varied_attributes
 from normserve.check.options import Options, settable
 from normserve.engine import checking
 from normserve.errors import Invalid, UnsupportedMedia, quoted
@@ -65,7 +65,8 @@ async def check(kind: type[Operator], request: HttpRequest) -> Reply:
 
 def _required_settings(kind: type[Operator]) -> list[str]:
     """For the docs page: a value for each attribute that has no default and is not varied."""
-    needed = (name for name, field in kind.model_fields.items() if field.is_required() and name not in VARIED)
+    varied = varied_attributes(kind, {})
+    needed = (name for name, field in kind.model_fields.items() if field.is_required() and name not in varied)
     return [f"{name}={json.dumps(kind.example[name]).strip(chr(34))}" for name in needed]
 
 

@@ -1,4 +1,4 @@
-"""The usual mistakes in taking a mean, a variance or a norm from the input, and the formula that can make them."""
+"""The usual mistakes in computing a mean, a variance or a length from the input, and a formula that reproduces them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,17 +7,18 @@ from functools import partial
 
 import numpy as np
 
+from normserve.check.mistakes import HALF_OVERFLOW, Mistake, epsilon_mistakes, other_epsilon
 from normserve.kernels import Statistic
-from normserve.operators.mistakes import HALF_OVERFLOW, Mistake, epsilon_mistakes, other_epsilon
-from normserve.tensors import DType, Shape, ceil_div
+from normserve.tensors import DType, Layout, Shape, ceil_div
 
 _BLOCKS = tuple(2**power for power in range(1, 13))
 """The sizes of vectors, warps and thread blocks."""
 _USUAL_BLOCK = 8
-_LIMITS = tuple(2**power for power in range(5, 17))
-"""Where a kernel that makes only one trip through a row stops."""
+_ROW_LIMITS = tuple(2**power for power in range(5, 17))
+"""The lengths at which a kernel stops if it handles one block of a row and does not loop over the rest."""
 _ACCUMULATORS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _PAIRWISE, _ROUNDED_ONCE = 0, -1
+"""Two other ways to sum in a half type, which `_half_sum` takes in place of a number of accumulators."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Grouping:
 
 
 Count = Callable[[int], int]
-"""A number that a kernel derives from the length of a row."""
+"""A function from the length of a row to the count that a kernel uses in its place."""
 
 
 def _row_sums(rows: np.ndarray) -> np.ndarray:
@@ -69,11 +70,14 @@ def standardize(
     mean_total: Callable[[np.ndarray], np.ndarray] = _row_sums,
     square_total: Callable[[np.ndarray], np.ndarray] = _row_sums,
 ) -> np.ndarray:
-    """The rows normalized in float64. Without keywords this is the right formula, and each keyword is a departure.
+    """Normalizes the rows in float64. Without keywords this is the right formula, and each keyword makes it wrong.
 
-    `centred` says whether the mean is subtracted from the output, and whether before squaring. The two sums take in
-    their first `terms` elements, with zeros past the end of the row, and are divided by `count`. With `one_pass` the
-    variance is E[x²] − E[x]², which differs where the sums are cut short.
+    `centred` says whether the mean is subtracted from the output, and whether it is subtracted before squaring.
+    `epsilon_moved` puts epsilon on the other side of the root. For an L2 norm, a string selects a further variant.
+    The sums for the mean and for the squares each cover their first `terms` elements, with zeros past the end of the
+    row. They are computed by `total`, and divided by `count`.
+    `half_squares` rounds each square to float16, and `half_power` rounds their mean or sum.
+    `one_pass` takes the variance as E[x²] − E[x]². In float64 that differs only if the sums are cut short.
     """
     length = rows.shape[1]
     centre_output, centre_squares = centred or (statistic is Statistic.VARIANCE,) * 2
@@ -109,7 +113,7 @@ def statistic_mistakes(statistic: Statistic, epsilon: float, length: int) -> Ite
             "sample_variance",
             "The result fits a sum of squares divided by n − 1; divide by n.",
             formula={"square_count": lambda n: n - 1},
-            usual="a division by n − 1",
+            warn_as="a division by n − 1",
         )
         yield from _padding_mistakes(statistic)
     yield from _centring_mistakes(statistic)
@@ -144,18 +148,18 @@ def _centring_mistakes(statistic: Statistic) -> Iterator[Mistake]:
             (True, False): "the right divisor, with the mean subtracted from the output",
         }  # fmt: skip
     for centred, words in variants.items():
-        usual = "a mean that is left in" if centred == (False, False) else ""
-        yield Mistake(code, f"The result fits {words}.", formula={"centred": centred}, usual=usual)
+        warn_as = "a mean that is left in" if centred == (False, False) else ""
+        yield Mistake(code, f"The result fits {words}.", formula={"centred": centred}, warn_as=warn_as)
 
 
 def _padding_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     paddings: dict[str, Count] = {str(block): partial(_round_up, block) for block in _BLOCKS}
-    paddings["a power of 2"] = _next_power
+    paddings["a power of 2"] = _next_power_of_2
     for block in _BLOCKS[4:10]:
-        paddings[f"a power of 2, {block} at least"] = partial(lambda least, n: max(least, _next_power(n)), block)
+        paddings[f"a power of 2, {block} at least"] = partial(lambda least, n: max(least, _next_power_of_2(n)), block)
     for block in _BLOCKS[7:]:
         words = f"a power of 2, or past {block} to a multiple of that"
-        paddings[words] = partial(lambda most, n: _round_up(min(most, _next_power(n)), n), block)
+        paddings[words] = partial(lambda most, n: _round_up(min(most, _next_power_of_2(n)), n), block)
     places: dict[tuple[str, ...], str] = {("square_count",): "a mean taken over"}
     if statistic is Statistic.VARIANCE:
         places = {
@@ -168,21 +172,21 @@ def _padding_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     for keywords, words in places.items():
         for size, padded in paddings.items():
             message = f"The result fits {words} the width rounded up to {size}."
-            yield Mistake("padded_count", message, formula=dict.fromkeys(keywords, padded), rare=True)
+            yield Mistake("padded_count", message, formula=dict.fromkeys(keywords, padded), one_of_many=True)
 
 
 def _tail_mistakes(statistic: Statistic, length: int) -> Iterator[Mistake]:
     ends: dict[str, Count] = {f"the last multiple of {block}": partial(_round_down, block) for block in _BLOCKS}
-    ends |= {f"{limit:,} elements": partial(min, limit) for limit in _LIMITS}
+    ends |= {f"{limit:,} elements": partial(min, limit) for limit in _ROW_LIMITS}
     ends["the last element but one"] = lambda n: n - 1
     ends["the last power of 2"] = lambda n: 1 << (n.bit_length() - 1)
     for words, end in ends.items():
-        usual = end(length) > 0 and words == f"the last multiple of {_USUAL_BLOCK}"
-        yield from tails(statistic, words, end, "a tail left out of the sums" if usual else "")
+        warn_as = end(length) > 0 and words == f"the last multiple of {_USUAL_BLOCK}"
+        yield from truncated_sum_mistakes(statistic, words, end, "a tail left out of the sums" if warn_as else "")
 
 
-def tails(statistic: Statistic, words: str, end: Count, usual: str = "") -> Iterator[Mistake]:
-    """The ways in which sums can stop at `end`, which `words` describes."""
+def truncated_sum_mistakes(statistic: Statistic, words: str, end: Count, warn_as: str = "") -> Iterator[Mistake]:
+    """The mistakes in which one or both sums stop early, at `end`. `words` describes that position in the message."""
     places: dict[tuple[str, ...], str] = {("square_terms",): "a sum of squares that stops"}
     if statistic is Statistic.VARIANCE:
         places = {
@@ -195,19 +199,21 @@ def tails(statistic: Statistic, words: str, end: Count, usual: str = "") -> Iter
         places["square_terms", "square_count"] = "a mean of squares that stops"
     for keywords, sums in places.items():
         message = f"The result fits {sums} at {words}, without the rest of the row."
-        yield Mistake("tail_not_summed", message, formula=dict.fromkeys(keywords, end), usual=usual, rare=not usual)
-        usual = ""
+        yield Mistake(
+            "tail_not_summed", message, formula=dict.fromkeys(keywords, end), warn_as=warn_as, one_of_many=not warn_as
+        )
+        warn_as = ""
     if statistic is Statistic.VARIANCE:
         message = f"The result fits sums of x and x² that stop at {words}, without the rest of the row."
         formula = {"mean_terms": end, "square_terms": end, "one_pass": True}
-        yield Mistake("tail_not_summed", message, formula=formula, rare=True)
+        yield Mistake("tail_not_summed", message, formula=formula, one_of_many=True)
 
 
 def _round_up(block: int, length: int) -> int:
     return ceil_div(length, block) * block
 
 
-def _next_power(length: int) -> int:
+def _next_power_of_2(length: int) -> int:
     return 1 << (length - 1).bit_length()
 
 
@@ -224,11 +230,11 @@ def _accumulation_mistakes(statistic: Statistic) -> Iterator[Mistake]:
             for words, keywords in sums.items():
                 message = f"The result fits {words} kept in {dtype}; accumulate in float32."
                 formula = dict.fromkeys(keywords, partial(_half_sum, dtype, accumulators))
-                yield Mistake("half_accumulation", message, formula=formula, rare=accumulators != 1)
+                yield Mistake("half_accumulation", message, formula=formula, one_of_many=accumulators != 1)
 
 
 def _half_sum(dtype: DType, accumulators: int, rows: np.ndarray) -> np.ndarray:
-    """Each row's sum in a half type: in so many interleaved running sums, which are then added in pairs."""
+    """Sums each row in a half type, using that many interleaved running sums, which are then added in pairs."""
     if accumulators == _ROUNDED_ONCE:
         return dtype.round(rows.sum(axis=1, keepdims=True)).astype(np.float64)
     count, length = rows.shape
@@ -240,3 +246,41 @@ def _half_sum(dtype: DType, accumulators: int, rows: np.ndarray) -> np.ndarray:
     while (width := width // 2) > 0:
         sums = sums[:, :width] + sums[:, width:]
     return sums.astype(np.float64)
+
+
+def _other_axis(words: str, regroup: Callable[[Shape, Grouping], Grouping], *, mixes_items: bool) -> Mistake:
+    """`regroup` is a function from the data's shape and the right grouping to the wrong grouping."""
+    message = f"The result fits statistics taken over {words}."
+    return Mistake("other_axis", message, formula={"regroup": regroup}, mixes_items=mixes_items)
+
+
+def axis_mistakes(rank: int) -> Iterator[Mistake]:
+    """Statistics over any one axis, or over all axes from some axis on."""
+    choices: dict[str, tuple[int, ...]] = {f"axis {axis}": (axis,) for axis in range(rank)}
+    choices |= {f"the axes from {axis} on": tuple(range(axis, rank)) for axis in range(rank - 1)}
+    for words, axes in choices.items():
+        yield _other_axis(words, partial(lambda axes, shape, _: Grouping(shape, axes), axes), mixes_items=0 in axes)
+
+
+def channel_grouping_mistakes(rank: int, layout: Layout) -> Iterator[Mistake]:
+    """Statistics over the wrong elements of a feature map."""
+    # The data is viewed with five axes: n items, g groups of k channels each, and p lines of w positions each.
+    order = "ngkpw" if layout is Layout.NCHW else "npwgk"
+
+    def regroup(order: str, reduced: str, shape: Shape, right: Grouping) -> Grouping:
+        channels, groups = shape[layout.channel_axis(rank)], right.view[2]
+        line = shape[-1 if layout is Layout.NCHW else -2] if rank > 2 else 1
+        extents = {"n": shape[0], "g": groups, "k": channels // groups, "w": line}
+        extents["p"] = math.prod(shape) // math.prod(extents.values())
+        return Grouping(tuple(extents[axis] for axis in order), tuple(sorted(map(order.index, reduced))))
+
+    for axes, reduced, words in (
+        (order, "nkpw", "the batch too, as a batch norm does in training"),
+        (order, "gkpw", "all channels of an item"),
+        (order, "pw", "each channel alone"),
+        (order, "gk", "the channels at each position"),
+        (order, "k", "a group's channels at each position"),
+        (order, "w", "each line of an image"),
+        (order.replace("gk", "kg"), "kpw", "interleaved channels, where a group should be a run of neighbours"),
+    ):
+        yield _other_axis(words, partial(regroup, axes, reduced), mixes_items="n" in reduced)

@@ -1,0 +1,149 @@
+"""The fields of an operator's record. The defaults suit an operator on rank-4 feature maps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from normserve.check.bound import ErrorTerms
+from normserve.check.mistakes import Mistake
+from normserve.check.recipes import Recipe, Values, feature_map_recipes
+from normserve.check.statistical_mistakes import Grouping
+from normserve.check.values import Sampler
+from normserve.kernels import Statistic
+from normserve.operators.activation_functions import Activation
+from normserve.operators.base import Arrays, Operator
+from normserve.tensors import Descriptor, DType, Layout, Shape
+
+OperatorT = TypeVar("OperatorT", bound=Operator)
+ChoiceT = TypeVar("ChoiceT")
+Settings = Mapping[str, Any]
+"""The attributes that the user fixed with `--set`."""
+
+_EPSILONS = (1e-5, 1e-6, 1e-3)
+_EPSILONS_BY_LEVEL = {
+    Values.NEAR_EPSILON: (1e-5, 1e-6, 1e-3, 0.1),
+    Values.TINY: (1e-12, 1e-12),
+    Values.LARGE_MEAN: (1e-5,) * 5,
+}
+
+
+def in_turn(choices: Sequence[ChoiceT], index: int) -> ChoiceT:
+    """The choice for the case with this index. Lists of coprime lengths meet in many combinations."""
+    return choices[index % len(choices)]
+
+
+def usual_epsilon(recipe: Recipe, index: int) -> float:
+    """A case's epsilon, for an operator that adds it to a variance or a mean square."""
+    by_level = _EPSILONS_BY_LEVEL.get(recipe.values)
+    return by_level[recipe.level] if by_level else in_turn(_EPSILONS, index)
+
+
+@dataclass(frozen=True)
+class OperatorRecord(ABC, Generic[OperatorT]):
+    """What `check` knows about an operator: its cases, its rounding errors, and the ways to get it wrong."""
+
+    operator: OperatorT
+
+    # The attributes that a kernel is called with.
+
+    epsilon_power: ClassVar[int] = 2
+    """Epsilon has the unit of the input to this power: 2 if it is added to a variance, 1 if it limits a length."""
+
+    @classmethod
+    def attributes(cls, recipe: Recipe, index: int, settings: Settings) -> dict[str, float]:
+        """The values that the case with this index gives to the attributes that vary. Settings override them."""
+        return {}
+
+    @classmethod
+    def varied(cls, settings: Settings) -> list[str]:
+        """The names of the attributes that change from case to case."""
+        return [name for name in cls.attributes(Recipe("", 1, 1), 0, settings) if name not in settings]
+
+    @property
+    def epsilon(self) -> float | None:
+        return getattr(self.operator, "epsilon", None)
+
+    @property
+    def activation(self) -> Activation | None:
+        return getattr(self.operator, "activation", None)
+
+    # The shapes of the cases.
+
+    extra_values: ClassVar[tuple[Values, ...]] = ()
+    """The kinds of values that test this operator, besides the `COMMON_VALUES` that test every operator."""
+
+    def recipes(self, settings: Settings) -> Iterator[Recipe]:
+        """The default cases, before they are fitted to size limits. Their order decides their attributes."""
+        return feature_map_recipes()
+
+    def suits(self, recipe: Recipe, settings: Settings) -> bool:
+        """Whether the operator has a defined result for the recipe's shape."""
+        return True
+
+    def aligned_extent(self, layout: Layout) -> str:
+        """The name of the recipe's extent that `--multiple-of` applies to."""
+        return "width" if layout is Layout.NCHW else "group_size"
+
+    def shape(self, recipe: Recipe, layout: Layout) -> Shape:
+        """The shape of the data tensor."""
+        extents = {"N": recipe.items, "C": recipe.channels, "H": recipe.height, "W": recipe.width}
+        return tuple(extents[axis] for axis in layout)
+
+    def parameter_shape(self, recipe: Recipe) -> Shape:
+        """The shape of each parameter tensor, such as gamma."""
+        return (recipe.channels,)
+
+    def extents(self, recipe: Recipe) -> dict[str, int]:
+        """The sizes in which the report's summary looks for a pattern, by the plural that it calls them."""
+        return {
+            "channel counts": recipe.channels,
+            "batch sizes": recipe.items,
+            "planes (H · W)": recipe.height * recipe.width,
+            "widths": recipe.width,
+            "heights": recipe.height,
+        }
+
+    # The values of the cases, and the rounding errors of a sound kernel.
+
+    @abstractmethod
+    def draw(self, sampler: Sampler) -> dict[str, np.ndarray]:
+        """A case's tensors in float64, without a residual.
+
+        Every optional parameter is drawn, so that leaving one out of a case does not change the others.
+        """
+
+    @abstractmethod
+    def error_terms(self, values: Arrays, data: Descriptor, compute: DType) -> dict[str, ErrorTerms]:
+        """Each output's rounding error before any activation. The values are float64, not empty, with no residual."""
+
+    # The usual mistakes, and what is needed to look for them.
+
+    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
+        """The usual ways to get this operator wrong, which `check` and `compare` give as hints."""
+        if self.activation:
+            message = f"The result fits the operator without its activation, {self.activation}."
+            yield Mistake("missing_activation", message, {"activation": None}, warn_as="a missing activation")
+
+    def wrong_outputs(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        """The outputs in float64 of a kernel with a wrong formula. The keywords come from `Mistake.formula`."""
+        raise NotImplementedError
+
+    @property
+    def statistic(self) -> Statistic | None:
+        """The statistic that the operator computes from its input, if it computes one."""
+        return None
+
+    def grouping(self, shape: Shape, layout: Layout) -> Grouping:
+        """Which elements of the data share a statistic. Only an operator with a `statistic` has this."""
+        raise NotImplementedError
+
+    def divisor_count(self, values: Arrays, layout: Layout) -> int:
+        """How many different variances or lengths epsilon is combined with. Only an operator with epsilon has this."""
+        raise NotImplementedError
+
+    def mixes_items(self, rank: int) -> bool:
+        """Whether the result for one item of the batch depends on the other items."""
+        return False
