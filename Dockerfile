@@ -35,6 +35,8 @@ RUN /opt/pip/bin/pip --python /opt/normserve install --no-cache-dir --no-deps --
 FROM base AS server
 # Uploaded models go to /scratch and the drivers' caches to /cache, so that a large upload cannot crowd out a compile.
 # PoCL loads libraries from its cache, which therefore cannot be in /tmp: Docker mounts a tmpfs noexec.
+# A published port reaches only a server that listens on every address. With no API key, the server still refuses a
+# request whose Host is a domain name that NORMSERVE_ALLOWED_HOSTS does not list, which keeps web pages out.
 ENV NORMSERVE_HOST=0.0.0.0 \
     NORMSERVE_STORE=/data/plans \
     HOME=/cache \

@@ -83,6 +83,7 @@ works_on_a_model() {
 start normserve:latest --user 54321:54321 --tmpfs /tmp:noexec
 expect '"id":"kept"' /v1/operators/batch_normalization/configure --data "{\"name\": \"kept\", $open, $parameters}"
 runs_on cpu opencl gles
+expect '"status":403' /v1/plans --header 'Host: page.example'
 expect swagger /docs
 expect /v1/models/fold /openapi.json
 works_on_a_model

@@ -9,6 +9,8 @@ services:
       - 127.0.0.1:8000:8000 # set keys before you open it to other machines
     environment:
       NORMSERVE_API_KEYS: ${NORMSERVE_API_KEYS:-}
+      # With no key, list each domain name that clients call it by. Addresses and the name normserve need no entry.
+      NORMSERVE_ALLOWED_HOSTS: ${NORMSERVE_ALLOWED_HOSTS:-}
     volumes:
       - data:/data
     tmpfs:

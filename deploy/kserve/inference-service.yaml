@@ -32,6 +32,10 @@ spec:
             value: /etc/normserve/plans
           - name: NORMSERVE_READ_ONLY # the replicas share no store
             value: "true"
+          # With no API key, the server refuses domain names that it was not given, and the ingress calls it by a name in
+          # your cluster's domain. Narrow this to that domain, as in "*.default.example.com", once you know it.
+          - name: NORMSERVE_ALLOWED_HOSTS
+            value: "*"
           - name: NORMSERVE_LOG_FORMAT
             value: json
           - name: NORMSERVE_DRAIN_DELAY_SECONDS

@@ -36,6 +36,8 @@ spec:
         - name: normserve
           image: normserve
           env:
+            # With keys, the server accepts any Host header. If you remove them, set NORMSERVE_ALLOWED_HOSTS to your
+            # ingress's host name.
             - name: NORMSERVE_API_KEYS_FILE
               value: /etc/normserve/keys/keys
             - name: NORMSERVE_PLANS

@@ -1,9 +1,13 @@
+from contextlib import suppress
+
 import pytest
 
 from normserve.api.http.access import Access
 from normserve.api.settings import Settings
-from normserve.errors import Forbidden
-from tests.api.traffic import MIB, RUN, head, read_reply, serving
+from normserve.cli.serve import load_settings
+from normserve.errors import Forbidden, Invalid, Unauthorized
+from tests.api.traffic import HALVE, MIB, RUN, head, read_reply, serving
+from tests.apps import App
 from tests.servers import Server
 
 KEYS = ["first-secret", "second-sécret"]
@@ -106,8 +110,73 @@ def test_on_loopback_a_foreign_host_gets_403(http, host, status):
     assert http.get("/v1/plans", headers=GOOD | {"host": host}).status_code == status
 
 
-def test_beyond_loopback_any_host_is_served_but_no_foreign_page():
-    access = Access(Settings(host="0.0.0.0"))
+PRIVATE_HOSTS = [
+    *("", "localhost:8000", "127.0.0.1:8000", "10.1.2.3:8000", "[fd00::1]:8000", "normserve", "Norm_1:8000"),
+    *("app.localhost", "normserve.prod.svc:8000", "normserve.prod.svc.cluster.local", "a.b.svc.cluster.local.:80"),
+]
+PUBLIC_HOSTS = [
+    *("evil.example", "evil.example.:8000", "127.0.0.1.evil.example", "10.1.2.3.example", "localhost.evil.example"),
+    *("a.svc.evil.example", "a.cluster.local.example", "evil.notsvc", "mycluster.local", "normserve.prod"),
+]
+
+
+def accepted(hosts, **settings):
+    """Those of `hosts` that a server with these settings serves, if the request has a valid key."""
+    access, served = Access(Settings(**settings)), []
+    for host in hosts:
+        with suppress(Forbidden):
+            access.check("/v1/plans", GOOD | {"host": host})
+            served.append(host)
+    return served
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.7"])
+def test_beyond_loopback_with_no_key_only_private_names_are_served(address):
+    assert accepted(PRIVATE_HOSTS + PUBLIC_HOSTS, host=address) == PRIVATE_HOSTS
+
+
+def test_beyond_loopback_with_a_key_every_name_is_served():
+    assert accepted(PUBLIC_HOSTS, host="0.0.0.0", api_keys=KEYS) == PUBLIC_HOSTS
+
+
+@pytest.mark.parametrize("keys", [{}, {"api_keys": KEYS}])
+def test_on_loopback_private_names_of_other_machines_are_refused(keys):
+    assert accepted(PRIVATE_HOSTS, **keys) == ["", "localhost:8000", "127.0.0.1:8000", "app.localhost"]
+
+
+def test_the_name_that_the_server_listens_on_is_served():
+    assert accepted(["norm.example:8000", "evil.example"], host="Norm.example") == ["norm.example:8000"]
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])
+@pytest.mark.parametrize(
+    ("allowed", "count"),
+    [("Norm.example", 2), ("norm.example.", 2), ("https://norm.example/", 2), ("*.example", 3), ("a.test, *", 5)],
+)
+def test_allowed_hosts_adds_names(address, allowed, count):
+    hosts = ["norm.example", "norm.example.:443", "a.norm.example", "notexample.test", "norm.example.test"]
+    assert accepted(hosts, host=address, allowed_hosts=allowed) == hosts[:count]
+
+
+@pytest.mark.parametrize("allowed", ["a.example b.example", "norm.*", "*example", "norm.example/v1"])
+def test_an_allowed_host_that_could_match_nothing_is_refused_at_start(allowed):
+    with pytest.raises(Invalid, match=r"--allowed-hosts .*such as norm\.example"):
+        load_settings({"allowed_hosts": allowed})
+
+
+def test_a_page_that_points_its_name_at_the_images_server_can_neither_read_nor_delete():
+    page = {"host": "evil.example:8000", "origin": "http://evil.example:8000"}
+    with App(host="0.0.0.0") as app:  # the app opens no socket
+        app.http.post("/v1/operators/batch_normalization/configure", json=HALVE).raise_for_status()
+        replies = [app.http.get(path, headers=page) for path in ("/v1/plans/halve", "/metrics")]
+        replies.append(app.http.delete("/v1/plans/halve", headers=page))
+        assert [(reply.status_code, "--allowed-hosts" in reply.text) for reply in replies] == [(403, True)] * 3
+        for path in ("/v1/plans/halve", "/healthz", "/readyz", "/metrics"):
+            assert app.http.get(path, headers={"host": "10.1.2.3:8000"}).status_code == 200  # as a kubelet calls
+
+
+def test_an_allowed_host_does_not_let_in_a_foreign_page():
+    access = Access(Settings(host="0.0.0.0", allowed_hosts="*"))
     access.check("/v1/plans", {"host": "norm.example", "origin": "https://norm.example"})
     with pytest.raises(Forbidden):
         access.check("/v1/plans", {"host": "norm.example", "origin": PAGE})
@@ -118,6 +187,9 @@ def test_keys_come_from_a_file_as_editors_save_it(tmp_path):
     access = Access(Settings(api_keys_file=file))
     for key in ("one", "two"):
         access.check("/v1/plans", {"authorization": f"Bearer {key}"})
+    for headers in ({}, {"authorization": "Bearer three"}, {"authorization": "Bearer "}):
+        with pytest.raises(Unauthorized):
+            access.check("/v1/plans", headers)
 
 
 @pytest.mark.slow

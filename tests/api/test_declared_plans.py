@@ -1,12 +1,18 @@
 """`--plans` and `--read-only`."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 
+import httpx
 import pytest
 
+from normserve.api.app import create_app
+from normserve.api.service import Service
+from normserve.api.settings import Settings
 from tests.apps import App
 
 BATCH_NORM = {"operator": "batch_normalization", "input": {"shape": [1, 1]}, "mean": [1], "var": [3], "epsilon": 1}
@@ -57,6 +63,47 @@ def test_a_writable_server_stores_them_in_place_of_what_was_there(plans, tmp_pat
     (plans / "bn.json").write_text(json.dumps(BATCH_NORM | {"mean": [3]}))
     with App(plans=plans, store=store), App(read_only=True, store=store) as reader:
         assert (names(reader), run(reader, "bn")) == (["bn", "other"], [[1]])
+
+
+def request_during_the_start(settings, method, path, body=None):
+    """The reply to a request that arrives before the declared plans are in place."""
+
+    async def exchange():
+        transport = httpx.ASGITransport(create_app(service))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+            reply = asyncio.create_task(http.request(method, path, json=body))
+            await service.engine.pool.settled("auto")
+            await asyncio.wait([reply], timeout=1)  # long enough for a request that does not wait to be answered
+            async with service.running() as start:
+                await start
+                return await reply
+
+    service = Service(Settings(backends="cpu", **settings))
+    with closing(service.engine):
+        return asyncio.run(exchange())
+
+
+def test_a_replace_during_the_start_is_not_overwritten(plans, tmp_path):
+    store, path = str(tmp_path / "store"), "/v1/operators/batch_normalization/configure"
+    body = {"input": {"shape": [1, 1]}, "mean": [3], "var": [3], "epsilon": 1, "name": "bn", "replace": True}
+    assert request_during_the_start({"plans": plans, "store": store}, "POST", path, body).is_success
+    with App(store=store) as reader:
+        assert run(reader, "bn") == [[1]]
+
+
+def test_a_delete_during_the_start_is_not_undone(plans, tmp_path):
+    store = str(tmp_path / "store")
+    assert request_during_the_start({"plans": plans, "store": store}, "DELETE", "/v1/plans/bn").status_code == 204
+    assert not os.listdir(store)
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_run_during_the_start_gets_the_declared_plan_and_not_the_stored_one(plans, tmp_path, read_only):
+    settings = {"plans": plans, "store": str(tmp_path / "store")}
+    App(**settings).close()
+    (plans / "bn.json").write_text(json.dumps(BATCH_NORM | {"mean": [3]}))
+    reply = request_during_the_start(settings | {"read_only": read_only}, "POST", "/v1/plans/bn/run", {"input": [[5]]})
+    assert reply.json()["outputs"]["output"]["data"] == [[1]]
 
 
 def failed_start(*flags):

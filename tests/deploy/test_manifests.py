@@ -171,6 +171,7 @@ def test_the_inference_service_answers_at_the_path_that_kserve_advertises(tmp_pa
     for file, text in KSERVE_PLANS["data"].items():
         (tmp_path / file).write_text(text)
     with Server("--plans", tmp_path, env={each["name"]: each["value"] for each in container["env"]}) as server:
+        server.http.headers["host"] = "batch-norm.default.example.com"  # as KServe's ingress passes it on
         for probe in ("livenessProbe", "readinessProbe"):
             assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
         request = {"inputs": [{"name": "input", "shape": [1, 2, 3], "datatype": "FP32", "data": INPUT}]}

@@ -1,3 +1,4 @@
+import os
 import select
 import sys
 import threading
@@ -25,6 +26,20 @@ def test_a_large_job_gets_the_threads_that_other_workers_leave(others, share):
     for index, nbytes in enumerate(others, 1):
         SharedCounters(counters.descriptors, index).reserved[index] = nbytes
     assert counters.thread_share(16) == share
+
+
+@pytest.mark.parametrize("old_libc", [False, True])
+def test_counters_are_shared_on_a_system_with_no_memfd_create(monkeypatch, old_libc):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if old_libc:
+        monkeypatch.setattr(shared_counters.ctypes, "CDLL", lambda *_, **__: object())
+    counters = SharedCounters.create(2)
+    theirs = SharedCounters(counters.descriptors, 1)
+    theirs.reserved[1] = 7
+    theirs.store_folder_seen.set()
+    assert list(counters.reserved) == [0, 7]
+    counters.clear(1)
+    assert (counters.store_folder_seen.is_set(), counters.declared_plans_stored.is_set()) == (True, False)
 
 
 def test_a_large_plan_in_an_idle_workers_cache_takes_no_threads():

@@ -66,6 +66,8 @@ class Server(uvicorn.Server):
             await start
         except Exception as error:
             self._failure, self.should_exit = error, True
+            for connection in self._serving():  # these requests are waiting for a start that will never end
+                connection.stop(Unavailable("The server could not start; its log has the cause"))
         # What is alive now stays alive, so the collector need not walk it whenever JSON makes many lists.
         gc.freeze()
 

@@ -32,8 +32,11 @@ class Service:
         """Whether it has been told to stop. Readiness then says 503."""
         self.refusing = False
         """Whether the drain has reached the point where new work gets 503."""
-        self.plans_declared = settings.plans is None
         self._declared = declared
+
+    @property
+    def plans_declared(self) -> bool:
+        return self.engine.registry.declared_plans_ready.is_set()
 
     @property
     def status(self) -> messages.Status:
@@ -60,6 +63,11 @@ class Service:
         self.regions.remove(name)
 
     @asynccontextmanager
+    async def turn_to_declare(self) -> AsyncIterator[bool]:
+        """See `startup.DeclareTurn`. A server of one process always declares its plans itself."""
+        yield True
+
+    @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
         """Gives the task that starts the engine. Probes can be answered before that has ended."""
         tasks = asyncio.create_task(self._start()), asyncio.create_task(self.engine.registry.watch())
@@ -71,5 +79,4 @@ class Service:
 
     async def _start(self) -> None:
         await asyncio.to_thread(spool.sweep)
-        await startup.start(self.engine, self._declared)
-        self.plans_declared = True
+        await startup.start(self.engine, self._declared, self.turn_to_declare)

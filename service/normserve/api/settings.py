@@ -66,7 +66,9 @@ class Settings(BaseSettings, EngineSettings):
     api_keys: Words = Field(default=[], repr=False)
     api_keys_file: Path | None = setting(None, "A file of keys, one a line. NORMSERVE_API_KEYS may list them too.")
     allowed_origins: LowerWords = setting("", "Origins of web pages that may call, such as https://app.example.")
-    allowed_hosts: LowerWords = setting("", "Host names to accept on loopback, for a proxy on the same machine.")
+    allowed_hosts: LowerWords = setting(
+        "", "More names to accept in the Host header, such as norm.example or *.example; * accepts every name."
+    )
     shared_memory: bool = setting(False, "Serve the system shared memory extension of /v2.")
 
     max_header_bytes: Size = setting("64KiB", "The limit on a request's line and headers.")
@@ -122,6 +124,15 @@ class Settings(BaseSettings, EngineSettings):
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/]+/?", origin) for origin in origins):
             raise ValueError("an origin is a scheme and a host, such as https://app.example, or *")
         return [origin.rstrip("/") for origin in origins]
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: list[str]) -> list[str]:
+        """A URL stands for its host, and the final dot of a fully qualified name is dropped."""
+        hosts = [re.sub(r"^https?://|\.?/?$", "", host) for host in hosts]
+        if not all(re.fullmatch(r"\*|(\*\.)?[\w.:%\[\]-]+", host, re.ASCII) for host in hosts):
+            raise ValueError("list names such as norm.example or *.example, in ASCII and separated by commas, or *")
+        return hosts
 
     @model_validator(mode="after")
     def _read_keys(self) -> "Settings":

@@ -62,13 +62,17 @@ class Engine:
         self.settings, self.limits = settings, settings.tensor_limits()
         self.memory = Memory(settings.memory_budget, counters)
         self.registry = Registry(
-            open_store(settings.store, read_only=settings.read_only) if settings.store else MemoryStore(),
+            open_store(settings.store, read_only=settings.read_only, folder_seen=counters.store_folder_seen)
+            if settings.store
+            else MemoryStore(),
             self.memory,
             cache_bytes=settings.memory_budget // 4 // counters.workers,
             max_plans=settings.max_plans,
             read_only=settings.read_only,
             counters=counters,
         )
+        if settings.plans:
+            self.registry.declared_plans_ready.clear()  # `startup.start` sets it
         self.pool = Pool(
             self.memory,
             threads=settings.threads,

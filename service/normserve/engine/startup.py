@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,15 +16,22 @@ from normserve.engine.requests.schema import operator_named
 from normserve.errors import Invalid, NormserveError, Unavailable
 from normserve.runtime.memory import Memory
 
+DeclareTurn = Callable[[], AbstractAsyncContextManager[bool]]
+"""Waits until no other worker is declaring plans. Its value is False if another worker has already stored them."""
 
-async def start(engine: Engine, declared: DeclaredFiles | None = None) -> None:
+
+async def start(
+    engine: Engine, declared: DeclaredFiles | None = None, turn: DeclareTurn = lambda: nullcontext(True)
+) -> None:
     """`declared` stands in for the folder `settings.plans`. It is emptied, so that its text does not stay in memory."""
     await engine.pool.settled("auto")
     if not engine.pool.devices:
         raise Unavailable("No device: " + "; ".join(f"{name}: {why}" for name, why in engine.pool.absent.items()))
     if declared is None:
         declared = await engine.threads.bulk.run(partial(read_declared, engine.settings.plans))
-    await _declare_plans(engine, declared)
+    if declared:
+        await _declare_plans(engine, declared, turn)
+    engine.registry.declared_plans_ready.set()
 
 
 def _read_proposal(engine: Engine, file: Path, text: bytes) -> Proposal:
@@ -37,15 +46,19 @@ def _read_proposal(engine: Engine, file: Path, text: bytes) -> Proposal:
     return engine.planner.propose(context, kind, fields | {"name": file.stem}, {})
 
 
-async def _declare_plans(engine: Engine, declared: DeclaredFiles) -> None:
+async def _declare_plans(engine: Engine, declared: DeclaredFiles, turn: DeclareTurn) -> None:
     """All are checked before any is stored."""
     plans = {}
     try:
         for file in list(declared):
             proposal = await engine.threads.heavy.run(partial(_read_proposal, engine, file, declared.pop(file)))
             plans[file] = await engine.compile(proposal)
-        for file, plan in plans.items():
-            await engine.registry.declare(plan, file.stem)
+        async with turn() as must_declare:
+            for file, plan in plans.items():
+                if must_declare:
+                    await engine.registry.declare(plan, file.stem)
+                else:  # A client may have changed the plan since it was stored, so cache what the store has now.
+                    engine.registry.preload(file.stem, plan.nbytes)
     except NormserveError as error:
         details = "; ".join(problem.message for problem in error.problems) or error.detail
         raise Invalid(f"{file}: {details}") from None

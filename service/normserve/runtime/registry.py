@@ -98,6 +98,13 @@ class Registry:
         self._files = PlanFiles(store, memory, max_plans)
         self.cache = PlanCache(memory, cache_bytes)
         self._declared: dict[str, Plan] = {}
+        self.declared_plans_ready = asyncio.Event()
+        """Clear while the plans of `--plans` are yet to be declared. Requests that read or change plans wait for it.
+
+        Otherwise an early run could get the stored plan that a declared one is about to replace or hide, and an early
+        change could be answered and then overwritten.
+        """
+        self.declared_plans_ready.set()
         self._lookups: dict[str, _Lookup] = {}
         self._damaged: LRUCache[str, str | None] = LRUCache(_REMEMBERED_DAMAGE)
         """The version of each file that failed to load. A header does not show that its tensors are damaged."""
@@ -195,6 +202,8 @@ class Registry:
 
     async def get(self, name: str) -> Plan:
         """The plan counts as memory in use for as long as the caller holds it. Loading it may raise `Busy`."""
+        if not self.declared_plans_ready.is_set():
+            await self.declared_plans_ready.wait()
         if plan := self.cached(name):
             return plan
         if not _NAME.fullmatch(name):
@@ -297,6 +306,10 @@ class Registry:
     async def put(self, plan: Plan, name: str | None, *, replace: bool) -> tuple[str, bool]:
         """The plan's id, and whether that was new. The caller has reserved the plan, and twice its constants."""
         self.check_writable()
+        await self.declared_plans_ready.wait()
+        return await self._write(plan, name, replace=replace)
+
+    async def _write(self, plan: Plan, name: str | None, *, replace: bool) -> tuple[str, bool]:
         key, began = name or name_from_digest(plan.digest), time.monotonic()
         stamp = self._counters.stamp(key)  # With several workers it is old at once: another's write may follow ours.
         version, created = await self._change(key, lambda: self._files.write(plan, key, replace=replace or not name))
@@ -309,15 +322,17 @@ class Registry:
         if self._read_only:
             self._declared[name] = plan
         else:
-            await self.put(plan, name, replace=True)
+            await self._write(plan, name, replace=True)
 
     async def delete(self, name: str) -> None:
         self.check_writable()
+        await self.declared_plans_ready.wait()
         if _NAME.fullmatch(name) is None or not await self._change(name, lambda: self._store.delete(name)):
             raise no_such_plan(name)
         self.on_deleted(name)
 
     async def names(self) -> list[str]:
+        await self.declared_plans_ready.wait()
         await self._version(_RESERVED)
         return sorted({*self._declared, *await self._use_store(self._transfers, self._store.names)})
 

@@ -4,14 +4,16 @@ Each counter has a slot for every worker, which only that worker writes. So no l
 is killed leaves none held. A server of one process has the same counters, with one slot.
 """
 
+import ctypes
 import mmap
 import operator
 import os
 import secrets
+import tempfile
 import time
 import zlib
 from collections.abc import Sequence
-from typing import Self
+from typing import BinaryIO, Self
 
 SMALL_REQUEST = 2**20
 """A request is small if it reserves at most this many bytes."""
@@ -20,10 +22,40 @@ _WAITING_NANOSECONDS = 50_000_000
 _COUNTERS = 10
 _STAMPS = 4096
 """Plan names are hashed to this many stamps. A change to one name makes those that share its stamp load again."""
+_FLAGS = 2
+_MFD_CLOEXEC = 1
+
+
+def memory_file(label: str) -> BinaryIO:
+    """A new file that has no path and is never written to a disk, to pass to worker processes. It needs Linux.
+
+    This calls the C library, because Pythons that are built for old systems, such as conda-forge's, have no
+    `os.memfd_create`. It prefers that call to /dev/shm, which is small in a container and which clients may fill.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):  # glibc before 2.27
+        return tempfile.TemporaryFile(dir="/dev/shm")
+    if (descriptor := libc.memfd_create(label.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "r+b")
+
+
+class SharedFlag:
+    """A fact about the whole server that any worker may set. It stays set, even after that worker has died."""
+
+    def __init__(self, word: memoryview | None = None) -> None:
+        """Without a word of shared memory, the flag is private to this process."""
+        self._word = memoryview(bytearray(1)) if word is None else word
+
+    def is_set(self) -> bool:
+        return bool(self._word[0])
+
+    def set(self) -> None:
+        self._word[0] = 1
 
 
 def _nbytes(workers: int) -> int:
-    return 8 * (_COUNTERS * workers + _STAMPS)
+    return 8 * (_COUNTERS * workers + _STAMPS + _FLAGS)
 
 
 def _place(plan_name: str) -> int:
@@ -48,12 +80,17 @@ class SharedCounters:
         self.ready, self.closed_connections = self._counters[6:8]
         self._waited_at = self._counters[8]
         """When it last looked for room in the budget and took none, or 0. All processes read one monotonic clock."""
-        self._stamps = words[_COUNTERS * count :]
+        self._stamps = words[_COUNTERS * count : -_FLAGS]
+        self.store_folder_seen = SharedFlag(words[-2:-1])
+        """Whether the plan store's folder has existed at some time since the server started."""
+        self.declared_plans_stored = SharedFlag(words[-1:])
+        """Whether a worker has written the plans of `--plans` to the store."""
 
     @classmethod
     def create(cls, workers: int) -> Self:
-        memory = os.memfd_create("normserve-counters")
-        os.ftruncate(memory, _nbytes(workers))
+        with memory_file("normserve-counters") as file:
+            file.truncate(_nbytes(workers))
+            memory = os.dup(file.fileno())
         return cls([memory, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(workers))])
 
     def clear(self, index: int) -> None:

@@ -184,6 +184,8 @@ def test_metrics_are_those_of_the_whole_server(server):
         assert len(values) == len(samples)
         assert values["normserve_requests_total", "GET", "/v1/info", "200"] == before + 3 * WORKERS
         assert (values["normserve_memory_budget_bytes",], values["normserve_device_up", "cpu:0"]) == (BUDGET, 1)
+        assert values["process_max_fds",] == workers_of(server)[0].rlimit(psutil.RLIMIT_NOFILE)[0]
+        assert values["process_open_fds",] < sum(worker.num_fds() for worker in workers_of(server)) * 0.75
 
 
 @contextmanager
@@ -342,6 +344,57 @@ def test_a_replacement_does_not_declare_the_plans_again(tmp_path):
         victim.wait()
         await_replacement(server, victim)
         assert server.http.get("/v1/plans/halve").status_code == 404
+
+
+@pytest.mark.slow
+def test_a_worker_that_starts_late_does_not_undo_changes_to_declared_plans(tmp_path):
+    for name in ("replaced", "deleted"):
+        (tmp_path / f"{name}.json").write_text(json.dumps(HALVE | {"operator": "batch_normalization", "name": name}))
+    with Server("--workers", WORKERS, "--plans", tmp_path, wait=False) as server:
+        wait_for(lambda: len(workers_of(server)) == WORKERS)
+        (late := workers_of(server)[0]).suspend()
+        try:
+            assert configure(server.http, "replaced", 2, replace=True).status_code == 200
+            assert server.http.delete("/v1/plans/deleted").status_code == 204
+        finally:
+            late.resume()
+        wait_for(lambda: server.http.get("/readyz").status_code == 200)
+        with clients(server) as found:
+            assert [(run(http, "replaced"), run(http, "deleted")) for http in found.values()] == [(2, "404")] * WORKERS
+
+
+@pytest.mark.slow
+def test_a_replacement_does_not_create_the_stores_folder_while_it_is_away(tmp_path):
+    volume, away = tmp_path / "volume", tmp_path / "away"
+    with Server("--workers", WORKERS, store=volume / "plans") as server:
+        assert configure(server.http, "kept", 5).status_code == 201
+        with clients(server) as found:
+            assert [run(http, "kept") for http in found.values()] == [5] * WORKERS
+        started = server.metric("process_start_time_seconds")
+        volume.rename(away)
+        hang_up(server)
+        (victim := workers_of(server)[0]).kill()
+        wait_for(lambda: victim not in workers_of(server))
+        await_replacement(server, victim)
+        with clients(server) as found:
+            assert {run(http, "kept") for http in found.values()} == {5, "503"}  # the replacement has no cached plan
+            assert (server.metric("normserve_store_up"), volume.exists()) == (0, False)
+            away.rename(volume)
+            assert [run(http, "kept") for http in found.values()] == [5] * WORKERS
+        wait_for(lambda: server.metric("normserve_store_up") == 1, 20)
+        assert server.metric("process_start_time_seconds") == started
+
+
+@pytest.mark.slow
+def test_workers_serve_on_a_python_that_was_built_for_an_old_system(tmp_path):
+    """conda-forge builds Python against an old glibc, so it lacks the calls that were added later."""
+    absent = r"memfd_create|copy_file_range|pidfd_open|P_PIDFD|MFD_\w+|RWF_\w+"
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, re\nfor name in filter(re.compile({absent!r}).fullmatch, dir(os)): delattr(os, name)"
+    )
+    with Server("--workers", WORKERS, env={"PYTHONPATH": str(tmp_path)}) as server, clients(server) as found:
+        assert configure(server.http, "shift", 3).status_code == 201
+        assert [run(http, "shift") for http in found.values()] == [3] * WORKERS
 
 
 @pytest.mark.slow

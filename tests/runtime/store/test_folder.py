@@ -7,6 +7,7 @@ import pytest
 
 from normserve.errors import StoreFull, Unavailable
 from normserve.runtime.document import DamagedPlan
+from normserve.runtime.shared_counters import SharedFlag
 from normserve.runtime.store import open_store
 
 
@@ -67,6 +68,22 @@ def test_a_read_only_store_needs_no_folder_but_misses_one_that_it_had(tmp_path):
     folder.rmdir()
     with pytest.raises(Unavailable):
         store.version("a")
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_folder_that_another_worker_has_seen_is_down_while_away_and_used_once_back(tmp_path, read_only):
+    folder, away, seen = tmp_path / "plans", tmp_path / "away", SharedFlag()
+    first = open_store(str(folder), read_only=read_only, folder_seen=seen)
+    open_store(str(folder)).create("a", [b"x"])
+    assert first.version("other") is None
+    folder.rename(away)
+    replacement = open_store(str(folder), read_only=read_only, folder_seen=seen)
+    for use in (replacement.names, lambda: replacement.version("a"), lambda: replacement.create("b", [b"y"])):
+        with pytest.raises(Unavailable):
+            use()
+    assert not folder.exists()
+    away.rename(folder)
+    assert replacement.names() == ["a"]
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):

@@ -6,11 +6,15 @@ from operator import add
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.samples import Sample
 
+_START_TIME = "process_start_time_seconds"
 _NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
     "normserve_memory_budget_bytes": max,
     "normserve_store_up": min,
     "normserve_device_up": min,
-    "process_start_time_seconds": min,
+    _START_TIME: min,
+    # The limit on open files applies to each process, so this pair shows the worker that is nearest to it.
+    "process_max_fds": min,
+    "process_open_fds": max,
 }
 
 
@@ -36,9 +40,10 @@ class MergedMetrics:
         self._deaths = 0
 
     def retire(self, index: int) -> None:
-        """A dead worker's counters stay in the totals, which would otherwise fall."""
-        counters = [family for family in self.latest.pop(index, []) if family.type != "gauge"]
-        self._of_the_dead = merge([*self._of_the_dead, *counters])
+        """Keep a dead worker's counters and start time. Without them, a monitor would conclude that the server had
+        restarted."""
+        kept = [family for family in self.latest.pop(index, []) if family.type != "gauge" or family.name == _START_TIME]
+        self._of_the_dead = merge([*self._of_the_dead, *kept])
         self._deaths += 1
 
     def collect(self, ready_workers: int) -> list[Metric]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from normserve.api.settings import Settings
 from normserve.api.workers.rpc import Peer
 from normserve.engine.declared import DeclaredFiles
-from normserve.runtime.shared_counters import SharedCounters
+from normserve.runtime.shared_counters import SharedCounters, memory_file
 
 MAX_REASON_BYTES = 2**14
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
@@ -58,7 +58,7 @@ class WorkerProcess:
         descriptors = [each.fileno() for each in theirs]
         try:
             # A file, since a write to a pipe would hold up the supervisor until the worker has done its imports.
-            with open(os.memfd_create("normserve-config"), "wb") as config:
+            with memory_file("normserve-config") as config:
                 pickle.dump(WorkerConfig(settings, declared, index, counters.descriptors, *descriptors), config)
                 config.seek(0)
                 self.process = subprocess.Popen(

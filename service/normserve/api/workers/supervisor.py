@@ -52,6 +52,7 @@ class Supervisor:
         self._regions_lock = asyncio.Lock()
         """Held until every worker knows of a change."""
         self._model_job_lock = asyncio.Lock()
+        self._declare_lock = asyncio.Lock()
         self._stopping = asyncio.Event()
         self._failure: str | None = None
 
@@ -129,7 +130,7 @@ class Supervisor:
                 self._stop(signal.SIGKILL)
                 return
             if not self._settings.read_only:
-                declared = {}  # They are stored by now, and a client may have changed them.
+                declared = {}  # They are in the store by now, so a replacement need not compile them.
             if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
                 pause = 0.0
             log.error("%s; it is replaced in %g s", reason, pause)
@@ -149,6 +150,7 @@ class Supervisor:
             "stop_accepting": partial(self._stop_accepting, worker),
             "scrape": self._scrape,
             "model_job_turn": lambda: self._model_job_lock,
+            "declare_turn": lambda: self._declare_lock,
             "broadcast": self._broadcast,
             "register_region": self._register_region,
             "unregister_region": self._unregister_region,

@@ -5,7 +5,8 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from types import FrameType
 from typing import NoReturn
@@ -78,6 +79,16 @@ class _WorkerService(Service):
 
     async def unregister_region(self, name: str | None) -> None:
         await self.supervisor.call("unregister_region", name)
+
+    @asynccontextmanager
+    async def turn_to_declare(self) -> AsyncIterator[bool]:
+        """Only the first worker to get here stores the declared plans, so a later one cannot undo a client's change."""
+        if self.settings.read_only:  # nothing is stored, and each worker keeps the plans in its own memory
+            yield True
+            return
+        async with self.supervisor.hold("declare_turn"):
+            yield not self.counters.declared_plans_stored.is_set()
+            self.counters.declared_plans_stored.set()
 
     async def connect(self, calls: socket.socket) -> None:
         procedures: dict[str, Callable[..., object]] = {

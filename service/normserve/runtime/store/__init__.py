@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from normserve.errors import Invalid
+from normserve.runtime.shared_counters import SharedFlag
 from normserve.runtime.store.base import Store
 from normserve.runtime.store.folder import FolderStore
 
@@ -12,11 +13,11 @@ _URL = re.compile(r"([a-z][a-z0-9+.-]+):/(.*)", re.IGNORECASE | re.DOTALL)
 _BUCKET = re.compile(r"/([\w.-]+)(/[^?#]*)?", re.ASCII)
 
 
-def open_store(location: str, *, read_only: bool = False) -> Store:
+def open_store(location: str, *, read_only: bool = False, folder_seen: SharedFlag | None = None) -> Store:
     """Messages do not repeat a URL, which may hold a password."""
     location = location.strip()
     if not (url := _URL.fullmatch(location)):
-        return FolderStore(Path(location).expanduser(), read_only=read_only)
+        return FolderStore(Path(location).expanduser(), read_only=read_only, seen=folder_seen)
     if url[1].lower() != "s3":
         raise Invalid(f"--store takes a folder's path or s3://bucket/prefix, and no {url[1]}:// URL")
     if not (where := _BUCKET.fullmatch(url[2])):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from normserve.errors import StoreFull, Unavailable
 from normserve.runtime.document import DamagedPlan
+from normserve.runtime.shared_counters import SharedFlag
 from normserve.runtime.store.base import Allocate, Contents, FileStart, Pieces, Store, file_name, plan_name
 
 _TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
@@ -23,11 +24,19 @@ def _version(status: os.stat_result) -> str:
 
 
 class FolderStore(Store):
-    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        self._folder, self._read_only = folder, read_only
-        self._existed = os.path.isdir(folder)
-        """Whether the folder has ever been seen. A read-only server may have none, and then has no stored plans."""
-        if not (self._existed or read_only):
+    def __init__(self, folder: Path, *, read_only: bool = False, seen: SharedFlag | None = None) -> None:
+        """`seen` records whether the folder has ever existed. All workers of one server share that flag.
+
+        Once the folder has been seen, its absence is an outage, and it is never created again: an empty folder in
+        its place would tell every worker that all plans had been deleted. A read-only server creates no folder, and
+        has no stored plans until one appears.
+        """
+        self._folder, self._read_only, self._seen = folder, read_only, seen or SharedFlag()
+        if self._seen.is_set():
+            return
+        if os.path.isdir(folder):
+            self._seen.set()
+        elif not read_only:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 _sync(folder.parent)
@@ -35,7 +44,7 @@ class FolderStore(Store):
                 raise Unavailable(
                     f"Cannot make the folder {folder}: {error.strerror}. Choose another --store"
                 ) from None
-            self._existed = True
+            self._seen.set()
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -52,10 +61,12 @@ class FolderStore(Store):
         with self._translated():
             try:
                 yield
-                self._existed = True
+                self._seen.set()
             except FileNotFoundError:
-                if self._existed:
-                    self._folder.stat()
+                if self._seen.is_set():
+                    self._folder.stat()  # raises if the folder is missing
+                elif self._folder.is_dir():
+                    self._seen.set()
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
