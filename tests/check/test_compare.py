@@ -96,6 +96,12 @@ def test_a_usual_mistake_gets_its_hint(implementation, fault, hint):
     assert (report["passed"], [found["code"] for found in report["hints"]]) == (False, [hint])
 
 
+def test_a_window_along_the_other_layouts_channels_gets_both_hints():
+    sums = [np.square(X[..., max(w - 1, 0) : w + 2]).sum(-1) for w in range(X.shape[-1])]
+    report = graded(lrn, {"output": X / (1 + np.stack(sums, -1) / 3) ** 0.75})
+    assert [hint["code"] for hint in report["hints"]] == ["other_axis", "other_layout"]
+
+
 def test_another_fault_is_located_and_gets_no_hint():
     outputs = lrn()
     outputs["output"][1, 2, 0, 3] += 0.01

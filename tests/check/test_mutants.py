@@ -1,4 +1,4 @@
-"""The mutation test: every wrong kernel is caught, with its hint and no false one, and no sound kernel is."""
+"""The mutation test: each wrong kernel gets its main hint first and no false hint, and each sound kernel passes."""
 
 import pytest
 
@@ -8,7 +8,13 @@ from tests.check.mutants import MUTANTS
 from tests.check.sound_kernels import SOUND
 from tests.marks import quick_if
 
-QUICK = {"rms_divides_by_block_size", "layer_one_pass_variance", "batch_epsilon_outside_root", "rms_as_llama"}
+QUICK = {
+    "lrn_window_over_height",
+    "rms_divides_by_block_size",
+    "layer_one_pass_variance",
+    "batch_epsilon_outside_root",
+    "rms_as_llama",
+}
 
 
 def test_the_mutants_cover_the_operators_and_dtypes():
@@ -24,7 +30,8 @@ def test_the_verdict_and_the_hints(kernel, request):
     if kernel.hint not in ("crash", "hang"):
         request.getfixturevalue("same_process")
     report = check(kernel.operator, kernel.function, timeout=2, **kernel.options)
-    codes, true = {hint["code"] for hint in report.hints}, {kernel.hint, *kernel.also}
+    codes = [hint["code"] for hint in report.hints]
     assert report.verdict == kernel.verdict, report
-    assert codes <= true, report
-    assert codes or not kernel.hint, report
+    assert set(codes) <= {kernel.hint, *kernel.also}, report
+    if kernel.hint:
+        assert codes[:1] == [kernel.hint], report

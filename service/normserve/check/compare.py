@@ -9,7 +9,7 @@ from normserve.check.fitting import ONE_PASS
 from normserve.check.grading import Graded, json_number
 from normserve.check.hints import Evidence, explain, explain_one_pass
 from normserve.check.hypotheses import predict
-from normserve.check.mistakes import Mistake
+from normserve.check.mistakes import Mistake, hints_for
 from normserve.kernels import Statistic
 from normserve.operators.accuracy import TOLERANCE, Grade, grade
 from normserve.operators.base import Arrays, Descriptors, Operator
@@ -45,7 +45,7 @@ def compare(
             hints = {} if passed else {"rounding_only": _ROUNDING_ONLY}
         else:
             evidence = Evidence([graded], checkpoint=checkpoint)
-            hints = {each.code: each.message for each in explain(evidence) or explain_one_pass([graded])}
+            hints = hints_for(explain(evidence) or explain_one_pass([graded]))
         warnings = dict(_warnings(graded, passed, tolerance))
     return {
         "passed": passed,

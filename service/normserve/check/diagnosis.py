@@ -14,6 +14,7 @@ from normserve.check.hints import (
     explain_one_pass,
 )
 from normserve.check.hypotheses import Hypothesis, fit, predict
+from normserve.check.mistakes import hints_for
 from normserve.check.outcome import CaseOutcome
 from normserve.check.recipes import Values
 
@@ -70,7 +71,7 @@ def _from_values(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]
             yield "not_written", f"The wrong elements all lie at the end of a row or of the output, and {left}."
             return
         mistakes = mistakes or explain_half_accumulation(evidence)
-        yield from ((each.code, each.message) for each in mistakes)
+        yield from hints_for(mistakes).items()
 
     # A hard case may fail for a further reason, beside the mistakes that have been found.
     def unexplained(kind: Values) -> list[Graded]:
@@ -82,10 +83,10 @@ def _from_values(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]
         overflow = explain_half_overflow(
             Evidence(extreme, graded(False, Values.LARGE), checkpoint=checkpoint), mistakes
         )
-        yield from ((each.code, each.message) for each in overflow)
+        yield from hints_for(overflow).items()
     # Any wrong scale looks like cancellation where the mean is large enough, so no other failure may be unexplained.
     if (mistakes or not failing) and (cancelling := unexplained(Values.LARGE_MEAN)):
-        yield from ((each.code, each.message) for each in explain_one_pass(cancelling, mistakes))
+        yield from hints_for(explain_one_pass(cancelling, mistakes)).items()
 
 
 def _tail_left_alone(failing: Sequence[Graded]) -> str:

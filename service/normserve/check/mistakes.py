@@ -4,7 +4,7 @@ A mistake is a set of changes to the right computation, so two mistakes that cha
 Each operator's record lists the mistakes that apply to it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -45,11 +45,18 @@ class Mistake:
     """Whether it belongs to a long series, such as one for each block size. Those are tried only on small inputs."""
     mixes_items: bool = False
     """Whether it makes the result for one item of the batch depend on the other items."""
+    symptom: "Mistake | None" = None
+    """Another mistake that gives exactly the same result. Its hint says what the kernel does, and this one says why."""
 
     @property
     def changes(self) -> set[str]:
         """The names of all that it changes. Two mistakes can be combined if they have none in common."""
         return {self.code, *self.attributes, *self.tensors, *self.formula}
+
+
+def hints_for(mistakes: Iterable[Mistake]) -> dict[str, str]:
+    """The messages of the hints that name these mistakes, by code."""
+    return {each.code: each.message for mistake in mistakes for each in (mistake.symptom, mistake) if each}
 
 
 def other_epsilon(epsilon: float, warn_as: str = "") -> Mistake:

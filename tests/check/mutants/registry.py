@@ -10,7 +10,7 @@ class Kernel:
     operator: str
     options: dict  # For `normserve.check.check`: dtype, and layout and set where they apply.
     verdict: str
-    hint: str | None = None  # The code that names the mistake, or None if no code does.
+    hint: str | None = None  # The main hint, which must come first in the report. None if no code names the mistake.
     also: tuple[str, ...] = ()  # Further codes that would be true of the kernel. Any other hint is false.
     source: str | None = None  # A public report of this kind of mistake.
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from normserve.check.bound import ADDEND_ERROR, PRODUCT_ERROR, RANDOM_WALK_ERROR, ErrorTerms, roundoff
-from normserve.check.mistakes import HALF_OVERFLOW, Mistake, layout_mistakes
+from normserve.check.mistakes import HALF_OVERFLOW, LayoutMixup, Mistake, layout_mistakes
 from normserve.check.recipes import Recipe, Values
 from normserve.check.records.base import OperatorRecord, Settings, in_turn
 from normserve.check.values import Sampler
@@ -70,12 +71,24 @@ class LocalResponseRecord(OperatorRecord[LocalResponseNormalization]):
         ):
             message, warn_as = f"The result fits a window {words}.", "a shifted window" if shift == 1 else ""
             yield Mistake("window_shifted", message, formula={"shift": shift}, warn_as=warn_as)
-        yield from layout_mistakes(layout)
-        for axis in range(rank if self.operator.type is not WindowType.IN_MAP_2D else 0):
-            # The axis that the window would have in the other layout is left to the hint `other_layout`.
-            if axis != self.operator.axes(rank, layout.other)[0]:
-                message = f"The result fits a window along axis {axis}."
-                yield Mistake("other_axis", message, formula={"axes": (axis,)}, mixes_items=axis == 0)
+        along_axis: dict[tuple[int, ...], Mistake] = {
+            (axis,): Mistake(
+                "other_axis",
+                f"The result fits a window along axis {axis}.",
+                formula={"axes": (axis,)},
+                mixes_items=axis == 0,
+            )
+            for axis in range(rank if self.operator.type is not WindowType.IN_MAP_2D else 0)
+        }
+        # Taking the shape for the other layout's is the same computation as using that layout's axis.
+        same_computation = along_axis.pop(self.operator.axes(rank, layout.other), None)
+        for mistake in layout_mistakes(layout):
+            yield (
+                replace(mistake, symptom=same_computation)
+                if mistake.layout_mixup is LayoutMixup.SAME_SHAPE
+                else mistake
+            )
+        yield from along_axis.values()
         yield HALF_OVERFLOW
 
     def wrong_outputs(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
