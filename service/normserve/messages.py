@@ -169,21 +169,21 @@ class CheckReport(TypedDict):
     """Ordinary cases before hard ones, and smallest first."""
 
 
-class Slot(TypedDict):
+class OperatorArgument(TypedDict):
     name: str
     optional: bool
 
 
-class Operator(TypedDict):
+class OperatorDescription(TypedDict):
     name: str
     description: str
-    tensors: list[Slot]
-    attributes: list[Slot]
+    tensors: list[OperatorArgument]
+    attributes: list[OperatorArgument]
     outputs: Sequence[str]
 
 
 class Operators(TypedDict):
-    items: list[Operator]
+    items: list[OperatorDescription]
     next: None
 
 

@@ -1,4 +1,4 @@
-"""A right RMS norm and a wrong one, for the tests of the ways in which a kernel is reached."""
+"""A right RMS norm and a wrong one, shared by the tests of functions, files and routes."""
 
 import numpy as np
 

@@ -45,7 +45,7 @@ def divided_first(rows):
 def welford(lanes, rows):
     """Running moments in each lane, merged by Chan's formula."""
     count, length = rows.shape
-    lanes = lanes or max(1, length // 2048)  # one lane, as far as a Python loop is quick enough
+    lanes = lanes or max(1, length // 2048)  # One lane, unless the Python loop would be too slow.
     mean, m2, seen = np.zeros((3, count, lanes), rows.dtype)
     for start in range(0, length, lanes):
         x = rows[:, start : start + lanes]
@@ -64,7 +64,7 @@ def welford(lanes, rows):
 
 
 def shifted(rows):
-    """One pass about the first value."""
+    """Takes the variance in one pass, after subtracting the row's first value."""
     pivot = rows[:, :1]
     mean = pairwise(rows - pivot) / rows.shape[-1]
     return pivot + mean, np.maximum(pairwise(np.square(rows - pivot)) / rows.shape[-1] - mean * mean, 0)
@@ -83,7 +83,7 @@ def divided(x, mean, radicand, gamma, beta, dtype):
 
 
 def rough_reciprocal(x, mean, radicand, gamma, beta, dtype):
-    """A reciprocal square root that is two last places off, as CUDA's may be."""
+    """A reciprocal square root that is off by two units in the last place, as CUDA's may be."""
     reciprocal = np.nextafter(np.nextafter(1 / np.sqrt(radicand), np.inf), np.inf)
     return (x - mean) * reciprocal * gamma + beta
 
@@ -94,7 +94,7 @@ def folded(x, mean, radicand, gamma, beta, dtype):
 
 
 def rounded_before_gamma(x, mean, radicand, gamma, beta, dtype):
-    """Llama's order: the normalized value goes back to the dtype, and the rest is done in that."""
+    """As in Llama, the normalized value is rounded to the dtype, and the rest is computed in that dtype."""
     return wide((wide(((x - mean) / np.sqrt(radicand)).astype(dtype)) * gamma).astype(dtype)) + beta
 
 
@@ -149,7 +149,7 @@ def fuse(weights, mean, var, bias, gamma, beta, epsilon, weights_format, groups)
 def window_sums(squares, axis, before, after, running=False):
     padded = np.pad(np.moveaxis(squares, axis, 0), [(before + 1, after), (0, 0), (0, 0), (0, 0)])
     extent, size = squares.shape[axis], before + after + 1
-    if running:  # Caffe's: add the value that enters, subtract the one that leaves
+    if running:  # As in Caffe, add the value that enters the window and subtract the one that leaves.
         steps = np.stack([padded[size:], -padded[:extent]], axis=1).reshape(-1, *padded.shape[1:])
         sums = np.cumsum(np.concatenate([padded[:size], steps]), axis=0)[size + 1 :: 2]
     else:
@@ -198,12 +198,12 @@ def activation(function, input):
 
 
 def activated_layer_norm(function, input, gamma, beta, epsilon):
-    """Two kernels in a row, with the dtype between them."""
+    """Runs the activation as a second kernel, so that its argument is rounded to the dtype."""
     return activation(function, layer_norm(MOMENTS["one_by_one"], folded, input, gamma, beta, epsilon))
 
 
 def all_spellings():
-    """Each as (name, operator, function, options)."""
+    """Yields (name, operator, function, options) for each sound kernel."""
     for index, (moments_name, moments) in enumerate(MOMENTS.items()):
         for name, ending in ENDINGS.items():
             yield f"layer-{moments_name}-{name}", "layer_normalization", partial(layer_norm, moments, ending), {}
@@ -257,7 +257,7 @@ def quantized(x, output_dtype, output_quantization):
 
 
 def converting(kernel):
-    """The kernel between a dequantization, as s · q − s · z, and a quantization."""
+    """Wraps a kernel: dequantizes its input as s · q − s · z, and quantizes its output."""
 
     def convert(input, quantization, output_dtype, output_quantization, **others):
         if quantization:
@@ -278,7 +278,7 @@ def image(is_folded, input, mean, std, rescale, reverse_channels, layout, output
 
 
 def extension_spellings():
-    """The same for residuals, images and integers. These have their dtype among the options."""
+    """Like `all_spellings`, for residuals, images and integers. Their options include the dtype."""
     layer, rms = partial(layer_norm, MOMENTS["one_by_one"], folded), partial(rms_norm, one_by_one, rounded_before_gamma)
     for dtype in ("float32", "float16", "bfloat16"):
         for rounded in (True, False):

@@ -1,4 +1,4 @@
-"""No sound kernel is failed, however it spells the formula."""
+"""The bound accepts a correct kernel, however that kernel arranges the formula."""
 
 import pytest
 

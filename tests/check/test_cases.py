@@ -1,3 +1,5 @@
+"""The generated cases are valid, reproducible and small, and options that allow no case are refused."""
+
 import zlib
 
 import pytest
@@ -36,7 +38,7 @@ def test_the_values_are_the_same_on_every_machine():
 
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_every_case_is_a_valid_request_of_a_shape_that_the_kernel_claims(operator, layout):
+def test_every_case_is_a_valid_request_within_the_size_options(operator, layout):
     layout = "NCHW" if operator.startswith("fuse") else layout
     multiple = 1 if (operator, layout) == ("image_normalization", "NHWC") else 8
     cases = cases_of(operator, layout=layout, multiple_of=multiple, max_elements=1000, dtype="float16")
@@ -52,7 +54,7 @@ def test_the_default_cases_come_to_under_50_mb(operator):
     assert 4 * sum(case.elements for case in cases_of(operator)) < 45e6
 
 
-def test_the_shapes_reach_the_limits_of_rows_and_grids():
+def test_the_shapes_reach_65536_rows_and_a_width_of_100000():
     shapes = [case.data.shape for case in cases_of("rms_normalization")]
     assert tuple(map(max, *shapes)) == (65536, 100_000)
 

@@ -1,4 +1,4 @@
-"""Each usual mistake, made by an implementation of its own, gets its hint and no other; a right one gets none."""
+"""`compare` gives each usual mistake its hint and no other, and gives none to a right result."""
 
 import numpy as np
 import pytest
@@ -112,7 +112,7 @@ def test_another_fault_is_located_and_gets_no_hint():
     assert graded(lrn, outputs, tolerance=0.02)["passed"]
 
 
-def test_warns_when_a_copy_would_do(rng):
+def test_warns_when_a_copy_of_the_input_would_pass(rng):
     alexnet, x = OPERATORS[LRN](size=5, alpha=1e-4, beta=0.75), rng.uniform(-1, 1, (1, 96, 5, 5)).astype(np.float32)
     report = compared(alexnet, {"input": x}, {"output": x})
     assert [warning["code"] for warning in report["warnings"]] == ["copy_would_pass"]
@@ -146,7 +146,7 @@ def test_a_tail_that_the_tolerance_hides_is_wrong(rng):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_two_roundings_are_only_rounding(dtype, rng):
+def test_a_second_rounding_to_a_half_type_is_within_the_bound(dtype, rng):
     x, gamma = rng.normal(size=(8, 4096)).astype(dtype), rng.normal(1, 0.5, 4096).astype(dtype)
     report = compared(OPERATORS[RMS](epsilon=1e-6), {"input": x, "gamma": gamma}, {"output": gamma * rms(x, 1, 1e-6)})
     assert remarks(report) == (False, "right", ["rounding_only"])
@@ -186,7 +186,7 @@ def test_a_residual_that_is_left_out_is_named(rng):
 
 @pytest.mark.parametrize("value", [0, np.nan, np.inf])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_blank_result_gets_no_hint(value, dtype, same_process, rng):
+def test_a_constant_or_nan_result_gets_no_hint(value, dtype, same_process, rng):
     def blank(input, beta, epsilon):
         return np.full_like(input, value)
 

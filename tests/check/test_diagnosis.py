@@ -1,4 +1,4 @@
-"""What a report says of a wrong kernel: no hint that the evidence does not single out, and no coincidence."""
+"""A report gives a hint only if the evidence rules out the others, and its summary describes no chance pattern."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def root_with_a_floor(input, gamma):
     ("kernel", "hint"),
     [(root_with_a_floor, "other_epsilon"), (mutants.rms_epsilon_outside_root, "epsilon_outside_root")],
 )
-def test_no_epsilon_is_told_from_a_small_one_outside_the_root(kernel, hint):
+def test_a_missing_epsilon_is_distinguished_from_a_small_one_outside_the_root(kernel, hint):
     assert codes(check(RMS, kernel, dtype="bfloat16", epsilon=1e-6, max_elements=8192)) == [hint]
 
 
@@ -46,20 +46,36 @@ def test_arithmetic_in_a_half_type_is_named_in_the_summary():
 
 
 @pytest.mark.parametrize(("factor", "words"), [(1.0003, "about 0.02"), (1.3, None)])
-def test_only_slight_errors_are_put_down_to_an_approximation(factor, words):
+def test_the_summary_suggests_an_approximation_only_for_small_errors(factor, words):
     report = check(RMS, lambda input, gamma, epsilon: rms(input, gamma, epsilon) * factor, max_elements=64)
     assert words in report.summary if words else report.summary == "The kernel fails in every case."
 
 
-def test_one_passing_case_makes_no_pattern():
+def test_the_summary_infers_no_pattern_from_one_passing_case():
     def kernel(input, gamma, epsilon):
         return rms(input, gamma, epsilon) * (1 if input.shape[1] == 64 and len(input) == 1 else -1)
 
     assert check(RMS, kernel, max_elements=64).summary == "The kernel fails in nearly every case."
 
 
+@pytest.mark.parametrize(
+    ("wrong", "sentence"),
+    [
+        (np.s_[:, -1:], "The wrong elements all lie in the last position along the last axis of output."),
+        (np.s_[:, :2], "The wrong elements all lie in the first 2 positions along the last axis of output."),
+    ],
+)
+def test_the_summary_says_where_the_errors_lie(wrong, sentence):
+    def kernel(input, gamma, epsilon):
+        output = rms(input, gamma, epsilon)
+        output[wrong] += 100
+        return output
+
+    assert check(RMS, kernel, max_elements=64).summary == f"The kernel fails in every case. {sentence}"
+
+
 @pytest.mark.slow
-def test_a_pytorch_kernel_that_is_given_arrays_is_told_of_the_flag():
+def test_a_pytorch_kernel_that_is_given_arrays_gets_advice_to_use_arrays_torch():
     pytest.importorskip("torch")
 
     def kernel(input, epsilon):

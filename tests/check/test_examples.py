@@ -1,4 +1,4 @@
-"""The commands at the head of each C example work as typed, and find the mistake that the kernel can plant."""
+"""The commands in each C example's opening comment work as typed, and find the bug that the example can switch on."""
 
 import os
 import re

@@ -33,7 +33,7 @@ def test_pytorchs_fusion_is_right(pytorch):
     assert report.verdict == "right", report
 
 
-def test_pytorchs_channels_last_group_norm_cancels(pytorch):
+def test_pytorchs_channels_last_group_norm_has_a_one_pass_variance(pytorch):
     if not pytorch.torch.__version__.startswith("2.13"):
         pytest.skip("the fault is known of PyTorch 2.13")
     report = check("group_normalization", pytorch.group_normalization, arrays="torch", layout="NHWC", **SMALL)

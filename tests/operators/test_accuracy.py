@@ -1,4 +1,4 @@
-"""The bound that every other test of numbers relies on."""
+"""Tests of the tolerance on which every other numerical test relies."""
 
 from math import inf, nan
 

@@ -1,4 +1,4 @@
-"""What the definitions must give, with no other library needed."""
+"""Properties and known results of the float64 references, which need no other library."""
 
 from math import inf, nan
 
@@ -46,7 +46,7 @@ def test_soft_relu_does_not_overflow():
 
 @pytest.mark.skipif(np.finfo(np.longdouble).maxexp == 1024, reason="long double is float64 here")
 @pytest.mark.parametrize("size", [1e200, 1e-200])
-def test_a_window_whose_squares_leave_float64_is_still_defined(size):
+def test_a_window_whose_squares_overflow_or_underflow_float64_is_still_defined(size):
     output = define(LRN, [[size, -size]], size=3, alpha=3, beta=0.5, kappa=0)
     np.testing.assert_allclose(output, [[0.5**0.5, -(0.5**0.5)]])
 

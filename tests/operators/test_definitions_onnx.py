@@ -1,4 +1,4 @@
-"""The float64 definitions against ONNX Runtime in float32, for all that has a twin there."""
+"""Compares the float64 references with ONNX Runtime in float32, for every operator that ONNX also has."""
 
 import os
 
@@ -76,6 +76,6 @@ def test_quantize_and_dequantize(dtype, scale, zero_point):
     np.testing.assert_array_equal(tensor.to_real(elements).astype(np.float32), real)
 
 
-def test_the_case_list_has_conformance_cases_for_every_twin():
+def test_the_case_list_has_conformance_cases_for_every_onnx_equivalent():
     covered = {case.operator for case in CASES if case.label.startswith("onnx-")}
     assert covered == {BATCH, LRN, INSTANCE, GROUP, LAYER, RMS, L2}

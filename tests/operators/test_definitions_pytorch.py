@@ -1,4 +1,4 @@
-"""The float64 definitions against PyTorch in float64, on the case list's own values."""
+"""Compares the float64 references with PyTorch in float64, on the values of the shared case list."""
 
 import re
 
@@ -141,7 +141,9 @@ LAYERS = {
 
 @pytest.mark.parametrize("optional", [(), ("bias",), ("gamma", "beta"), ("bias", "gamma", "beta")], ids="-".join)
 @pytest.mark.parametrize(("weights_format", "groups", "shape", "as_pytorch", "layer"), LAYERS.values(), ids=LAYERS)
-def test_a_fused_layer_does_what_the_two_did(weights_format, groups, shape, as_pytorch, layer, optional):
+def test_a_fused_layer_equals_the_layer_followed_by_its_batch_norm(
+    weights_format, groups, shape, as_pytorch, layer, optional
+):
     rng = np.random.default_rng(0)
     x, weights = torch.tensor(rng.normal(size=(2, 6, 7, 8))), torch.tensor(rng.normal(size=shape))
     channels = layer(x, as_pytorch(weights), None).shape[1]

@@ -1,4 +1,4 @@
-"""Each rule, with its code, its field and the numbers in its message."""
+"""Breaks each validation rule, and checks the problem's code, its field and the numbers in its message."""
 
 import re
 from math import inf, nan
@@ -185,7 +185,7 @@ MISSHAPEN = [
     ("activation", {"activation": None}, "missing_field", "activation", "required"),
     (BATCH, {"activation": "bounded_relu"}, "missing_field", "activation.upper", '"function": "bounded_relu"'),
     (BATCH, f("linear", slope=2), "missing_field", "activation.offset", "required"),
-    (BATCH, f("relu", upper=6), "unknown_field", "activation.upper", "no parameter of relu"),
+    (BATCH, f("relu", upper=6), "unknown_field", "activation.upper", "not a parameter of relu"),
     (BATCH, {"activation": "relu6"}, "unknown_value", "activation.function", "bounded_relu"),
     (BATCH, {"epsilon": "1e-5"}, "wrong_type", "epsilon", "number"),
     (BATCH, {"epsilon": True}, "wrong_type", "epsilon", "number"),

@@ -1,4 +1,4 @@
-"""Grades one result of a caller's own, names the mistake behind it, and says what the input could not have shown."""
+"""The `compare` route: grades one result that a caller computed, names its mistake, and warns of a weak input."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,14 +11,14 @@ from normserve.check.hints import Evidence, explain, explain_one_pass
 from normserve.check.hypotheses import predict
 from normserve.check.mistakes import Mistake, hints_for
 from normserve.kernels import Statistic
-from normserve.operators.accuracy import TOLERANCE, Grade, grade
+from normserve.operators.accuracy import TOLERANCE, ToleranceResult, grade
 from normserve.operators.base import Arrays, Descriptors, Operator
 
-WORST = 5
+_LISTED_MISMATCHES = 5
 """How many mismatches of each output are listed."""
 
-LOOSE_TOLERANCE = 1e-4
-"""What kernel tests commonly allow; an input that a copy passes at this proves little."""
+_COMMON_TOLERANCE = 1e-4
+"""Kernel tests commonly allow this error. An input proves little if merely copying it would pass such a test."""
 
 _ROUNDING_ONLY = (
     "The result is within what a sound kernel loses to rounding on these values, "
@@ -34,7 +34,10 @@ def compare(
     tolerance: float | None,
     checkpoint: Callable[[], None] = lambda: None,
 ) -> messages.Comparison:
-    """`passed` is by the tolerance, and `verdict` by the bound. `checkpoint` may raise to end a long search."""
+    """Grades the outputs `claimed`. The reply's `passed` is decided by the tolerance, and its `verdict` by the bound.
+
+    `checkpoint` is called during the search for hints, and may raise an exception to end it.
+    """
     with np.errstate(all="ignore"):
         graded = Graded.of(operator, tensors, descriptors, claimed)
         outputs = {
@@ -57,16 +60,16 @@ def compare(
     }
 
 
-def _grade(graded: Graded, slot: str, result: np.ndarray, tolerance: float | None) -> Grade:
-    """By the tolerance, for a result in the output's own dtype."""
+def _grade(graded: Graded, slot: str, result: np.ndarray, tolerance: float | None) -> ToleranceResult:
+    """Holds a result, given in the output's own dtype, to the tolerance."""
     shift = graded.operator.shifts(graded.values, graded.layout)[slot]
     return grade(result, graded.references[slot], shift, tolerance, graded.outputs[slot].quantization)
 
 
-def _summary(verdict: Grade, graded: Graded, slot: str) -> messages.Grade:
+def _summary(verdict: ToleranceResult, graded: Graded, slot: str) -> messages.Grade:
     result, reference = graded.results[slot], graded.references[slot]
     wrong = np.flatnonzero(verdict.wrong)
-    worst = wrong[np.argsort(-verdict.errors.ravel()[wrong], kind="stable")[:WORST]]
+    worst = wrong[np.argsort(-verdict.errors.ravel()[wrong], kind="stable")[:_LISTED_MISMATCHES]]
     return {
         "max_error": json_number(verdict.max_error),
         "mismatches": wrong.size,
@@ -91,13 +94,13 @@ def _warnings(graded: Graded, passed: bool, tolerance: float | None) -> Iterator
         yield "passed_but_wrong", message
     if first in graded.results and graded.data.shape == graded.references[first].shape:
         copy = _grade(graded, first, graded.outputs[first].from_real(graded.data), tolerance)
-        if copy.passed or copy.max_error <= LOOSE_TOLERANCE:
+        if copy.passed or copy.max_error <= _COMMON_TOLERANCE:
             message = (
                 f"A plain copy of the input is within {copy.max_error:.1e} of the reference, so this input can hardly "
                 "tell a right kernel from a copy. Use larger values, or parameters that change them more."
             )
             yield "copy_would_pass", message
-            passed = False  # that says more than a list of the mistakes that it hides
+            passed = False  # This warning says more than a list of hidden mistakes, so that is left out.
     if passed and (hidden := _hidden_mistakes(graded, tolerance)):
         message = (
             f"This input could not have shown {_listed(hidden)}. "
@@ -109,14 +112,14 @@ def _warnings(graded: Graded, passed: bool, tolerance: float | None) -> Iterator
 
 
 def _hidden_mistakes(graded: Graded, tolerance: float | None) -> list[str]:
-    """The usual mistakes with which a kernel would have passed as well."""
+    """The usual mistakes that this input hides: a kernel that made one of them would have passed too."""
 
     def would_pass(mistake: Mistake, case: Graded) -> bool:
         prediction = predict((mistake,), case)
         assert prediction
         return all(
             _grade(case, slot, output.from_real(prediction[slot]), tolerance).passed
-            or case.in_bounds(slot, case.gap(slot, prediction[slot], case.references[slot])).max(initial=0) <= 1
+            or case.over_bound(slot, case.gap(slot, prediction[slot], case.references[slot])).max(initial=0) <= 1
             for slot, output in case.outputs.items()
         )
 
@@ -124,7 +127,7 @@ def _hidden_mistakes(graded: Graded, tolerance: float | None) -> list[str]:
         return []
     record = graded.record
     usual = (each for each in record.mistakes(graded.values, graded.layout) if each.warn_as)
-    cases = [graded.excerpt, graded] if graded.excerpt else [graded]
+    cases = [graded.worst_items, graded] if graded.worst_items else [graded]
     hidden = [f"{each.warn_as} ({each.code})" for each in usual if all(would_pass(each, case) for case in cases)]
     # Nearly every input hides a one-pass variance, so that alone is no reason to warn.
     if hidden and record.statistic is Statistic.VARIANCE:

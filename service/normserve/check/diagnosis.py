@@ -1,11 +1,11 @@
-"""From the outcomes of all cases to a verdict and its hints."""
+"""Turns the outcomes of all cases into a verdict and hints."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 
-from normserve.check.grading import Graded, is_blank
+from normserve.check.grading import Graded, is_degenerate
 from normserve.check.hints import (
     Evidence,
     explain,
@@ -18,14 +18,14 @@ from normserve.check.mistakes import hints_for
 from normserve.check.outcome import CaseOutcome
 from normserve.check.recipes import Values
 
-_NEARLY_ALL = 0.9
-"""A kernel whose results are blank in this share of the cases shows no formula at all."""
-_SOILED = {"not_written", "out_of_bounds"}
-"""Findings after which a result holds values that no formula gave."""
+_MAX_DEGENERATE_SHARE = 0.9
+"""If a larger share of the results is NaN or constant, they say nothing about the formula, and no hint is sought."""
+_MEMORY_FINDINGS = {"not_written", "out_of_bounds"}
+"""After these findings a result holds stray memory, so it cannot be used to identify a wrong formula."""
 
 
 def mark_underflow(outcomes: Sequence[CaseOutcome]) -> None:
-    """Counts the variances near epsilon as tiny magnitudes, if squares in float16 are all that is wrong with them."""
+    """Marks the cases near epsilon as hard if they fail only because the kernel's float16 squares underflow."""
     failing = [each for each in outcomes if each.failed and not each.values.hard]
     graded = [each.graded for each in failing if each.graded and each.values is Values.NEAR_EPSILON]
     with np.errstate(all="ignore"):
@@ -42,18 +42,23 @@ def verdict(outcomes: Sequence[CaseOutcome]) -> Literal["right", "fragile", "wro
 
 
 def hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> dict[str, str]:
-    """Messages by code, the surest first. `outcomes` come smallest first. IEEE warnings must be off."""
+    """The hints' messages by code, the most certain first.
+
+    `outcomes` must be sorted by size, smallest first. The caller must silence NumPy's floating-point warnings.
+    """
     found: dict[str, str] = {}
     for outcome in outcomes:
         for code, text in outcome.findings.items():
             found.setdefault(code, f"The kernel {text}, in the case {outcome.case.name}.")
-    usable = [each for each in outcomes if each.graded and not (each.inaccurate and _SOILED & each.findings.keys())]
-    for code, message in _from_values(usable, checkpoint):
+    usable = [
+        each for each in outcomes if each.graded and not (each.inaccurate and _MEMORY_FINDINGS & each.findings.keys())
+    ]
+    for code, message in _formula_hints(usable, checkpoint):
         found.setdefault(code, message)
     return found
 
 
-def _from_values(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
+def _formula_hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
     def graded(failed: bool, *kinds: Values) -> list[Graded]:
         chosen = (each for each in outcomes if each.values in kinds and each.inaccurate == failed)
         return [each.graded for each in chosen if each.graded]
@@ -63,17 +68,17 @@ def _from_values(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]
     if failing := graded(True, *ordinary):
         tiny = graded(True, Values.TINY) + graded(False, Values.TINY)
         evidence = Evidence(failing, graded(False, *ordinary), tiny, checkpoint)
-        blank = sum(is_blank(next(iter(each.results.values()))) for each in failing)
-        if blank > _NEARLY_ALL * (len(failing) + len(evidence.passing)):
+        degenerate = sum(is_degenerate(next(iter(each.results.values()))) for each in failing)
+        if degenerate > _MAX_DEGENERATE_SHARE * (len(failing) + len(evidence.passing)):
             return
         mistakes = explain(evidence)
-        if not mistakes and (left := _tail_left_alone(failing)):
+        if not mistakes and (left := _unwritten_tail(failing)):
             yield "not_written", f"The wrong elements all lie at the end of a row or of the output, and {left}."
             return
         mistakes = mistakes or explain_half_accumulation(evidence)
         yield from hints_for(mistakes).items()
 
-    # A hard case may fail for a further reason, beside the mistakes that have been found.
+    # A case with hard values may fail for a further reason than the mistakes that have been found.
     def unexplained(kind: Values) -> list[Graded]:
         return [each for each in graded(True, kind) if not (mistakes and fit(each, predict(mistakes, each)).matches)]
 
@@ -84,13 +89,16 @@ def _from_values(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]
             Evidence(extreme, graded(False, Values.LARGE), checkpoint=checkpoint), mistakes
         )
         yield from hints_for(overflow).items()
-    # Any wrong scale looks like cancellation where the mean is large enough, so no other failure may be unexplained.
+    # With a large mean, any wrong scale looks like cancellation. So all ordinary failures must be explained first.
     if (mistakes or not failing) and (cancelling := unexplained(Values.LARGE_MEAN)):
         yield from hints_for(explain_one_pass(cancelling, mistakes)).items()
 
 
-def _tail_left_alone(failing: Sequence[Graded]) -> str:
-    """For a kernel that allocates its own output, where no poison can show what it never wrote."""
+def _unwritten_tail(failing: Sequence[Graded]) -> str:
+    """Detects unwritten elements in an output that the kernel allocated itself, and that so could not be poisoned.
+
+    Returns "are 0" or "equal the input" if that is true of a tail that holds all the wrong elements.
+    """
     for words in ("are 0", "equal the input"):
         partly = False
         for graded in failing:

@@ -1,4 +1,4 @@
-"""Mistakes with a number that is estimated from the result: another epsilon, a tail's length, a one-pass variance."""
+"""Mistakes whose size must be estimated from the result: a wrong epsilon, a truncated sum, a one-pass variance."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,10 @@ from normserve.operators.base import Arrays
 from normserve.tensors import DType
 
 _LEAST_EPSILON, _MOST_EPSILON = 1e-16, 1e4
-_HALVINGS = 16
-"""Of the twenty decades between them, which leaves 0.07%."""
+_BISECTIONS = 16
+"""Bisecting the twenty decades between those limits this often finds epsilon to within 0.07%."""
 _LEAST_ROWS = 3
-"""A fitted number explains any one scale, so it takes several rows to bear it out."""
+"""A fitted number can explain the scale of any single row, so it needs this many rows to count as evidence."""
 
 ONE_PASS = Mistake(
     "one_pass_variance",
@@ -28,18 +28,19 @@ ONE_PASS = Mistake(
 
 
 def fitted_epsilons(cases: Sequence[Graded], others: Hypothesis) -> Iterator[Mistake]:
-    """The epsilons that best explain each result beside the `others`: as 0, then to one, two and three digits."""
+    """Epsilons that may explain the results together with `others`: 0, then the fits to one, two and three digits."""
     fitted = [(each, epsilon) for each in cases if (epsilon := _fit_epsilon(each, others))]
     rounded = [
         float(f"{epsilon:.{digits}e}") if _has_enough_rows(each) else 10.0 ** round(math.log10(epsilon))
         for digits in range(3)
         for each, epsilon in fitted
     ]
-    # 1e-12 is for a kernel whose epsilon shows only in that it gives no NaN for a row of zeros.
+    # 1e-12 stands for an epsilon so small that its only effect is that a row of zeros gives no NaN.
     yield from map(other_epsilon, dict.fromkeys([0.0, *rounded, 1e-12]))
 
 
 def _fit_epsilon(graded: Graded, others: Hypothesis) -> float | None:
+    """Finds by bisection the epsilon that fits one result best."""
     slot = next(iter(graded.results))
     result, bound = graded.in_elements(slot, graded.results[slot]), graded.bounds[slot]
 
@@ -53,7 +54,7 @@ def _fit_epsilon(graded: Graded, others: Hypothesis) -> float | None:
     # Each output moves one way as epsilon grows, so this weighted sum of residuals changes its sign once.
     weights = np.sign(largest - smallest) / bound
     low, high = math.log(_LEAST_EPSILON), math.log(_MOST_EPSILON)
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         residuals = weights * (result - output(math.exp(middle)))
         low, high = (middle, high) if residuals[np.isfinite(residuals)].sum() > 0 else (low, middle)
@@ -65,7 +66,7 @@ def _has_enough_rows(graded: Graded) -> bool:
 
 
 def fitted_tails(cases: Sequence[Graded]) -> Iterator[Mistake]:
-    """Sums that stop at whatever place the scales of the longest case's rows point to."""
+    """Sums that stop early. The position is estimated from how much each row of the largest case is scaled."""
     graded = max(cases, key=lambda each: each.data.size)
     record = graded.record
     if record.statistic is None or not _has_enough_rows(graded) or "output" not in graded.results:
@@ -89,13 +90,16 @@ def _shift(graded: Graded, others: Hypothesis) -> np.ndarray | float:
 
 
 def _row_scales(graded: Graded, others: Hypothesis) -> tuple[np.ndarray, np.ndarray]:
-    """By least squares, what each row of the result is scaled by beyond the `others`; and the rows that it scales."""
+    """Fits each row of the result, less beta, as a multiple of the row that the mistakes `others` predict.
+
+    Returns the least-squares factors, and the predicted rows before beta and the activation.
+    """
     record, shape = graded.record, graded.data.shape
     grouping, result = record.grouping(shape, graded.layout), graded.results["output"]
     shift = _shift(graded, others)
-    bare = predict((*others, Mistake("", "", {"activation": None})), graded) or graded.references
-    product = grouping.to_rows(bare["output"] - shift)
-    # An activation hides the scale, except where it passes its argument through.
+    unactivated = predict((*others, Mistake("", "", {"activation": None})), graded) or graded.references
+    product = grouping.to_rows(unactivated["output"] - shift)
+    # The factor can be read only from elements that the activation passes through unchanged.
     nudge, activation = 2.0**-6 * np.abs(result) + 1e-30, (record.activation or IDENTITY).reference
     visible = (activation(result - nudge) == result - nudge) & (activation(result + nudge) == result + nudge)
     seen = product * grouping.to_rows(visible)
@@ -104,10 +108,10 @@ def _row_scales(graded: Graded, others: Hypothesis) -> tuple[np.ndarray, np.ndar
 
 
 def predict_one_pass(graded: Graded, others: Hypothesis) -> Arrays | None:
-    """The nearest result that a one-pass variance could give, in whatever order it summed.
+    """Of the results that a one-pass variance could give in some order of summation, the nearest to this one.
 
-    Its errors cannot be reproduced, but they have a form: each row is right up to one factor, and the variance that
-    the factor implies is off by no more than the rounding of E[x²].
+    Its exact errors cannot be reproduced, but they have a pattern. Each row is right up to one factor, and the variance
+    that the factor implies is off by no more than the rounding of E[x²].
     """
     record, shape = graded.record, graded.data.shape
     if record.statistic is not Statistic.VARIANCE:
@@ -118,14 +122,16 @@ def predict_one_pass(graded: Graded, others: Hypothesis) -> Arrays | None:
     rows, result = grouping.to_rows(graded.data), grouping.to_rows(graded.results["output"])
     u = roundoff(DType.FLOAT64 if graded.outputs["output"].dtype is DType.FLOAT64 else DType.FLOAT32)
     # Nearly equal terms round the same way, so these sums can lose as much as the worst case allows.
-    lost = u * (grouping.length + 8) * np.square(rows).mean(axis=1, keepdims=True)
+    max_error = u * (grouping.length + 8) * np.square(rows).mean(axis=1, keepdims=True)
     radicand = rows.var(axis=1, keepdims=True) + record.epsilon
     scales, product = _row_scales(graded, others)
-    scales = np.clip(np.nan_to_num(scales, nan=1), np.sqrt(radicand / (radicand + lost)), np.inf)
-    scales = np.where(lost < radicand, np.minimum(scales, np.sqrt(radicand / (radicand - lost))), scales)
+    scales = np.clip(np.nan_to_num(scales, nan=1), np.sqrt(radicand / (radicand + max_error)), np.inf)
+    scales = np.where(max_error < radicand, np.minimum(scales, np.sqrt(radicand / (radicand - max_error))), scales)
     # A variance that comes out negative gives NaN, and one that is clamped to 0 magnifies the mean's error too.
-    swamped = (lost >= radicand) & (~np.isfinite(result).all(axis=1, keepdims=True) | (scales > 4))
+    has_no_digits = (max_error >= radicand) & (~np.isfinite(result).all(axis=1, keepdims=True) | (scales > 4))
     shift = _shift(graded, others)
     output = (record.activation or IDENTITY).reference(grouping.from_rows(product * scales, shape) + shift)
-    output = np.where(grouping.from_rows(np.broadcast_to(swamped, rows.shape), shape), graded.results["output"], output)
+    output = np.where(
+        grouping.from_rows(np.broadcast_to(has_no_digits, rows.shape), shape), graded.results["output"], output
+    )
     return {**graded.references, "output": output}

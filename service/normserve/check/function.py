@@ -20,9 +20,9 @@ from normserve.suggestions import suggestion
 TIMEOUT = 30.0
 """Seconds for one call, which may have to compile the kernel. An import gets twice as long, a minute at least."""
 _MAX_CRASHES = 4
-"""Each costs a new process. After so many, only the cases of whole vectors are tried, until one crashes too."""
+"""Each crash costs a new process. After this many, only multiples of `_WIDEST_VECTOR` are tried, until one crashes."""
 _WIDEST_VECTOR = 64
-"""In elements. A kernel that crashes on the first, narrow cases often assumes whole vectors."""
+"""In elements. A kernel that crashes on the first, narrow cases often assumes a multiple of its vector width."""
 
 
 def _cannot_run(message: str) -> Invalid:
@@ -31,7 +31,7 @@ def _cannot_run(message: str) -> Invalid:
 
 @dataclass(frozen=True)
 class Signature:
-    """The names that a kernel asks for."""
+    """The parameters of a kernel that `check` knows how to pass, and those of its parameters that have no default."""
 
     named: frozenset[str]
     required: frozenset[str]
@@ -52,7 +52,7 @@ class Signature:
         return cls(named, frozenset(name for name, _, required in parameters if required))
 
     def complete(self, kind: type[Operator], options: Options) -> Options:
-        """The options with what the signature implies: which tensors are absent, and which attributes stay put."""
+        """Adds to the options what the signature implies: which tensors are absent, and which attributes are fixed."""
         optional = {slot.name for slot in kind.slots if slot.optional}
         if unnamed := [name for name in options.with_ if name in optional - self.named]:
             raise _cannot_run(f"the kernel is to be checked with {unnamed[0]}, but has no parameter of that name")
@@ -72,10 +72,10 @@ class Signature:
         return options.model_copy(update={"settings": settings, "without": tuple(without), "with_": tuple(with_)})
 
     def arguments(self, case: Case) -> dict[str, Any]:
-        """All but the arrays."""
+        """The keyword arguments for one case, except for the arrays."""
         operator = case.operator
         absent = {slot.name: None for slot in operator.slots if slot.name in self.required - set(case.slots)}
-        attributes = {name: _plain(getattr(operator, name)) for name in type(operator).model_fields}
+        attributes = {name: _as_json(getattr(operator, name)) for name in type(operator).model_fields}
         attributes[QUANTIZATION] = case.data.to_json().get(QUANTIZATION)
         if isinstance(case.attributes.get("activation"), str):
             attributes["activation"] = attributes["activation"]["function"]
@@ -83,7 +83,7 @@ class Signature:
         return absent | named | ({"layout": case.options.layout.value} if "layout" in self.named else {})
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value.model_dump() if hasattr(value, "model_dump") else value
 
 
@@ -112,7 +112,7 @@ class Runner:
             raise
 
     def run(self, options: Options, progress: Callable[[str, int, int], None]) -> list[CaseOutcome]:
-        """Every case in turn in one process, so that state kept between calls shows."""
+        """Runs all cases in one process, so that any state that the kernel keeps between calls shows."""
         child, signature = self._start()
         outcomes: list[CaseOutcome] = []
         try:
@@ -171,11 +171,11 @@ class Runner:
             outcome.malformed = str(error)
             return
         outcome.grade(tensors, results)
-        _trace_fillers(outcome, filled)
+        _find_poison(outcome, filled)
 
 
 def _results(returned: Any, filled: Mapping[str, np.ndarray], slots: list[str]) -> dict[str, np.ndarray]:
-    """The outputs by slot. Those that the kernel was given to fill count, whatever else it returns."""
+    """The outputs by name. An array that the kernel was given to fill is used, whatever the kernel returns."""
     wanted = [slot for slot in slots if slot not in filled]
     if wanted and isinstance(returned, list):
         if len(returned) not in (len(wanted), len(slots)):
@@ -191,8 +191,8 @@ def _results(returned: Any, filled: Mapping[str, np.ndarray], slots: list[str]) 
     return {**{slot: returned[slot] for slot in wanted}, **filled}
 
 
-def _trace_fillers(outcome: CaseOutcome, filled: Mapping[str, np.ndarray]) -> None:
-    """Looks among the wrong elements for the poison of an output, and for the guards around the inputs."""
+def _find_poison(outcome: CaseOutcome, filled: Mapping[str, np.ndarray]) -> None:
+    """Looks among the wrong elements for an output's initial poison value, and for the inputs' guard values."""
     if not (outcome.graded and outcome.inaccurate):
         return
     for slot, result in outcome.results.items():

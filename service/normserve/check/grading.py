@@ -1,4 +1,4 @@
-"""One result held against the reference and the bound."""
+"""Compares the result of one call with the float64 reference, and measures each error against its bound."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,22 +15,27 @@ from normserve.check.records.base import OperatorRecord
 from normserve.operators.base import Arrays, Descriptors, Operator, widen
 from normserve.tensors import Descriptor, DType, Layout
 
-_EXCERPT_ELEMENTS = 2**13
+_WORST_ITEMS_ELEMENTS = 2**13
+"""About how many elements `Graded.worst_items` keeps."""
 
 
 @dataclass(frozen=True)
 class Graded:
-    """Every array holds real values in float64. IEEE warnings are the caller's to silence."""
+    """A kernel's result, together with its inputs, its reference and its bound.
+
+    Every array holds real (dequantized) values in float64. The caller must silence NumPy's floating-point warnings.
+    """
 
     operator: Operator
     values: Arrays
+    """The input tensors."""
     layout: Layout
     references: Arrays
     results: Arrays
     """The kernel's outputs, which may be fewer than the operator's."""
     bounds: Arrays
     outputs: Mapping[str, Descriptor]
-    """Each result's descriptor, with the dtype in which it came."""
+    """Each result's descriptor, with the dtype that the kernel returned."""
 
     @classmethod
     def of(cls, operator: Operator, tensors: Arrays, descriptors: Descriptors, results: Arrays) -> Self:
@@ -38,9 +43,9 @@ class Graded:
         outputs = {slot: replace(inferred[slot], dtype=DType.of(result)) for slot, result in results.items()}
         values = {slot: descriptors[slot].to_real(tensor) for slot, tensor in tensors.items()}
         references, values = operator.reference(values, data.layout), widen(values)
-        # The textbook computes in float64 only from float64 to float64.
-        is_wide = {each.dtype for each in outputs.values()} == {DType.FLOAT64}
-        compute = data.dtype.compute if is_wide else DType.FLOAT32
+        # A kernel is expected to compute in float64 only if both its data and its results are float64.
+        is_float64 = {each.dtype for each in outputs.values()} == {DType.FLOAT64}
+        compute = data.dtype.compute if is_float64 else DType.FLOAT32
         bounds = {slot: np.zeros(result.shape) for slot, result in results.items() if result.size == 0}
         if len(bounds) < len(results):
             record = record_for(operator)
@@ -58,18 +63,18 @@ class Graded:
 
     @property
     def data(self) -> np.ndarray:
-        """What is normalized: the data, or its sum with a residual."""
+        """The tensor that is normalized: the data, or the sum of the data and the residual."""
         return self.references.get("sum", self.values[self.operator.slots[0].name])
 
     def in_elements(self, slot: str, real: np.ndarray) -> np.ndarray:
-        """Real values as the output would hold them, but not rounded: the same, unless it is an integer one."""
+        """Converts real values to an integer output's quantized units, unrounded. A float output needs no change."""
         output = self.outputs[slot]
         if not output.quantization:
             return real
         return output.quantization.steps(real, output.dtype) + output.quantization.zero_point
 
     def gap(self, slot: str, one: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """|one − other| as far as the result's dtype can tell them apart; infinite where only one is NaN."""
+        """|one − other|, after both are clamped to the output's range. It is infinite where only one is NaN."""
         output = self.outputs[slot]
         gap = np.asarray(np.abs(self.in_elements(slot, one) - self.in_elements(slot, other)))
         if output.quantization:
@@ -82,8 +87,8 @@ class Graded:
             gap = np.where(np.isnan(one) & np.isnan(other), 0, np.where(np.isnan(gap), np.inf, gap))
         return gap
 
-    def in_bounds(self, slot: str, gap: np.ndarray) -> np.ndarray:
-        """`gap` as a multiple of the bound. Where the reference is not finite there is no bound, and only 0 passes."""
+    def over_bound(self, slot: str, gap: np.ndarray) -> np.ndarray:
+        """`gap` as a multiple of the bound. Where the reference is NaN or infinite, only a gap of 0 passes."""
         ratio = np.asarray(gap / self.bounds[slot])
         if np.isnan(ratio).any() or not np.isfinite(self.bounds[slot]).all():
             infinite = np.isinf(self.references[slot])
@@ -93,9 +98,9 @@ class Graded:
 
     @cached_property
     def errors(self) -> dict[str, np.ndarray]:
-        """Each element's error as a multiple of its bound: past 1 it is wrong."""
+        """Each element's error as a multiple of its bound. An element is wrong if this is above 1."""
         return {
-            slot: self.in_bounds(slot, self.gap(slot, result, self.references[slot]))
+            slot: self.over_bound(slot, self.gap(slot, result, self.references[slot]))
             for slot, result in self.results.items()
         }
 
@@ -108,14 +113,17 @@ class Graded:
         return self.worst <= 1
 
     @cached_property
-    def excerpt(self) -> Self | None:
-        """The worst items of a large batch, on which most mistakes are ruled out cheaply, if items are independent."""
+    def worst_items(self) -> Self | None:
+        """Only the items of the batch with the largest errors, on which most mistakes can be ruled out cheaply.
+
+        It is None if the batch is small already, or if its items depend on each other.
+        """
         data = self.data
-        if data.size <= 2 * _EXCERPT_ELEMENTS or data.ndim < 2 or "output" not in self.results:
+        if data.size <= 2 * _WORST_ITEMS_ELEMENTS or data.ndim < 2 or "output" not in self.results:
             return None
         if self.record.mixes_items(data.ndim):
             return None
-        count = max(1, _EXCERPT_ELEMENTS * len(data) // data.size)
+        count = max(1, _WORST_ITEMS_ELEMENTS * len(data) // data.size)
         if count == len(data):
             return None
         items = np.argsort(-self.errors["output"].reshape(len(data), -1).max(axis=1))[:count]
@@ -127,11 +135,12 @@ class Graded:
         return replace(self, **{name: cut(getattr(self, name)) for name in fields})  # type: ignore[arg-type]
 
 
-def is_blank(output: np.ndarray) -> bool:
-    """Whether it is mostly NaN or infinite, or one value throughout: what a great many mistakes lead to."""
+def is_degenerate(output: np.ndarray) -> bool:
+    """Whether an output is mostly NaN or infinite, or is constant. Many different mistakes give such an output."""
     return output.size > 0 and bool(np.isfinite(output).mean() < 0.5 or (output.size > 1 and np.ptp(output) == 0))
 
 
 def json_number(value: float | np.ndarray) -> messages.Figure:
+    """JSON has no NaN or infinity, so those become strings."""
     words: dict[str, messages.Figure] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
     return words.get(repr(float(value)), float(value))

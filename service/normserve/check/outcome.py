@@ -1,4 +1,4 @@
-"""What became of one case, however its result arrived."""
+"""The outcome of one case, whether its result came from a Python function or from a file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,17 +17,17 @@ class CaseOutcome:
     skipped: str | None = None
     """Why the case did not run."""
     findings: dict[str, str] = field(default_factory=dict)
-    """What needs no formula to see, by hint code; each text completes "the kernel …"."""
+    """Faults that were seen directly, such as a crash, by hint code. Each text completes "The kernel …"."""
     malformed: str = ""
-    """Why the result cannot be graded; it too completes "the kernel …"."""
+    """Why the result cannot be graded, such as a wrong shape. The text completes "The kernel …"."""
     results: Mapping[str, np.ndarray] = field(default_factory=dict)
     graded: Graded | None = None
     underflowed: bool = False
-    """Whether it fails only because the kernel's squares vanish in float16."""
+    """Whether the case fails only because the kernel's squares underflow in float16."""
 
     @property
     def values(self) -> Values:
-        """A variance near epsilon is an ordinary test of the formula, but a tiny magnitude to float16's squares."""
+        """The case's kind of values. A variance near epsilon counts as a tiny magnitude if its squares underflowed."""
         return Values.TINY if self.underflowed else self.case.recipe.values
 
     @property
@@ -41,7 +41,7 @@ class CaseOutcome:
     def grade(self, tensors: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]) -> None:
         case, accepted = self.case, {}
         for slot, wanted in case.outputs(tensors).items():
-            # A half layer's bias is commonly kept in the type of its weights, where ours is float32.
+            # Our fused bias is float32, but many kernels keep it in the half type of the weights. Both are accepted.
             dtypes = {wanted.dtype, case.options.dtype} if slot in case.operator.derived else {wanted.dtype}
             accepted[slot] = result = _as_stored(results[slot], DType.BFLOAT16 in dtypes)
             if BY_NUMPY.get(result.dtype) not in dtypes:
@@ -52,11 +52,11 @@ class CaseOutcome:
             self.results = accepted
             with np.errstate(all="ignore"):
                 self.graded = Graded.of(case.operator, tensors, case.descriptors(tensors), accepted)
-                self.graded.worst  # noqa: B018 (cached while the warnings are off)
+                self.graded.worst  # noqa: B018 (computes and caches the errors while NumPy's warnings are off)
 
 
 def _as_stored(array: np.ndarray, may_be_bfloat16: bool) -> np.ndarray:
-    """The array in native byte order, and as bfloat16 if it holds that type's bits, as uint16 or as raw pairs."""
+    """The array in native byte order. Where bfloat16 is expected, uint16 or raw 2-byte elements are its bits."""
     array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     is_bits = array.dtype in (np.dtype(np.uint16), np.dtype("V2"))
     return array.view(DType.BFLOAT16.numpy) if may_be_bfloat16 and is_bits else array

@@ -1,4 +1,4 @@
-"""The operators, by the names that routes and graphs use."""
+"""The definitions of the operators. `OPERATORS` lists them by the names that routes and graphs use."""
 
 from normserve.operators.activation import ActivationLayer
 from normserve.operators.base import Operator

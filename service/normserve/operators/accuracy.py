@@ -1,4 +1,4 @@
-"""How far a result is from its float64 reference, and how far it may be."""
+"""The tolerance that our own kernels are held to, and the comparison of a result with its float64 reference."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,15 @@ from normserve.tensors import UNSCALED, DType, Quantization
 
 TOLERANCE = 1e-5
 STEP_TOLERANCE = 0.51
-"""For an integer result, in steps of its scale: half a step of rounding, and a margin for float32 arithmetic."""
+"""The tolerance of an integer result, in quantization steps: half a step of rounding, plus a margin for float32."""
 
 
 @dataclass(frozen=True)
-class Grade:
+class ToleranceResult:
     errors: np.ndarray
     """|result − reference| / max(1, |reference|) for each element; infinite where only one of them is finite."""
     wrong: np.ndarray
-    """Where the error is past the bound."""
+    """A mask of the elements whose error is above the tolerance."""
 
     @property
     def max_error(self) -> float:
@@ -35,10 +35,11 @@ def grade(
     shift: np.ndarray | float = 0.0,
     tolerance: float | None = None,
     quantization: Quantization | None = None,
-) -> Grade:
-    """The bound is `tolerance`, or else 1e-5 · max(1, |reference|, |shift|), plus a last place of a half type.
+) -> ToleranceResult:
+    """Compares a result with its reference, element by element.
 
-    The reference holds real values. `quantization` says which of those an integer result stands for.
+    Without a `tolerance`, an element may be off by 1e-5 · max(1, |reference|, |shift|), plus one unit in the last place
+    of a half type. The reference holds real values, and `quantization` converts an integer result to those.
     """
     dtype = DType.of(result)
     if dtype.is_integer:
@@ -56,26 +57,28 @@ def grade(
         same = (actual == reference) | (np.isnan(actual) & np.isnan(reference))
         errors = np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
         if tolerance is not None:
-            return Grade(errors, errors > tolerance)
+            return ToleranceResult(errors, errors > tolerance)
         bound = TOLERANCE * np.fmax(size, np.abs(np.asarray(shift, np.float64)))
         if dtype is not dtype.compute:
             exponent = np.floor(np.log2(np.maximum(np.abs(reference), float(info.tiny))))
             bound = bound + np.exp2(exponent - info.nmant)
-        return Grade(errors, np.isinf(errors) | (errors > bound / size))
+        return ToleranceResult(errors, np.isinf(errors) | (errors > bound / size))
 
 
-def _grade_integers(result: np.ndarray, reference: np.ndarray, tolerance: float, quantization: Quantization) -> Grade:
-    """The reference is clamped to what the dtype holds. No tolerance can ask for less than the rounding itself."""
+def _grade_integers(
+    result: np.ndarray, reference: np.ndarray, tolerance: float, quantization: Quantization
+) -> ToleranceResult:
+    """The reference is clamped to the dtype's range. An error within `STEP_TOLERANCE` passes any tolerance."""
     exact = quantization.steps(reference, DType.of(result))
     steps = np.abs(result.astype(np.float64) - quantization.zero_point - exact)
     errors = np.asarray(steps * quantization.scale / np.maximum(1, np.abs(exact) * quantization.scale))
-    return Grade(errors, (steps > STEP_TOLERANCE) & (errors > tolerance))
+    return ToleranceResult(errors, (steps > STEP_TOLERANCE) & (errors > tolerance))
 
 
 def summarize(
     result: np.ndarray, reference: np.ndarray, shift: np.ndarray | float = 0.0, quantization: Quantization | None = None
 ) -> tuple[float, bool]:
-    """The largest error and the verdict, graded in pieces that stay in the cache."""
+    """Returns the largest error and whether the result passes. It works in pieces that fit in the CPU's cache."""
     largest, passed = 0.0, True
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     for actual, expected, beta in np.nditer([result, reference, np.asarray(shift)], flags, buffersize=2**14):

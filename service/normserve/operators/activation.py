@@ -18,7 +18,7 @@ class ActivationLayer(Activated):
 
     operator = "activation"
     family = Affine
-    slots = (Slot("input", "Of any shape.", streamed=True),)
+    slots = (Slot("input", "The data, of any shape.", streamed=True),)
     example: ClassVar[dict[str, Any]] = {
         "input": [[-2, 0.5], [3, 8]],
         "activation": {"function": "bounded_relu", "upper": 6},
@@ -30,7 +30,7 @@ class ActivationLayer(Activated):
         return self.activation.check(tensors["input"].dtype)
 
     def _looks_up(self, dtype: DType) -> bool:
-        """From 8 bits to 8 bits there are only 256 answers, so the host works them all out."""
+        """Whether the kernel is a table lookup. From 8 bits to 8 bits, the host computes all 256 results."""
         return dtype.is_integer and self.result_dtype(dtype).is_integer
 
     def lower(self, tensors: Descriptors) -> Affine | Lookup:
@@ -47,4 +47,4 @@ class ActivationLayer(Activated):
         if self._looks_up(data.dtype):
             every_value = data.to_real(np.arange(256, dtype=np.uint8).view(data.dtype.numpy))
             return self.infer_outputs({"input": data})["output"].from_real(self.applied.reference(every_value))
-        return self._activated_rows(np.zeros(1), np.ones(1), -np.zeros(1), data)
+        return self._activated_coefficients(np.zeros(1), np.ones(1), -np.zeros(1), data)

@@ -1,4 +1,4 @@
-"""The activation attribute: its parameters, its float64 definition and its lowering."""
+"""The activation functions: their parameters, their float64 definitions, and the kernel epilogues that apply them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ class Name(Choice):
     IDENTITY = auto()
 
 
-# Each function's parameters with their defaults (None: required), in the order of the epilogue's a and b.
+# Each function's parameters with their defaults, or None if required. They are in the order of `Epilogue`'s a and b.
 PARAMETERS: dict[Name, dict[str, float | None]] = {
     Name.BOUNDED_RELU: {"upper": None},
     Name.LU_BOUNDED_RELU: {"lower": None, "upper": None},
@@ -72,16 +72,17 @@ _REFERENCES: dict[Name, Callable[..., np.ndarray]] = {
 
 
 def _parameter(name: str) -> Any:
+    """The field for a parameter, with a description that lists the functions that take it."""
     users = [
         function if parameters[name] is None else f"{function} ({parameters[name]:g} by default)"
         for function, parameters in PARAMETERS.items()
         if name in parameters
     ]
-    return Field(None, validate_default=True, description=f"For {', '.join(users)}.")
+    return Field(None, validate_default=True, description=f"A parameter of {', '.join(users)}.")
 
 
 class Activation(Fields):
-    """A function by its bare name, or with its parameters."""
+    """An activation function, given by its name alone or as an object with its parameters."""
 
     model_config = ConfigDict(title="Activation")
 
@@ -102,14 +103,14 @@ class Activation(Fields):
 
     @field_validator("upper", "lower", "slope", "scale", "offset")
     @classmethod
-    def _belongs(cls, value: float | None, info: ValidationInfo) -> float | None:
+    def _check_parameter(cls, value: float | None, info: ValidationInfo) -> float | None:
         if (function := info.data.get("function")) is None:
             return value
         parameters = PARAMETERS.get(function, {})
         if info.field_name not in parameters:
             if value is not None:
                 takes = " and ".join(parameters) or "none"
-                raise PydanticCustomError("unknown_field", f"is no parameter of {function}, which takes {takes}")
+                raise PydanticCustomError("unknown_field", f"is not a parameter of {function}, which takes {takes}")
         elif value is None and (value := parameters[info.field_name]) is None:
             form = ", ".join(f'"{name}": …' for name in parameters)
             raise PydanticCustomError("missing_field", f'is required: write {{"function": "{function}", {form}}}')
@@ -133,7 +134,7 @@ class Activation(Fields):
 
     def check(self, dtype: DType) -> Iterator[Problem]:
         for name, value in self.parameters.items():
-            # A bound past the type's range is no bound, which is what it asks for.
+            # `upper` and `lower` may lie outside the dtype's range. They then clamp nothing, which is the right result.
             yield from check_number(f"activation.{name}", value, None if name in ("upper", "lower") else dtype)
         if self.lower is not None and self.upper is not None and self.lower > self.upper:
             message = f"activation's lower ({self.lower:g}) is above its upper ({self.upper:g}); swap them"
@@ -143,6 +144,7 @@ class Activation(Fields):
         return np.asarray(_REFERENCES[self.function](x, **self.parameters))
 
     def epilogue(self, dtype: DType) -> Epilogue:
+        """The last step of a kernel that applies this function to data of `dtype`."""
         numbers = list(self.parameters.values())
         match self.function:
             case Name.LINEAR:
@@ -154,14 +156,14 @@ class Activation(Fields):
                 return Epilogue(Function(self.function), *numbers)
 
     def absorb(self, scale: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`linear` has no epilogue: it joins the scale and shift before it, in float64."""
+        """Folds `linear` into the preceding scale and shift, in float64. Any other function leaves them unchanged."""
         if self.offset is None or self.slope is None:
             return scale, shift
         return scale * self.slope, shift * self.slope + self.offset
 
     @property
     def amplifies(self) -> bool:
-        """Whether rounding can leave a large error in f(x): sqrt near 0, square, a steep slope, or a far offset."""
+        """Whether f can magnify the rounding error of x, as sqrt near 0, square, a steep slope or a large offset do."""
         steep = max(abs(self.slope or 0), abs(self.scale or 0)) > 1
         return self.function in (Name.SQRT, Name.SQUARE) or steep or abs(self.offset or 0) > 16
 

@@ -1,4 +1,4 @@
-"""What an operator is: a frozen model of its attributes, with its tensors declared as named slots."""
+"""The base classes of operators. An operator is a frozen pydantic model of its attributes, and names its tensors."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -17,7 +17,7 @@ from normserve.tensors import BY_NUMPY, UNSCALED, Descriptor, DType, Layout, Qua
 
 Descriptors = Mapping[str, Descriptor]
 Arrays = Mapping[str, np.ndarray]
-"""Values by slot. An optional slot that was not given is left out."""
+"""Arrays by the names of their slots. An optional tensor that was not given is left out."""
 
 Epsilon = Annotated[
     Number,
@@ -31,24 +31,27 @@ Epsilon = Annotated[
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor that an operator takes."""
+    """The name and the role of a tensor that an operator takes, such as `input` or `gamma`."""
 
     name: str
     description: str
     optional: bool = False
     streamed: bool = False
-    """Whether the kernel reads it element by element. Otherwise it is a parameter, and goes into the coefficients."""
+    """Whether the kernel reads it element by element. If not, it is a parameter, from which the host derives
+    the kernel's coefficients."""
 
 
 RESIDUAL = Slot(
     "residual",
-    "Added to the input first; of the input's shape, layout and float dtype. The rounded sum is returned as sum.",
+    "A tensor that is added to the input before normalizing. It has the input's shape, layout and float dtype. "
+    "The rounded sum is returned as the output named sum.",
     optional=True,
     streamed=True,
 )
 
 
 def widen(values: Arrays) -> dict[str, np.ndarray]:
+    """The arrays as float64."""
     return {slot: np.asarray(value, np.float64) for slot, value in values.items()}
 
 
@@ -59,33 +62,40 @@ def rounded_sum(data: np.ndarray, residual: np.ndarray) -> np.ndarray:
 
 
 def along_channels(vector: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
+    """Reshapes a per-channel vector so that it broadcasts over data of this rank and layout."""
     return vector.reshape(vector.shape + (1,) * (rank - 1 - layout.channel_axis(rank)))
 
 
 class Operator(Fields):
-    """One kernel turns the streamed slots into the results. The first slot is the data, and is always streamed.
+    """An operation that one kernel performs. Its first slot is the data, which is always streamed.
 
-    Subclasses write the methods that start with an underscore, which get float64 values and may ignore IEEE warnings.
+    Subclasses implement `lower` and the methods that start with an underscore. Those that compute get float64 arrays,
+    and run with NumPy's floating-point warnings off.
     """
 
     operator: ClassVar[str]
+    """The name that routes and graphs use."""
     family: ClassVar[type[Kernel]]
+    """The kind of kernel that it is usually lowered to."""
     slots: ClassVar[tuple[Slot, ...]]
     results: ClassVar[tuple[str, ...]] = ("output",)
-    """All that it can return. `sum` comes only with a residual."""
+    """The names of all outputs that it can have. It has `sum` only if it is given a residual."""
     derived: ClassVar[tuple[str, ...]] = ()
     """The results that depend on the parameters alone, which the host computes with `derive`."""
     takes_integers: ClassVar[bool] = False
     example: ClassVar[dict[str, Any]]
-    """A one-call run, for the docs page."""
+    """The body of a request to the operator's run route, which the docs page shows."""
 
     @classmethod
     def results_for(cls, slots: Collection[str]) -> tuple[str, ...]:
-        """What it returns when it is given these tensors."""
+        """The names of its outputs when it is given these tensors."""
         return tuple(result for result in cls.results if result != "sum" or "residual" in slots)
 
     def check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
-        """Every broken rule. `constants` has the values that are known; a rule that needs an open extent passes."""
+        """Yields a problem for each rule that the tensors or attributes break.
+
+        `constants` holds the tensors whose values are known. A rule that depends on an open (dynamic) extent passes.
+        """
         others = {slot: tensor for slot, tensor in tensors.items() if slot != "residual"}
         for slot, tensor in others.items():
             if slot != self.slots[0].name:
@@ -97,16 +107,16 @@ class Operator(Fields):
             yield from rules.check_residual(tensors["input"], tensors["residual"])
 
     def in_place(self, tensors: Descriptors) -> bool:
-        """Whether its kernel writes each result where the element was, so that outputs may overwrite inputs."""
+        """Whether each output element has its input element's position, so that outputs may overwrite inputs."""
         return self.family.in_place
 
     def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
-        """The outputs' descriptors. Must not fail where a rule is broken."""
+        """The outputs' descriptors. This must not raise, even for tensors that fail `check`."""
         return {self.results[0]: tensors[self.slots[0].name]}
 
     @abstractmethod
     def lower(self, tensors: Descriptors) -> Kernel:
-        """The kernel for tensors that pass `check`, with no extent open or 0."""
+        """The kernel that computes the operator. The tensors have passed `check`, and no extent is open or 0."""
 
     def reference(self, values: Arrays, layout: Layout) -> Arrays:
         """The outputs in float64: the definition that every back end is held to.
@@ -136,16 +146,16 @@ class Operator(Fields):
             return self._derive(widen(parameters))
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
-        """The beta tensor, ready to broadcast over the first output: the error bound grows with it."""
+        """Beta, shaped to broadcast over the first output, or 0 without beta. The tolerance grows with it."""
         return 0.0
 
     def shifts(self, values: Arrays, layout: Layout) -> Mapping[str, np.ndarray | float]:
-        """The same for each output."""
+        """For each output, the beta that is added to it, as `shift` gives it for the first."""
         return dict.fromkeys(self.results, 0.0) | {self.results[0]: self.shift(values, layout)}
 
     @abstractmethod
     def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
-        """The operator's own rules, on all tensors but the residual."""
+        """Checks the rules that are particular to this operator. `tensors` does not include the residual."""
 
     @abstractmethod
     def _reference(self, values: Arrays, layout: Layout) -> Arrays: ...
@@ -157,6 +167,7 @@ class Operator(Fields):
         return {}
 
     def replaced(self, **attributes: object) -> Self:
+        """A copy with these attributes changed. They are not validated."""
         return self.model_copy(update=attributes)
 
 
@@ -172,11 +183,14 @@ class Converting(Operator):
     output_dtype: DType | None = Field(
         default=None,
         exclude_if=_is_absent,
-        description="The input's by default, but float32 for an integer input with no output_quantization. "
-        "float64 is for float64 input, and that has no other.",
+        description="The dtype of the output. By default it is the input's, or float32 for an integer input with no "
+        "output_quantization. The output must be float64 if the input is, and cannot be otherwise.",
     )
     output_quantization: QuantizationFields | None = Field(
-        default=None, exclude_if=_is_absent, description="Required for an integer output, and refused for a float one."
+        default=None,
+        exclude_if=_is_absent,
+        description="The scale and zero point of the output. It is required for an integer output, and refused for a "
+        "float one.",
     )
 
     def result_dtype(self, dtype: DType) -> DType:
@@ -200,7 +214,7 @@ class Converting(Operator):
             return Conversion(result, 1 / quantization.scale, quantization.zero_point)
         return None if result is dtype else Conversion(result)
 
-    def _affine_rows(
+    def _affine_coefficients(
         self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, data: Descriptor, *, amplified: bool = False
     ) -> np.ndarray:
         """The coefficients that give `(x − centre) · scale + shift`, where x is the real value of an element.
@@ -209,8 +223,8 @@ class Converting(Operator):
         """
         compute = data.dtype.compute
         if compute is DType.FLOAT32 and (amplified or self.output_quantization):
-            # Centred on its own zero, the line cancels no digits, so even its smallest values are right to 7 places.
-            # An integer output needs that where the shift is so many steps that its rounding error would show.
+            # Rewritten as (x − zero) · scale, the formula cancels no digits, so even results near 0 keep 7 digits.
+            # An integer output needs that if the shift is so many steps that its rounding error would change a result.
             zero, step = centre - shift / scale, self.output_quantization.scale if self.output_quantization else 1
             moved = (np.abs(zero) < 1e30) & (amplified | (np.abs(shift) > 1e3 * step))
             centre, shift = np.where(moved, zero, centre), np.where(moved, -0.0, shift)
@@ -220,7 +234,7 @@ class Converting(Operator):
             exact, scale = centre / quantization.scale + quantization.zero_point, scale * quantization.scale
             centre = np.clip(exact, data.dtype.lowest, data.dtype.highest)
             shift = np.where(centre == exact, shift, shift + (centre - exact) * scale)
-        # What rounding takes from the centre goes into the shift.
+        # The centre is rounded to the compute type, so the shift is corrected for that rounding error.
         residue = (compute.round(centre) - centre) * scale
         return np.stack([centre, scale, np.where(np.isfinite(residue) & (residue != 0), shift + residue, shift)])
 
@@ -228,11 +242,18 @@ class Converting(Operator):
 class Activated(Converting):
     """An operator whose kernel can end in an activation."""
 
-    activation: Activation | None = Field(None, description="Applied to the result, in the same pass over memory.")
+    activation: Activation | None = Field(
+        None, description="An activation function that the same kernel applies to the result."
+    )
 
     @property
     def applied(self) -> Activation:
+        """The activation, or the identity if there is none."""
         return self.activation or IDENTITY
 
-    def _activated_rows(self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, data: Descriptor) -> np.ndarray:
-        return self._affine_rows(centre, *self.applied.absorb(scale, shift), data, amplified=self.applied.amplifies)
+    def _activated_coefficients(
+        self, centre: np.ndarray, scale: np.ndarray, shift: np.ndarray, data: Descriptor
+    ) -> np.ndarray:
+        return self._affine_coefficients(
+            centre, *self.applied.absorb(scale, shift), data, amplified=self.applied.amplifies
+        )

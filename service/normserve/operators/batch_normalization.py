@@ -12,13 +12,14 @@ from normserve.operators import rules
 from normserve.operators.base import RESIDUAL, Activated, Arrays, Descriptors, Epsilon, Slot, along_channels
 from normserve.tensors import Descriptor, Layout
 
-MEAN = Slot("mean", "The running mean, one value a channel.")
-VAR = Slot("var", "The running variance, one value a channel.")
-BETA = Slot("beta", "The shift, one value a channel; 0 if absent.", optional=True)
-GAMMA = Slot("gamma", "The scale, one value a channel; 1 if absent.", optional=True)
+MEAN = Slot("mean", "The running mean, one value per channel.")
+VAR = Slot("var", "The running variance, one value per channel.")
+BETA = Slot("beta", "The shift, one value per channel. It is 0 if absent.", optional=True)
+GAMMA = Slot("gamma", "The scale, one value per channel. It is 1 if absent.", optional=True)
 
 
 def gain(var: np.ndarray, epsilon: float, gamma: np.ndarray | None) -> np.ndarray:
+    """The factor by which a batch norm scales each channel: gamma / sqrt(var + epsilon)."""
     return (1.0 if gamma is None else gamma) / np.sqrt(var + epsilon)
 
 
@@ -27,7 +28,14 @@ class BatchNormalization(Activated):
 
     operator = "batch_normalization"
     family = Affine
-    slots = (Slot("input", "Of rank 2 or more.", streamed=True), MEAN, VAR, BETA, GAMMA, RESIDUAL)
+    slots = (
+        Slot("input", "The data to normalize, of rank 2 or more.", streamed=True),
+        MEAN,
+        VAR,
+        BETA,
+        GAMMA,
+        RESIDUAL,
+    )
     results = ("output", "sum")
     example: ClassVar[dict[str, Any]] = {
         "input": [[[1, 2, 3], [4, 6, 8]]],
@@ -70,4 +78,4 @@ class BatchNormalization(Activated):
     def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         mean = parameters["mean"]
         scale = gain(parameters["var"], self.epsilon, parameters.get("gamma"))
-        return self._activated_rows(mean, scale, parameters.get("beta", np.zeros_like(mean)), data)
+        return self._activated_coefficients(mean, scale, parameters.get("beta", np.zeros_like(mean)), data)

@@ -1,4 +1,4 @@
-"""How attributes are read: strict about kinds of value, lenient about how people write them."""
+"""The pydantic types of attributes. They refuse a wrong kind of value, but accept 2.0 for 2, and null for absent."""
 
 from typing import Annotated, Any
 
@@ -9,12 +9,12 @@ from normserve.errors import MAX_PROBLEMS
 from normserve.tensors import Quantization
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 Number = Annotated[float, Strict()]
-Integer = Annotated[int, Field(strict=True, gt=-(2**53), lt=2**53), BeforeValidator(_whole)]
+Integer = Annotated[int, Field(strict=True, gt=-(2**53), lt=2**53), BeforeValidator(_int_if_whole)]
 Flag = Annotated[bool, Strict()]
 
 
@@ -25,12 +25,12 @@ class Fields(BaseModel):
 
     @classmethod
     def expand(cls, value: object) -> object:
-        """The object that a short form stands for."""
+        """Turns a short form, such as an activation's bare name, into the full object."""
         return value
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, value: Any) -> Any:
+    def _expand_and_drop_nulls(cls, value: Any) -> Any:
         value = cls.expand(value)
         if not isinstance(value, dict):
             return value
@@ -45,8 +45,10 @@ class QuantizationFields(Fields):
 
     model_config = ConfigDict(title="Quantization")
 
-    scale: Number = Field(description="The size of one step; positive.")
-    zero_point: Integer = Field(0, description="The element that stands for 0, within the dtype's range.")
+    scale: Number = Field(
+        description="The difference between the real values of neighbouring integers. It is positive."
+    )
+    zero_point: Integer = Field(0, description="The integer that stands for 0. It must be in the dtype's range.")
 
     @property
     def value(self) -> Quantization:

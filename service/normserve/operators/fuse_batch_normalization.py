@@ -17,6 +17,7 @@ from normserve.tensors import OPEN, Choice, Descriptor, Layout, Shape
 
 
 class WeightsFormat(Choice):
+    # The axes of the weights: O and I are output and input channels, H and W the window, M a depthwise multiplier.
     OIHW = "OIHW"
     OHWI = "OHWI"
     HWIO = "HWIO"
@@ -66,7 +67,7 @@ def _fold(wide: Arrays, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
 
 def scale_weights(weights: np.ndarray, scale: np.ndarray, weights_format: WeightsFormat, groups: int = 1) -> np.ndarray:
     """The fused weights in float64."""
-    if weights.size == 0:  # nothing bounds `groups` then, and NumPy refuses a view whose other extents overflow
+    if weights.size == 0:  # `groups` can then be huge, and NumPy refuses a view whose other extents overflow.
         return np.empty(weights.shape)
     view = weights_view(weights.shape, weights_format, groups)
     with np.errstate(all="ignore"):
@@ -80,10 +81,10 @@ class FuseBatchNormalization(Operator):
     operator = "fuse_batch_normalization"
     family = Affine
     slots = (
-        Slot("weights", "Of a convolution or dense layer, stored as weights_format says.", streamed=True),
+        Slot("weights", "The weights of a convolution or dense layer, stored as weights_format says.", streamed=True),
         MEAN,
         VAR,
-        Slot("bias", "The layer's own bias, one value a channel; 0 if absent.", optional=True),
+        Slot("bias", "The layer's own bias, one value per channel. It is 0 if absent.", optional=True),
         BETA,
         GAMMA,
     )
@@ -106,7 +107,9 @@ class FuseBatchNormalization(Operator):
         "There is no default, because square weights in the wrong format pass every rule."
     )
     groups: Integer = Field(
-        1, description="The groups of a transposed convolution; only for IOHW.", json_schema_extra={"minimum": 1}
+        1,
+        description="The number of groups of a transposed convolution. Only IOHW takes a value other than 1.",
+        json_schema_extra={"minimum": 1},
     )
 
     def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
@@ -118,9 +121,9 @@ class FuseBatchNormalization(Operator):
         yield from structure
         if not structure:
             channels = self._channels(weights.shape)
-            owner = f"weights {list(weights.shape)} have {channels} output channels as {self.weights_format}"
+            expected = f"weights {list(weights.shape)} have {channels} output channels as {self.weights_format}"
             vectors = {field: tensor for field, tensor in tensors.items() if field != "weights"}
-            yield from rules.check_vectors(vectors, channels, owner, self._would_fit(weights.shape))
+            yield from rules.check_vectors(vectors, channels, expected, self._would_fit(weights.shape))
         yield from rules.check_epsilon(self.epsilon)
         yield from rules.check_gain(constants, self.epsilon, weights)
 
@@ -144,13 +147,16 @@ class FuseBatchNormalization(Operator):
         return {other: weights_view(shape, other)[2] for other in others}
 
     def _would_fit(self, shape: Shape) -> dict[int, str]:
+        """Advice for a vector of the wrong length: by length, the formats or the shape that would make it right."""
         formats = self._other_formats(shape)
         would_fit = {
             count: f"; weights_format {' or '.join(f for f in formats if formats[f] == count)} would fit"
             for count in formats.values()
         }
         backwards = self._channels(shape[::-1])
-        would_fit[backwards] = would_fit.get(backwards, "") + "; " + rules.REVERSED.format(list(shape[::-1]))
+        would_fit[backwards] = (
+            would_fit.get(backwards, "") + "; " + rules.REVERSED_SHAPE_ADVICE.format(list(shape[::-1]))
+        )
         return would_fit
 
     def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
@@ -175,7 +181,7 @@ class FuseBatchNormalization(Operator):
     def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         table = np.zeros((3, parameters["var"].size))
         table[1] = gain(parameters["var"], self.epsilon, parameters.get("gamma"))
-        table[2] = -0.0  # adding −0 keeps the sign of a zero weight
+        table[2] = -0.0  # Adding −0 keeps the sign of a zero weight.
         return table
 
     def _derive(self, parameters: Arrays) -> Arrays:

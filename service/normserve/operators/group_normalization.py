@@ -18,7 +18,7 @@ class GroupNormalization(OverChannels):
     """Normalizes each group of channels of each item by its own mean and variance."""
 
     operator = "group_normalization"
-    slots = (Slot("input", "Of rank 2 or more.", streamed=True), GAMMA, BETA)
+    slots = (Slot("input", "The data to normalize, of rank 2 or more.", streamed=True), GAMMA, BETA)
     example: ClassVar[dict[str, Any]] = {"input": [[[1, 2], [3, 4], [5, 7], [9, 11]]], "groups": 2, "epsilon": 1e-5}
 
     groups: Integer = Field(

@@ -14,7 +14,8 @@ from normserve.operators.base import Arrays, Converting, Descriptors, Slot, alon
 from normserve.operators.fields import Flag, Number
 from normserve.tensors import Descriptor, DType, Layout
 
-_AXES_FROM_OTHER = {Layout.NCHW: (0, 3, 1, 2), Layout.NHWC: (0, 2, 3, 1)}
+_TRANSPOSE_TO = {Layout.NCHW: (0, 3, 1, 2), Layout.NHWC: (0, 2, 3, 1)}
+"""For each layout, the permutation that brings a tensor of the other layout into it."""
 
 
 class ImageNormalization(Converting):
@@ -23,9 +24,9 @@ class ImageNormalization(Converting):
     operator = "image_normalization"
     family = Image
     slots = (
-        Slot("input", "Of rank 4: a batch of images, usually uint8 NHWC.", streamed=True),
-        Slot("mean", "Subtracted after rescaling, one value for each channel of the output."),
-        Slot("std", "The divisor, one value for each channel of the output; not 0."),
+        Slot("input", "A batch of images, of rank 4. It is usually uint8 in the layout NHWC.", streamed=True),
+        Slot("mean", "The mean that is subtracted after rescaling, one value for each channel of the output."),
+        Slot("std", "The divisor, one value for each channel of the output. No value may be 0."),
     )
     example: ClassVar[dict[str, Any]] = {
         "input": {"data": [[[[255, 128, 0], [0, 64, 255]]]], "dtype": "uint8", "layout": "NHWC"},
@@ -42,7 +43,7 @@ class ImageNormalization(Converting):
     reverse_channels: Flag = Field(
         False, description="Reverse the input's channels first, as from BGR to RGB. mean and std follow the output."
     )
-    output_layout: Layout | None = Field(None, description="The input's by default.")
+    output_layout: Layout | None = Field(None, description="The layout of the output. By default it is the input's.")
 
     def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
         data = tensors["input"]
@@ -79,7 +80,7 @@ class ImageNormalization(Converting):
         output = super().infer_outputs(tensors)["output"]
         if output.rank == 4 and self._changes_layout(output.layout):
             layout = output.layout.other
-            output = replace(output, shape=tuple(output.shape[a] for a in _AXES_FROM_OTHER[layout]), layout=layout)
+            output = replace(output, shape=tuple(output.shape[a] for a in _TRANSPOSE_TO[layout]), layout=layout)
         return {"output": output}
 
     def lower(self, tensors: Descriptors) -> Affine | Image:
@@ -96,12 +97,12 @@ class ImageNormalization(Converting):
         x = np.flip(values["input"], layout.channel_axis(4)) if self.reverse_channels else values["input"]
         mean, std = (along_channels(values[slot], 4, layout) for slot in ("mean", "std"))
         y = (x * self.rescale - mean) / std
-        return {"output": y.transpose(_AXES_FROM_OTHER[layout.other]) if self._changes_layout(layout) else y}
+        return {"output": y.transpose(_TRANSPOSE_TO[layout.other]) if self._changes_layout(layout) else y}
 
     def _coefficients(self, parameters: Arrays, data: Descriptor) -> np.ndarray:
         mean, std = parameters["mean"], parameters["std"]
-        # Centring first cancels no digits. It needs a centre that the compute type can hold.
+        # Subtracting mean / rescale before scaling cancels no digits, but that centre must fit in float32.
         centre = mean / self.rescale
         usable = np.abs(centre) < DType.FLOAT32.highest
         shift = np.where(usable, 0.0, -mean / std)
-        return self._affine_rows(np.where(usable, centre, 0.0), self.rescale / std, shift, data)
+        return self._affine_coefficients(np.where(usable, centre, 0.0), self.rescale / std, shift, data)

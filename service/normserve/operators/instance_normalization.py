@@ -15,7 +15,7 @@ class InstanceNormalization(OverChannels):
     """Normalizes each channel of each item by its own mean and variance."""
 
     operator = "instance_normalization"
-    slots = (Slot("input", "Of rank 3 or more.", streamed=True), GAMMA, BETA)
+    slots = (Slot("input", "The data to normalize, of rank 3 or more.", streamed=True), GAMMA, BETA)
     example: ClassVar[dict[str, Any]] = {"input": [[[1, 2, 3], [4, 6, 8]]], "gamma": [1, 2], "epsilon": 1e-5}
 
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:

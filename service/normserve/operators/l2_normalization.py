@@ -20,11 +20,15 @@ class L2Normalization(Statistical):
 
     operator = "l2_normalization"
     statistic = Statistic.NORM
-    slots = (Slot("input", "Of rank 1 or more.", streamed=True),)
+    slots = (Slot("input", "The data to normalize, of rank 1 or more.", streamed=True),)
     example: ClassVar[dict[str, Any]] = {"input": [[3, 4], [5, 12]]}
 
-    epsilon: Number = Field(1e-12, description="The least length that is divided by.", json_schema_extra={"minimum": 0})
-    axis: Integer = Field(-1, description="The axis along which the vectors lie; negative counts from the end.")
+    epsilon: Number = Field(
+        1e-12,
+        description="A lower limit on the divisor: a shorter vector is divided by epsilon, not by its length.",
+        json_schema_extra={"minimum": 0},
+    )
+    axis: Integer = Field(-1, description="The axis along which the vectors lie. A negative axis counts from the end.")
 
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:
         return rules.check_axis(self.axis, tensors["input"])

@@ -30,6 +30,7 @@ class EvenWindow(Choice):
 
 
 def window_sum(squares: np.ndarray, axis: int, before: int, after: int) -> np.ndarray:
+    """Sums each element with its neighbours before and after it along an axis. Positions outside the array add 0."""
     source = np.moveaxis(squares, axis, 0)
     total, extent = np.zeros_like(source), len(source)
     for offset in range(max(-before, 1 - extent), min(after, extent - 1) + 1):
@@ -43,18 +44,30 @@ class LocalResponseNormalization(Operator):
     operator = "local_response_normalization"
     family = Window
     slots = (
-        Slot("input", "Of rank 2 or more for cross_map, 3 or more for in_map_1d, and 4 for in_map_2d.", streamed=True),
+        Slot(
+            "input",
+            "The data, of rank 2 or more for cross_map, 3 or more for in_map_1d, and 4 for in_map_2d.",
+            streamed=True,
+        ),
     )
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3, 4]], "size": 3, "alpha": 1, "beta": 1}
 
     size: Integer = Field(
-        description=f"The window's length, 1 to {MAX_SIZE}; TensorFlow's is 2 · depth_radius + 1.",
+        description=f"The window's length, from 1 to {MAX_SIZE}. To match TensorFlow, use 2 · depth_radius + 1.",
         json_schema_extra={"minimum": 1, "maximum": MAX_SIZE},
     )
-    alpha: Number = Field(description="The weight of the sum. There is no default, because the frameworks' differ.")
-    beta: Number = Field(description="The power. There is no default, because the frameworks' differ.")
-    kappa: Number = Field(1.0, description="Added to the weighted sum; called k or bias elsewhere.")
-    type: WindowType = Field(WindowType.CROSS_MAP, description="Over the channels, the width, or height and width.")
+    alpha: Number = Field(
+        description="The factor on the sum of squares. There is no default, because frameworks disagree."
+    )
+    beta: Number = Field(description="The exponent of the divisor. There is no default, because frameworks disagree.")
+    kappa: Number = Field(
+        1.0, description="The constant that is added to the scaled sum. PyTorch calls it k, and ONNX bias."
+    )
+    type: WindowType = Field(
+        WindowType.CROSS_MAP,
+        description="Where the window lies: across channels (cross_map), along the width (in_map_1d), or over "
+        "height and width (in_map_2d).",
+    )
     is_scaled: Flag = Field(True, description="Whether alpha is divided by the window's element count.")
     even_window: EvenWindow | None = Field(
         None, description="Where an even window has its extra element: high as in ONNX, or low as in PyTorch."
@@ -62,12 +75,13 @@ class LocalResponseNormalization(Operator):
 
     @property
     def coeff(self) -> float:
+        """The factor on the sum of squares: alpha, divided by the size of the window if `is_scaled`."""
         count = self.size**2 if self.type is WindowType.IN_MAP_2D else self.size
         return self.alpha / count if self.is_scaled else self.alpha
 
     @property
     def reach(self) -> tuple[int, int]:
-        """How many positions the window takes in below and above its centre."""
+        """How many positions the window covers before and after its centre."""
         short, long = (self.size - 1) // 2, self.size // 2
         return (long, short) if self.even_window is EvenWindow.LOW else (short, long)
 

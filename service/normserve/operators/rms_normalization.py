@@ -13,6 +13,6 @@ class RmsNormalization(OverLastAxes):
 
     operator = "rms_normalization"
     statistic = Statistic.MEAN_SQUARE
-    slots = (Slot("input", "Of rank 1 or more.", streamed=True), GAMMA, RESIDUAL)
+    slots = (Slot("input", "The data to normalize, of rank 1 or more.", streamed=True), GAMMA, RESIDUAL)
     results = ("output", "sum")
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3], [4, 6, 11]], "gamma": [1, 1, 2], "epsilon": 1e-5}

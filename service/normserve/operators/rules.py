@@ -1,4 +1,7 @@
-"""Rules that several operators share. Each yields a problem for what is broken, and passes what is still open."""
+"""Validation rules that several operators share.
+
+Each function yields a problem for each broken rule. A rule that depends on an open (dynamic) extent is not applied.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +15,10 @@ FLOAT32_MAX, FLOAT32_TINY = float(np.finfo(np.float32).max), float(np.finfo(np.f
 
 
 def check_number(field: str, value: float, dtype: DType | None = None, *, divisor: bool = False) -> Iterator[Problem]:
-    """Finite, and if a kernel on `dtype` takes it, neither infinite there nor, for a divisor, lost."""
+    """Checks that a number is finite.
+
+    If a kernel for `dtype` computes with it in float32, it must not overflow there, and a divisor must not underflow.
+    """
     if not math.isfinite(value):
         yield Problem("not_finite", field, f"{field} is {value}; it must be finite")
     elif (
@@ -32,7 +38,7 @@ def check_epsilon(epsilon: float, dtype: DType | None = None) -> Iterator[Proble
 
 
 def check_gain(constants: Mapping[str, np.ndarray], epsilon: float, data: Descriptor) -> Iterator[Problem]:
-    """A constant gamma / sqrt(var + epsilon) exists, and fits the type that the kernel computes in."""
+    """Checks, if var is known, that gamma / sqrt(var + epsilon) is defined and fits the kernel's compute type."""
     if (var := constants.get("var")) is None or not 0 <= epsilon < math.inf:
         return
     with np.errstate(all="ignore"):
@@ -58,16 +64,19 @@ def check_rank(field: str, tensor: Descriptor, least: int, purpose: str) -> Iter
 
 
 def check_vectors(
-    vectors: Mapping[str, Descriptor], channels: int, owner: str, would_fit: Mapping[int, str]
+    vectors: Mapping[str, Descriptor], channels: int, expected: str, would_fit: Mapping[int, str]
 ) -> Iterator[Problem]:
-    """Each vector is 1-D with one value a channel. `would_fit` tells how other lengths would have been right."""
+    """Checks that each vector is 1-D with one value per channel.
+
+    `expected` says where the channel count comes from. `would_fit` has advice to add for particular wrong lengths.
+    """
     first: tuple[str, int] | None = None
     for field, vector in vectors.items():
         if vector.rank != 1:
-            message = f"{field} has shape {list(vector.shape)}, but must be 1-D with one value a channel"
+            message = f"{field} has shape {list(vector.shape)}, but must be 1-D with one value per channel"
             yield Problem("rank_mismatch", field, message)
         elif not extents_agree(length := vector.shape[0], channels):
-            message = f"{field} has {length} values, but {owner}{would_fit.get(length, '')}"
+            message = f"{field} has {length} values, but {expected}{would_fit.get(length, '')}"
             yield Problem("channel_mismatch", field, message)
         elif first and not extents_agree(length, first[1]):
             yield Problem("channel_mismatch", field, f"{field} has {length} values, but {first[0]} has {first[1]}")
@@ -75,17 +84,17 @@ def check_vectors(
             first = first or (field, length)
 
 
-REVERSED = (
+REVERSED_SHAPE_ADVICE = (
     "the reversed shape {} would fit (shapes are outermost first; Arm Compute Library writes them innermost first)"
 )
 
 
 def check_channel_vectors(tensors: Mapping[str, Descriptor]) -> Iterator[Problem]:
-    """All tensors but `input` have one value for each of its channels."""
+    """Checks that every tensor but `input` has one value for each channel of `input`."""
     data = tensors["input"]
     axis, other, backwards = data.channel_axis, data.layout.other, data.shape[::-1]
-    would_fit = {backwards[axis]: "; " + REVERSED.format(list(backwards))}
-    if data.rank == 3 and data.shape[0] != OPEN:  # An open first extent is a batch, so none was left out.
+    would_fit = {backwards[axis]: "; " + REVERSED_SHAPE_ADVICE.format(list(backwards))}
+    if data.rank == 3 and data.shape[0] != OPEN:  # If the first extent is open, it is the batch axis already.
         hint = (
             f"; the shape {[1, *backwards]} would fit, which is yours reversed, after a batch of 1 "
             "(Arm Compute Library writes shapes innermost first, and leaves out such a batch)"
@@ -93,9 +102,9 @@ def check_channel_vectors(tensors: Mapping[str, Descriptor]) -> Iterator[Problem
         would_fit.setdefault(backwards[0 if axis == 1 else -1], hint)
     swapped = data.shape[other.channel_axis(data.rank)]
     would_fit[swapped] = f'; "layout": "{other}" would fit' + would_fit.get(swapped, "")
-    owner = f"input has {data.shape[axis]} channels (axis {axis}, {data.layout})"
+    expected = f"input has {data.shape[axis]} channels (axis {axis}, {data.layout})"
     vectors = {field: tensor for field, tensor in tensors.items() if field != "input"}
-    yield from check_vectors(vectors, data.shape[axis], owner, would_fit)
+    yield from check_vectors(vectors, data.shape[axis], expected, would_fit)
 
 
 def check_axis(axis: int, data: Descriptor) -> Iterator[Problem]:
@@ -136,7 +145,7 @@ def check_quantization(field: str, quantization: Quantization, dtype: DType) -> 
 
 
 def check_conversion(dtype: DType, result: DType, quantization: Quantization | None) -> Iterator[Problem]:
-    """An output of the dtype `result` and this quantization can be made from an input of `dtype`."""
+    """Checks that an input of `dtype` can give an output of the dtype `result` with this quantization."""
     if (dtype is DType.FLOAT64) != (result is DType.FLOAT64):
         message = f"output_dtype is {result} and input is {dtype}, but either both are float64 or neither is"
         yield Problem("dtype_mismatch", "output_dtype", message)

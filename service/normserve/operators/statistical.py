@@ -1,4 +1,4 @@
-"""What the operators that take their statistics from the input have in common."""
+"""The base classes of the norms that compute their statistics from the input: layer, RMS, L2, instance and group."""
 
 import math
 from abc import abstractmethod
@@ -17,8 +17,8 @@ from normserve.tensors import UNSCALED, Descriptor, Layout, shapes_agree
 
 View = tuple[int, int, int, int]
 
-_OUTWEIGHS_INTEGERS = 2.0**60
-"""Beside an epsilon of this size, no statistic of 8-bit elements counts."""
+_MAX_INTEGER_EPSILON = 2.0**60
+"""In quantization steps. Any statistic of 8-bit elements is negligible beside an epsilon of this size."""
 
 
 class Statistical(Activated):
@@ -34,8 +34,8 @@ class Statistical(Activated):
     def view(self, data: Descriptor) -> View:
         """The data as `[outer, rows, kept, columns]`, where each statistic covers the rows and columns."""
 
-    def _spread(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
-        """gamma or beta, ready to broadcast over the data."""
+    def _broadcastable(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
+        """Reshapes gamma or beta so that it broadcasts over the data."""
         return parameter
 
     def _check(self, tensors: Descriptors, constants: Arrays) -> Iterator[Problem]:
@@ -62,24 +62,26 @@ class Statistical(Activated):
         )
 
     def _epsilon_for(self, data: Descriptor) -> tuple[float, float]:
-        """The kernel's epsilon, and a factor for gamma. An integer input's scale cancels in all but epsilon.
+        """Returns the epsilon that the kernel uses, and a factor to multiply gamma by.
 
-        In steps, epsilon may leave float32's range. Beside whole numbers all tiny ones act alike, and a huge one is
-        the whole divisor, so the factor can make up for capping it.
+        The kernel normalizes an integer input without dequantizing it. The input's scale cancels everywhere except in
+        epsilon, which is therefore converted to quantization steps, and may then leave float32's range. A tiny one is
+        raised, which changes nothing beside whole numbers. A huge one is capped. It alone then decides the divisor,
+        so the factor on gamma corrects for the cap.
         """
         if not (data.dtype.is_integer and self.epsilon):
             return self.epsilon, 1.0
         power = 1 if self.statistic is Statistic.NORM else 2
         epsilon = max(self.epsilon / data.step**power, rules.FLOAT32_TINY)
-        capped = min(epsilon, _OUTWEIGHS_INTEGERS)
+        capped = min(epsilon, _MAX_INTEGER_EPSILON)
         return capped, (capped / epsilon) ** (1 / power)
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
-        return self._spread(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
+        return self._broadcastable(values["beta"], values["input"].ndim, layout) if "beta" in values else 0.0
 
     def scale(self, values: Arrays, layout: Layout) -> np.ndarray | float:
-        """The gamma tensor, ready to broadcast over the output."""
-        return self._spread(values["gamma"], values["input"].ndim, layout) if "gamma" in values else 1.0
+        """Gamma, shaped to broadcast over the output, or 1 without gamma."""
+        return self._broadcastable(values["gamma"], values["input"].ndim, layout) if "gamma" in values else 1.0
 
     def _reference(self, values: Arrays, layout: Layout) -> Arrays:
         data = values["input"]
@@ -90,11 +92,12 @@ class Statistical(Activated):
         exponent = -np.frexp(np.maximum(x.max(reduced, keepdims=True), -x.min(reduced, keepdims=True)))[1]
         x = np.ldexp(x, exponent)
         if self.statistic is Statistic.VARIANCE:
-            x -= x[:, :1, :, :1].copy()  # a constant row is then exactly 0
+            x -= x[:, :1, :, :1].copy()  # Subtracting its first value makes a constant row exactly 0.
             x -= x.mean(reduced, keepdims=True)
         is_norm = self.statistic is Statistic.NORM
         floor = np.ldexp(self.epsilon if is_norm else math.sqrt(self.epsilon), exponent)
-        floor = np.maximum(floor, min(self.epsilon, math.ulp(0)))  # If it vanished, a constant row would be 0 / 0.
+        # The scaled epsilon must not underflow to 0, or a constant row would give 0 / 0.
+        floor = np.maximum(floor, min(self.epsilon, math.ulp(0)))
         if is_norm:
             divisor = np.maximum(np.sqrt(np.square(x).sum(reduced, keepdims=True)), floor)
         else:
@@ -119,14 +122,16 @@ class OverChannels(Statistical):
             return data.shape[0], 1, groups, channels // groups * positions
         return data.shape[0], positions, groups, channels // groups
 
-    def _spread(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
+    def _broadcastable(self, parameter: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
         return along_channels(parameter, rank, layout)
 
 
 class OverLastAxes(Statistical):
     """Statistics over the axes from `axis` on, with gamma and beta of those axes' shape."""
 
-    axis: Integer = Field(-1, description="The first of the axes that are normalized; negative counts from the end.")
+    axis: Integer = Field(
+        -1, description="The first of the axes that are normalized. A negative axis counts from the end."
+    )
 
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:
         data = tensors["input"]
@@ -140,7 +145,7 @@ class OverLastAxes(Statistical):
                 if shape and shapes_agree(shape, data.shape[-len(shape) :]):
                     message += f'; "axis": {-len(shape)} would fit'
                 elif shapes_agree(shape, data.shape[::-1][self.axis :]):
-                    message += "; " + rules.REVERSED.format(list(data.shape[::-1]))
+                    message += "; " + rules.REVERSED_SHAPE_ADVICE.format(list(data.shape[::-1]))
                 yield Problem("shape_mismatch", field, message)
             elif field in tensors:
                 wanted = tuple(map(max, wanted, shape))

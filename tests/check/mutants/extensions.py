@@ -66,7 +66,7 @@ def quantized_sample_variance(input, quantization, gamma, beta, epsilon, output_
 
 @mutant(LAYER, "uint8", None, also=("other_epsilon",))
 def epsilon_in_steps(input, quantization, gamma, beta, epsilon):
-    """Normalizes the elements, where the scale cancels, and forgets that it does not cancel in epsilon."""
+    """Normalizes the raw integers. The quantization scale cancels, except in epsilon, which it forgets to convert."""
     return standardized(f32(input), epsilon) * gamma + beta
 
 
@@ -125,7 +125,7 @@ def berts_epsilon_replaced(input, gamma, beta):
 
 @mutant(LAYER, "float16", "sample_variance", also=("epsilon_outside_root",))
 def divides_by_std_plus_epsilon(input, gamma, beta, epsilon):
-    """Two mistakes at once, from `std`'s default in PyTorch."""
+    """Makes two mistakes: it divides by n − 1, as PyTorch's `std` does by default, and adds epsilon to the root."""
     x = f32(input)
     return affine((x - row_mean(x)) / (x.std(-1, ddof=1, keepdims=True) + epsilon), gamma, beta, input.dtype)
 

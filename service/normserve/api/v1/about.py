@@ -12,7 +12,7 @@ routes = Routes()
 
 
 def describe_operators() -> messages.Operators:
-    items: list[messages.Operator] = [
+    items: list[messages.OperatorDescription] = [
         {
             "name": name,
             "description": getdoc(kind) or "",

@@ -35,12 +35,6 @@ def in_turn(choices: Sequence[ChoiceT], index: int) -> ChoiceT:
     return choices[index % len(choices)]
 
 
-def usual_epsilon(recipe: Recipe, index: int) -> float:
-    """A case's epsilon, for an operator that adds it to a variance or a mean square."""
-    by_level = _EPSILONS_BY_LEVEL.get(recipe.values)
-    return by_level[recipe.level] if by_level else in_turn(_EPSILONS, index)
-
-
 @dataclass(frozen=True)
 class OperatorRecord(ABC, Generic[OperatorT]):
     """What `check` knows about an operator: its cases, its rounding errors, and the ways to get it wrong."""
@@ -55,7 +49,10 @@ class OperatorRecord(ABC, Generic[OperatorT]):
     @classmethod
     def attributes(cls, recipe: Recipe, index: int, settings: Settings) -> dict[str, float]:
         """The values that the case with this index gives to the attributes that vary. Settings override them."""
-        return {}
+        if Values.NEAR_EPSILON not in cls.extra_values:
+            return {}
+        by_level = _EPSILONS_BY_LEVEL.get(recipe.values)
+        return {"epsilon": by_level[recipe.level] if by_level else in_turn(_EPSILONS, index)}
 
     @classmethod
     def varied(cls, settings: Settings) -> list[str]:
@@ -73,7 +70,10 @@ class OperatorRecord(ABC, Generic[OperatorT]):
     # The shapes of the cases.
 
     extra_values: ClassVar[tuple[Values, ...]] = ()
-    """The kinds of values that test this operator, besides the `COMMON_VALUES` that test every operator."""
+    """The kinds of values that test this operator, besides the `COMMON_VALUES` that test every operator.
+
+    An operator that lists `NEAR_EPSILON` has an epsilon, which then varies from case to case.
+    """
 
     def recipes(self, settings: Settings) -> Iterator[Recipe]:
         """The default cases, before they are fitted to size limits. Their order decides their attributes."""
@@ -142,7 +142,7 @@ class OperatorRecord(ABC, Generic[OperatorT]):
 
     def divisor_count(self, values: Arrays, layout: Layout) -> int:
         """How many different variances or lengths epsilon is combined with. Only an operator with epsilon has this."""
-        raise NotImplementedError
+        return values["var"].size
 
     def mixes_items(self, rank: int) -> bool:
         """Whether the result for one item of the batch depends on the other items."""

@@ -10,7 +10,7 @@ import numpy as np
 from normserve.check.bound import PRODUCT_ERROR, ErrorTerms, affine_terms, dequantization_offset, roundoff
 from normserve.check.mistakes import Mistake, epsilon_mistakes, layout_mistakes, parameter_mistakes
 from normserve.check.recipes import Recipe, Values
-from normserve.check.records.base import OperatorRecord, OperatorT, Settings, usual_epsilon
+from normserve.check.records.base import OperatorRecord, Settings
 from normserve.check.values import Sampler
 from normserve.operators.base import Arrays, along_channels
 from normserve.operators.batch_normalization import BatchNormalization, gain
@@ -19,17 +19,6 @@ from normserve.tensors import Descriptor, DType, Layout, Shape, ceil_div
 
 _AXES_OF_WEIGHTS = {"HWIM": "HWGK", "IOHW": "IKHW"}
 """The formats whose axes are not as their names spell them. G counts the groups, and K the outputs of one group."""
-
-
-class _GivenStatisticsRecord(OperatorRecord[OperatorT]):
-    """What the two operators have in common."""
-
-    @classmethod
-    def attributes(cls, recipe: Recipe, index: int, settings: Settings) -> dict[str, float]:
-        return {"epsilon": usual_epsilon(recipe, index)}
-
-    def divisor_count(self, values: Arrays, layout: Layout) -> int:
-        return values["var"].size
 
 
 def _draw_statistics(sampler: Sampler, epsilon: float) -> dict[str, np.ndarray]:
@@ -54,7 +43,7 @@ def _statistics_mistakes(values: Arrays, epsilon: float) -> Iterator[Mistake]:
     yield Mistake("mean_not_subtracted", message, tensors={"mean": np.zeros_like}, warn_as="a mean that is left in")
 
 
-class BatchRecord(_GivenStatisticsRecord[BatchNormalization]):
+class BatchRecord(OperatorRecord[BatchNormalization]):
     extra_values = (Values.NEAR_EPSILON, Values.LARGE_MEAN, Values.NAN)
 
     def draw(self, sampler: Sampler) -> dict[str, np.ndarray]:
@@ -79,7 +68,7 @@ class BatchRecord(_GivenStatisticsRecord[BatchNormalization]):
         return self.operator.replaced(epsilon=0.0).reference({**values, "var": var}, layout)
 
 
-class FuseRecord(_GivenStatisticsRecord[FuseBatchNormalization]):
+class FuseRecord(OperatorRecord[FuseBatchNormalization]):
     """A recipe's channels are the layer's output channels, and its items are the input channels."""
 
     extra_values = (Values.NEAR_EPSILON,)

@@ -10,7 +10,7 @@ import numpy as np
 from normserve.check.bound import ADDEND_ERROR, PRODUCT_ERROR, ErrorTerms, dequantization_offset, roundoff, sum_error
 from normserve.check.mistakes import Mistake, layout_mistakes, parameter_mistakes
 from normserve.check.recipes import Recipe, Values, matrix_recipes
-from normserve.check.records.base import OperatorRecord, Settings, usual_epsilon
+from normserve.check.records.base import OperatorRecord, Settings
 from normserve.check.statistical_mistakes import (
     Grouping,
     axis_mistakes,
@@ -34,10 +34,6 @@ class StatisticalRecord(OperatorRecord[StatisticalT]):
     """What these norms have in common. A row is a set of elements that share a statistic."""
 
     extra_values = (Values.SPIKES, Values.NEAR_EPSILON, Values.LARGE_MEAN, Values.EXTREMES)
-
-    @classmethod
-    def attributes(cls, recipe: Recipe, index: int, settings: Settings) -> dict[str, float]:
-        return {"epsilon": usual_epsilon(recipe, index)}
 
     @property
     def statistic(self) -> Statistic:
