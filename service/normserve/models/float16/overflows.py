@@ -1,7 +1,6 @@
 """Finds the first node outside the norms that spoils a strict float16 run by overflowing."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -9,8 +8,8 @@ import onnx_ir as ir
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_ROUNDS_TO_MAX
+from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.graph import op, operands, readers
-from normserve.models.onnx.runtime import Feed
 
 _SATURATING = frozenset(
     "Clip Equal Erf Exp Gather Greater GreaterOrEqual HardSigmoid IsInf IsNaN Less LessOrEqual Max MaxPool Min "  # noqa: SIM905
@@ -21,7 +20,7 @@ _MASK = 1e9
 """A constant from here on stands for infinity."""
 
 
-def first_overflow(findings: Findings, weights: Weights, feeds: Iterable[Feed]) -> str | None:
+def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> str | None:
     """The name of that node, or of an input that is itself too large."""
     facts, graph = findings.facts, findings.facts.editor.model.graph
 
@@ -32,11 +31,12 @@ def first_overflow(findings: Findings, weights: Weights, feeds: Iterable[Feed]) 
 
     trace = Trace(findings, weights, strict=True, after_node=probe)
     infinite: set[ir.Value] = set()
-    for feed in feeds:
-        infinite.update(value for value, total in trace.run(feed)[1].items() if not math.isfinite(total))
+    for feed in map(inputs.feed, range(inputs.runs)):
+        trace.run(feed)
         for value in graph.inputs:
             if facts.is_float(value) and value.name in feed and _passes_range(feed[value.name], np.inf):
                 infinite.add(value)
+    infinite.update(value for value, total in trace.readings(inputs.runs).items() if not math.isfinite(total))
 
     harmful: set[ir.Value] = set()
     for value in reversed([*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]):

@@ -7,7 +7,7 @@ float32 to compare with, one in strict float16, and one in strict float16 on an 
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -51,23 +51,10 @@ class NormProbes:
         self._ending: dict[ir.Node, list[Norm]] = defaultdict(list)
         for norm, nodes in self._nodes.items():
             self._ending[nodes[-1]].append(norm)
-        self._largest: dict[Norm, dict[str, float]] = defaultdict(dict)
 
     def add(self, trace: Trace, node: ir.Node) -> None:
         for norm in self._ending.get(node, ()):
             self._probe(trace, norm)
-
-    def record(self, readings: dict[tuple[Norm, str], float]) -> None:
-        for (norm, name), value in readings.items():
-            known = self._largest[norm]
-            known[name] = float(np.maximum(known.get(name, NEVER_RAN), value))
-
-    def readings(self, norm: Norm) -> Readings | None:
-        """None if no run reached the norm."""
-        known = self._largest[norm]
-        if known.get("peak", NEVER_RAN) < 0:
-            return None
-        return Readings(**{field.name: known[field.name] for field in fields(Readings) if field.name in known})
 
     def _probe(self, trace: Trace, norm: Norm) -> None:
         wide, strict = trace.wide, trace.strict
@@ -116,6 +103,12 @@ class NormProbes:
             return write.read(norm.result), _root(write, norm)
         finally:
             trace.names = outer
+
+
+def readings_of(norm: Norm, readings: Mapping[tuple[Norm, str], float]) -> Readings | None:
+    """Picks one norm's readings from those of a whole run. None if no run reached the norm."""
+    own = {field.name: readings[norm, field.name] for field in fields(Readings) if (norm, field.name) in readings}
+    return None if own.get("peak", NEVER_RAN) < 0 else Readings(**own)
 
 
 def _mean_square(write: Writer, x: str, axes: Sequence[int]) -> str:

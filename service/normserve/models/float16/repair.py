@@ -3,28 +3,35 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
-from normserve.models.accuracy import default_bar
-from normserve.models.float16.inspection import Inspection, measure, open_model, worst_row_error
-from normserve.models.float16.local_check import excuse
+from normserve.models.accuracy import default_tolerance, row_errors
+from normserve.models.float16.inspection import Inspection, inputs_for, measure, open_model, reported_error
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
 from normserve.models.float16.report import RepairedNorm, RepairReport, Safety
 from normserve.models.float16.rewrite import Outcomes, Rewriter
+from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import Facts
 from normserve.models.norms.find import Findings, find_norms
-from normserve.models.norms.norm import Norm
+from normserve.models.norms.norm import Norm, SpelledNorm
 from normserve.models.onnx import inlining
+from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import HALVES
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
-from normserve.models.onnx.inputs import input_types
+from normserve.models.onnx.runtime import Unrunnable
 from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
-from normserve.models.samples import read_samples
 from normserve.models.workspace import Workspace
+
+_FLOAT32_ROUNDING = 1e-5
+"""A relative difference up to this size is float32's own rounding."""
+_ONE_PASS_ROUNDING = 1e-6
+"""The rounding error of a variance computed as mean(x²) − mean(x)² is at most this times (mean / deviation)²."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class _Written:
     outcomes: list[tuple[bool, str]]
     """For each norm, whether it was repaired, and how or why not."""
     changed: bool
-    bar: float
+    tolerance: float
 
 
 def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
@@ -42,38 +49,36 @@ def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     for exact in (False, True):  # constant epsilons keep the norms fast, and nearly always pass
         written = _write(workspace, options, before, exact)
         before = written.before
-        report = reports[exact] = _check(workspace, written, bool(options.sample))
-        if (report.float32_error or 0) <= written.bar:
+        report = reports[exact] = _check(workspace, written)
+        if (report.float32_error or 0) <= written.tolerance:
             return report
     for exact, report in reports.items() if options.max_error is None else ():
-        if why := _excuse(workspace, options, written.before, exact):
+        if why := _explain_drift(workspace, options, written.before, exact):
             _write(workspace, options, before, exact)
             report.warnings.append(f"the outputs move by {report.float32_error:.2g} in float32: {why}")
             return report
     raise _not_written(
-        f"its outputs move by {report.float32_error:.2g} in float32, and the bar is {written.bar:g}. "
+        f"its outputs move by {report.float32_error:.2g} in float32, and the bar is {written.tolerance:g}. "
         f"Set {option('max_error')} to accept that, or {option('exclude')} the norms at fault"
     )
 
 
-def _check(workspace: Workspace, written: _Written, given: bool) -> RepairReport:
+def _check(workspace: Workspace, written: _Written) -> RepairReport:
     before = written.before
     if not written.changed:
-        return _report(written, before, 0.0 if before.samples else None)
-    after = _inspect_staged(workspace, before, given)
-    errors = map(worst_row_error, before.outputs, after.outputs)
-    return _report(written, after, max((each for each in errors if each is not None), default=None))
+        return _report(written, before, 0.0 if before.baseline else None)
+    after = _inspect_staged(workspace, before)
+    errors = before.baseline.errors(after.baseline.outputs, row_errors) if before.baseline and after.baseline else {}
+    return _report(written, after, reported_error(errors))
 
 
 def _write(workspace: Workspace, options: RepairOptions, before: Inspection | None, exact: bool) -> _Written:
     file, findings = open_model(workspace)
-    model = findings.facts.editor.model
     excluded = _excluded(findings, options.exclude)
     if before is None:
-        samples = read_samples(options.sample, input_types(model))
-        before = measure(findings, samples, bool(samples), workspace.progress)
+        before = measure(findings, inputs_for(findings, options.sample), workspace.progress)
     halves = not HALVES.isdisjoint(findings.facts.dtypes.values())
-    bar = default_bar(halves) if options.max_error is None else options.max_error
+    tolerance = default_tolerance(halves) if options.max_error is None else options.max_error
 
     workspace.progress("Rewriting", 0, None)
     rewriter, outcomes = _rewrite(findings, options, before, exact)
@@ -86,7 +91,7 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
     listed = [
         outcomes.get(norm, (False, "it is excluded" if norm in excluded else "it is safe")) for norm in findings.norms
     ]
-    return _Written(before, listed, bool(rewriter.editor.touched), bar)
+    return _Written(before, listed, bool(rewriter.editor.touched), tolerance)
 
 
 def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exact: bool) -> tuple[Rewriter, Outcomes]:
@@ -96,10 +101,49 @@ def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exa
     return rewriter, rewriter.rewrite(chosen)
 
 
-def _excuse(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> str | None:
+def _explain_drift(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> str | None:
+    """Why the outputs moved past the tolerance, if the cause lies in the original model and not in the repair.
+
+    A vocoder's phase or a quantizer's step turns any rounding error into a large one, whatever the rewrite. And a norm
+    that computes its variance in one pass may be wrong in float32 too, where the repaired norm is right.
+    """
     rewriter, outcomes = _rewrite(open_model(workspace)[1], options, before, exact)
     workspace.progress("Checking each rewritten value", 0, None)
-    return excuse(rewriter, outcomes, before.samples)
+    error = _largest_replacement_error(rewriter.facts, before.inputs)
+    if error <= _FLOAT32_ROUNDING:
+        return f"each rewritten value is within {error:.2g} of the old one, but this model amplifies rounding errors"
+    for norm in outcomes:
+        read = rewriter.readings[norm]
+        if isinstance(norm, SpelledNorm) and norm.one_pass and read and error <= _ONE_PASS_ROUNDING * read.offset**2:
+            return f"the old {norm.name} loses digits there too, since it takes the variance in one pass"
+    return None
+
+
+def _largest_replacement_error(facts: Facts, inputs: RunInputs) -> float:
+    """The largest difference between a replaced value and its replacement, relative to the peak of the value.
+
+    The editor must not have been swept, so that both are still computed, from the same inputs. Probes compare them
+    inside the graph, because all of these values together might not fit in memory as outputs.
+    """
+    editor = facts.editor
+    partners = editor.replacements | {new: old for old, new in editor.replacements.items()}
+
+    def probe_difference(trace: Trace, node: ir.Node) -> None:
+        wide = trace.wide
+        for value in node.outputs:
+            if facts.is_float(value) and value in partners and (partners[value], False) in trace.names:
+                one, other = wide.read(value), wide.read(partners[value])
+                peak = wide("Add", wide("ReduceMax", wide("Abs", one)), 1e-30)
+                trace.probe(value, "ReduceMax", wide("Div", wide("Abs", wide("Sub", one, other)), peak))
+
+    findings = find_norms(Facts(Editor(editor.model, editor.names)))
+    try:
+        trace = Trace(findings, Weights(), strict=False, after_node=probe_difference)
+        for run in range(inputs.runs):
+            trace.run(inputs.feed(run))
+    except Unrunnable:
+        return np.inf
+    return float(np.max(list(trace.readings(inputs.runs).values()), initial=0))
 
 
 def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
@@ -142,17 +186,17 @@ def _check_validity(workspace: Workspace) -> None:
         raise _not_written(f"ONNX's checker says: {quoted(complaint, 300)[1:-1]}")
 
 
-def _inspect_staged(workspace: Workspace, before: Inspection, given: bool) -> Inspection:
+def _inspect_staged(workspace: Workspace, before: Inspection) -> Inspection:
     def progress(stage: str, done: int, total: int | None) -> None:
         workspace.progress(f"The new model: {stage.lower()}", done, total)
 
     _, findings = open_model(replace(workspace, source=workspace.staged, output=None, report=None, progress=progress))
     _check_validity(workspace)
     try:
-        after = measure(findings, before.samples, given, progress)
+        after = measure(findings, before.inputs, progress)
     except Invalid as error:
         raise _not_written(f"the original runs, but {error.detail}") from None
-    if before.samples and not after.samples:
+    if before.baseline and not after.baseline:
         raise _not_written(f"the original runs, but {after.report.warnings[-1]}")
     return after
 

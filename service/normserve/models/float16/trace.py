@@ -18,14 +18,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from normserve.models.accuracy import RunOutputs
 from normserve.models.norms.builder import NodeBuilder
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX
 from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, RuntimeGroupNorm
-from normserve.models.onnx import runtime
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.file import read_tensor
 from normserve.models.onnx.graph import op, operand
+from normserve.models.onnx.runtime import Feed, OrtRunner, RunnableModel, Unrunnable
 
 Key = Any
 """What a probe is known by. Whoever adds the probe chooses it."""
@@ -106,7 +107,7 @@ class Writer(NodeBuilder):
             elif tensor is not None:
                 name = self._stored(tensor)
             else:
-                raise runtime.Unrunnable(f"{value.name} is a sparse tensor")
+                raise Unrunnable(f"{value.name} is a sparse tensor")
             trace.names[value, self.strict] = name
             if not facts.is_float(value):
                 trace.integers.add(name)
@@ -187,7 +188,7 @@ class Trace:
         self._weights, self._after_node = weights, after_node
         self._numbers = count()
         self._constants: dict[object, str] = {}
-        self._fed: runtime.Feed = {}
+        self._fed: Feed = {}
         self._probes: dict[tuple[Key, ...], str] = {}
         """Vectors of readings, by the keys of their elements."""
 
@@ -197,25 +198,32 @@ class Trace:
         self._model = onnx.ModelProto(ir_version=max(model.ir_version, 4), opset_import=imports, functions=functions)
         self.graph = self._model.graph
         self._inputs = self._copy_graph(model.graph)
-        self._outputs = [each.name for each in self.graph.output]
+        outputs = zip(model.graph.outputs, self.graph.output, strict=True)
+        self._outputs = {value.name or "": info.name for value, info in outputs}
         self._keys, self._readings = self._pack()
         if self._keys:
             self.graph.output.add(name=self._readings)
-        self._session: Any = None
+        self._readings_by_run: list[np.ndarray] = []
+        self._runner = OrtRunner(RunnableModel(self._model.SerializeToString()), in_order=True)
 
-    def run(self, feed: runtime.Feed) -> tuple[list[np.ndarray], dict[Key, float]]:
-        """The model's outputs, and the reading of each probe: the largest, where a loop gave several."""
-        if self._session is None:
-            self._session = runtime.open_session(self._model.SerializeToString(), in_order=True)
+    def run(self, feed: Feed) -> RunOutputs:
+        """Returns the model's outputs under their own names. The readings of the probes are kept for `readings`."""
         arrays = dict(self._fed)
         for value, name in self._inputs.items():
             array = feed[value.name] if value.name in feed else self._weights.array(value.const_value)  # type: ignore[arg-type]
             arrays[name] = array.astype(np.float32, copy=False) if self.facts.is_float(value) else array
         try:
-            outputs = runtime.run(self._session, arrays)
-        except runtime.Unrunnable as reason:  # name the node as the model does
-            raise runtime.Unrunnable(re.sub(r"#\d+'", "'", str(reason))) from None
-        return outputs, dict(zip(self._keys, outputs.pop().tolist() if self._keys else [], strict=True))
+            outputs = self._runner.run(arrays)
+        except Unrunnable as reason:  # strip the number that `fresh` appended to the node's name
+            raise Unrunnable(re.sub(r"#\d+'", "'", str(reason))) from None
+        self._readings_by_run += outputs[self._readings] if self._keys else []
+        return {name: outputs[own] for name, own in self._outputs.items()}
+
+    def readings(self, runs: int) -> dict[Key, float]:
+        """The largest reading of each probe in the last `runs` runs, and in every turn of a loop. A NaN is kept."""
+        if not self._keys:
+            return {}
+        return dict(zip(self._keys, np.max(self._readings_by_run[-runs:], 0, initial=NEVER_RAN).tolist(), strict=True))
 
     def fresh(self, node: ir.Node | None = None) -> str:
         """A new name. That of a node keeps the model's own in it, for ONNX Runtime's messages."""

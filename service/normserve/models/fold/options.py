@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from normserve.errors import quoted
-from normserve.models.accuracy import default_bar
+from normserve.models.accuracy import default_tolerance
 from normserve.models.option_names import option
 from normserve.models.options import JobOptions
 from normserve.operators.fuse_batch_normalization import WeightsFormat
@@ -156,7 +156,7 @@ class Options(JobOptions):
         return [name for name in _INPUT_OPTIONS if getattr(self, name) not in (None, False)]
 
     def bar(self, half: bool) -> float:
-        return default_bar(half) if self.max_error is None else self.max_error
+        return default_tolerance(half) if self.max_error is None else self.max_error
 
     def unused(self, kind: str, *names: str) -> list[str]:
         """A warning for each of the named options that was set, though it means nothing for this kind of file."""

@@ -16,7 +16,7 @@ from onnx.external_data_helper import uses_external_data
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.models.onnx import external_data
 from normserve.models.onnx.graph import operands
-from normserve.models.onnx.runtime import Source
+from normserve.models.onnx.runtime import RunnableModel
 from normserve.models.onnx.stand_ins import StandIns
 from normserve.models.workspace import DATA_SUFFIX, Workspace
 
@@ -93,15 +93,15 @@ class ModelFile:
         ir.external_data.set_base_dir(model.graph, self.data_folder)
         return model
 
-    def runnable(self) -> Source:
+    def runnable(self) -> RunnableModel:
         """The model as it was read, for ONNX Runtime. The runtime would not follow every link that `read` does."""
         if self.external_bytes is None:
-            return Source(self.workspace.source)
+            return RunnableModel(self.workspace.source)
         path = self.workspace.scratch / "original.onnx"
         proto = onnx.ModelProto.FromString(self.proto.SerializeToString())
         self.stand_ins.restore(proto)
         path.write_bytes(proto.SerializeToString())
-        return Source(path, self.data_folder)
+        return RunnableModel(path, self.data_folder)
 
     def write_unchanged(self) -> None:
         if self.external_bytes is None:

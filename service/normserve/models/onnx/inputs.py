@@ -14,12 +14,12 @@ from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
 
-OPEN_EXTENTS = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1), (1, 1024))
+DYNAMIC_SIZES = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1), (1, 1024))
 """Values for an open first axis and for the other open axes, to try in turn until a model runs.
 
 The last is long enough for one frame of audio.
 """
-_MAX_OPEN_ELEMENTS = 2**27
+_MAX_DYNAMIC_ELEMENTS = 2**27
 """Of an input with open extents. One with several would outgrow memory on the longer ones."""
 
 
@@ -64,20 +64,20 @@ def with_shapes(inputs: Mapping[str, InputType], shapes: Mapping[str, Sequence[i
     return {**inputs, **{name: InputType(inputs[name].dtype, tuple(extents)) for name, extents in shapes.items()}}
 
 
-def extents_to_try(inputs: Mapping[str, InputType]) -> Sequence[tuple[int, int]]:
-    is_open = any(not isinstance(extent, int) for each in inputs.values() for extent in each.shape or ())
-    return OPEN_EXTENTS if is_open else OPEN_EXTENTS[:1]
+def sizes_to_try(inputs: Mapping[str, InputType]) -> Sequence[tuple[int, int]]:
+    is_dynamic = any(not isinstance(extent, int) for each in inputs.values() for extent in each.shape or ())
+    return DYNAMIC_SIZES if is_dynamic else DYNAMIC_SIZES[:1]
 
 
-def seeded_feed(inputs: Mapping[str, InputType], seed: int, open_extents: tuple[int, int] = OPEN_EXTENTS[0]) -> Feed:
+def seeded_feed(inputs: Mapping[str, InputType], seed: int, dynamic_sizes: tuple[int, int]) -> Feed:
     """Made-up inputs for one run. Raises Unrunnable for an input that cannot be made up."""
     random, feed = np.random.default_rng(seed), {}
     for name, wanted in sorted(inputs.items()):
         if wanted.optional:
             continue
-        shape = [e if isinstance(e, int) else open_extents[axis > 0] for axis, e in enumerate(wanted.shape or ())]
+        shape = [e if isinstance(e, int) else dynamic_sizes[axis > 0] for axis, e in enumerate(wanted.shape or ())]
         try:
-            if shape != list(wanted.shape or ()) and math.prod(shape) > _MAX_OPEN_ELEMENTS:
+            if shape != list(wanted.shape or ()) and math.prod(shape) > _MAX_DYNAMIC_ELEMENTS:
                 raise ValueError
             feed[name] = _seeded_values(random, seed, name, wanted.dtype, shape)
         except ValueError:

@@ -1,15 +1,22 @@
-"""Runs a model in ONNX Runtime. Call these from work that `child` runs, since a model can crash or hang the runtime."""
+"""Loads and runs a model in ONNX Runtime. Do that only in a child process, since a model can crash or hang it."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import onnx
+
+from normserve.models.accuracy import RunOutputs
 
 Feed = dict[str, np.ndarray]
 """The inputs of one run, by name."""
+
+Provider = Callable[[Any], list[str] | None]
+"""Chooses where a session runs. It may change the SessionOptions that it is given, and returns the names of the
+execution providers, or None if it has added a provider to the options."""
 
 _MAX_THREADS = 4
 
@@ -22,47 +29,82 @@ class Unrunnable(Exception):
         return bool(re.search(r"bad_alloc|(to|not) allocate", str(self)))
 
 
-class Source(NamedTuple):
-    """A model to run."""
+class RunnableModel(NamedTuple):
+    """An ONNX model in a form that a runtime can load: a file, or its serialized bytes."""
 
     model: Path | bytes
     data_folder: Path | None = None
-    """What the locations of its external data are relative to, unless that is the folder of its file."""
+    """The folder that holds its external data. With None, that is the folder of the model's file."""
 
 
-def open_session(source: Source | Path | bytes, threads: int = _MAX_THREADS, *, in_order: bool = False) -> Any:
-    """A session on the CPU that runs the graph as it is written: optimizations would rewrite what we want to see.
+class Runner(Protocol):
+    """A model that is loaded on some runtime: an `OrtRunner`, or the float16 simulation of inspect and repair."""
 
-    `in_order` runs the nodes in the file's order. Else a side branch may run last, and keep its input until then.
-    """
-    import onnxruntime  # only in the child, whose environment switches its telemetry off
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = min(threads, os.cpu_count() or 1)
-    options.enable_cpu_mem_arena = False
-    if in_order:
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = False
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    model, data_folder = source if isinstance(source, Source) else Source(source)
-    if data_folder:
-        model = model.read_bytes() if isinstance(model, Path) else model
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
-    try:
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
-    except Exception as error:  # its errors have no other common base
-        raise _unrunnable(error, model if isinstance(model, Path) else None) from None
+    def run(self, feed: Feed) -> RunOutputs:
+        """Raises Unrunnable if the run fails."""
 
 
-def run(session: Any, feed: Feed, outputs: Sequence[str] | None = None) -> list[np.ndarray]:
-    """The named outputs, or all. A sequence gives its tensors one by one, and a map gives one array of its values."""
-    try:
-        return list(_arrays(session.run(outputs, feed)))
-    except Exception as error:
-        raise _unrunnable(error) from None
+def plain_cpu(options: Any) -> list[str]:
+    """The CPU provider with graph optimizations off, since they would rewrite the nodes that are being checked."""
+    options.graph_optimization_level = type(options.graph_optimization_level).ORT_DISABLE_ALL
+    return ["CPUExecutionProvider"]
+
+
+class OrtRunner:
+    """A model that is loaded in ONNX Runtime."""
+
+    def __init__(
+        self,
+        source: RunnableModel,
+        provider: Provider = plain_cpu,
+        *,
+        values: Sequence[str] = (),
+        threads: int = _MAX_THREADS,
+        in_order: bool = False,
+    ) -> None:
+        """Raises Unrunnable if the model does not load.
+
+        If `values` names values that the main graph computes, a run gives those instead of the model's outputs.
+        `in_order` runs the nodes in the file's order. Otherwise a side branch may run last, and its input then stays
+        in memory for the whole run.
+        """
+        import onnxruntime  # imported only in the child, whose environment switches its telemetry off
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = min(threads, os.cpu_count() or 1)
+        options.enable_cpu_mem_arena = False
+        if in_order:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = False
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        model, folder = source
+        if folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        if folder or values:
+            model = model.read_bytes() if isinstance(model, Path) else model
+            model = _with_outputs(model, values) if values else model
+        providers = provider(options)
+        try:
+            self.session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+        except Exception as error:  # its errors have no other common base class
+            raise _unrunnable(error, model if isinstance(model, Path) else None) from None
+        self._names = list(values) or [output.name for output in self.session.get_outputs()]
+
+    def run(self, feed: Feed) -> RunOutputs:
+        try:
+            outputs = self.session.run(self._names, feed)
+        except Exception as error:
+            raise _unrunnable(error) from None
+        return {name: list(_arrays(output)) for name, output in zip(self._names, outputs, strict=True)}
+
+
+def _with_outputs(model: bytes, names: Sequence[str]) -> bytes:
+    proto = onnx.ModelProto.FromString(model)
+    present = {info.name for info in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+    return proto.SerializeToString()
 
 
 def _unrunnable(error: Exception, path: Path | None = None) -> Unrunnable:
@@ -72,6 +114,7 @@ def _unrunnable(error: Exception, path: Path | None = None) -> Unrunnable:
 
 
 def _arrays(output: Any) -> Iterator[np.ndarray]:
+    """The arrays in one output: each tensor of a sequence, or one array of the values of a map."""
     if isinstance(output, dict):
         yield np.array(list(output.values()))
     elif isinstance(output, list):

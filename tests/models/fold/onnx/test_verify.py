@@ -11,7 +11,7 @@ import pytest
 
 from normserve.errors import Invalid
 from normserve.models.child import ChildLimits
-from normserve.models.fold.onnx import comparison, move, scaling, verify
+from normserve.models.fold.onnx import move, output_check, scaling, verify
 from normserve.models.onnx.file import ModelFile
 from tests.models.fold.onnx.cases import CASES
 from tests.models.onnx.models import Net, session
@@ -225,7 +225,7 @@ def test_damage_that_only_the_file_has_is_traced_to_its_fold(fold, monkeypatch):
 
 
 def compare_and_crash(job):
-    for item in comparison.compare(job):
+    for item in output_check.check_outputs(job):
         yield item
         os.kill(os.getpid(), signal.SIGSEGV)
 
@@ -233,7 +233,7 @@ def compare_and_crash(job):
 @pytest.mark.slow
 def test_a_folded_model_that_crashes_the_runtime_is_not_written(fold, tmp_path, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(request.config.rootpath), os.getenv("PYTHONPATH", "")]))
-    monkeypatch.setattr(verify, "compare", compare_and_crash)
+    monkeypatch.setattr(verify, "check_outputs", compare_and_crash)
     with pytest.raises(Invalid, match=r"the original runs and the folded model does not \(it crashed"):
         fold(CASES["conv_opset_9"].model(), verify=True)
     assert not (tmp_path / "out.onnx").exists()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.accuracy import default_bar
+from normserve.models.accuracy import default_tolerance
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx import channel_order
 from normserve.models.fold.onnx.driver import Driver, PlannedFold
@@ -148,7 +148,9 @@ def _working_type(baked: Normalization, statistics: Statistics) -> DType:
     scale = baked.rescale / baked.std
     scale_fits = (np.abs(dtype.round(scale).astype(np.float64) - scale) <= unit_roundoff(dtype) * scale).all()
     values_fit = np.isfinite(dtype.round(np.abs(statistics.mean) + 16 * statistics.deviation)).all()
-    mean_fits = (unit_roundoff(dtype) * np.abs(statistics.mean) <= default_bar(True) / 2 * statistics.deviation).all()
+    mean_fits = (
+        unit_roundoff(dtype) * np.abs(statistics.mean) <= default_tolerance(True) / 2 * statistics.deviation
+    ).all()
     return dtype if scale_fits and values_fit and mean_fits else DType.FLOAT32
 
 

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from normserve.models.fold.onnx import chains, downstream, upstream
 from normserve.models.fold.onnx.affine import Affine
-from normserve.models.fold.onnx.excerpts import Excerpt, Snapshot
+from normserve.models.fold.onnx.layer_check import FoldRecord
+from normserve.models.fold.onnx.magnitudes import snapshot
 from normserve.models.fold.onnx.move import Move
 from normserve.models.fold.onnx.round_trips import drop_round_trips
 from normserve.models.fold.onnx.scaling import check_precision, scaling_of
@@ -18,6 +19,7 @@ from normserve.models.fold.onnx.subjects import Statistics, Subject
 from normserve.models.fold.report import Outcome
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, op, operands
+from normserve.models.onnx.subgraph import NodeSnapshot
 from normserve.models.progress import Progress
 from normserve.models.refusals import CannotRewrite
 
@@ -45,7 +47,7 @@ class Driver:
     norms: dict[ir.Node, Outcome] = field(default_factory=dict)
     chains: dict[ir.Node, Outcome] = field(default_factory=dict)
     """By their last nodes."""
-    excerpts: list[Excerpt] = field(default_factory=list)
+    records: list[FoldRecord] = field(default_factory=list)
     involved: set[ir.Node] = field(default_factory=set)
     """The nodes that the folds crossed or changed."""
 
@@ -58,12 +60,12 @@ class Driver:
         norms = [Subject(editor.labels[node], (node,)) for node in editor.model.graph.all_nodes() if op(node) == NORM]
         self.norms = {norm.nodes[0]: Outcome(name=norm.name, folded=False) for norm in norms}
         while True:
-            folds = len(self.excerpts)
+            folds = len(self.records)
             self.norms |= {norm.nodes[0]: outcome for norm, outcome in self._sweep(norms, "Folding").items()}
             norms = [norm for norm in norms if not self.norms[norm.nodes[0]].folded]
-            if with_chains and len(self.excerpts) == folds:
+            if with_chains and len(self.records) == folds:
                 self._fold_chains()
-            if len(self.excerpts) == folds:
+            if len(self.records) == folds:
                 return
 
     def _fold_chains(self) -> None:
@@ -142,7 +144,7 @@ class Driver:
         """Gives the names of the layers that took the subject in."""
         move, editor, subject = plan.move, self.editor, plan.move.subject
         data, into = subject.data, ", ".join(map(move.name, move.into))
-        before = [Snapshot.of(node) for node in move.nodes]
+        before = [snapshot(node) for node in move.nodes]
         names = {
             value: value.name for step in before for value in (*step.inputs, *step.outputs) if value and value.name
         }
@@ -151,19 +153,19 @@ class Driver:
         for edit in move.edits:
             edit()
         inserted = [operands(node)[0].producer() for node in products if op(node) == "Add"]
-        after = [Snapshot.of(node) for node in (*others, *inserted) if node]
+        after = [snapshot(node) for node in (*others, *inserted) if node]
         if plan.remainder:
             plan.remainder()
-            after.append(Snapshot.of(subject.nodes[-1]))
+            after.append(snapshot(subject.nodes[-1]))
         else:
-            after.append(Snapshot("Identity", (), (data,), (subject.output,)))
+            after.append(NodeSnapshot("Identity", (), (data,), (subject.output,)))
             editor.drop(subject.nodes, data, plan.into_producer)
             self.involved.update(drop_round_trips(editor, (node for node in others if op(node) == "Cast")))
         self.involved.update(move.nodes)
         types = move.rounded_to | move.cast_to
         if subject.statistics:  # it reads the new input, which the original model lacks
             names.pop(data, None)
-        self.excerpts.append(Excerpt(subject.name, before, after, names, data, plan.statistics, frozenset(types)))
+        self.records.append(FoldRecord(subject.name, before, after, names, data, plan.statistics, frozenset(types)))
         return into
 
 

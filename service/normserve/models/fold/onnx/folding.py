@@ -12,10 +12,10 @@ from normserve.models.fold import int8
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.baking import bake
 from normserve.models.fold.onnx.chains import ARITHMETIC
-from normserve.models.fold.onnx.comparison import Inputs
 from normserve.models.fold.onnx.driver import Driver, names_of
 from normserve.models.fold.onnx.model_input import new_input_types, normalization_of
-from normserve.models.fold.onnx.verify import Check
+from normserve.models.fold.onnx.output_check import FoldInputs
+from normserve.models.fold.onnx.verify import FoldVerifier
 from normserve.models.fold.options import CHECKPOINT_OPTIONS, Options
 from normserve.models.fold.report import NOT_ASKED, BakedInput, Outcome, Report
 from normserve.models.onnx import inlining
@@ -52,7 +52,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     shaped = with_shapes(types, options.input_shape)
     for path in options.sample:
         read_samples([path], types)  # a bad one is refused before the work
-    inputs = Inputs(types if options.sample else shaped, options.sample, normalization)
+    inputs = FoldInputs(types if options.sample else shaped, options.sample, normalization=normalization)
     frozen = len(file.proto.graph.input) - len(editor.model.graph.inputs)
 
     deadline, verdict = 0.0, NOT_ASKED
@@ -60,9 +60,9 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     for attempt in range(_ATTEMPTS):
         editor = open_editor(file, freeze=options.freeze_initializers) if attempt else editor
         result = _rewrite(editor, file, options, normalization, lossy)
-        if file.proto.functions and (result.driver.excerpts or normalization or frozen):
+        if file.proto.functions and (result.driver.records or normalization or frozen):
             result = _with_fewer_calls_inlined(result, file, options, normalization)
-        editor, changed = result.driver.editor, bool(result.driver.excerpts or normalization or frozen)
+        editor, changed = result.driver.editor, bool(result.driver.records or normalization or frozen)
         for stale in workspace.staged.parent.iterdir():
             stale.unlink()
         if changed:
@@ -72,7 +72,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
         if options.no_verify:
             break
         deadline = deadline or time.monotonic() + workspace.limits.seconds
-        check = Check(file, editor, result.driver.excerpts, inputs, options, deadline)
+        check = FoldVerifier(file, editor, result.driver.records, inputs, options, deadline)
         verdict = check.run()
         if not (verdict.at_fault and check.lossy.keys() & verdict.at_fault):
             break
@@ -122,7 +122,7 @@ def _with_fewer_calls_inlined(
     """Folds again with only the calls inlined that the folds touched, so that the others stay as they were."""
 
     def folds(result: _Result) -> list[str]:
-        return sorted(excerpt.name for excerpt in result.driver.excerpts)
+        return sorted(record.name for record in result.driver.records)
 
     first = result.driver
     calls = inlining.calls_around([*first.involved, *first.editor.dropped])

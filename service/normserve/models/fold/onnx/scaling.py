@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.accuracy import default_bar
+from normserve.models.accuracy import default_tolerance
 from normserve.models.fold.onnx.affine import Affine
 from normserve.models.fold.onnx.move import DEFAULT_EPSILON, Move
 from normserve.models.fold.onnx.subjects import STANDARD, Statistics
@@ -125,7 +125,7 @@ def _check_cancellation(move: Move, scaling: Scaling, who: str) -> None:
     mean = scaling.statistics.mean
     ratio = np.abs(scaling.scale * mean).max() / scaling.largest_output(scaling.statistics)
     for dtype in sorted(move.rounded_to | move.cast_to):
-        if (loss := unit_roundoff(dtype) * ratio) > default_bar(dtype.itemsize == 2) / 2:
+        if (loss := unit_roundoff(dtype) * ratio) > default_tolerance(dtype.itemsize == 2) / 2:
             raise CannotRewrite(
                 f"{who} takes away a mean of up to {np.abs(mean).max():.4g}, which would drown the rest in {dtype} "
                 f"(an error of up to {loss:.1g})"

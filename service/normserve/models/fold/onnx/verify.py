@@ -1,4 +1,8 @@
-"""Checks a folded model at its outputs, where ONNX Runtime can run it, and each fold where it happens."""
+"""Fold's check: decides whether a folded ONNX model is right, and names the folds at fault if it is not.
+
+It has two halves, each in a child process. output_check.py compares the outputs of the whole model, where ONNX Runtime
+can run it. layer_check.py compares the nodes around each fold.
+"""
 
 import pickle
 import time
@@ -10,36 +14,46 @@ import onnx_ir as ir
 
 from normserve.errors import quoted
 from normserve.models import child
-from normserve.models.accuracy import default_bar
+from normserve.models.accuracy import default_tolerance
 from normserve.models.child import ChildLimits
-from normserve.models.fold.onnx.comparison import Baseline, Broken, Comparison, Difference, Inputs, NoBaseline, compare
-from normserve.models.fold.onnx.excerpts import Excerpt
-from normserve.models.fold.onnx.trials import Finding, run_trials
+from normserve.models.fold.onnx.layer_check import FoldRecord, LayerResult, check_layers
+from normserve.models.fold.onnx.output_check import (
+    Compared,
+    FoldedModelFails,
+    NotCompared,
+    OriginalRan,
+    OutputCheck,
+    OutputResult,
+    check_outputs,
+)
 from normserve.models.fold.options import Options
 from normserve.models.fold.report import Verdict, past_the_bar
+from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import FLOATS, HALVES
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.graph import REARRANGING, op, operand
-from normserve.models.onnx.runtime import Source
+from normserve.models.onnx.runtime import RunnableModel
 from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 
-_HANGS = 10
-"""A folded model that is stopped after this many times the original's time does not count as merely slow."""
+_HANG_FACTOR = 10
+"""A folded model that times out counts as hung if it had this many times as long as the original took."""
 _MAX_SUSPECTS = 3
 
 
 @dataclass
-class Check:
+class FoldVerifier:
+    """Checks the folded model that has been written to the workspace."""
+
     file: ModelFile
     editor: Editor
-    excerpts: list[Excerpt]
-    inputs: Inputs
+    records: list[FoldRecord]
+    inputs: RunInputs
     options: Options
     deadline: float
     lossy: dict[str, str] = field(default_factory=dict)
-    """After `run`: the folds whose algebra is right, but which lose too many digits, with the reason to keep each."""
+    """Filled by `run`: the folds that are algebraically right but lose too many digits, with the reason for each."""
 
     def run(self) -> Verdict:
         self.file.workspace.progress("Verifying", 0, None)
@@ -47,133 +61,148 @@ class Check:
         half = not HALVES.isdisjoint(self.editor.constants.dtypes.values()) or any(
             tensor.dtype in HALVES for graph in self.editor.model.graphs() for tensor in graph.initializers.tensors()
         )
-        whole, runs = self._compare(original, half)
-        findings = self._try_each(original, runs)
-        verdict = self._verdict(whole, findings)
+        whole, usable_inputs = self._check_outputs(original, half)
+        results = self._check_layers(original, usable_inputs)
+        verdict = self._verdict(whole, results)
 
-        if faults := self._faults(findings):
-            error, bar = max(faults.values())
-            why = past_the_bar(error, bar) if error > bar else f"an error of {error:.2g} is more than rounding explains"
+        if faults := self._faults(results):
+            error, tolerance = max(faults.values())
+            why = (
+                past_the_bar(error, tolerance)
+                if error > tolerance
+                else f"an error of {error:.2g} is more than rounding explains"
+            )
             return verdict.failed(f"where a fold happens, {why}", list(faults))
-        if isinstance(whole, Broken):
+        if isinstance(whole, FoldedModelFails):
             return verdict.failed(f"the original runs and the folded model does not ({whole.reason})", [])
-        if isinstance(whole, Difference) and whole.error > self.options.bar(half):
+        if isinstance(whole, Compared) and whole.error > self.options.bar(half):
             why = f"at the output {quoted(whole.output, 200)}, {past_the_bar(whole.error, self.options.bar(half))}"
             if whole.first_at_fault:
                 return verdict.failed(why, [whole.first_at_fault])
-            ranked = sorted(zip(self.excerpts, findings, strict=True), key=lambda pair: -(pair[1].error or 0))
-            suspects = [excerpt.name for excerpt, _ in ranked[:_MAX_SUSPECTS]]
+            ranked = sorted(zip(self.records, results, strict=True), key=lambda pair: -(pair[1].error or 0))
+            suspects = [record.name for record, _ in ranked[:_MAX_SUSPECTS]]
             return verdict.failed(
                 f"{why}; no one fold is past it, so those with the largest errors are named", suspects
             )
         return verdict
 
     def _limits(self, share: float) -> ChildLimits:
+        """Limits for a child process that may use this share of the time that is left."""
         return replace(self.file.workspace.limits, seconds=share * max(self.deadline - time.monotonic(), 0))
 
-    def _compare(self, original: Source, half: bool) -> tuple[Difference | Broken | NoBaseline, Inputs | None]:
-        """How the outputs compare, and the inputs on which the original runs."""
+    def _check_outputs(self, original: RunnableModel, half: bool) -> tuple[OutputResult, RunInputs | None]:
+        """Compares the outputs. Also returns the inputs that the original ran on, or None if it did not run."""
         graph = self.editor.model.graph
         floats = (v for v in self.editor.new_constants if v.is_initializer() and v.graph is graph and v.dtype in FLOATS)
-        job = Comparison(
+        job = OutputCheck(
             original,
             self.file.workspace.staged,
             self.inputs,
             self.options.bar(half),
-            frozenset(value.name or "" for value in graph.outputs if _is_bounded(value)),
-            nudged=[value.name or "" for value in floats if self.options.max_error is None],
+            frozenset(value.name or "" for value in graph.outputs if _comes_from_sigmoid(value)),
+            new_weights=[value.name or "" for value in floats if self.options.max_error is None],
             half=half,
-            landmarks=self._landmarks(),
+            fold_outputs=self._fold_outputs(),
             advice=f"{option('sample')} or {option('input_shape')} may help",
         )
-        limits, baseline = self._limits(0.5), None
+        limits, original_ran = self._limits(0.5), None
         try:
-            for item in child.stream(partial(compare, job), limits, self.file.nbytes):
-                if isinstance(item, Baseline):
-                    baseline = item
-                elif isinstance(item, NoBaseline):
-                    return item, item.runs
+            for item in child.stream(partial(check_outputs, job), limits, self.file.nbytes):
+                if isinstance(item, OriginalRan):
+                    original_ran = item
+                elif isinstance(item, NotCompared):
+                    return item, item.inputs
                 else:
-                    return item, baseline.inputs if baseline else None
+                    return item, original_ran.inputs if original_ran else None
         except child.Stopped as stopped:
-            slow = isinstance(stopped, child.OutOfTime) and baseline and _HANGS * baseline.seconds > limits.seconds
-            if baseline is None or slow or isinstance(stopped, child.OutOfMemory):
-                return NoBaseline(f"it {stopped}"), None
-            return Broken(f"it {stopped}"), None
-        raise AssertionError("compare ends with a result")
+            slow = (
+                isinstance(stopped, child.OutOfTime)
+                and original_ran
+                and _HANG_FACTOR * original_ran.seconds > limits.seconds
+            )
+            if original_ran is None or slow or isinstance(stopped, child.OutOfMemory):
+                return NotCompared(f"it {stopped}"), None
+            return FoldedModelFails(f"it {stopped}"), None
+        raise AssertionError("check_outputs ends with a result")
 
-    def _computed(self) -> set[str]:
-        """The values of the original's main graph."""
+    def _observable(self) -> set[str]:
+        """The names of the values that a run of the original can give: those of its main graph."""
         graph = self.file.proto.graph
         inputs = (name for name, kind in self.inputs.types.items() if not kind.optional)
         return {*inputs, *(name for node in graph.node for name in node.output if name)}
 
-    def _landmarks(self) -> dict[str, str]:
-        """Each fold's results, but for those that another fold has changed by passing through them."""
-        steps = (step for excerpt in self.excerpts for step in excerpt.before)
-        touched = Counter(value for step in steps for value in step.outputs)
+    def _fold_outputs(self) -> dict[str, str]:
+        """Maps each fold's outputs to its name. Values that another fold crossed have changed, and are left out."""
+        nodes = (node for record in self.records for node in record.before)
+        touched = Counter(value for node in nodes for value in node.outputs)
         folds = {
-            excerpt.original_names.get(value): excerpt.name
-            for excerpt in self.excerpts
-            for value in excerpt.outputs
-            if touched[value] == 1 or value is excerpt.after[-1].outputs[0]
+            record.original_names.get(value): record.name
+            for record in self.records
+            for value in record.outputs
+            if touched[value] == 1 or value is record.after[-1].outputs[0]
         }
-        computed = self._computed()
+        observable = self._observable()
         names = (value.name for node in self.editor.model.graph for value in node.outputs)
-        return {name: folds[name] for name in names if name in folds and name in computed}
+        return {name: folds[name] for name in names if name in folds and name in observable}
 
-    def _try_each(self, original: Source, runs: Inputs | None) -> list[Finding]:
-        workspace, total = self.file.workspace, len(self.excerpts)
-        findings, tappable = [Finding()] * total, self._computed()
-        taps: dict[str, None] = {}
-        path = workspace.scratch / "trials"
+    def _check_layers(self, original: RunnableModel, usable_inputs: RunInputs | None) -> list[LayerResult]:
+        """Compares the nodes around each fold. There is one result for each record."""
+        workspace, total = self.file.workspace, len(self.records)
+        results, observable = [LayerResult()] * total, self._observable()
+        needed: dict[str, None] = {}
+        path = workspace.scratch / "layer_checks"
         with path.open("wb") as file:
-            for index, excerpt in enumerate(self.excerpts):
+            for index, record in enumerate(self.records):
                 workspace.progress("Preparing the check", index, total)
                 try:
-                    trial = excerpt.trial(self.editor, tappable)
+                    check = record.layer_check(self.editor, observable)
                 except CannotRewrite as reason:
                     pickle.dump(None, file)
-                    findings[index] = Finding(reason=str(reason))
+                    results[index] = LayerResult(reason=str(reason))
                 else:
-                    pickle.dump(trial, file)
-                    taps |= dict.fromkeys(probe.tap for probe in trial.probes if probe.tap)
-        attempts = [runs, None] if runs else [None]  # tapped values may not fit in memory, and seeded ones must then do
+                    pickle.dump(check, file)
+                    needed |= dict.fromkeys(each.original_name for each in check.inputs if each.original_name)
+        # The original's inner values may not fit in memory. The second attempt then uses seeded values alone.
+        attempts = [usable_inputs, None] if usable_inputs else [None]
         for inputs in attempts if total else ():
-            work = partial(run_trials, path, list(taps), original, inputs)
+            work = partial(check_layers, path, list(needed), original, inputs)
             steps = total * max(len(inputs.samples) if inputs else 1, 1)
             try:
                 limits = self._limits(0.75 if inputs else 1)
-                for done, (index, finding) in enumerate(child.stream(work, limits, self.file.nbytes)):
+                for done, (index, result) in enumerate(child.stream(work, limits, self.file.nbytes)):
                     workspace.progress("Verifying each fold", done, steps)
-                    findings[index] = findings[index].worse(finding)
+                    results[index] = results[index].merged(result)
                 break
             except child.Stopped as stopped:
-                findings = [finding.worse(Finding(reason=f"it {stopped}")) for finding in findings]
+                results = [result.merged(LayerResult(reason=f"it {stopped}")) for result in results]
         path.unlink()
-        return findings
+        return results
 
-    def _faults(self, findings: list[Finding]) -> dict[str, tuple[float, float]]:
-        """The errors and the bars of the folds that fail. A bar that the caller has raised excuses even a wrong one."""
+    def _faults(self, results: list[LayerResult]) -> dict[str, tuple[float, float]]:
+        """The error and the tolerance of each fold that fails.
+
+        A fold that is off by more than rounding explains fails even within the tolerance, unless the user has raised
+        the tolerance above the default. If any fold is wrong in that way, those that only lose digits are not named.
+        """
         faults = {}
-        for excerpt, finding in zip(self.excerpts, findings, strict=True):
-            half = any(dtype.itemsize == 2 for dtype in excerpt.dtypes)
-            error, bar = finding.error or 0, self.options.bar(half)
-            if error > bar or (finding.wrong and bar <= default_bar(half)):
-                faults[excerpt.name] = error, bar
-                if not finding.wrong and error > default_bar(half):
-                    self.lossy[excerpt.name] = f"rounding the fold would cost an error of {error:.2g} on its values"
-        if any(finding.wrong for finding in findings):
+        for record, result in zip(self.records, results, strict=True):
+            half = any(dtype.itemsize == 2 for dtype in record.dtypes)
+            error, tolerance = result.error or 0, self.options.bar(half)
+            if error > tolerance or (result.wrong and tolerance <= default_tolerance(half)):
+                faults[record.name] = error, tolerance
+                if not result.wrong and error > default_tolerance(half):
+                    self.lossy[record.name] = f"rounding the fold would cost an error of {error:.2g} on its values"
+        if any(result.wrong for result in results):
             faults = {name: fault for name, fault in faults.items() if name not in self.lossy} or faults
         return faults
 
-    def _verdict(self, whole: Difference | Broken | NoBaseline, findings: list[Finding]) -> Verdict:
-        errors = [finding.error for finding in findings if finding.error is not None]
-        untried = [(e.name, f.reason) for e, f in zip(self.excerpts, findings, strict=True) if f.error is None]
+    def _verdict(self, whole: OutputResult, results: list[LayerResult]) -> Verdict:
+        errors = [result.error for result in results if result.error is not None]
+        unchecked = [(e.name, f.reason) for e, f in zip(self.records, results, strict=True) if f.error is None]
         warnings = []
-        if isinstance(whole, NoBaseline) and whole.runs:
+        if isinstance(whole, NotCompared) and whole.inputs:
             reason = f"the whole model runs, but {whole.reason}"
-        elif not isinstance(whole, Difference):
+        elif not isinstance(whole, Compared):
             reason = f"the whole model could not be run ({whole.reason})"
         elif whole.sensitive:
             reason = "an output past the bar is too sensitive to judge the folds"
@@ -183,18 +212,20 @@ class Check:
                 for name, error in whole.sensitive.items()
             ]
         else:
-            for name, why in untried[:1]:
-                warnings.append(f"{len(untried)} of the folds, such as {name}, were judged at the outputs alone: {why}")
+            for name, why in unchecked[:1]:
+                warnings.append(
+                    f"{len(unchecked)} of the folds, such as {name}, were judged at the outputs alone: {why}"
+                )
             return Verdict("model", max([whole.error, *errors]), warnings=warnings)
-        if untried:
-            name, why = untried[0]
+        if unchecked:
+            name, why = unchecked[0]
             return Verdict("none", None, f"{reason}, and the nodes around {name} could not be run ({why})", warnings)
         if not errors:
             return Verdict("none", None, f"{reason}, and nothing was folded", warnings)
         return Verdict("layers", max(errors), reason, warnings)
 
 
-def _is_bounded(value: ir.Value | None) -> bool:
+def _comes_from_sigmoid(value: ir.Value | None) -> bool:
     while value is not None and (node := value.producer()) is not None and op(node) in REARRANGING:
         value = operand(node, 0)
     return value is not None and op(value.producer()) in ("Sigmoid", "HardSigmoid")
