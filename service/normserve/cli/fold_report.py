@@ -57,6 +57,8 @@ def _input_lines(baked: "BakedInput") -> Iterator[str]:
     form = filter(None, (baked.dtype, baked.layout, "with its channels reversed" if baked.reverse_channels else None))
     mean, std = (",".join(f"{number:g}" for number in numbers) for numbers in (baked.mean, baked.std))
     yield f"Input {baked.input} now takes {' '.join(form)}. {baked.note}"
-    yield f"  Rescale {baked.rescale:.6g}, mean {mean}, std {std}" + (f"; into {baked.into}." if baked.into else ".")
+    axis = "" if baked.channel_axis is None else f", along axis {baked.channel_axis}"
+    into = f"; into {baked.into}" if baked.into else ""
+    yield f"  Rescale {baked.rescale:.6g}, mean {mean}, std {std}{axis}{into}."
     for step in baked.stayed:
         yield f"  {step.operator} {step.name}: {step.reason}."

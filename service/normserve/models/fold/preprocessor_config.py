@@ -1,6 +1,12 @@
-"""Reads the input normalization from transformers' preprocessor_config.json or timm's config.json."""
+"""Reads the mean, std and rescale factor from transformers' preprocessor_config.json or timm's config.json.
+
+Some of transformers' processors do things that their files do not record, such as reversing the channels. The tables
+below hold those facts by the processor's family, which is its class name without "ImageProcessor". They describe
+transformers 5.27, and tests/models/fold/test_preprocessor_config.py compares them with the installed version.
+"""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,86 +16,114 @@ from normserve.errors import Invalid
 from normserve.models.fold.options import Options
 from normserve.models.option_names import option
 
-_PIXELS = 1 / 255
-"""Both libraries apply it, and their files often leave it unsaid."""
+_DEFAULT_RESCALE = 1 / 255
+"""Both libraries divide pixels by 255, and their files often do not say so."""
+
+_FLIP = "do_flip_channel_order"
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "MobileViT": {_FLIP: True},
+    "Tvp": {_FLIP: True},
+    "UVDoc": {"do_normalize": False},
+    "Vivit": {"offset": True, "rescale_factor": 1 / 127.5},
+}
+"""What a processor assumes for a key that its file leaves out, where that differs from the other processors."""
+_HARD_CODED: dict[str, dict[str, Any]] = {
+    "LayoutLMv2": {_FLIP: True, "do_rescale": False, "do_normalize": False},
+    "MobileViT": {"do_normalize": False},
+    "PPLCNet": {_FLIP: True},
+    "PPOCRV5ServerDet": {_FLIP: True},
+    "PPOCRV6SmallRec": {_FLIP: True},
+    "UVDoc": {_FLIP: True},
+}
+"""What a processor does whatever its file says."""
+_FLIP_BEFORE_NORMALIZING = ("PPOCRV6SmallRec",)
+"""These list the mean and std in the model's channel order. The others that flip list them in the opposite order."""
+
+_CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "video_processor_type", "processor_class")
+_CLASS_SUFFIX = re.compile(r"((Image|Video)?Processor|FeatureExtractor)(Fast|Pil)?$")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The original model takes (raw · rescale − mean) / std. The mean and std are in the order of its channels."""
+
     mean: np.ndarray
     std: np.ndarray
     rescale: float
-    flips_channels: bool = False
-    """Whether the library also hands the model BGR."""
+    wants_bgr: bool = False
+    """Whether the image processor reverses the channels of an RGB image before it gives them to the model."""
 
 
 def preprocessing_of(options: Options) -> Preprocessing:
-    """Flags come before the file."""
+    """The preprocessing that the options describe. A number given as an option overrides the one in the file."""
     if options.preprocessor_config is None:
         return Preprocessing(
             np.array(options.input_mean or [0.0]), np.array(options.input_std or [1.0]), options.input_rescale or 1
         )
-    config = _section(options.preprocessor_config)
-    keys = ("mean", "std") if "mean" in config and "image_mean" not in config else ("image_mean", "image_std")
-    # MobileViT's processor saves a mean that it does not use.
-    processor = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
-    normalizes = _switch(config, "do_normalize", not processor.startswith("MobileViT"))
-    rescales = _switch(config, "do_rescale", True)
-    flips = _switch(config, "do_flip_channel_order", False) or _switch(config, "do_flip_channels", False)
-    order = -1 if flips else 1  # the flip comes last, so the file's numbers are in the other order than the model's
-    if not config.keys() & {*keys, "do_rescale", "rescale_factor", "do_resize", "size"}:
-        raise _bad("it is neither transformers' preprocessor_config.json for images nor timm's config.json")
+    saved = _read_settings(options.preprocessor_config)
+    keys = ("mean", "std") if "mean" in saved and "image_mean" not in saved else ("image_mean", "image_std")
+    if not saved.keys() & {*keys, "do_rescale", "rescale_factor", "do_resize", "size"}:
+        raise _bad_config("it is neither transformers' preprocessor_config.json for images nor timm's config.json")
+    family = _CLASS_SUFFIX.sub("", next((str(saved[key]) for key in _CLASS_KEYS if saved.get(key)), ""))
+    stated = {key: value for key, value in saved.items() if value is not None}
+    config = _DEFAULTS.get(family, {}) | stated | _HARD_CODED.get(family, {})
 
-    mean = np.array(options.input_mean or (_numbers(config, keys[0], "input_mean")[::order] if normalizes else [0.0]))
-    std = np.array(options.input_std or (_numbers(config, keys[1], "input_std")[::order] if normalizes else [1.0]))
+    normalizes, rescales = _flag(config, "do_normalize", True), _flag(config, "do_rescale", True)
+    wants_bgr = _flag(config, _FLIP, False) or _flag(config, "do_flip_channels", False)
+    order = slice(None, None, -1 if wants_bgr and family not in _FLIP_BEFORE_NORMALIZING else 1)
+    mean = np.array(options.input_mean or (_numbers(config, keys[0], "input_mean")[order] if normalizes else [0.0]))
+    std = np.array(options.input_std or (_numbers(config, keys[1], "input_std")[order] if normalizes else [1.0]))
     if (std <= 0).any():
-        raise _bad(f"{keys[1]} must be positive")
+        raise _bad_config(f"{keys[1]} must be positive")
     rescale = options.input_rescale
-    if rescale is None and rescales and config.get("rescale_factor") is not None:
+    if rescale is None and rescales and "rescale_factor" in config:
         [rescale, *others] = _numbers(config, "rescale_factor", "input_rescale")
         if others or rescale <= 0:
-            raise _bad("rescale_factor must be one positive number")
+            raise _bad_config("rescale_factor must be one positive number")
     elif rescale is None and rescales:
         if not options.input_mean and mean.max() > 1:
-            raise _bad(
-                f"{keys[0]} is past 1, but it does not say how pixels are scaled; give {option('input_rescale')}"
+            raise _bad_config(
+                f"{keys[0]} is above 1, but the file does not say how pixels are scaled; give {option('input_rescale')}"
             )
-        rescale = _PIXELS
-    # EfficientNet's and ViViT's processors take 1 from the rescaled pixels. The former divides by the deviation twice.
-    offset = _switch(config, "rescale_offset", False) or _switch(config, "offset", processor.startswith("Vivit"))
-    if rescales and offset and not options.input_mean:
+        rescale = _DEFAULT_RESCALE
+    # EfficientNet's processor (rescale_offset) and ViViT's (offset) subtract 1 from the rescaled pixels.
+    subtracts_one = _flag(config, "rescale_offset", False) or _flag(config, "offset", False)
+    if rescales and subtracts_one and not options.input_mean:
         mean = mean + 1
-    if _switch(config, "include_top", False) and not options.input_std:
-        std = std * _numbers(config, keys[1], "input_std")
-    return Preprocessing(mean, std, rescale or 1, flips)
+    # With include_top, EfficientNet's processor divides by the std a second time.
+    if _flag(config, "include_top", False) and not options.input_std:
+        std = std * _numbers(config, keys[1], "input_std")[order]
+    return Preprocessing(mean, std, rescale or 1, wants_bgr)
 
 
-def _bad(why: str) -> Invalid:
+def _bad_config(why: str) -> Invalid:
     return Invalid.at("preprocessor_config", "invalid_value", f"{option('preprocessor_config')}: {why}")
 
 
-def _section(document: bytes) -> dict[str, Any]:
+def _read_settings(document: bytes) -> dict[str, Any]:
+    """The image settings. timm's config.json and transformers' processor_config.json keep them in a nested object."""
     try:
         config = json.loads(document)
     except (ValueError, RecursionError) as error:
-        raise _bad(f"it is not JSON ({error})") from None
+        raise _bad_config(f"it is not JSON ({error})") from None
     if not isinstance(config, dict):
-        raise _bad("it is not a JSON object")
+        raise _bad_config("it is not a JSON object")
     nested = (config.get(key) for key in ("pretrained_cfg", "image_processor"))
     return next((each for each in nested if isinstance(each, dict)), config)
 
 
-def _switch(config: dict[str, Any], key: str, default: bool) -> bool:
-    value = default if config.get(key) is None else config[key]
+def _flag(config: dict[str, Any], key: str, default: bool) -> bool:
+    value = config.get(key, default)
     if value not in (True, False):
-        raise _bad(f"{key} must be true or false")
+        raise _bad_config(f"{key} must be true or false")
     return bool(value)
 
 
 def _numbers(config: dict[str, Any], key: str, field: str) -> list[float]:
-    if config.get(key) is None:
-        raise _bad(f"it has no {key}; give {option(field)}")
+    """The number or list under `key`. `field` is the option that can supply it if the file has none."""
+    if key not in config:
+        raise _bad_config(f"it has no {key}; give {option(field)}")
     values = config[key] if isinstance(config[key], list) else [config[key]]
     if not values or not all(type(value) in (int, float) and abs(value) < 1e300 for value in values):
-        raise _bad(f"{key} must be a finite number, or a list of them")
+        raise _bad_config(f"{key} must be a finite number, or a list of them")
     return [float(value) for value in values]

@@ -32,6 +32,10 @@ class BakedInput(BaseModel):
     input: str
     dtype: str
     layout: str | None
+    channel_axis: int | None = Field(
+        description="The axis of the new input that holds the channels. It is null if the model does not show the "
+        "axis and all channels are treated alike."
+    )
     reverse_channels: bool
     mean: list[float]
     std: list[float]

@@ -1,6 +1,8 @@
 """Each known architecture, on the class that defines it. The trained weights come from the Hugging Face hub."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -32,7 +34,7 @@ def norms(model):
 
 def check_both_treatments(model, source, tmp_path):
     expected, count = run(model), len(norms(model))
-    report = fold_file(source, tmp_path / "neutral", Options(epsilon=1e-5, batch_norm="neutral"))
+    report = fold_file(source, tmp_path / "neutral", Options(epsilon=1e-5))
     assert (report.folded, report.kept) == (count, 0)
     model.load_state_dict(tensors.load_file(tmp_path / "neutral"), strict=True)
     assert_close(run(model), expected)
@@ -72,7 +74,7 @@ def test_trained_resnet18_from_timm(tmp_path):
 def test_trained_model_loads_into_its_unchanged_class(tmp_path, repository, kind, needs):
     pytest.importorskip(needs)
     kind = getattr(pytest.importorskip("transformers"), kind)
-    options = Options(epsilon=1e-5, batch_norm="neutral")
+    options = Options(epsilon=1e-5)
     report = fold_file(download(repository), tmp_path / "model.safetensors", options)
     assert (report.folded, report.kept) == (53, 0)
     shutil.copyfile(download(repository, "config.json"), tmp_path / "config.json")
@@ -106,3 +108,17 @@ def test_networks_whose_norms_come_first_are_refused(tmp_path, name):
     source = save_untrained(pytest.importorskip("timm").create_model(name), tmp_path / "in")
     with pytest.raises(Invalid, match="not one that we know"):
         fold_file(source, tmp_path / "out", Options(epsilon=1e-5))
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "4KB"])
+def test_a_folder_folded_with_no_flag_gives_the_same_answers_through_from_pretrained(tmp_path, shard_size):
+    transformers = pytest.importorskip("transformers")
+    kind = transformers.ResNetForImageClassification
+    model = kind(transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[2, 1], layer_type="basic"))
+    save_untrained(model, tmp_path / "weights")
+    model.save_pretrained(tmp_path / "in", max_shard_size=shard_size)
+    command = [sys.executable, "-m", "normserve", "fold", tmp_path / "in", "-o", tmp_path / "out", "--epsilon", "1e-5"]
+    assert f"Folded {len(norms(model))}, kept 0" in subprocess.check_output(command, text=True)
+    folded, loading = kind.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert [*loading["missing_keys"], *loading["unexpected_keys"]] == []
+    assert_close(run(folded), run(model))

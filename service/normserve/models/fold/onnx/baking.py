@@ -96,7 +96,8 @@ def _summary(editor: Editor, baked: Normalization, outcomes: list[Outcome], stay
     return BakedInput(
         input=baked.input,
         dtype=baked.new_dtype.name,
-        layout={1: "NCHW", 3: "NHWC"}[baked.new_axis] if baked.rank == 4 else None,
+        layout={1: "NCHW", 3: "NHWC"}.get(baked.new_axis) if baked.rank == 4 else None,
+        channel_axis=baked.new_axis if baked.axis_is_known else None,
         reverse_channels=baked.reverse,
         mean=baked.mean.tolist(),
         std=baked.std.tolist(),

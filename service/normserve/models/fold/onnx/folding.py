@@ -12,12 +12,13 @@ from normserve.models.fold import int8
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.baking import bake
 from normserve.models.fold.onnx.chains import ARITHMETIC
+from normserve.models.fold.onnx.channel_axis_check import wrong_axis_reason
 from normserve.models.fold.onnx.driver import Driver, names_of
 from normserve.models.fold.onnx.model_input import new_input_types, normalization_of
 from normserve.models.fold.onnx.output_check import FoldInputs
 from normserve.models.fold.onnx.verify import FoldVerifier
 from normserve.models.fold.options import CHECKPOINT_OPTIONS, Options
-from normserve.models.fold.report import NOT_ASKED, BakedInput, Outcome, Report
+from normserve.models.fold.report import NOT_ASKED, BakedInput, Outcome, Report, Verdict
 from normserve.models.onnx import inlining
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
@@ -78,6 +79,9 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
             break
         lossy |= check.lossy
 
+    checks_axis = options.input_channel_axis is None and not (options.no_verify or verdict.failure)
+    if normalization and checks_axis and (why := wrong_axis_reason(file, inputs, normalization)):
+        verdict = Verdict("none", reason="the input's channel axis is wrong").failed(why, [])
     if options.sample and verdict.verified != "model":
         warnings.append("The samples did not confirm the model's outputs.")
     nodes = _count_nodes(file.proto)
