@@ -248,8 +248,8 @@ def _half_sum(dtype: DType, accumulators: int, rows: np.ndarray) -> np.ndarray:
     return sums.astype(np.float64)
 
 
-def _other_axis(words: str, regroup: Callable[[Shape], Grouping], *, mixes_items: bool) -> Mistake:
-    """`regroup` is a function from the data's shape to the wrong grouping."""
+def _other_axis(words: str, regroup: Callable[..., Grouping], *, mixes_items: bool) -> Mistake:
+    """`regroup` gives a case's wrong grouping, from its shape and the `grouping` method of its record."""
     message = f"The result fits statistics taken over {words}."
     return Mistake("other_axis", message, formula={"regroup": regroup}, mixes_items=mixes_items)
 
@@ -259,17 +259,15 @@ def axis_mistakes(rank: int) -> Iterator[Mistake]:
     choices: dict[str, tuple[int, ...]] = {f"axis {axis}": (axis,) for axis in range(rank)}
     choices |= {f"the axes from {axis} on": tuple(range(axis, rank)) for axis in range(rank - 1)}
     for words, axes in choices.items():
-        yield _other_axis(words, partial(Grouping, axes=axes), mixes_items=0 in axes)
+        yield _other_axis(words, lambda shape, _, axes=axes: Grouping(shape, axes), mixes_items=0 in axes)
 
 
-def channel_grouping_mistakes(
-    rank: int, layout: Layout, right: Callable[[Shape, Layout], Grouping]
-) -> Iterator[Mistake]:
-    """Statistics over the wrong elements of a feature map. `right` gives the operator's own grouping."""
+def channel_grouping_mistakes(rank: int, layout: Layout) -> Iterator[Mistake]:
+    """Statistics over the wrong elements of a feature map."""
     # The data is viewed with five axes: n items, g groups of k channels each, and p lines of w positions each.
     order = "ngkpw" if layout is Layout.NCHW else "npwgk"
 
-    def regroup(order: str, reduced: str, shape: Shape) -> Grouping:
+    def regroup(order: str, reduced: str, shape: Shape, right: Callable[[Shape, Layout], Grouping]) -> Grouping:
         channels, groups = shape[layout.channel_axis(rank)], right(shape, layout).view[2]
         line = shape[-1 if layout is Layout.NCHW else -2] if rank > 2 else 1
         extents = {"n": shape[0], "g": groups, "k": channels // groups, "w": line}

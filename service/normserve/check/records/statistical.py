@@ -126,12 +126,12 @@ class StatisticalRecord(OperatorRecord[StatisticalT]):
         yield from super().mistakes(values, layout)
 
     def _axis_mistakes(self, rank: int, layout: Layout) -> Iterator[Mistake]:
-        yield from channel_grouping_mistakes(rank, layout, self.grouping)
+        yield from channel_grouping_mistakes(rank, layout)
         yield from layout_mistakes(layout)
 
     def wrong_outputs(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
         operator, data, regroup = self.operator, values["input"], formula.pop("regroup", None)
-        grouping = regroup(data.shape) if regroup else self.grouping(data.shape, layout)
+        grouping = regroup(data.shape, self.grouping) if regroup else self.grouping(data.shape, layout)
         rows = standardize(grouping.to_rows(data), self.statistic, operator.epsilon, **formula)
         scaled = grouping.from_rows(rows, data.shape) * operator.scale(values, layout)
         return {"output": operator.applied.reference(scaled + operator.shift(values, layout))}
