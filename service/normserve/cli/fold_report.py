@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from normserve.cli.terminal import print_lines, print_table
 
 if TYPE_CHECKING:
-    from normserve.models.fold.report import BakedInput, Outcome, Report
+    from normserve.models.fold.report import BakedInput, FoldOutcome, Report
 
 _HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", "none": "Not verified"}
 _MAX_KEPT_CHAINS = 10
@@ -45,7 +45,7 @@ def show(report: "Report", output: Path | None) -> None:
         print_lines(["", "Proposed for --pairs:", "[", *pairs[:-1], pairs[-1].removesuffix(","), "]"])
 
 
-def _row(outcome: "Outcome") -> tuple[tuple[str, str, str], str | None]:
+def _row(outcome: "FoldOutcome") -> tuple[tuple[str, str, str], str | None]:
     if outcome.folded:
         return (outcome.name, "folded", outcome.into or ""), None
     if outcome.into:

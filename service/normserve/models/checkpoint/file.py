@@ -31,7 +31,7 @@ _LIMITS = TensorLimits(
 
 
 @dataclass(frozen=True)
-class Entry:
+class CheckpointEntry:
     dtype: str
     shape: Shape
     nbytes: int
@@ -44,13 +44,13 @@ class Entry:
         return self.load().view(_NUMPY_TYPES[self.dtype]).reshape(self.shape)
 
 
-def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Entry:
+def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> CheckpointEntry:
     """An entry whose values are computed and rounded when they are written."""
     kind = FLOATS[dtype]
-    return Entry(dtype, shape, math.prod(shape) * kind.itemsize, lambda: raw_bytes(kind.round(compute())))
+    return CheckpointEntry(dtype, shape, math.prod(shape) * kind.itemsize, lambda: raw_bytes(kind.round(compute())))
 
 
-def read(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:
+def read(path: Path) -> tuple[dict[str, CheckpointEntry], dict[str, str] | None]:
     size = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -64,11 +64,13 @@ def read(path: Path) -> tuple[dict[str, Entry], dict[str, str] | None]:
     entries = {}
     for begin, end, key, dtype, shape in located:
         load = partial(np.fromfile, path, np.uint8, end - begin, offset=data_start + begin)
-        entries[key] = Entry(dtype, shape, end - begin, load)
+        entries[key] = CheckpointEntry(dtype, shape, end - begin, load)
     return entries, metadata or None
 
 
-def write(path: Path, entries: Mapping[str, Entry], metadata: dict[str, str] | None, progress: Progress) -> None:
+def write(
+    path: Path, entries: Mapping[str, CheckpointEntry], metadata: dict[str, str] | None, progress: Progress
+) -> None:
     described = {key: Stored(entry.dtype, entry.shape, entry.nbytes) for key, entry in entries.items()}
     header, keys = lay_out(described, metadata)
     with path.open("wb") as file:

@@ -9,7 +9,7 @@ from typing import Any
 
 from normserve.errors import Invalid, Malformed, quoted
 from normserve.models.checkpoint import file
-from normserve.models.checkpoint.file import Entry
+from normserve.models.checkpoint.file import CheckpointEntry
 from normserve.models.progress import Progress
 
 SUFFIX = ".safetensors"
@@ -25,7 +25,7 @@ def is_folder(source: Path) -> bool:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    entries: dict[str, Entry]
+    entries: dict[str, CheckpointEntry]
     shards: dict[str, Path]
     """The file of each key."""
     metadata: dict[Path, dict[str, str] | None]
@@ -64,7 +64,7 @@ class Checkpoint:
         return [path for path in folder.iterdir() if path.suffix in _COPIED and path.is_file()]
 
     def write_folder(
-        self, folder: Path, entries: Mapping[str, Entry], homes: Mapping[str, str], progress: Progress
+        self, folder: Path, entries: Mapping[str, CheckpointEntry], homes: Mapping[str, str], progress: Progress
     ) -> None:
         """Writes `entries` in this checkpoint's shards. A new key goes beside the key that `homes` gives for it."""
         folder.mkdir()

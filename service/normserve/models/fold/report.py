@@ -15,7 +15,7 @@ from normserve.models.workspace import Workspace
 _MAX_NAMED = 5
 
 
-class Outcome(BaseModel):
+class FoldOutcome(BaseModel):
     name: str
     folded: bool
     into: str | None = Field(default=None, description="The layers that took it in, or that took a kept chain's scale.")
@@ -46,7 +46,7 @@ class BakedInput(BaseModel):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FoldVerdict:
     verified: Literal["model", "layers", "none"]
     max_error: float | None = None
     reason: str | None = None
@@ -58,7 +58,7 @@ class Verdict:
         return replace(self, failure=why, at_fault=at_fault)
 
 
-NOT_ASKED = Verdict("none", reason="the check was switched off")
+VERIFICATION_SKIPPED = FoldVerdict("none", reason="the check was switched off")
 
 
 def past_the_bar(error: float, bar: float) -> str:
@@ -75,8 +75,8 @@ class Report(JobReport):
     reason: str | None = Field(default=None, description="Why the outputs did not verify the model.")
     failure: str | None = Field(default=None, description="Why the check failed. Only a report's file can have it.")
     at_fault: list[str] | None = Field(default=None, description="The folds that failed it.")
-    batch_norms: list[Outcome]
-    chains: list[Outcome] | None = Field(default=None, description="For an ONNX model.")
+    batch_norms: list[FoldOutcome]
+    chains: list[FoldOutcome] | None = Field(default=None, description="For an ONNX model.")
     input_normalization: BakedInput | None = None
     frozen_initializers: int | None = Field(default=None, description="How many are no longer inputs.")
     nodes_before: int | None = Field(default=None, description="For an ONNX model, with subgraphs and functions.")
@@ -91,7 +91,7 @@ class Report(JobReport):
     )
 
     @classmethod
-    def of(cls, outcomes: list[Outcome], verdict: Verdict, warnings: list[str], **others: Any) -> Self:
+    def of(cls, outcomes: list[FoldOutcome], verdict: FoldVerdict, warnings: list[str], **others: Any) -> Self:
         folded = sum(outcome.folded for outcome in outcomes)
         others |= {"reason": verdict.reason, "failure": verdict.failure, "at_fault": verdict.at_fault}
         return cls(

@@ -118,7 +118,7 @@ def test_samples_are_what_the_new_model_takes(fold, tmp_path):
 
 
 def test_a_wrong_channel_order_is_caught(fold, monkeypatch):
-    monkeypatch.setattr(channel_order, "_reorder", lambda move, layer, *_: move.into.update({layer: None}))
+    monkeypatch.setattr(channel_order, "_reorder", lambda draft, layer, *_: draft.targets.update({layer: None}))
     net = Net()
     with pytest.raises(Invalid, match="At fault: \"the input's channel order"):
         fold(net.model(net.conv(image(net), 3, 4)), verify=True, **CAMERA)

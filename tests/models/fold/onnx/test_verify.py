@@ -11,7 +11,7 @@ import pytest
 
 from normserve.errors import Invalid
 from normserve.models.child import ChildLimits
-from normserve.models.fold.onnx import move, output_check, scaling, verify
+from normserve.models.fold.onnx import draft, output_check, scaling, verify
 from normserve.models.onnx.file import ModelFile
 from tests.models.fold.onnx.cases import CASES
 from tests.models.onnx.models import Net, session
@@ -20,8 +20,8 @@ from tests.models.onnx.parts import either, endless
 
 @pytest.fixture
 def wrong_epsilon(monkeypatch):
-    right = move.fold_statistics
-    monkeypatch.setattr(move, "fold_statistics", lambda mean, var, epsilon, **rest: right(mean, var, 0.1, **rest))
+    right = draft.fold_statistics
+    monkeypatch.setattr(draft, "fold_statistics", lambda mean, var, epsilon, **rest: right(mean, var, 0.1, **rest))
 
 
 def with_unknown_operator(case):
@@ -175,9 +175,9 @@ MISTAKES = {
 
 
 def plant(monkeypatch, name, mistake):
-    def scaling_of(move):
-        right = scaling.scaling_of(move)
-        wrong = mistake(right.scale, right.shift) if move.subject.name == name else (right.scale, right.shift)
+    def scaling_of(planned):
+        right = scaling.scaling_of(planned)
+        wrong = mistake(right.scale, right.shift) if planned.candidate.name == name else (right.scale, right.shift)
         return scaling.Scaling(*wrong, right.statistics)
 
     monkeypatch.setattr("normserve.models.fold.onnx.driver.scaling_of", scaling_of)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from normserve.models.fold.checkpoint.keys import key
-from normserve.models.fold.checkpoint.pairs import Entries, Unit
+from normserve.models.fold.checkpoint.pairs import Entries, ResolvedPair
 
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])|shadow_params|exponential_?moving_?average", re.IGNORECASE)
 
@@ -18,7 +18,7 @@ def is_ema(name: str) -> bool:
     return bool(_EMA.search(name))
 
 
-def second_names(entries: Entries, units: Mapping[str, Unit]) -> dict[str, tuple[str, str]]:
+def second_names(entries: Entries, units: Mapping[str, ResolvedPair]) -> dict[str, tuple[str, str]]:
     """By batch norm that must stay: one of its pair's keys, and that of a copy which would not change the same way."""
     owners = {name: unit for unit in units.values() for name in unit.keys(entries).values()}
     # Two norms whose outputs are added, as in a residual block, get the same gradient and so learn the same beta.
@@ -27,7 +27,7 @@ def second_names(entries: Entries, units: Mapping[str, Unit]) -> dict[str, tuple
     groups = _identical({name: entry for name, entry in entries.items() if name not in betas}, owners.keys() - betas)
     first = {name: group[0] for group in groups for name in group}
 
-    def makeup(unit: Unit) -> tuple:
+    def makeup(unit: ResolvedPair) -> tuple:
         """Equal for two units that fold to the same. A tensor that is in no group counts by its bytes."""
         tensors = {slot: first.get(name) or _digest(entries, name) for slot, name in unit.keys(entries).items()}
         return tuple(tensors.items()), unit.epsilon, unit.weights_format, unit.groups

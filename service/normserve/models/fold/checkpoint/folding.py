@@ -11,10 +11,10 @@ from normserve.models.checkpoint.folder import Checkpoint, is_folder
 from normserve.models.fold import int8
 from normserve.models.fold.checkpoint import copies
 from normserve.models.fold.checkpoint.architectures import NORM_KEYS, propose, recognize
-from normserve.models.fold.checkpoint.keys import Keys, key, split
-from normserve.models.fold.checkpoint.pairs import Entries, Unit, no_epsilon, prefixes
+from normserve.models.fold.checkpoint.keys import KeyNames, key, split
+from normserve.models.fold.checkpoint.pairs import Entries, ResolvedPair, no_epsilon, prefixes
 from normserve.models.fold.options import ONNX_OPTIONS, Options, Pair, Treatment
-from normserve.models.fold.report import NOT_ASKED, Outcome, Report, Verdict, past_the_bar
+from normserve.models.fold.report import VERIFICATION_SKIPPED, FoldOutcome, FoldVerdict, Report, past_the_bar
 from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite, unknown_name
 from normserve.models.workspace import Workspace
@@ -47,7 +47,7 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
     checkpoint = Checkpoint.read(workspace.source)
     for path in (*checkpoint.metadata, *(checkpoint.side_files() if is_folder(workspace.source) else ())):
         workspace.protect(path)
-    keys = Keys.of(checkpoint.entries)
+    keys = KeyNames.of(checkpoint.entries)
     original = {usual: checkpoint.entries[stored] for usual, stored in keys.stored.items()}
     norms = sorted(prefixes(original, "running_var"), key=_natural_order)
     for name in sorted(set(options.exclude).difference(norms)):
@@ -83,14 +83,14 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
         warnings += [_GUESSED] if guessed else []
         proposal = [Pair(**asdict(unit)) for unit in (*units.values(), *guessed)]
     outcomes = [
-        Outcome(name=norm, folded=True, into=units[norm].layer)
+        FoldOutcome(name=norm, folded=True, into=units[norm].layer)
         if norm in changes
-        else Outcome(name=norm, folded=False, reason=reasons[norm])
+        else FoldOutcome(name=norm, folded=False, reason=reasons[norm])
         for norm in norms
     ]
     report = Report.of(
         outcomes,
-        NOT_ASKED if options.no_verify else _verify(workspace, options, original, written.entries, folded),
+        VERIFICATION_SKIPPED if options.no_verify else _verify(workspace, options, original, written.entries, folded),
         warnings,
         added_keys=sorted(entries.keys() - checkpoint.entries.keys(), key=_natural_order),
         removed_keys=sorted(checkpoint.entries.keys() - entries.keys(), key=_natural_order),
@@ -102,8 +102,8 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
 
 
 def _plan(
-    workspace: Workspace, options: Options, entries: Entries, norms: list[str], units: dict[str, Unit]
-) -> tuple[dict[str, dict[str, file.Entry | None]], dict[str, str]]:
+    workspace: Workspace, options: Options, entries: Entries, norms: list[str], units: dict[str, ResolvedPair]
+) -> tuple[dict[str, dict[str, file.CheckpointEntry | None]], dict[str, str]]:
     """The changes for each batch norm that can fold, and the reason for each other one."""
     changes, reasons = {}, {}
     strangers = {prefix: name for prefix, _, name, _ in map(split, entries) if name not in NORM_KEYS + _COUNTERS}
@@ -127,7 +127,7 @@ def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
-def _units(entries: Entries, keys: Keys, norms: list[str], options: Options) -> dict[str, Unit]:
+def _units(entries: Entries, keys: KeyNames, norms: list[str], options: Options) -> dict[str, ResolvedPair]:
     """The unit of each batch norm whose layer is given or known."""
     pairs = options.pairs
     if pairs is None:
@@ -153,7 +153,7 @@ def _units(entries: Entries, keys: Keys, norms: list[str], options: Options) -> 
     return {unit.norm: unit for unit in units}
 
 
-def _unit(pair: Pair, entries: Entries, keys: Keys, options: Options) -> Unit:
+def _unit(pair: Pair, entries: Entries, keys: KeyNames, options: Options) -> ResolvedPair:
     """A format that the pair leaves open is the one that its framework's names imply."""
     weights, variance = key(pair.layer, "weight"), key(pair.norm, "running_var")
     form = WeightsFormat.OIHW
@@ -163,11 +163,11 @@ def _unit(pair: Pair, entries: Entries, keys: Keys, options: Options) -> Unit:
             form = WeightsFormat.HWIO if shape[-1:] == entries[variance].shape else WeightsFormat.HWIM
         elif len(shape) == 2 and keys.own_name(variance) in ("_variance", "w_2"):  # PaddlePaddle's Linear
             form = WeightsFormat.HWIO
-    return Unit.of(pair, options.epsilon, form)
+    return ResolvedPair.of(pair, options.epsilon, form)
 
 
-def _guesses(entries: Entries, keys: Keys, norms: list[str], options: Options) -> list[Unit]:
-    def unit(layer: str, norm: str) -> Unit:
+def _guesses(entries: Entries, keys: KeyNames, norms: list[str], options: Options) -> list[ResolvedPair]:
+    def unit(layer: str, norm: str) -> ResolvedPair:
         return _unit(Pair(layer=layer, norm=norm), entries, keys, options)
 
     def fits(layer: str, norm: str) -> bool:
@@ -177,8 +177,8 @@ def _guesses(entries: Entries, keys: Keys, norms: list[str], options: Options) -
     return [unit(layer, norm) for norm, layer in layers.items()]
 
 
-def _assumed_formats(entries: Entries, units: dict[str, Unit], pairs: list[Pair]) -> list[str]:
-    def is_doubtful(unit: Unit) -> bool:
+def _assumed_formats(entries: Entries, units: dict[str, ResolvedPair], pairs: list[Pair]) -> list[str]:
+    def is_doubtful(unit: ResolvedPair) -> bool:
         return entries[key(unit.layer, "weight")].shape.count(entries[key(unit.norm, "running_var")].shape[0]) > 1
 
     doubtful = [units[pair.norm] for pair in pairs if pair.weights_format is None and is_doubtful(units[pair.norm])]
@@ -191,8 +191,10 @@ def _assumed_formats(entries: Entries, units: dict[str, Unit], pairs: list[Pair]
     ]
 
 
-def _verify(workspace: Workspace, options: Options, original: Entries, stored: Entries, units: list[Unit]) -> Verdict:
-    written = {usual: stored[name] for usual, name in Keys.of(stored).stored.items()}
+def _verify(
+    workspace: Workspace, options: Options, original: Entries, stored: Entries, units: list[ResolvedPair]
+) -> FoldVerdict:
+    written = {usual: stored[name] for usual, name in KeyNames.of(stored).stored.items()}
     errors = []
     faults: dict[str, tuple[float, float]] = {}
     for done, unit in enumerate(units):
@@ -202,7 +204,7 @@ def _verify(workspace: Workspace, options: Options, original: Entries, stored: E
             errors.append(error)
             faults |= {unit.norm: (error, bar)} if error > bar else {}
     if not errors:
-        return Verdict("none", reason="nothing was folded")
+        return FoldVerdict("none", reason="nothing was folded")
     reason = "a checkpoint has no graph to run, so the pairing and the epsilon themselves are not checked"
-    verdict = Verdict("layers", max(errors), reason)
+    verdict = FoldVerdict("layers", max(errors), reason)
     return verdict.failed(past_the_bar(*max(faults.values())), list(faults)) if faults else verdict

@@ -29,12 +29,12 @@ def split(stored: str) -> tuple[str, str, str, str]:
 
 
 @dataclass
-class Keys:
+class KeyNames:
     stored: dict[str, str] = field(default_factory=dict)
     """The file's key by the usual one."""
 
     @classmethod
-    def of(cls, stored: Iterable[str]) -> "Keys":
+    def of(cls, stored: Iterable[str]) -> "KeyNames":
         parts = {each: split(each) for each in stored}
         static = {p for p, _, name, _ in parts.values() if name == "w_2" and "batch_norm" in p}
         norms = {prefix for prefix, _, name, _ in parts.values() if name in _VARIANCES}

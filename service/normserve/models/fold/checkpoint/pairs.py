@@ -7,7 +7,7 @@ import numpy as np
 
 from normserve.errors import Invalid, Problem, quoted
 from normserve.models.accuracy import relative_error
-from normserve.models.checkpoint.file import FLOATS, Entry, computed
+from normserve.models.checkpoint.file import FLOATS, CheckpointEntry, computed
 from normserve.models.fold import int8
 from normserve.models.fold.checkpoint.architectures import NORM_KEYS
 from normserve.models.fold.checkpoint.keys import key
@@ -24,7 +24,7 @@ from normserve.operators.fuse_batch_normalization import (
 )
 from normserve.tensors import Descriptor, DType, Layout
 
-Entries = Mapping[str, Entry]
+Entries = Mapping[str, CheckpointEntry]
 _PROBE_ROWS = 8
 
 
@@ -33,7 +33,7 @@ def prefixes(entries: Entries, name: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Unit:
+class ResolvedPair:
     """A pair with nothing left to defaults."""
 
     layer: str
@@ -43,7 +43,7 @@ class Unit:
     epsilon: float
 
     @classmethod
-    def of(cls, pair: Pair, epsilon: float | None, weights_format: WeightsFormat) -> "Unit":
+    def of(cls, pair: Pair, epsilon: float | None, weights_format: WeightsFormat) -> "ResolvedPair":
         epsilon = epsilon if pair.epsilon is None else pair.epsilon
         if epsilon is None:
             raise no_epsilon()
@@ -71,7 +71,7 @@ class Unit:
         for problem in fuse.check({slot: Descriptor(entries[name].shape) for slot, name in keys.items()}, {}):
             yield Problem(problem.code, field, f"{field}, {quoted(self.norm, 200)}: {problem.message}")
 
-    def fold(self, entries: Entries, treatment: Treatment) -> dict[str, Entry | None]:
+    def fold(self, entries: Entries, treatment: Treatment) -> dict[str, CheckpointEntry | None]:
         """The entries that change; None removes one."""
         keys = self.keys(entries)
         for name in keys.values():
@@ -91,7 +91,7 @@ class Unit:
         kind = FLOATS[weights.dtype]
         if not fits(largest(weights.values()) * largest(scale), kind):  # only a bound
             check_fits(product(DType.FLOAT64), kind, keys["weights"])
-        changes: dict[str, Entry | None] = {
+        changes: dict[str, CheckpointEntry | None] = {
             keys["weights"]: computed(weights.dtype, weights.shape, lambda: product(kind))
         }
 

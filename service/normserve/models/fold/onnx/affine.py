@@ -12,7 +12,7 @@ from normserve.models.onnx.shape_inference import Extents
 MAX_ELEMENTS = 2**24
 
 
-class Affine:
+class AffineMap:
     """The arrays line up with the tensor's first axes, so that a batch norm's, (1, C), fit a tensor of any rank.
 
     An axis along which neither changes has extent 1.
@@ -39,15 +39,15 @@ class Affine:
         shape = self.scale.shape + (1,) * (rank - self.scale.ndim)
         return self.scale.reshape(shape), self.shift.reshape(shape)
 
-    def then(self, other: "Affine") -> "Affine":
+    def then(self, other: "AffineMap") -> "AffineMap":
         rank = max(self.scale.ndim, other.scale.ndim)
         (scale, shift), (outer_scale, outer_shift) = self.at_rank(rank), other.at_rank(rank)
         if np.broadcast(scale, outer_scale).size > MAX_ELEMENTS:
             raise ValueError("the map would be too large")
-        return Affine(scale * outer_scale, shift * outer_scale + outer_shift)
+        return AffineMap(scale * outer_scale, shift * outer_scale + outer_shift)
 
-    def rearranged(self, rank: int, move: Callable[[np.ndarray], np.ndarray]) -> "Affine":
-        return Affine(*map(move, self.at_rank(rank)))
+    def rearranged(self, rank: int, rearrange: Callable[[np.ndarray], np.ndarray]) -> "AffineMap":
+        return AffineMap(*map(rearrange, self.at_rank(rank)))
 
     def along(self, axis: int, extent: int) -> tuple[np.ndarray, np.ndarray] | None:
         """One scale and one shift for each index of an axis, unless they change along another."""
@@ -55,28 +55,28 @@ class Affine:
             return None
         return np.broadcast_to(self.scale.ravel(), extent), np.broadcast_to(self.shift.ravel(), extent)
 
-    def split(self, axis: int, extents: Sequence[int]) -> list["Affine"]:
+    def split(self, axis: int, extents: Sequence[int]) -> list["AffineMap"]:
         """The maps of consecutive parts of an axis."""
         if self.extents[axis] != sum(extents):
             raise ValueError("the parts do not add up")
         # An empty part takes any map.
         bounds = ((start, stop) if stop > start else (0, 1) for start, stop in pairwise([0, *accumulate(extents)]))
         parts = ((slice(None),) * axis + (slice(start, stop),) for start, stop in bounds)
-        return [Affine(self.scale[part], self.shift[part]) for part in parts]
+        return [AffineMap(self.scale[part], self.shift[part]) for part in parts]
 
-    def padded(self, rank: int, axis: int, before: int, extent: int, after: int) -> "Affine":
+    def padded(self, rank: int, axis: int, before: int, extent: int, after: int) -> "AffineMap":
         """The map of a longer axis, which leaves the rest of that axis alone."""
         scale, shift = self.at_rank(rank)
         shape = (*scale.shape[:axis], extent, *scale.shape[axis + 1 :])
         if math.prod(shape) // max(extent, 1) * (before + extent + after) > MAX_ELEMENTS:
             raise ValueError("the map would be too large")
         widths = [(before, after) if each == axis else (0, 0) for each in range(rank)]
-        return Affine(
+        return AffineMap(
             np.pad(np.broadcast_to(scale, shape), widths, constant_values=1),
             np.pad(np.broadcast_to(shift, shape), widths),
         )
 
-    def reshaped(self, old: Extents, new: Extents) -> "Affine | None":
+    def reshaped(self, old: Extents, new: Extents) -> "AffineMap | None":
         """The same map on the same elements under another shape, or None where open extents hide it.
 
         In memory order the map is a pattern whose entries each repeat `inner` times, and which as a whole repeats
@@ -101,7 +101,7 @@ class Affine:
                 spread = (tiles, *block, size // (length * tiles))
                 arrays = (each.reshape(1, *each.shape[first:last], 1) for each in (scale, shift))
                 shape = (1,) * start + new[start:stop]
-                return Affine(*(np.broadcast_to(each, spread).reshape(shape) for each in arrays))  # type: ignore[arg-type]
+                return AffineMap(*(np.broadcast_to(each, spread).reshape(shape) for each in arrays))  # type: ignore[arg-type]
         return None
 
 

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from normserve.models.accuracy import default_tolerance
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx import channel_order
-from normserve.models.fold.onnx.driver import Driver, PlannedFold
+from normserve.models.fold.onnx.draft import STANDARD_NORMAL, FoldCandidate, InputStatistics
+from normserve.models.fold.onnx.driver import FoldDriver, PlannedFold
 from normserve.models.fold.onnx.model_input import input_value
 from normserve.models.fold.onnx.round_trips import drop_round_trips
-from normserve.models.fold.onnx.subjects import STANDARD, Statistics, Subject
-from normserve.models.fold.report import BakedInput, Outcome, PlainNode
+from normserve.models.fold.report import BakedInput, FoldOutcome, PlainNode
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import op
@@ -28,7 +28,7 @@ _NAMES = {"Cast": "cast", "Transpose": "layout", "Gather": "order", "Sub": "shif
 _PIXEL_DEVIATION = 64.0
 
 
-def bake(driver: Driver, baked: Normalization) -> BakedInput:
+def bake(driver: FoldDriver, baked: Normalization) -> BakedInput:
     editor, statistics = driver.editor, _raw_statistics(baked)
     dtype = _working_type(baked, statistics)
     stayed: dict[ir.Node, str] = {}
@@ -50,8 +50,8 @@ def bake(driver: Driver, baked: Normalization) -> BakedInput:
             value = nodes[-1].outputs[0]
     if nodes:
         shape = [-1 if axis == baked.old_axis else 1 for axis in range(baked.rank)]
-        aligned = Statistics(*(each[order].reshape(shape) for each in statistics))
-        outcomes.append(outcome := driver.fold_into_readers(Subject(SCALING, tuple(nodes), statistics=aligned)))
+        aligned = InputStatistics(*(each[order].reshape(shape) for each in statistics))
+        outcomes.append(outcome := driver.fold_into_readers(FoldCandidate(SCALING, tuple(nodes), statistics=aligned)))
         if outcome.into:  # if one of the two stays, it is the last, and does the first one's work
             editor.labels[nodes[-1]] = nodes[-1].name = editor.labels[nodes[0]]
         stayed |= dict.fromkeys(nodes, outcome.reason or "")
@@ -78,19 +78,21 @@ def _converted_input(editor: Editor, baked: Normalization, dtype: DType, stayed:
     return value
 
 
-def _reverse_channels(driver: Driver, value: ir.Value, axis: int) -> tuple[ir.Node, Outcome]:
+def _reverse_channels(driver: FoldDriver, value: ir.Value, axis: int) -> tuple[ir.Node, FoldOutcome]:
     editor = driver.editor
     indices = editor.constants.of_integers(np.arange(int(editor.shapes[value][axis]), dtype=np.int64)[::-1].copy())
     node = _insert(editor, value, "Gather", indices, axis=axis)
     try:
-        with driver.planning(Subject(ORDER, (node,), statistics=STANDARD)) as move:
-            channel_order.fold(move, axis)
+        with driver.planning(FoldCandidate(ORDER, (node,), statistics=STANDARD_NORMAL)) as draft:
+            channel_order.fold(draft, axis)
     except CannotRewrite as reason:
-        return node, Outcome(name=ORDER, folded=False, reason=f"the channel order stays: {reason}")
-    return node, Outcome(name=ORDER, folded=True, into=driver.apply(PlannedFold(move, False, STANDARD)))
+        return node, FoldOutcome(name=ORDER, folded=False, reason=f"the channel order stays: {reason}")
+    return node, FoldOutcome(name=ORDER, folded=True, into=driver.apply(PlannedFold(draft, False, STANDARD_NORMAL)))
 
 
-def _summary(editor: Editor, baked: Normalization, outcomes: list[Outcome], stayed: dict[ir.Node, str]) -> BakedInput:
+def _summary(
+    editor: Editor, baked: Normalization, outcomes: list[FoldOutcome], stayed: dict[ir.Node, str]
+) -> BakedInput:
     dropped = set(editor.dropped)
     layers = (name for outcome in outcomes if outcome.into for name in outcome.into.split(", "))
     return BakedInput(
@@ -135,13 +137,13 @@ def _replace_input(editor: Editor, old: ir.Value, baked: Normalization, shape: l
     return new
 
 
-def _raw_statistics(baked: Normalization) -> Statistics:
+def _raw_statistics(baked: Normalization) -> InputStatistics:
     """For each of the old model's channels. Where the deviation was left at 1, that of pixels is the better guess."""
     mean, deviation = np.broadcast_arrays(baked.mean / baked.rescale, baked.std / baked.rescale)
-    return Statistics(mean, np.maximum(deviation, _PIXEL_DEVIATION if baked.new_dtype == np.uint8 else 0))
+    return InputStatistics(mean, np.maximum(deviation, _PIXEL_DEVIATION if baked.new_dtype == np.uint8 else 0))
 
 
-def _working_type(baked: Normalization, statistics: Statistics) -> DType:
+def _working_type(baked: Normalization, statistics: InputStatistics) -> DType:
     """That of the old input, unless it is a half type in which the plain nodes would lose digits."""
     dtype = FLOATS[ir.DataType.from_numpy(baked.old_dtype)]
     if dtype.itemsize > 2:

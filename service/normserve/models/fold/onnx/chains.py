@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from normserve.models.fold.onnx.subjects import Subject
+from normserve.models.fold.onnx.draft import FoldCandidate
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import op, operands
@@ -22,7 +22,7 @@ class _Link(NamedTuple):
     """The one along which its constant changes, counted from the end as broadcasting does."""
 
 
-def find_chains(editor: Editor) -> list[Subject]:
+def find_chains(editor: Editor) -> list[FoldCandidate]:
     """The longest chains, in the graph's order."""
     links = {node: link for node in editor.model.graph.all_nodes() if (link := _link(editor, node))}
     chains = []
@@ -34,7 +34,7 @@ def find_chains(editor: Editor) -> list[Subject]:
                 has_beta = pattern == _LAYER_NORM and [op(node) for node in nodes[1:2]] == ["Add"]
                 nodes = nodes[: 1 + has_beta]
             taken.update(nodes)
-            chains.append(Subject(editor.labels[first], nodes, link.data_index))
+            chains.append(FoldCandidate(editor.labels[first], nodes, link.data_index))
     return chains
 
 
@@ -84,7 +84,7 @@ def _is_bias_of_matmul(node: ir.Node, data: ir.Value) -> bool:
     return op(data.producer()) == "MatMul" and _only_shifts(node, data)
 
 
-def is_bias_of_convolution(chain: Subject) -> bool:
+def is_bias_of_convolution(chain: FoldCandidate) -> bool:
     lone_add = [op(node) for node in chain.nodes] == ["Add"]
     return lone_add and op(chain.data.producer()) in ("Conv", "ConvTranspose")
 

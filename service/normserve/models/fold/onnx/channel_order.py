@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.fold.onnx import downstream, layers, weights
-from normserve.models.fold.onnx.affine import Affine
-from normserve.models.fold.onnx.move import Move
+from normserve.models.fold.onnx.affine import AffineMap
+from normserve.models.fold.onnx.draft import FoldDraft
 from normserve.models.fold.onnx.pass_through import PASS_THROUGH
 from normserve.models.onnx.graph import attribute, op
 from normserve.models.refusals import CannotRewrite
@@ -19,36 +19,36 @@ _FIRST = 2
 """The number of the first channel. The rest of a Concat has the scale 1."""
 
 
-def fold(move: Move, axis: int) -> None:
-    channels = move.constants.read(move.constant(move.subject.nodes[0], 1, "order")).size
+def fold(draft: FoldDraft, axis: int) -> None:
+    channels = draft.constants.read(draft.constant(draft.candidate.nodes[0], 1, "order")).size
 
-    def visit(move: Move, node: ir.Node, index: int, numbers: Affine) -> Iterator[tuple[ir.Value, Affine]]:
+    def visit(draft: FoldDraft, node: ir.Node, index: int, numbers: AffineMap) -> Iterator[tuple[ir.Value, AffineMap]]:
         if op(node) in ("Conv", "Gemm", "MatMul") and index == 0:
-            _reorder(move, node, numbers, channels)
+            _reorder(draft, node, numbers, channels)
         elif op(node) in PASS_THROUGH and op(node) != "Gather":
-            yield from downstream.step(move, node, index, numbers)
+            yield from downstream.step(draft, node, index, numbers)
         else:
-            raise downstream.blocked(move, node)
+            raise downstream.blocked(draft, node)
 
     scale = np.arange(_FIRST, _FIRST + channels, dtype=np.float64).reshape((1,) * axis + (-1,))
-    downstream.walk(move, Affine(scale, np.zeros(())), visit)
+    downstream.walk(draft, AffineMap(scale, np.zeros(())), visit)
 
 
-def _reorder(move: Move, layer: ir.Node, numbers: Affine, channels: int) -> None:
-    name, shape = move.name(layer), weights.weights_shape(move, layer)
+def _reorder(draft: FoldDraft, layer: ir.Node, numbers: AffineMap, channels: int) -> None:
+    name, shape = draft.name(layer), weights.weights_shape(draft, layer)
     if attribute(layer, "group", 1) != 1 or (op(layer) != "Conv" and len(shape) != 2):
         raise CannotRewrite(f"{name} reads its channels in groups")
-    if move.constants.is_quantized(move.constant(layer, 1, "weight")):
+    if draft.constants.is_quantized(draft.constant(layer, 1, "weight")):
         raise CannotRewrite(f"{name}'s weights are quantized")
     if op(layer) == "Conv":
         data_axis, weights_axis = 1, 1
     else:
-        data_axis = 0 if attribute(layer, "transA") else len(move.shape(layer.outputs[0], layer)) - 1
+        data_axis = 0 if attribute(layer, "transA") else len(draft.shape(layer.outputs[0], layer)) - 1
         weights_axis = attribute(layer, "transB", 0)
-    found, _ = layers.channel_vectors(move, layer, numbers, data_axis, shape[weights_axis])
+    found, _ = layers.channel_vectors(draft, layer, numbers, data_axis, shape[weights_axis])
     places = [np.flatnonzero(found == _FIRST + channel) for channel in range(channels)]
     order = np.arange(len(found))
     for own, mirrored in zip(places, places[::-1], strict=True):
         order[own] = mirrored
-    reordered = move.exact(layer, 1, "weight").take(order, weights_axis)
-    move.set(layer, 1, move.floats(layer, "weights", reordered, move.dtype(layer, 1)))
+    reordered = draft.read_float64(layer, 1, "weight").take(order, weights_axis)
+    draft.set_constant(layer, 1, draft.new_constant(layer, "weights", reordered, draft.dtype(layer, 1)))

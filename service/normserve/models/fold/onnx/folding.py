@@ -13,12 +13,12 @@ from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.baking import bake
 from normserve.models.fold.onnx.chains import ARITHMETIC
 from normserve.models.fold.onnx.channel_axis_check import wrong_axis_reason
-from normserve.models.fold.onnx.driver import Driver, names_of
+from normserve.models.fold.onnx.driver import FoldDriver, names_of
 from normserve.models.fold.onnx.model_input import new_input_types, normalization_of
 from normserve.models.fold.onnx.output_check import FoldInputs
 from normserve.models.fold.onnx.verify import FoldVerifier
 from normserve.models.fold.options import CHECKPOINT_OPTIONS, Options
-from normserve.models.fold.report import NOT_ASKED, BakedInput, Outcome, Report, Verdict
+from normserve.models.fold.report import VERIFICATION_SKIPPED, BakedInput, FoldOutcome, FoldVerdict, Report
 from normserve.models.onnx import inlining
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
@@ -35,9 +35,9 @@ _ATTEMPTS = 4
 
 @dataclass
 class _Result:
-    driver: Driver
-    norms: list[Outcome]
-    chains: list[Outcome]
+    driver: FoldDriver
+    norms: list[FoldOutcome]
+    chains: list[FoldOutcome]
     baked: BakedInput | None
 
 
@@ -56,7 +56,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     inputs = FoldInputs(types if options.sample else shaped, options.sample, normalization=normalization)
     frozen = len(file.proto.graph.input) - len(editor.model.graph.inputs)
 
-    deadline, verdict = 0.0, NOT_ASKED
+    deadline, verdict = 0.0, VERIFICATION_SKIPPED
     lossy: dict[str, str] = {}
     for attempt in range(_ATTEMPTS):
         editor = open_editor(file, freeze=options.freeze_initializers) if attempt else editor
@@ -81,7 +81,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
 
     checks_axis = options.input_channel_axis is None and not (options.no_verify or verdict.failure)
     if normalization and checks_axis and (why := wrong_axis_reason(file, inputs, normalization)):
-        verdict = Verdict("none", reason="the input's channel axis is wrong").failed(why, [])
+        verdict = FoldVerdict("none", reason="the input's channel axis is wrong").failed(why, [])
     if options.sample and verdict.verified != "model":
         warnings.append("The samples did not confirm the model's outputs.")
     nodes = _count_nodes(file.proto)
@@ -103,7 +103,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
 def _rewrite(
     editor: Editor, file: ModelFile, options: Options, normalization: Normalization | None, lossy: dict[str, str]
 ) -> _Result:
-    driver = Driver(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
+    driver = FoldDriver(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
     position = {node: index for index, node in enumerate(editor.model.graph.all_nodes())}
     driver.fold_graph(with_chains=not options.no_chains)
     baked = bake(driver, normalization) if normalization else None
@@ -137,11 +137,11 @@ def _with_fewer_calls_inlined(
     return _Result(again.driver, result.norms, result.chains, again.baked) if folds(again) == folds(result) else result
 
 
-def _out_of_reach(model: ir.Model) -> list[Outcome]:
+def _out_of_reach(model: ir.Model) -> list[FoldOutcome]:
     """The batch norms in functions that could not be inlined, or that nothing calls."""
     reason = "its function is never called, or cannot be inlined"
     return [
-        Outcome(name=f"{function.name}/{label(node)}", folded=False, reason=reason)
+        FoldOutcome(name=f"{function.name}/{label(node)}", folded=False, reason=reason)
         for function in model.functions.values()
         for node in function.all_nodes()
         if op(node) == NORM

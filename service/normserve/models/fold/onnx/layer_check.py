@@ -18,8 +18,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.accuracy import RunOutputs, peak_errors, shapes
+from normserve.models.fold.onnx.draft import STANDARD_NORMAL, InputStatistics
 from normserve.models.fold.onnx.magnitudes import AVERAGED_TERMS, MagnitudeSubgraph, magnitude_of
-from normserve.models.fold.onnx.subjects import STANDARD, Statistics
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.inputs import DYNAMIC_SIZES
@@ -75,7 +75,7 @@ class FoldRecord:
     """The names in the original model of the values that these nodes read and write."""
     data: ir.Value
     """The input of the batch norm or chain that was folded."""
-    statistics: Statistics
+    statistics: InputStatistics
     """The mean and the deviation that `data` is expected to have."""
     dtypes: frozenset[DType]
     """The dtypes that the fold's new constants are rounded to, or that it crosses a Cast to."""
@@ -92,7 +92,7 @@ class FoldRecord:
         inputs = []
         for value in before.inputs:
             original_name = name if (name := self.original_names.get(value)) in observable else None
-            statistics = self.statistics if value is self.data else STANDARD
+            statistics = self.statistics if value is self.data else STANDARD_NORMAL
             inputs.append(LayerInput(names[value], self._shape(editor, value), original_name, *statistics))
         outputs = self.outputs
         models = before.with_magnitudes(outputs), after.with_magnitudes(outputs)

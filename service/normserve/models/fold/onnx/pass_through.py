@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
+from normserve.models.fold.onnx.affine import MAX_ELEMENTS, AffineMap
+from normserve.models.fold.onnx.draft import FoldDraft
 from normserve.models.fold.onnx.layers import pads
-from normserve.models.fold.onnx.move import Move
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.graph import attribute, op, operand, operands
 from normserve.models.refusals import CannotRewrite
@@ -24,138 +24,138 @@ def _sides(node: ir.Node, forward: bool) -> tuple[ir.Value, ir.Value]:
     return (data, output) if forward else (output, data)
 
 
-def _listed(move: Move, node: ir.Node, name: str, index: int) -> list | None:
+def _listed(draft: FoldDraft, node: ir.Node, name: str, index: int) -> list | None:
     """A list that older opsets give as an attribute and newer ones as an input."""
     if operand(node, index) is None:
         return attribute(node, name)
-    return move.constants.read(move.constant(node, index, f"list of {name}")).ravel().tolist()
+    return draft.constants.read(draft.constant(node, index, f"list of {name}")).ravel().tolist()
 
 
-def _avoid(move: Move, node: ir.Node, affine: Affine, axes: Sequence[int]) -> Affine:
+def _avoid(draft: FoldDraft, node: ir.Node, affine: AffineMap, axes: Sequence[int]) -> AffineMap:
     if affine.extents.keys() & axes:
-        raise CannotRewrite(f"{move.name(node)} works along an axis that it runs over")
+        raise CannotRewrite(f"{draft.name(node)} works along an axis that it runs over")
     return affine
 
 
-def _identity(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+def _identity(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
     return affine
 
 
-def _dropout(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    if move.editor.opset < 7:
+def _dropout(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    if draft.editor.opset < 7:
         training = not attribute(node, "is_test")
     else:
-        training = operand(node, 2) is not None and bool(move.exact(node, 2, "training mode").any())
+        training = operand(node, 2) is not None and bool(draft.read_float64(node, 2, "training mode").any())
     if training:
-        raise CannotRewrite(f"{move.name(node)} is in training mode")
+        raise CannotRewrite(f"{draft.name(node)} is in training mode")
     return affine
 
 
-def _cast(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    kinds = [move.constants.dtypes.get(value) for value in _sides(node, forward)]
+def _cast(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    kinds = [draft.constants.dtypes.get(value) for value in _sides(node, forward)]
     types = {FLOATS[kind] for kind in kinds if kind in FLOATS}
     if not all(kind in FLOATS for kind in kinds):
-        raise CannotRewrite(f"{move.name(node)} is not a cast from one float type to another")
+        raise CannotRewrite(f"{draft.name(node)} is not a cast from one float type to another")
     if len(types) > 1:
-        move.cast_to.update(each for each in types if each.itemsize == min(other.itemsize for other in types))
+        draft.cast_to.update(each for each in types if each.itemsize == min(other.itemsize for other in types))
     return affine
 
 
-def _transpose(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    order = attribute(node, "perm") or range(len(move.shape(node.outputs[0], node)))[::-1]
+def _transpose(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    order = attribute(node, "perm") or range(len(draft.shape(node.outputs[0], node)))[::-1]
     inverse = [order.index(axis) for axis in range(len(order))]
     return affine.rearranged(len(order), lambda array: array.transpose(order if forward else inverse))
 
 
-def _reshape(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+def _reshape(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
     if not affine.extents:
         return affine
-    moved = affine.reshaped(*(move.shape(value, node) for value in _sides(node, forward)))
+    moved = affine.reshaped(*(draft.shape(value, node) for value in _sides(node, forward)))
     if moved is None:
-        raise CannotRewrite(f"open extents hide where {move.name(node)} puts the channels")
+        raise CannotRewrite(f"open extents hide where {draft.name(node)} puts the channels")
     return moved
 
 
-def _pool(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+def _pool(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
     if "Max" in node.op_type and (affine.scale <= 0).any():
-        raise CannotRewrite(f"{move.name(node)} takes a maximum, which a scale that is not positive would change")
-    overhangs = pads(move, node, attribute(node, "kernel_shape", ())) or attribute(node, "ceil_mode")
+        raise CannotRewrite(f"{draft.name(node)} takes a maximum, which a scale that is not positive would change")
+    overhangs = pads(draft, node, attribute(node, "kernel_shape", ())) or attribute(node, "ceil_mode")
     if affine.shifts and attribute(node, "count_include_pad") and overhangs:
-        raise CannotRewrite(f"{move.name(node)} averages over padding, which the shift would not reach")
-    return _avoid(move, node, affine, range(2, affine.scale.ndim))
+        raise CannotRewrite(f"{draft.name(node)} averages over padding, which the shift would not reach")
+    return _avoid(draft, node, affine, range(2, affine.scale.ndim))
 
 
-def _mean(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    rank = len(move.shape(operands(node)[0], node))
+def _mean(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    rank = len(draft.shape(operands(node)[0], node))
     default = () if attribute(node, "noop_with_empty_axes") else range(rank)
-    axes = tuple(sorted({axis % rank for axis in _listed(move, node, "axes", 1) or default}))
+    axes = tuple(sorted({axis % rank for axis in _listed(draft, node, "axes", 1) or default}))
     if attribute(node, "keepdims", 1):
-        return _avoid(move, node, affine, axes)
+        return _avoid(draft, node, affine, axes)
     if forward:
-        return _avoid(move, node, affine, axes).rearranged(rank, lambda array: array.squeeze(axes))
+        return _avoid(draft, node, affine, axes).rearranged(rank, lambda array: array.squeeze(axes))
     return affine.rearranged(rank - len(axes), lambda array: np.expand_dims(array, axes))
 
 
-def _slice(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    rank = len(move.shape(operands(node)[0], node))
-    axes = _listed(move, node, "axes", 3) or range(len(_listed(move, node, "starts", 1) or ()))
-    return _avoid(move, node, affine, [axis % rank for axis in axes])
+def _slice(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    rank = len(draft.shape(operands(node)[0], node))
+    axes = _listed(draft, node, "axes", 3) or range(len(_listed(draft, node, "starts", 1) or ()))
+    return _avoid(draft, node, affine, [axis % rank for axis in axes])
 
 
-def _pad(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    widths = _listed(move, node, "pads", 1) or attribute(node, "paddings", [])
+def _pad(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    widths = _listed(draft, node, "pads", 1) or attribute(node, "paddings", [])
     if attribute(node, "mode", "constant") == "constant" and any(width > 0 for width in widths):
-        filler = move.exact(node, 2, "constant") if operand(node, 2) else attribute(node, "value", 0)
+        filler = draft.read_float64(node, 2, "constant") if operand(node, 2) else attribute(node, "value", 0)
         if affine.shifts or np.any(filler):
-            raise CannotRewrite(f"{move.name(node)} pads with a constant, which the fold would not reach")
-    rank = len(move.shape(operands(node)[0], node))
-    axes = list(_listed(move, node, "axes", 3) or range(rank))
-    return _avoid(move, node, affine, [axis % rank for axis, width in zip(axes * 2, widths, strict=True) if width])
+            raise CannotRewrite(f"{draft.name(node)} pads with a constant, which the fold would not reach")
+    rank = len(draft.shape(operands(node)[0], node))
+    axes = list(_listed(draft, node, "axes", 3) or range(rank))
+    return _avoid(draft, node, affine, [axis % rank for axis, width in zip(axes * 2, widths, strict=True) if width])
 
 
-def _tile(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    repeats = _listed(move, node, "repeats", 1) or ()
-    return _avoid(move, node, affine, [axis for axis, times in enumerate(repeats) if times != 1])
+def _tile(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
+    repeats = _listed(draft, node, "repeats", 1) or ()
+    return _avoid(draft, node, affine, [axis for axis, times in enumerate(repeats) if times != 1])
 
 
-def _gather(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+def _gather(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
     """By a constant list of indices. Backwards along the map's own axis, that list must be a permutation."""
-    indices = move.constants.read(move.constant(node, 1, "list of indices"))
+    indices = draft.constants.read(draft.constant(node, 1, "list of indices"))
     if indices.ndim != 1 or not indices.size:
-        raise CannotRewrite(f"{move.name(node)} does not gather by a plain list")
-    shape = move.shape(operands(node)[0], node)
+        raise CannotRewrite(f"{draft.name(node)} does not gather by a plain list")
+    shape = draft.shape(operands(node)[0], node)
     axis = attribute(node, "axis", 0) % len(shape)
     if axis not in affine.extents:
         return affine
     if not forward:
         if shape[axis] != len(indices) or len(set(indices % len(indices))) < len(indices):
-            return _avoid(move, node, affine, [axis])
+            return _avoid(draft, node, affine, [axis])
         indices = np.argsort(indices % len(indices))
     return affine.rearranged(len(shape), lambda array: array.take(indices, axis))
 
 
-def _resize(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+def _resize(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
     """Every mode of interpolation is an average."""
     transform = attribute(node, "coordinate_transformation_mode")
     if transform == "tf_crop_and_resize":
-        raise CannotRewrite(f"{move.name(node)} may fill in a constant, which the fold would not reach")
+        raise CannotRewrite(f"{draft.name(node)} may fill in a constant, which the fold would not reach")
     if not affine.extents:
         return affine
-    shape = move.shape(_sides(node, forward)[1], node)
+    shape = draft.shape(_sides(node, forward)[1], node)
     axes = [axis % len(shape) for axis in attribute(node, "axes") or range(len(shape))]
     if operand(node, 3) is None:
-        scales = _listed(move, node, "scales", 2 if len(node.inputs) > 2 else 1) or ()
+        scales = _listed(draft, node, "scales", 2 if len(node.inputs) > 2 else 1) or ()
         resized = [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1]
     elif attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
         resized = [axis for axis in axes if shape[axis] != affine.extents.get(axis)]
     else:
         resized = axes
-    return _avoid(move, node, affine, axes if transform == "tf_half_pixel_for_nn" else resized)
+    return _avoid(draft, node, affine, axes if transform == "tf_half_pixel_for_nn" else resized)
 
 
-def _blocks(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
+def _blocks(draft: FoldDraft, node: ir.Node, affine: AffineMap, forward: bool) -> AffineMap:
     """DepthToSpace and SpaceToDepth: each channel of the wide side is a block of channels on the deep side."""
-    _avoid(move, node, affine, (2, 3))
+    _avoid(draft, node, affine, (2, 3))
     if 1 not in affine.extents:
         return affine
     block = attribute(node, "blocksize") ** 2
@@ -168,7 +168,7 @@ def _blocks(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
     def widen(array: np.ndarray) -> np.ndarray:
         blocks = array.reshape(len(array), *((-1, block) if axis == 2 else (block, -1)))
         if (blocks != blocks.take([0], axis)).any():
-            raise CannotRewrite(f"{move.name(node)} would put channels with different scales into one")
+            raise CannotRewrite(f"{draft.name(node)} would put channels with different scales into one")
         return blocks.take(0, axis)
 
     if forward != (op(node) == "SpaceToDepth"):
@@ -178,7 +178,7 @@ def _blocks(move: Move, node: ir.Node, affine: Affine, forward: bool) -> Affine:
     return affine.rearranged(2, deepen)
 
 
-PASS_THROUGH: dict[str, Callable[[Move, ir.Node, Affine, bool], Affine]] = {
+PASS_THROUGH: dict[str, Callable[[FoldDraft, ir.Node, AffineMap, bool], AffineMap]] = {
     "Identity": _identity,
     "Dropout": _dropout,
     "Transpose": _transpose,
@@ -196,35 +196,35 @@ PASS_THROUGH: dict[str, Callable[[Move, ir.Node, Affine, bool], Affine]] = {
 """Each links its first input to its first output."""
 
 
-def _parts(move: Move, node: ir.Node) -> tuple[Sequence[ir.Value], int, int]:
+def _parts(draft: FoldDraft, node: ir.Node) -> tuple[Sequence[ir.Value], int, int]:
     """The parts of a Concat or a Split, their rank, and the axis along which they lie."""
     parts = operands(node) if op(node) == "Concat" else node.outputs
-    rank = len(move.shape(parts[0], node))
+    rank = len(draft.shape(parts[0], node))
     return parts, rank, attribute(node, "axis", int(op(node) == "Concat")) % rank
 
 
-def _lengths(move: Move, node: ir.Node, parts: Sequence[ir.Value], axis: int) -> list[int]:
-    lengths = [length for part in parts if isinstance(length := move.shape(part, node)[axis], int)]
+def _lengths(draft: FoldDraft, node: ir.Node, parts: Sequence[ir.Value], axis: int) -> list[int]:
+    lengths = [length for part in parts if isinstance(length := draft.shape(part, node)[axis], int)]
     if len(lengths) < len(parts):
-        raise CannotRewrite(f"the lengths of {move.name(node)}'s parts are not known until run time")
+        raise CannotRewrite(f"the lengths of {draft.name(node)}'s parts are not known until run time")
     return lengths
 
 
-def to_parts(move: Move, node: ir.Node, affine: Affine) -> list[Affine]:
-    parts, _, axis = _parts(move, node)
-    return affine.split(axis, _lengths(move, node, parts, axis)) if axis in affine.extents else [affine] * len(parts)
+def maps_of_parts(draft: FoldDraft, node: ir.Node, affine: AffineMap) -> list[AffineMap]:
+    parts, _, axis = _parts(draft, node)
+    return affine.split(axis, _lengths(draft, node, parts, axis)) if axis in affine.extents else [affine] * len(parts)
 
 
-def to_whole(move: Move, node: ir.Node, affine: Affine, index: int) -> Affine:
-    parts, rank, axis = _parts(move, node)
-    lengths = _lengths(move, node, parts, axis)
+def map_of_whole(draft: FoldDraft, node: ir.Node, affine: AffineMap, index: int) -> AffineMap:
+    parts, rank, axis = _parts(draft, node)
+    lengths = _lengths(draft, node, parts, axis)
     return affine.padded(rank, axis, sum(lengths[:index]), lengths[index], sum(lengths[index + 1 :]))
 
 
-def spans(move: Move, node: ir.Node, value: ir.Value, affine: Affine) -> Affine:
+def map_of_operand(draft: FoldDraft, node: ir.Node, value: ir.Value, affine: AffineMap) -> AffineMap:
     """The map of an elementwise node's result, on an operand that has every axis along which the map changes."""
-    rank, shape = len(move.shape(node.outputs[0], node)), move.shape(value, node)
+    rank, shape = len(draft.shape(node.outputs[0], node)), draft.shape(value, node)
     missing = rank - len(shape)
     if any(axis < missing or shape[axis - missing] != extent for axis, extent in affine.extents.items()):
-        raise CannotRewrite(f"{move.name(node)} may broadcast one of its operands across the channels")
+        raise CannotRewrite(f"{draft.name(node)} may broadcast one of its operands across the channels")
     return affine.rearranged(rank, lambda array: array.reshape(array.shape[missing:]))

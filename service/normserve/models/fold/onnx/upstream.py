@@ -14,17 +14,17 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.fold.onnx import layers
-from normserve.models.fold.onnx.affine import MAX_ELEMENTS, Affine
+from normserve.models.fold.onnx.affine import MAX_ELEMENTS, AffineMap
 from normserve.models.fold.onnx.chains import GELU, fused_pattern
-from normserve.models.fold.onnx.move import Move
-from normserve.models.fold.onnx.pass_through import PASS_THROUGH, spans, to_parts, to_whole
+from normserve.models.fold.onnx.draft import FoldDraft
+from normserve.models.fold.onnx.pass_through import PASS_THROUGH, map_of_operand, map_of_whole, maps_of_parts
 from normserve.models.onnx.graph import NORM, op, operands, readers
 from normserve.models.refusals import CannotRewrite
 
-Pending = Iterator[tuple[ir.Value, Affine]]
+Pending = Iterator[tuple[ir.Value, AffineMap]]
 """The inputs that must come out mapped in their turn."""
 
-_LAYERS: dict[str, Callable[[Move, ir.Node, Affine], None]] = {
+_LAYERS: dict[str, Callable[[FoldDraft, ir.Node, AffineMap], None]] = {
     "Conv": layers.after_convolution,
     "ConvTranspose": layers.after_convolution,
     "Gemm": layers.after_product,
@@ -33,21 +33,21 @@ _LAYERS: dict[str, Callable[[Move, ir.Node, Affine], None]] = {
 }
 
 
-def fold(move: Move, affine: Affine) -> None:
-    pending = [(move.subject.data, affine, move.subject.nodes[0], 1)]
+def fold(draft: FoldDraft, affine: AffineMap) -> None:
+    pending = [(draft.candidate.data, affine, draft.candidate.nodes[0], 1)]
     while pending:
         value, affine, reader, depth = pending.pop()
-        node = _match(move, value, reader)
-        move.enter(node, depth)
-        pending += [(source, carried, node, depth + 1) for source, carried in _step(move, node, value, affine)][::-1]
+        node = _match(draft, value, reader)
+        draft.visit(node, depth)
+        pending += [(source, carried, node, depth + 1) for source, carried in _step(draft, node, value, affine)][::-1]
 
 
-def _match(move: Move, value: ir.Value, reader: ir.Node) -> ir.Node:
+def _match(draft: FoldDraft, value: ir.Value, reader: ir.Node) -> ir.Node:
     node = value.producer()
-    if node is None or value in move.constants:
-        origin = "a constant" if value in move.constants else "an input of the graph"
-        raise CannotRewrite(f"{move.whose(reader)} input is {origin}")
-    name = move.name(node)
+    if node is None or value in draft.constants:
+        origin = "a constant" if value in draft.constants else "an input of the graph"
+        raise CannotRewrite(f"{draft.possessive(reader)} input is {origin}")
+    name = draft.name(node)
     if op(node) not in (*_LAYERS, *PASS_THROUGH, *_ELEMENTWISE, "Concat", "Split") or (
         value.index() and op(node) != "Split"
     ):
@@ -56,53 +56,56 @@ def _match(move: Move, value: ir.Value, reader: ir.Node) -> ir.Node:
         raise CannotRewrite(f"{name}'s output is also an output of the graph")
     if len(uses := list(islice(readers(value), 2))) > 1:
         other = next((user for user, _ in uses if user is not reader), None)
-        raise CannotRewrite(f"{name}'s output is " + (f"also read by {move.name(other)}" if other else "read twice"))
+        raise CannotRewrite(f"{name}'s output is " + (f"also read by {draft.name(other)}" if other else "read twice"))
     return node
 
 
-def _step(move: Move, node: ir.Node, value: ir.Value, affine: Affine) -> Pending:
+def _step(draft: FoldDraft, node: ir.Node, value: ir.Value, affine: AffineMap) -> Pending:
     if op(node) in _LAYERS:
-        _LAYERS[op(node)](move, node, affine)
+        _LAYERS[op(node)](draft, node, affine)
     elif op(node) in PASS_THROUGH:
-        yield operands(node)[0], PASS_THROUGH[op(node)](move, node, affine, False)
+        yield operands(node)[0], PASS_THROUGH[op(node)](draft, node, affine, False)
     elif op(node) == "Split":
-        yield operands(node)[0], to_whole(move, node, affine, value.index() or 0)
+        yield operands(node)[0], map_of_whole(draft, node, affine, value.index() or 0)
     elif op(node) == "Concat":
-        for index, (part, carried) in enumerate(zip(operands(node), to_parts(move, node, affine), strict=True)):
-            if part in move.constants:
-                move.update(node, index, *carried.at_rank(len(move.shape(part, node))))
+        for index, (part, carried) in enumerate(zip(operands(node), maps_of_parts(draft, node, affine), strict=True)):
+            if part in draft.constants:
+                draft.update_constant(node, index, *carried.at_rank(len(draft.shape(part, node))))
             else:
                 yield part, carried
     else:
-        move.check_broadcast(node)
-        yield from _ELEMENTWISE[op(node)](move, node, *affine.at_rank(len(move.shape(value, node))))
+        draft.check_broadcast(node)
+        yield from _ELEMENTWISE[op(node)](draft, node, *affine.at_rank(len(draft.shape(value, node))))
 
 
-def _sum(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+def _sum(draft: FoldDraft, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
     terms = operands(node)
-    taker = next((index for index, term in enumerate(terms) if term in move.constants), 0)
+    taker = next((index for index, term in enumerate(terms) if term in draft.constants), 0)
     for index, term in enumerate(terms):
         share = shift * (index == taker) * (-1 if (op(node), index) == ("Sub", 1) else 1)
-        if term in move.constants:
-            move.update(node, index, scale, share)
+        if term in draft.constants:
+            draft.update_constant(node, index, scale, share)
         else:
-            yield term, spans(move, node, term, Affine(scale, share))
+            yield term, map_of_operand(draft, node, term, AffineMap(scale, share))
 
 
-def _product(move: Move, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
-    if not any(value in move.constants for value in node.inputs):
-        raise CannotRewrite(f"it comes after {move.name(node)} ({node.op_type}), which has no constant to take it")
-    if not move.subject.is_norm and fused_pattern(move.editor, node) == GELU:
-        raise CannotRewrite(f"it comes after {move.name(node)}, which ends a GELU")
-    index = int(op(node) == "Div" or node.inputs[1] in move.constants)
-    factor = move.exact(node, index, "other operand")
+def _product(draft: FoldDraft, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+    if not any(value in draft.constants for value in node.inputs):
+        raise CannotRewrite(f"it comes after {draft.name(node)} ({node.op_type}), which has no constant to take it")
+    if not draft.candidate.is_norm and fused_pattern(draft.editor, node) == GELU:
+        raise CannotRewrite(f"it comes after {draft.name(node)}, which ends a GELU")
+    index = int(op(node) == "Div" or node.inputs[1] in draft.constants)
+    factor = draft.read_float64(node, index, "other operand")
     if op(node) == "Mul" and not shift.any():
-        move.update(node, index, scale, 0)
+        draft.update_constant(node, index, scale, 0)
         return
     if not (factor.all() and np.isfinite(factor).all()) or np.broadcast(factor, shift).size > MAX_ELEMENTS:
-        raise CannotRewrite(f"the shift cannot be carried across {move.name(node)}'s constant")
+        raise CannotRewrite(f"the shift cannot be carried across {draft.name(node)}'s constant")
     data = operands(node)[1 - index]
-    yield data, spans(move, node, data, Affine(scale, shift / factor if op(node) == "Mul" else shift * factor))
+    yield (
+        data,
+        map_of_operand(draft, node, data, AffineMap(scale, shift / factor if op(node) == "Mul" else shift * factor)),
+    )
 
 
 _ELEMENTWISE = {"Add": _sum, "Sub": _sum, "Sum": _sum, "Mul": _product, "Div": _product}

@@ -27,7 +27,7 @@ from normserve.models.fold.onnx.output_check import (
     check_outputs,
 )
 from normserve.models.fold.options import Options
-from normserve.models.fold.report import Verdict, past_the_bar
+from normserve.models.fold.report import FoldVerdict, past_the_bar
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import FLOATS, HALVES
 from normserve.models.onnx.editor import Editor
@@ -55,7 +55,7 @@ class FoldVerifier:
     lossy: dict[str, str] = field(default_factory=dict)
     """Filled by `run`: the folds that are algebraically right but lose too many digits, with the reason for each."""
 
-    def run(self) -> Verdict:
+    def run(self) -> FoldVerdict:
         self.file.workspace.progress("Verifying", 0, None)
         original = self.file.runnable()
         half = not HALVES.isdisjoint(self.editor.constants.dtypes.values()) or any(
@@ -196,7 +196,7 @@ class FoldVerifier:
             faults = {name: fault for name, fault in faults.items() if name not in self.lossy} or faults
         return faults
 
-    def _verdict(self, whole: OutputResult, results: list[LayerResult]) -> Verdict:
+    def _verdict(self, whole: OutputResult, results: list[LayerResult]) -> FoldVerdict:
         errors = [result.error for result in results if result.error is not None]
         unchecked = [(e.name, f.reason) for e, f in zip(self.records, results, strict=True) if f.error is None]
         warnings = []
@@ -216,13 +216,15 @@ class FoldVerifier:
                 warnings.append(
                     f"{len(unchecked)} of the folds, such as {name}, were judged at the outputs alone: {why}"
                 )
-            return Verdict("model", max([whole.error, *errors]), warnings=warnings)
+            return FoldVerdict("model", max([whole.error, *errors]), warnings=warnings)
         if unchecked:
             name, why = unchecked[0]
-            return Verdict("none", None, f"{reason}, and the nodes around {name} could not be run ({why})", warnings)
+            return FoldVerdict(
+                "none", None, f"{reason}, and the nodes around {name} could not be run ({why})", warnings
+            )
         if not errors:
-            return Verdict("none", None, f"{reason}, and nothing was folded", warnings)
-        return Verdict("layers", max(errors), reason, warnings)
+            return FoldVerdict("none", None, f"{reason}, and nothing was folded", warnings)
+        return FoldVerdict("layers", max(errors), reason, warnings)
 
 
 def _comes_from_sigmoid(value: ir.Value | None) -> bool:

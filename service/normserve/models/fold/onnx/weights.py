@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.fold.onnx.move import Move
+from normserve.models.fold.onnx.draft import FoldDraft
 from normserve.models.onnx.constants import Scaled
 from normserve.models.onnx.graph import attribute, op, operand, operands
 from normserve.models.refusals import CannotRewrite
@@ -26,41 +26,47 @@ _MAX_COPIED = 2**18
 """Elements of shared weights that folding a chain may copy. A language model's head shares its whole embedding."""
 
 
-def weights_shape(move: Move, layer: ir.Node, index: int = 1) -> tuple[int, ...]:
-    value = move.constant(layer, index, "weight")
-    stored = move.constants.stored(value)
-    return tuple(stored.shape.numpy()) if stored else move.constants.read(value).shape
+def weights_shape(draft: FoldDraft, layer: ir.Node, index: int = 1) -> tuple[int, ...]:
+    value = draft.constant(layer, index, "weight")
+    stored = draft.constants.stored(value)
+    return tuple(stored.shape.numpy()) if stored else draft.constants.read(value).shape
 
 
-def scale(move: Move, layer: ir.Node, index: int, factor: np.ndarray, form: WeightsFormat, groups: int = 1) -> None:
-    value = move.constant(layer, index, "weight")
-    move.into[layer] = None
+def scale(
+    draft: FoldDraft, layer: ir.Node, index: int, factor: np.ndarray, form: WeightsFormat, groups: int = 1
+) -> None:
+    value = draft.constant(layer, index, "weight")
+    draft.targets[layer] = None
     if (factor == 1).all():
         return
-    if not move.subject.is_norm and math.prod(weights_shape(move, layer, index)) > _MAX_COPIED and _is_shared(value):
-        raise CannotRewrite(f"{move.name(layer)} shares its weights, and a copy would outweigh the gain")
+    if (
+        not draft.candidate.is_norm
+        and math.prod(weights_shape(draft, layer, index)) > _MAX_COPIED
+        and _is_shared(value)
+    ):
+        raise CannotRewrite(f"{draft.name(layer)} shares its weights, and a copy would outweigh the gain")
     if chain := _dequantization(value):
-        factors = scale_weights(np.ones(weights_shape(move, layer, index), np.int8), factor, form, groups)
+        factors = scale_weights(np.ones(weights_shape(draft, layer, index), np.int8), factor, form, groups)
         for node in reversed(chain):
             if op(node) == "Transpose":
                 factors = factors.transpose(np.argsort(attribute(node, "perm") or range(factors.ndim)[::-1]))
-        _scale_quantized(move, layer, index, chain, factors)
+        _scale_quantized(draft, layer, index, chain, factors)
         return
-    if move.constants.is_quantized(value):
-        raise CannotRewrite(f"{move.name(layer)}'s quantized weights would become float")
-    dtype, what = move.dtype(layer, index), f"{move.name(layer)}'s folded weights"
-    before = move.constants.scaled.get(value) or Scaled(value, {}, largest(move.constants.read(value)))
+    if draft.constants.is_quantized(value):
+        raise CannotRewrite(f"{draft.name(layer)}'s quantized weights would become float")
+    dtype, what = draft.dtype(layer, index), f"{draft.name(layer)}'s folded weights"
+    before = draft.constants.scaled.get(value) or Scaled(value, {}, largest(draft.constants.read(value)))
     after = before.times(factor, form, groups)
     peak_before, peak = (math.prod(map(largest, each.factors.values()), start=each.peak) for each in (before, after))
     if not fits(peak, dtype):  # only a bound, so look at the weights themselves
-        check_fits(move.constants.product(after), dtype, what)
+        check_fits(draft.constants.product(after), dtype, what)
     floor = _LEAST_STEPS * float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
-    if peak_before * move.least_scale < floor <= peak_before:
+    if peak_before * draft.smallest_scale < floor <= peak_before:
         raise CannotRewrite(
-            f"{what} would sink to {peak_before * move.least_scale:.3g}, where {dtype} loses its digits"
+            f"{what} would sink to {peak_before * draft.smallest_scale:.3g}, where {dtype} loses its digits"
         )
-    move.rounded_to.add(dtype)
-    move.set(layer, index, move.constants.of_scaled(after, dtype, weights_shape(move, layer, index)))
+    draft.rounded_to.add(dtype)
+    draft.set_constant(layer, index, draft.constants.of_scaled(after, dtype, weights_shape(draft, layer, index)))
 
 
 def _is_shared(weights: ir.Value) -> bool:
@@ -73,7 +79,7 @@ def _is_shared(weights: ir.Value) -> bool:
 
 
 def _dequantization(weights: ir.Value) -> list[ir.Node]:
-    """The DequantizeLinear that gives the weights, if one does, and then the nodes that only move them."""
+    """The DequantizeLinear that gives the weights, if one does, and then the nodes that only rearrange them."""
     chain: list[ir.Node] = []
     node = weights.producer()
     while node is not None and op(node) in ("Transpose", "Identity"):
@@ -82,10 +88,10 @@ def _dequantization(weights: ir.Value) -> list[ir.Node]:
     return [node, *reversed(chain)] if node is not None and op(node) == "DequantizeLinear" else []
 
 
-def _scale_quantized(move: Move, layer: ir.Node, index: int, chain: list[ir.Node], factors: np.ndarray) -> None:
-    name, constants, source = move.name(layer), move.constants, chain[0]
-    integers, steps = constants.read(move.constant(source, 0, "input")), move.exact(source, 1, "scale")
-    given, dtype = operand(source, 2), move.dtype(source, 1)
+def _scale_quantized(draft: FoldDraft, layer: ir.Node, index: int, chain: list[ir.Node], factors: np.ndarray) -> None:
+    name, constants, source = draft.name(layer), draft.constants, chain[0]
+    integers, steps = constants.read(draft.constant(source, 0, "input")), draft.read_float64(source, 1, "scale")
+    given, dtype = operand(source, 2), draft.dtype(source, 1)
     zeros = constants.read(given) if given is not None else np.zeros((), integers.dtype)
     axes = [axis for axis in range(factors.ndim) if (factors != factors.take([0], axis)).any()]
     axis = attribute(source, "axis", 1) % factors.ndim if steps.size > 1 else min(axes, default=0)
@@ -93,11 +99,13 @@ def _scale_quantized(move: Move, layer: ir.Node, index: int, chain: list[ir.Node
         raise CannotRewrite(f"{name}'s weights are not quantized channel by channel along the batch norm's axis")
     if steps.size == 1 and not axes and factors.flat[0] > 0:
         step = _checked_steps(name, steps * factors.flat[0], dtype)
-        check_fits(move.exact(layer, index, "weight") * factors.flat[0], move.dtype(layer, index), f"{name}'s weights")
-        only_step = [None, move.floats(layer, "quantization scale", step, dtype)]
-        move.edits.append(partial(move.editor.requantize, layer, index, chain, None, only_step))
+        check_fits(
+            draft.read_float64(layer, index, "weight") * factors.flat[0], draft.dtype(layer, index), f"{name}'s weights"
+        )
+        only_step = [None, draft.new_constant(layer, "quantization scale", step, dtype)]
+        draft.edits.append(partial(draft.editor.requantize, layer, index, chain, None, only_step))
         return
-    if move.editor.opset < 13:
+    if draft.editor.opset < 13:
         raise CannotRewrite(f"{name}'s weights have one quantization scale, and one for each channel needs opset 13")
 
     rows = np.moveaxis(integers, axis, 0)
@@ -105,13 +113,13 @@ def _scale_quantized(move: Move, layer: ir.Node, index: int, chain: list[ir.Node
     steps = _checked_steps(name, steps.ravel() * np.where(factor == 0, 1, np.abs(factor)), dtype)
     new_rows, new_zeros = _mirror(rows.reshape(len(rows), -1), np.broadcast_to(zeros.ravel(), len(rows)), factor)
     reach = np.abs(new_rows.astype(np.float64) - new_zeros.astype(np.float64)[:, None]).max(axis=1)
-    check_fits(reach * dtype.round(steps).astype(np.float64), move.dtype(layer, index), f"{name}'s folded weights")
+    check_fits(reach * dtype.round(steps).astype(np.float64), draft.dtype(layer, index), f"{name}'s folded weights")
     parts = [
         None if (factor > 0).all() else constants.of_integers(np.moveaxis(new_rows.reshape(rows.shape), 0, axis)),
-        move.floats(layer, "quantization scales", steps, dtype),
+        draft.new_constant(layer, "quantization scales", steps, dtype),
         constants.of_integers(new_zeros) if given is not None or new_zeros.any() else None,
     ]
-    move.edits.append(partial(move.editor.requantize, layer, index, chain, axis, parts))
+    draft.edits.append(partial(draft.editor.requantize, layer, index, chain, axis, parts))
 
 
 def _checked_steps(layer: str, steps: np.ndarray, dtype: DType) -> np.ndarray:
@@ -126,9 +134,9 @@ def _mirror(rows: np.ndarray, zeros: np.ndarray, factor: np.ndarray) -> tuple[np
     values = zero + sign * (values - zero)
     if ir.DataType.from_numpy(rows.dtype).is_integer():
         # Mirroring about the zero point keeps symmetric weights symmetric. Where that leaves the type's range, as
-        # −(−128) does, mirror about the middle of the range and move the zero point along.
+        # −(−128) does, mirror about the middle of the range and shift the zero point along.
         limits = ml_dtypes.iinfo(rows.dtype)
         outside = ((values < limits.min) | (values > limits.max)).any(axis=1, keepdims=True)
-        move = np.where(outside, limits.min + limits.max - 2 * zero, 0)
-        values, zero = values + move, zero + move
+        offset = np.where(outside, limits.min + limits.max - 2 * zero, 0)
+        values, zero = values + offset, zero + offset
     return values.astype(rows.dtype), zero[:, 0].astype(rows.dtype)
