@@ -10,6 +10,8 @@ from tests.marks import quick_if
 
 QUICK = {
     "lrn_window_over_height",
+    "instance_gamma_by_plane",
+    "group_without_swish",
     "rms_divides_by_block_size",
     "layer_one_pass_variance",
     "batch_epsilon_outside_root",
