@@ -87,7 +87,7 @@ def _as_json(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value.model_dump() if hasattr(value, "model_dump") else value
 
 
-class Runner:
+class FunctionRunner:
     def __init__(self, kind: type[Operator], kernel: Kernel, arrays: str, timeout: float) -> None:
         self.kind, self.kernel, self.arrays, self.timeout = kind, kernel, arrays.lower(), timeout
         if not re.fullmatch(r"numpy|torch(:[a-z]+(:\d+)?)?", self.arrays):

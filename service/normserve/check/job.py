@@ -10,7 +10,7 @@ from typing import Any
 from normserve.check import files
 from normserve.check.cases import make_cases
 from normserve.check.child import Kernel
-from normserve.check.function import TIMEOUT, Runner
+from normserve.check.function import TIMEOUT, FunctionRunner
 from normserve.check.options import Options, operator_named, settable
 from normserve.check.outcome import CaseOutcome
 from normserve.check.report import Report, make_report, to_junit, untested
@@ -51,7 +51,7 @@ def check(
             outcomes = files.grade_files(files.read_manifest(kind, read, parsed), read, progress)
             result = Report(make_report(outcomes))
         else:
-            runner = Runner(kind, function if callable(function) else os.fspath(function), arrays, timeout)
+            runner = FunctionRunner(kind, function if callable(function) else os.fspath(function), arrays, timeout)
             outcomes = runner.run(parsed, progress)
             result = Report(make_report(outcomes))
             _look_for_state(result, outcomes, runner)
@@ -72,7 +72,7 @@ def write_cases(operator: str, folder: Path, options: Options, raw: bool) -> tup
         return len(cases), files.write_folder(folder, cases, raw)
 
 
-def _look_for_state(report: Report, outcomes: list[CaseOutcome], runner: Runner) -> None:
+def _look_for_state(report: Report, outcomes: list[CaseOutcome], runner: FunctionRunner) -> None:
     """Where nothing else explains a failure, says so if `--case` would not reproduce it."""
     if report.verdict == "wrong" and not report.hints:
         case = next(each.case for each in outcomes if each.case.name == report.failures[0]["name"])
