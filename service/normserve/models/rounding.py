@@ -1,4 +1,4 @@
-"""Folded values are computed in float64 and rounded once. What does not survive that keeps its batch norm."""
+"""Scales weights in float64 and rounds them once, and refuses a fold whose results do not fit their dtype."""
 
 from collections.abc import Mapping
 
@@ -10,13 +10,13 @@ from normserve.operators.fuse_batch_normalization import WeightsFormat, scale_we
 from normserve.tensors import DType
 
 Factors = Mapping[tuple[WeightsFormat, int], np.ndarray]
-"""One factor a channel, for each way of finding channels in the weights: a format and its groups."""
+"""One factor for each channel, keyed by how the channels lie in the weights: their format and number of groups."""
 
 _BLOCK = 2**15
 
 
 def scaled(weights: np.ndarray, factors: Factors, dtype: DType) -> np.ndarray:
-    """The weights times their factors, a few rows at a time so that the float64 values stay in the cache."""
+    """Multiplies the weights by their factors. It takes a few rows at a time, so that float64 values stay in cache."""
     views = {key: weights_view(weights.shape, *key) for key in factors}
     by_row = {key for key, view in views.items() if view[1:3] == (1, len(weights))}
     separable = all(groups == 1 and (outer > 1 or key in by_row) for key, (groups, outer, _, _) in views.items())
@@ -39,7 +39,7 @@ def check_statistics(scale: np.ndarray, shift: np.ndarray) -> None:
 def largest(values: np.ndarray) -> float:
     """The largest magnitude, or NaN if there is one."""
     if values.itemsize == 2:
-        # Magnitudes of floats are ordered as their bits are, and NumPy compares half types one at a time.
+        # NumPy is slow on 16-bit floats. Without the sign bit, their bit patterns have the same order as their values.
         return float((values.view(np.uint16) & 0x7FFF).max(initial=0).view(values.dtype))
     return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 

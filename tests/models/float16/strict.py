@@ -1,4 +1,4 @@
-"""Strict float16 as docs/float16.md defines it, written apart from the product so that it can judge the product."""
+"""Strict float16 as docs/float16.md defines it. It shares no code with the product, so it can serve as an oracle."""
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ ROW_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormaliza
 
 
 def worst_row(actual, expected, axes=(-1,), least=0.0):
-    """The largest relative error of a row. That of a row whose elements are smaller than `least` counts against it."""
+    """The largest relative error of a row. A row counts as having a root mean square of at least `least`."""
     actual, expected = actual.astype(float), expected.astype(float)
     wrong, right = (np.sqrt(np.mean(np.square(each), axis=tuple(axes))) for each in (actual - expected, expected))
     return np.nan_to_num(wrong / np.maximum(right, least or 1e-30), nan=np.inf).max()

@@ -1,3 +1,5 @@
+"""The verdicts and the errors that inspect reports."""
+
 import numpy as np
 import pytest
 

@@ -23,7 +23,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("seed", quick_if(lambda seed: seed < 12, range(120)))
-def test_a_drawn_norm_is_repaired(seed):
+def test_a_randomly_spelled_norm_is_repaired(seed):
     random = np.random.default_rng(seed)
 
     def draw(options):

@@ -1,3 +1,5 @@
+"""What repair rewrites, and that the result is right in float32 and in strict float16."""
+
 import copy
 from collections import Counter
 
@@ -43,7 +45,7 @@ def test_a_standard_operator_stays_one_node(name):
     assert (count(new, name), count(new, "Sqrt")) == (1, 0)
 
 
-def test_an_operator_whose_epsilon_would_show_is_spelled_out():
+def test_an_operator_whose_epsilon_is_too_large_to_stay_constant_is_spelled_out():
     n = Net()
     old = n.model(n.LayerNormalization(n.input(*SHAPE, name="x"), n.normal(WIDTH), epsilon=0.5))
     new, _ = repair(old, rows(SHAPE, 700))
@@ -69,7 +71,7 @@ def test_the_squares_of_a_usual_row_have_a_sum_that_float16_holds(epsilon):
 
 
 def three_norms():
-    """They get x, 1,000 x and 5,000 x."""
+    """Three layer norms, whose inputs are x, 1,000 x and 5,000 x."""
     n = Net()
     x = n.input(*SHAPE, name="x")
     return n.model([n.LayerNormalization(n.Mul(x, n.floats(gain)), n.normal(WIDTH)) for gain in (1, 1000, 5000)])
@@ -187,7 +189,7 @@ def test_an_input_past_65504_is_scaled_in_the_weights_that_write_it(is_output):
     assert worst_row(Arithmetic(new, True)(x=x)[0], before[0]) < 1e-2
 
 
-def test_an_overflow_that_no_weight_can_take_is_named():
+def test_an_overflow_with_no_weights_to_scale_down_is_named():
     n = Net()
     y = Spelling().write(n, n.Exp(n.input(*SHAPE, name="x")), SHAPE)
     _, report = repair(n.model(y), rows(SHAPE, 5))
@@ -210,7 +212,7 @@ def test_a_batch_norm_whose_variance_float16_cannot_hold(spelled, var, verdict):
     assert_within_bounds(old, new, {"the sample": sample}, axes=(2, 3))
 
 
-def test_rows_far_from_zero_keep_their_digits():
+def test_rows_with_a_large_mean_keep_their_precision():
     x = (rows(SHAPE) + 200).astype(np.float16).astype(np.float32)
     n = Net()
     new, report = repair(n.model(Spelling("one pass", affine=None).write(n, n.input(*SHAPE, name="x"), SHAPE)), x)

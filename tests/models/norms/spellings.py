@@ -1,4 +1,4 @@
-"""The ways in which exporters write a norm, built from choices so that a test can list them or draw them."""
+"""The ways in which exporters write a norm. A `Spelling` combines choices, which a test can list or draw at random."""
 
 from dataclasses import dataclass
 
@@ -140,7 +140,7 @@ def torch_std(n, x):
 
 
 def flax_layer_norm(n, x):
-    """One pass, with sums, and with reshapes where others keep the axis."""
+    """Flax's layer norm: a one-pass variance from sums, with reshapes in place of keepdims."""
 
     def mean(value):
         return n.Div(along(n, "ReduceSum", value, [2], keepdims=0), n.floats(WIDTH))
@@ -156,7 +156,7 @@ def flax_layer_norm(n, x):
 
 
 def jax_variance(n, x):
-    """jnp.var, which is NaN where there are no elements, behind Flax's deviation, which is exactly 0 on a flat row."""
+    """jnp.var, which selects NaN for no elements, and Flax's deviation, which selects 0 for a constant row."""
     flat = n.Equal(along(n, "ReduceMin", x, [2]), along(n, "ReduceMax", x, [2]))
     deviation = n.Where(flat, n.floats(0), n.Sub(x, along(n, "ReduceMean", x, [2])))
     count = n.Sub(n.floats(WIDTH), n.floats(0))
@@ -174,7 +174,7 @@ def tensorflow_norm(n, x):
 
 
 def paddle_layer_norm(n, x):
-    """Its constants are nodes, and vectors of one element."""
+    """PaddlePaddle's layer norm, whose constants are Constant nodes that hold vectors of one element."""
 
     def constant(value):
         return n.Constant(value=numpy_helper.from_array(n.floats(value)))
@@ -229,7 +229,7 @@ NORMS = {
         _fused("SkipSimplifiedLayerNormalization", lambda n: [_gamma(n)], 3),
     ),
 }
-"""The opset, the kind, and a function that writes the norm on an input of SHAPE."""
+"""By name: the opset, the kind of norm, and a function that writes the norm on an input of SHAPE."""
 
 
 def model_of(name, dtype=np.float32):
@@ -259,7 +259,7 @@ def _moment(n, x, power):
     return n.Div(x, n.Sqrt(along(n, "ReduceMean", n.Pow(x, n.floats(power)), [-1])))
 
 
-_UNUSED, _OTHER = "does not divide", "no mean or sum of squares"
+_UNUSED, _OTHER = "does not divide", "not a mean or a sum of squares"
 LOOK_ALIKES = {
     "pooled deviation": (lambda n, x: n.Concat(along(n, "ReduceMean", x, [-1]), _std(n, x), axis=1), _UNUSED),
     "another tensor's deviation": (lambda n, x: n.Div(_centred(n, n.Tanh(x)), _std(n, x)), _UNUSED),
@@ -272,7 +272,7 @@ LOOK_ALIKES = {
     ),
     "fourth moment": (lambda n, x: _moment(n, x, 4), _OTHER),
     "magnitude of a spectrum": (lambda n, x: n.Sqrt(n.Add(n.Mul(x, x), n.Pow(n.Neg(x), n.floats(2)))), _OTHER),
-    "attention's scale": (_attention_scale, "an extent"),
+    "attention's scale": (_attention_scale, "a dimension's size"),
     "GELU's root of 2": (lambda n, x: n.Erf(n.Div(x, n.Sqrt(n.floats(2)))), "a constant"),
 }
-"""A function that writes the nodes on an input of [8, 8], and words of the reason that their root is given."""
+"""Square roots that are not norms: a function that writes one on an [8, 8] input, and part of the reported reason."""

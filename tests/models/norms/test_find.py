@@ -1,4 +1,4 @@
-"""Which nodes are called a norm. None of these tests runs a model."""
+"""Which groups of nodes are recognized as a norm, and how they are named. None of these tests runs a model."""
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def test_a_reshape_into_groups_makes_a_group_norm():
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_a_look_alike_is_no_norm_and_its_root_is_explained(name):
+def test_a_square_root_that_is_not_a_norm_is_explained(name):
     n, (write, reason) = Net(), LOOK_ALIKES[name]
     found = find(n.model(write(n, n.input(None, 8, name="x"))))
     assert found.norms == []
@@ -79,7 +79,7 @@ def test_a_norm_behind_an_unknown_operator_is_found_without_its_rank():
     assert kinds(n.model(Spelling().write(n, x, SHAPE))) == ["layer"]
 
 
-def test_a_norm_goes_by_the_scope_of_its_nodes_and_no_name_comes_twice():
+def test_a_norm_is_named_after_the_prefix_of_its_nodes_and_names_are_unique():
     n = Net()
     x = n.input(*SHAPE)
     for scope in ("/h.0/ln_1/", "/block/", "/block/", ""):

@@ -1,4 +1,4 @@
-"""What PyTorch's two exporters really write."""
+"""Finds and repairs the norms in models that PyTorch's two exporters have written."""
 
 import io
 import warnings

@@ -6,7 +6,7 @@ import pytest
 
 from normserve.models.accuracy import peak_errors, row_errors
 from normserve.models.float16.trace import Trace, Weights
-from normserve.models.norms.facts import Facts
+from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import find_norms
 from normserve.models.onnx.comparator import InputsRejected, RunInputs, run_original
 from normserve.models.onnx.editor import Editor
@@ -92,6 +92,6 @@ def test_a_norm_that_is_cut_out_runs_on_its_real_input_in_the_float16_simulation
     baseline = run_original(OrtRunner(cut_out), inputs_of(proto, sample))
     np.testing.assert_array_equal(baseline.outputs[0][output], values[normalized])
 
-    simulation = Trace(find_norms(Facts(editor_of(proto))), Weights(), strict=True)
+    simulation = Trace(find_norms(GraphFacts(editor_of(proto))), Weights(), strict=True)
     error = baseline.compare(simulation, row_errors)[0][output]
     assert error > 0.5 if overflows else 0 < error < 1e-2

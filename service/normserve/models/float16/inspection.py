@@ -1,4 +1,4 @@
-"""Inspects one model: find its norms, run it in float32 and in strict float16, and judge each norm."""
+"""The work of `inspect`: finds a model's norms, runs it in float32 and in strict float16, and judges each norm."""
 
 import gc
 import math
@@ -14,7 +14,7 @@ from normserve.models.float16.overflows import first_overflow
 from normserve.models.float16.probes import MAX_ERROR, NormProbes, Readings, judge, readings_of
 from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, OtherRoot
 from normserve.models.float16.trace import Trace, Weights
-from normserve.models.norms.facts import Facts
+from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
 from normserve.models.onnx.comparator import Baseline, InputsRejected, RunInputs, run_original
 from normserve.models.onnx.editor import open_editor
@@ -56,10 +56,10 @@ def inputs_for(findings: Findings, samples: Sequence[Path]) -> RunInputs:
 def open_model(workspace: Workspace) -> tuple[ModelFile, Findings]:
     workspace.progress("Reading", 0, None)
     if workspace.source.stat().st_size > _LARGE_BYTES:
-        gc.collect()  # a graph that was read before has cycles, and holds its weights
+        gc.collect()  # free the weights of any graph that was read earlier, which reference cycles keep alive
     file = ModelFile.read(workspace)
     workspace.progress("Finding norms", 0, None)
-    return file, find_norms(Facts(open_editor(file)))
+    return file, find_norms(GraphFacts(open_editor(file)))
 
 
 def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspection:
@@ -89,7 +89,7 @@ def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspec
             InspectedNorm(
                 name=norm.name,
                 kind=norm.kind,
-                epsilon=norm.epsilon and float(f"{norm.epsilon:.6g}"),  # as it was typed, before float32 held it
+                epsilon=norm.epsilon and float(f"{norm.epsilon:.6g}"),  # 1e-05, and not float32's 9.9999997e-06
                 nodes=len(norm.nodes),
                 peak=float(f"{read.peak:.7g}") if read and math.isfinite(read.peak) else None,
                 float16=verdict,

@@ -1,4 +1,4 @@
-"""Finds the first node outside the norms that spoils a strict float16 run by overflowing."""
+"""Finds the first node, outside the norms, whose overflow makes the outputs of a strict float16 run wrong."""
 
 import math
 
@@ -15,13 +15,13 @@ _SATURATING = frozenset(
     "Clip Equal Erf Exp Gather Greater GreaterOrEqual HardSigmoid IsInf IsNaN Less LessOrEqual Max MaxPool Min "  # noqa: SIM905
     "ReduceMax ReduceMin Relu Sigmoid Sign Slice Softmax Tanh Where".split()
 )
-"""Where these turn an infinity into a finite number, it is the right one. Attention masks and GELU count on that."""
-_MASK = 1e9
-"""A constant from here on stands for infinity."""
+"""If one of these turns an infinity into a finite number, that number is right. Masks and GELU rely on this."""
+_MASK_VALUE = 1e9
+"""A constant of at least this size is meant as infinity, as in an attention mask, so it may saturate."""
 
 
 def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> str | None:
-    """The name of that node, or of an input that is itself too large."""
+    """The name of the first node that overflows harmfully, or of an input that is itself too large for float16."""
     facts, graph = findings.facts, findings.facts.editor.model.graph
 
     def probe(trace: Trace, node: ir.Node) -> None:
@@ -38,10 +38,11 @@ def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> s
                 infinite.add(value)
     infinite.update(value for value, total in trace.readings(inputs.runs).items() if not math.isfinite(total))
 
+    # Walk backwards, to find the infinities that reach an output or are turned into a wrong finite number.
     harmful: set[ir.Value] = set()
     for value in reversed([*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]):
         if value in infinite and (
-            value.is_graph_output() or any(_spoils(n, infinite, harmful) for n, _ in readers(value))
+            value.is_graph_output() or any(_does_harm(n, infinite, harmful) for n, _ in readers(value))
         ):
             harmful.add(value)
     for value in graph.inputs:
@@ -51,19 +52,21 @@ def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> s
     for node in graph.all_nodes():
         if node in in_norms or not infinite.isdisjoint(operands(node)):
             continue
-        constants = (facts.small(value) for value in operands(node) if facts.is_float(value))
-        saturated = op(node) not in _SATURATING and any(c is not None and _passes_range(c, _MASK) for c in constants)
-        if saturated or not harmful.isdisjoint(node.outputs):
+        arrays = (facts.small_constant(value) for value in operands(node) if facts.is_float(value))
+        clipped = any(array is not None and _passes_range(array, _MASK_VALUE) for array in arrays)
+        if (clipped and op(node) not in _SATURATING) or not harmful.isdisjoint(node.outputs):
             return facts.editor.labels[node]
     return None
 
 
 def _passes_range(array: np.ndarray, limit: float) -> bool:
+    """Whether some magnitude is too large for float16, but below `limit`."""
     magnitudes = np.abs(array.astype(np.float32))
     return bool(np.any((magnitudes > FLOAT16_ROUNDS_TO_MAX) & (magnitudes < limit)))
 
 
-def _spoils(reader: ir.Node, infinite: set[ir.Value], harmful: set[ir.Value]) -> bool:
+def _does_harm(reader: ir.Node, infinite: set[ir.Value], harmful: set[ir.Value]) -> bool:
+    """Whether the reader of an infinite value makes a wrong finite number of it, or passes it on to one that does."""
     if infinite.isdisjoint(reader.outputs):
         return op(reader) not in _SATURATING
     return not harmful.isdisjoint(reader.outputs)

@@ -1,8 +1,9 @@
-"""Judges each norm by itself.
+"""Measures what float16 does to each norm by itself, and turns the measurements into a verdict.
 
-In a strict run of the whole model, the first norm that goes wrong spoils the inputs of all that follow. So the model
-runs in float32, and beside each norm stand three copies of it that take its true input, rounded to float16: one in
-float32 to compare with, one in strict float16, and one in strict float16 on an input four times as large.
+In a strict float16 run of the whole model, the first norm that goes wrong spoils the inputs of all later ones. So the
+model runs in float32 instead, and three copies of each norm are added beside it. They take the norm's true input,
+rounded to float16. The reference copy computes in float32, the second in strict float16, and the third in strict
+float16 on an input that is four times as large.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.float16.report import Safety
-from normserve.models.float16.trace import NEVER_RAN, Trace, Writer
+from normserve.models.float16.trace import NEVER_RAN, Trace, TraceBuilder
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_ROUNDS_TO_MAX
 from normserve.models.norms.norm import Norm, OperatorNorm, SpelledBatchNorm, SpelledNorm
@@ -22,29 +23,38 @@ from normserve.models.norms.operators import BatchNorm
 from normserve.models.onnx.graph import NORM, op, operands
 
 MAX_ERROR = 1e-2
-"""A result is wrong past this relative error."""
+"""A norm is wrong if a row of its result has a larger relative error than this."""
 HEADROOM = 4
+"""A norm is at risk if an input this many times as large would overflow."""
 
-_LEAST_ROW = 1e-3
-"""The error of a smaller row counts against this size. Such a row is nearly all epsilon, and moves nothing."""
+_MIN_ROW_RMS = 1e-3
+"""The error of an output row is relative to at least this size. A smaller row hardly affects later layers."""
 
 
 @dataclass(frozen=True)
 class Readings:
-    """Each is the largest over the samples. The sums tell only whether their tensor is finite."""
+    """What the probes measured on one norm, each as the largest over all runs.
+
+    The fields that end in `_sum` are sums of magnitudes, and serve only to tell whether a tensor is finite.
+    """
 
     peak: float
+    """The largest magnitude in the norm's input."""
     error: float
+    """The relative error of the worst row in strict float16."""
     reference_sum: float
     result_sum: float
     largest_root: float
+    """The largest square root in the reference copy."""
     root_sum: float
     enlarged_sum: float
     offset: float = 0
-    """How many deviations a row's mean lies from zero."""
+    """How many standard deviations a row's mean lies from zero."""
 
 
 class NormProbes:
+    """Adds the three copies of each norm, and the probes on them, to a trace."""
+
     def __init__(self, findings: Findings) -> None:
         order = {node: index for index, node in enumerate(findings.facts.editor.model.graph.all_nodes())}
         self._nodes = {norm: sorted(norm.needed_nodes(), key=order.__getitem__) for norm in findings.norms}
@@ -53,45 +63,46 @@ class NormProbes:
             self._ending[nodes[-1]].append(norm)
 
     def add(self, trace: Trace, node: ir.Node) -> None:
+        """The `after_node` of a trace. It probes each norm whose last node this is."""
         for norm in self._ending.get(node, ()):
             self._probe(trace, norm)
 
     def _probe(self, trace: Trace, norm: Norm) -> None:
-        wide, strict = trace.wide, trace.strict
+        fp32, strict = trace.fp32, trace.strict
         if isinstance(norm, OperatorNorm) and norm.guard is None:
-            x = norm.operator.source(wide, wide.inputs_of(norm.anchor))
+            x = norm.operator.source(fp32, fp32.inputs_of(norm.anchor))
         else:
-            x = wide.read(norm.input)
+            x = fp32.read(norm.input)
         rounded = strict.rounded(x)
-        reference, true_root = self._copy(wide, norm, rounded)
+        reference, true_root = self._copy(fp32, norm, rounded)
         result, root = self._copy(strict, norm, rounded)
         enlarged = self._copy(strict, norm, strict("Mul", rounded, float(HEADROOM)))
 
-        if _has_stored_statistics(norm):  # its rounding errors are those of any Mul and Add, unless its root is wrong
-            error = wide("Abs", wide("Sub", wide("Div", root, true_root), 1.0))
+        if _has_stored_statistics(norm):  # only a batch norm's root can go wrong; the rest rounds as any Mul and Add do
+            error = fp32("Abs", fp32("Sub", fp32("Div", root, true_root), 1.0))
         else:
             wrong, right = (
-                _mean_square(wide, each, _row_axes(norm)) for each in (wide("Sub", result, reference), reference)
+                _mean_square(fp32, each, _row_axes(norm)) for each in (fp32("Sub", result, reference), reference)
             )
-            error = wide("Sqrt", wide("Div", wrong, wide("Add", right, _LEAST_ROW**2)))
-        trace.probe((norm, "peak"), "ReduceMax", wide("Abs", x))
+            error = fp32("Sqrt", fp32("Div", wrong, fp32("Add", right, _MIN_ROW_RMS**2)))
+        trace.probe((norm, "peak"), "ReduceMax", fp32("Abs", x))
         trace.probe((norm, "error"), "ReduceMax", error)
         trace.probe((norm, "largest_root"), "ReduceMax", true_root)
         trace.probe((norm, "reference_sum"), "ReduceL1", reference)
         trace.probe((norm, "result_sum"), "ReduceL1", result)
         trace.probe((norm, "root_sum"), "ReduceL1", root)
-        trace.probe((norm, "enlarged_sum"), "ReduceL1", wide("Add", *(wide("ReduceL1", each) for each in enlarged)))
+        trace.probe((norm, "enlarged_sum"), "ReduceL1", fp32("Add", *(fp32("ReduceL1", each) for each in enlarged)))
         formula = norm.formula
         if formula is not None and formula.centred:
-            rows = norm.operator.rows(wide, x) if isinstance(norm, OperatorNorm) else x
-            mean = wide.along("ReduceMean", rows, formula.axes)
-            variance = wide(
-                "Add", _mean_square(wide, wide("Sub", rows, mean), formula.axes), (norm.epsilon or 0) + 1e-30
+            rows = norm.operator.rows(fp32, x) if isinstance(norm, OperatorNorm) else x
+            mean = fp32.along("ReduceMean", rows, formula.axes)
+            variance = fp32(
+                "Add", _mean_square(fp32, fp32("Sub", rows, mean), formula.axes), (norm.epsilon or 0) + 1e-30
             )
-            trace.probe((norm, "offset"), "ReduceMax", wide("Div", wide("Abs", mean), wide("Sqrt", variance)))
+            trace.probe((norm, "offset"), "ReduceMax", fp32("Div", fp32("Abs", mean), fp32("Sqrt", variance)))
 
-    def _copy(self, write: Writer, norm: Norm, x: str) -> tuple[str, str]:
-        """The norm's result on `x`, and its root."""
+    def _copy(self, write: TraceBuilder, norm: Norm, x: str) -> tuple[str, str]:
+        """Adds a copy of the norm that reads `x`. Returns its result and its square root."""
         trace = write.trace
         outer, trace.names = trace.names, ChainMap({(norm.input, write.strict): x}, trace.names)
         try:
@@ -111,20 +122,20 @@ def readings_of(norm: Norm, readings: Mapping[tuple[Norm, str], float]) -> Readi
     return None if own.get("peak", NEVER_RAN) < 0 else Readings(**own)
 
 
-def _mean_square(write: Writer, x: str, axes: Sequence[int]) -> str:
+def _mean_square(write: TraceBuilder, x: str, axes: Sequence[int]) -> str:
     return write.along("ReduceMean", write("Mul", x, x), axes)
 
 
-def _root(write: Writer, norm: Norm) -> str:
-    """A value that grows with the rows, so that an overflow shows in it. An inverse root would turn that into 0."""
+def _root(write: TraceBuilder, norm: Norm) -> str:
+    """The norm's square root, in which an overflow shows as infinity. An inverse root would turn that into 0."""
     if op(norm.anchor) == "ReduceL2":
         return write.read(norm.anchor.outputs[0])
     radicand = operands(norm.anchor)[4 if op(norm.anchor) == NORM else 0]
     if (node := radicand.producer()) in norm.nodes and node is not None:
         inverts = op(node) == "Reciprocal" or (op(node) == "Div" and node.inputs[0] in write.trace.facts.constants)
         radicand = operands(node)[-1] if inverts else radicand
-    wide = write.trace.wide
-    return wide("Sqrt", wide("Abs", write.read(radicand)))
+    fp32 = write.trace.fp32
+    return fp32("Sqrt", fp32("Abs", write.read(radicand)))
 
 
 def _has_stored_statistics(norm: Norm) -> bool:
@@ -133,12 +144,13 @@ def _has_stored_statistics(norm: Norm) -> bool:
 
 
 def _row_axes(norm: Norm) -> Sequence[int]:
+    """The axes that one row spans in the norm's result."""
     moved = isinstance(norm, SpelledNorm) and bool(norm.results[0].layout.steps)
     return (-1,) if moved else norm.formula.axes if norm.formula else (1,)
 
 
 def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety, str | None]:
-    """What float16 does to the norm, and why. Made-up inputs can show that it is wrong, but not that it is right."""
+    """The norm's verdict and its cause. Made-up inputs can show that it is wrong, but only samples that it is safe."""
     if readings is None:
         return Safety.UNKNOWN, "no sample reaches it" if sampled else None
     if not math.isfinite(readings.peak):
@@ -148,7 +160,7 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety,
     if not math.isfinite(readings.root_sum):
         return Safety.OVERFLOWS, "its squares, or their sum, pass 65,504"
 
-    # An earlier repair's epsilon is scaled up, and the epsilon of stored statistics matters only where it shows.
+    # If an earlier repair added a guard, the formula has the scaled-up epsilon that the nodes really use.
     epsilon = norm.formula.epsilon if norm.formula and norm.epsilon is not None else norm.epsilon
     vanishes = epsilon is not None and np.float16(min(epsilon, 1)) == 0
     if math.isfinite(readings.reference_sum) and not (
@@ -159,8 +171,8 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety,
         if not math.isfinite(readings.result_sum) and readings.peak > math.sqrt(FLOAT16_MAX) and not vanishes:
             return Safety.OVERFLOWS, "its result passes 65,504"
         if readings.offset > HEADROOM and not vanishes:
-            return Safety.UNDERFLOWS, "its rows lie so far from 0 that their deviations lose their digits"
-        return Safety.UNDERFLOWS, "its squares or its epsilon are too small to keep their digits"
+            return Safety.UNDERFLOWS, "its rows have so large a mean that x − mean loses its precision"
+        return Safety.UNDERFLOWS, "its squares or its epsilon are too small for float16 to hold precisely"
     if math.isfinite(readings.reference_sum) and not math.isfinite(readings.enlarged_sum):
         return Safety.AT_RISK, f"inputs {HEADROOM} times as large would overflow"
     if not sampled:

@@ -1,4 +1,4 @@
-"""Repairs one model: inspect it, rewrite its norms, write it, and inspect what was written."""
+"""The work of `repair`: inspects a model, rewrites its norms, writes it, and inspects the file that was written."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from normserve.models.float16.probes import MAX_ERROR
 from normserve.models.float16.report import RepairedNorm, RepairReport, Safety
 from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.float16.trace import Trace, Weights
-from normserve.models.norms.facts import Facts
+from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
 from normserve.models.norms.norm import Norm, SpelledNorm
 from normserve.models.onnx import inlining
@@ -46,7 +46,7 @@ class _Written:
 def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     """Leaves the new model at `workspace.staged`."""
     before, reports = None, {}
-    for exact in (False, True):  # constant epsilons keep the norms fast, and nearly always pass
+    for exact in (False, True):  # try constant epsilons first: they are faster, and nearly always pass
         written = _write(workspace, options, before, exact)
         before = written.before
         report = reports[exact] = _check(workspace, written)
@@ -119,7 +119,7 @@ def _explain_drift(workspace: Workspace, options: RepairOptions, before: Inspect
     return None
 
 
-def _largest_replacement_error(facts: Facts, inputs: RunInputs) -> float:
+def _largest_replacement_error(facts: GraphFacts, inputs: RunInputs) -> float:
     """The largest difference between a replaced value and its replacement, relative to the peak of the value.
 
     The editor must not have been swept, so that both are still computed, from the same inputs. Probes compare them
@@ -129,14 +129,14 @@ def _largest_replacement_error(facts: Facts, inputs: RunInputs) -> float:
     partners = editor.replacements | {new: old for old, new in editor.replacements.items()}
 
     def probe_difference(trace: Trace, node: ir.Node) -> None:
-        wide = trace.wide
+        fp32 = trace.fp32
         for value in node.outputs:
             if facts.is_float(value) and value in partners and (partners[value], False) in trace.names:
-                one, other = wide.read(value), wide.read(partners[value])
-                peak = wide("Add", wide("ReduceMax", wide("Abs", one)), 1e-30)
-                trace.probe(value, "ReduceMax", wide("Div", wide("Abs", wide("Sub", one, other)), peak))
+                one, other = fp32.read(value), fp32.read(partners[value])
+                peak = fp32("Add", fp32("ReduceMax", fp32("Abs", one)), 1e-30)
+                trace.probe(value, "ReduceMax", fp32("Div", fp32("Abs", fp32("Sub", one, other)), peak))
 
-    findings = find_norms(Facts(Editor(editor.model, editor.names)))
+    findings = find_norms(GraphFacts(Editor(editor.model, editor.names)))
     try:
         trace = Trace(findings, Weights(), strict=False, after_node=probe_difference)
         for run in range(inputs.runs):
@@ -147,7 +147,7 @@ def _largest_replacement_error(facts: Facts, inputs: RunInputs) -> float:
 
 
 def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
-    """A norm goes by the report's name for it, or by that of any of its nodes."""
+    """The norms that the user excluded, by their name in the report or by the name of any of their nodes."""
     known: dict[str, set[Norm]] = {}
     for norm in findings.norms:
         for name in (norm.name, f"/{norm.name}", *(findings.facts.editor.labels[node] for node in norm.nodes)):
@@ -159,20 +159,23 @@ def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
 
 
 def _with_fewer_calls_inlined(file: ModelFile, rewriter: Rewriter, outcomes: Outcomes) -> Editor:
-    """Rewrites again with only the calls inlined that the repair touched, so that the others stay as they were."""
+    """Repeats the rewrite with only the touched function calls inlined, so that the others stay as they were.
+
+    If that does not give the same outcomes, the editor with all calls inlined is returned.
+    """
     chosen = [norm for norm in rewriter.readings if norm in outcomes]
     needed = [*rewriter.editor.touched, *(node for norm in chosen for node in norm.nodes)]
-    findings = find_norms(Facts(open_editor(file, inlining.calls_around(needed))))
+    findings = find_norms(GraphFacts(open_editor(file, inlining.calls_around(needed))))
     by_place = {inlining.place(norm.anchor): norm for norm in findings.norms}
-    twins = {norm: twin for norm in rewriter.readings if (twin := by_place.get(inlining.place(norm.anchor)))}
-    if all(norm in twins and norm.formula == twins[norm].formula for norm in chosen):
-        again = Rewriter(findings, {twin: rewriter.readings[norm] for norm, twin in twins.items()}, rewriter.exact)
-        if again.rewrite([twins[norm] for norm in chosen]) == {twins[norm]: outcomes[norm] for norm in chosen}:
+    matches = {norm: match for norm in rewriter.readings if (match := by_place.get(inlining.place(norm.anchor)))}
+    if all(norm in matches and norm.formula == matches[norm].formula for norm in chosen):
+        again = Rewriter(findings, {match: rewriter.readings[norm] for norm, match in matches.items()}, rewriter.exact)
+        if again.rewrite([matches[norm] for norm in chosen]) == {matches[norm]: outcomes[norm] for norm in chosen}:
             return again.editor
     return rewriter.editor
 
 
-def _complaint(path: Path) -> str | None:
+def _checker_error(path: Path) -> str | None:
     try:
         onnx.checker.check_model(path)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
@@ -182,7 +185,7 @@ def _complaint(path: Path) -> str | None:
 
 def _check_validity(workspace: Workspace) -> None:
     workspace.progress("Checking", 0, None)
-    if (complaint := _complaint(workspace.staged)) and not _complaint(workspace.source):
+    if (complaint := _checker_error(workspace.staged)) and not _checker_error(workspace.source):
         raise _not_written(f"ONNX's checker says: {quoted(complaint, 300)[1:-1]}")
 
 

@@ -1,4 +1,7 @@
-"""Rewrites norms so that float16 can compute them. guard.py has the algebra, and residual.py that of large inputs."""
+"""Rewrites norms so that float16 can compute them.
+
+norms/guard.py explains the guard that most norms get, and residual.py how an input that is too large is scaled down.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,62 +15,64 @@ from normserve.models.float16.probes import HEADROOM, Readings
 from normserve.models.norms import guard
 from normserve.models.norms.builder import EditBuilder, spell_out
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, Statistic
-from normserve.models.norms.norm import Norm, OperatorNorm, Result, SpelledBatchNorm, SpelledNorm
+from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, SquareStatistic
+from normserve.models.norms.norm import Norm, NormResult, OperatorNorm, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, LayerNorm, NormOperator
 from normserve.models.onnx.graph import operand, operands
 from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 
 _MAX_SUMMED = 2**15
-"""More squares of up to 1 than this are averaged, since their sum may overflow."""
+"""A sum of more squares than this may overflow even if each is at most 1, so it is rewritten as a mean."""
 
 Outcomes = dict[Norm, tuple[bool, str]]
 """For each norm, whether it was repaired, and how or why not."""
 
 
 class Rewriter:
+    """Rewrites the chosen norms of one model."""
+
     def __init__(self, findings: Findings, readings: Mapping[Norm, Readings | None], exact: bool) -> None:
-        """With `exact`, every epsilon is computed for each row, and so no norm stays one operator."""
+        """With `exact`, every epsilon is computed for each row, so every norm operator that has one is spelled out."""
         self.facts, self.readings, self.exact = findings.facts, readings, exact
         self.editor = findings.facts.editor
 
     def rewrite(self, chosen: list[Norm]) -> Outcomes:
-        """The old nodes stay until `editor.sweep`."""
+        """Adds the new nodes, and returns what was done to each norm. The old nodes stay until the editor is swept."""
         outcomes, sources = {}, {}
         for norm in chosen:
             try:
-                self._check(norm)
+                self._check_repairable(norm)
                 sources[norm] = self._source(norm)
             except CannotRewrite as reason:
                 outcomes[norm] = False, str(reason)
         peaks = {
-            self.editor.current(sources.get(norm) or self._measured(norm)): read.peak
+            self.editor.current(sources.get(norm) or self._measured_value(norm)): read.peak
             for norm, read in self.readings.items()
             if read and math.isfinite(read.peak) and (norm in sources or read.peak <= residual.MAX_PEAK)
         }
         scalable = {self.editor.current(x) for norm, x in sources.items() if not isinstance(norm, SpelledBatchNorm)}
         sources = {norm: self.editor.current(x) for norm, x in sources.items()}
-        twins = residual.scale_down(self.facts, peaks, scalable)
+        scaled_inputs = residual.scale_down(self.facts, peaks, scalable)
 
         for norm, x in sources.items():
-            twin = twins.get(x, residual.Twin(x, 1.0))
-            too_large = twin.factor == 1 and peaks.get(x, 0) > FLOAT16_MAX
-            if norm.guard and twin.factor == 1 and not self._needs_shift(norm):
+            scaled = scaled_inputs.get(x, residual.ScaledValue(x, 1.0))
+            too_large = scaled.factor == 1 and peaks.get(x, 0) > FLOAT16_MAX
+            if norm.guard and scaled.factor == 1 and not self._needs_shift(norm):
                 outcomes[norm] = False, "it was repaired before"
                 continue
-            how = self._rewrite(norm, twin.value, twin.factor)
-            if twin.factor != 1:
-                how += f", and what writes its input is scaled by 1/{1 / twin.factor:,.0f}"
+            how = self._rewrite(norm, scaled.value, scaled.factor)
+            if scaled.factor != 1:
+                how += f", and the nodes that write its input are scaled by 1/{1 / scaled.factor:,.0f}"
             elif too_large:
-                how += ", but its input itself passes 65,504, and no weights that write it can take a scale"
+                how += ", but its input itself passes 65,504, and no layer before it has weights to scale down"
             outcomes[norm] = not too_large, how
         return outcomes
 
-    def _check(self, norm: Norm) -> None:
+    def _check_repairable(self, norm: Norm) -> None:
         operator = norm.operator if isinstance(norm, OperatorNorm) else None
         if norm.kind is Kind.LOCAL_RESPONSE:
-            raise CannotRewrite("its result depends on the scale of its input, so no guard is exact")
+            raise CannotRewrite("its result depends on the scale of its input, so a guard would change it")
         if isinstance(operator, BatchNorm) and operator.is_training:
             raise CannotRewrite("it is in training mode; export the model for inference")
         if isinstance(norm, SpelledNorm):
@@ -85,14 +90,15 @@ class Rewriter:
             for value in needed:
                 self.facts.constants.read(value)
 
-    def _measured(self, norm: Norm) -> ir.Value:
-        """The value whose peak was measured. A fused operator may not show it, and its own output stands in."""
+    def _measured_value(self, norm: Norm) -> ir.Value:
+        """The value that the norm's peak belongs to. For a fused operator that hides its sum, the result is used."""
         if isinstance(norm, OperatorNorm) and norm.operator.sum_output is not None:
             outputs = norm.anchor.outputs
             return outputs[norm.operator.sum_output if len(outputs) > norm.operator.sum_output else 0]
         return norm.input
 
     def _builder(self, norm: Norm, place: ir.Node | None = None) -> EditBuilder:
+        """A builder that names its nodes after the norm, and puts them before `place` or the norm's anchor."""
         anchor, dtypes = norm.anchor, self.facts.dtypes
         shared = anchor.name and f"/{norm.name}/" in f"/{anchor.name}"
         scope = f"{'/' * anchor.name.startswith('/')}{norm.name}" if anchor.name and shared else norm.name
@@ -103,23 +109,25 @@ class Rewriter:
         return [(value := operand(node, index)) and build.cast(value) for index in range(MAX_INPUTS)]
 
     def _source(self, norm: Norm) -> ir.Value:
-        """The norm's input. The sum in a fused operator becomes nodes, so that a guard can follow it."""
+        """The tensor that is normalized. A fused operator's sum is written as nodes, so that a guard can follow it."""
         if not isinstance(norm, OperatorNorm) or (index := norm.operator.sum_output) is None:
             return norm.input
         build = self._builder(norm)
         x = norm.operator.source(build, self._inputs(build, norm.anchor))
-        if norm.operator.used(index):
+        if norm.operator.output_is_used(index):
             build.replace(norm.anchor.outputs[index], x)
         return x
 
-    def _is_offset(self, norm: Norm) -> bool:
+    def _has_large_mean(self, norm: Norm) -> bool:
         read = self.readings.get(norm)
         return read is not None and read.offset > HEADROOM
 
     def _needs_shift(self, norm: Norm) -> bool:
-        return self._is_offset(norm) and norm.guard is not None and not norm.guard.shifts
+        """Whether the norm has a guard from an earlier repair that lacks the shift which its rows need."""
+        return self._has_large_mean(norm) and norm.guard is not None and not norm.guard.shifts
 
     def _rewrite(self, norm: Norm, x: ir.Value, factor: float) -> str:
+        """Rewrites one norm to read `x`, which is its old input times `factor`. Returns the reason for the report."""
         if isinstance(norm, SpelledBatchNorm):
             build = self._builder(norm, norm.scale.producer())
             build.replace(norm.scale, build.changed_constant(norm.scale, np.asarray))
@@ -130,22 +138,25 @@ class Rewriter:
 
         formula = norm.formula.for_input_times(factor / (norm.guard.gain if norm.guard else 1))
         gain = 1.0
-        if formula.statistic is Statistic.SUM and (formula.count or 0) > _MAX_SUMMED:
+        if formula.statistic is SquareStatistic.SUM and (formula.count or 0) > _MAX_SUMMED:
             gain = 1 / math.sqrt(formula.count or 1)
-            formula = replace(formula.for_input_times(gain), statistic=Statistic.MEAN)
+            formula = replace(formula.for_input_times(gain), statistic=SquareStatistic.MEAN)
         operator = norm.operator if isinstance(norm, OperatorNorm) else None
-        design = guard.design(formula, operator=operator is not None, exact=self.exact, offset=self._is_offset(norm))
+        design = guard.design(
+            formula, operator=operator is not None, exact=self.exact, offset=self._has_large_mean(norm)
+        )
         build = self._builder(norm)
         x = build.cast(x)
         rows = operator.rows(build, x) if operator else x
         guarded = guard.write(build, rows, design)
 
-        if operator and not design.varies and gain == 1:
+        if operator and not design.per_row_epsilon and gain == 1:
             behind = guarded.rows if rows is x else build("Reshape", guarded.rows, build("Shape", x))
             if self._keep_operator(build, operator, behind, design.formula):
                 return "a guard scales its rows"
         normalized, root = spell_out(build, guarded.rows, design.formula, guarded.shrink)
-        root = build("Mul", build("Mul", root, 1 / (design.target * factor * gain)), guarded.size)  # at its old scale
+        # Undo the guard's scale.
+        root = build("Mul", build("Mul", root, 1 / (design.target * factor * gain)), guarded.size)
         if isinstance(norm, SpelledNorm):
             self._replace_root(build, norm, root)
             for result in norm.results:
@@ -156,14 +167,14 @@ class Rewriter:
         outputs = operator.other_outputs(build, x if factor == 1 else build("Div", x, factor), root, inputs)
         outputs[0] = operator.finish(build, _times(build, normalized, gain), x, inputs)
         for index, new in outputs.items():
-            if index != operator.sum_output and (index == 0 or operator.used(index)):
+            if index != operator.sum_output and (index == 0 or operator.output_is_used(index)):
                 build.replace(norm.anchor.outputs[index], new)
         return "it is spelled out, and a guard scales its rows"
 
     def _keep_operator(self, build: EditBuilder, operator: NormOperator, x: ir.Value, formula: Formula) -> bool:
-        """Lets one standard node normalize `x`, if there is one for it."""
+        """Normalizes `x` with one standard operator. Returns False, and changes nothing, if none can do the job."""
         node = operator.node
-        if any(operator.used(index) for index in range(1, len(node.outputs)) if index != operator.sum_output):
+        if any(operator.output_is_used(index) for index in range(1, len(node.outputs)) if index != operator.sum_output):
             return False
         if operator.is_standard:
             epsilon = {"epsilon": formula.inner.value} if formula.inner else {}
@@ -179,15 +190,16 @@ class Rewriter:
         return True
 
     def _replace_root(self, build: EditBuilder, norm: SpelledNorm, root: ir.Value) -> None:
-        """For the readers that it has outside the norm, such as a layer that restores the scale later."""
+        """Gives the new root to readers outside the norm, such as a layer that restores the scale later."""
         if norm.root is None or norm.guard:
             return
         root = build("Div", norm.root.gain, root) if norm.root.inverse else _times(build, root, norm.root.gain)
         build.replace(norm.root.value, norm.root.layout.replay(build, root))
 
-    def _replace_result(self, norm: SpelledNorm, result: Result, normalized: ir.Value, gain: float) -> None:
+    def _replace_result(self, norm: SpelledNorm, result: NormResult, normalized: ir.Value, gain: float) -> None:
+        """Replaces one output of a spelled-out norm by `normalized`, with the old layout, gamma and beta."""
         if result.layout.axes is None:
-            return  # its statistics reach its rows in a way that was not followed; its root has been replaced
+            return  # the axes could not be followed, so the old nodes stay and only their root is replaced
         build = self._builder(norm, result.value.producer())
         y = _times(build, result.layout.replay(build, normalized), result.gain * gain)
         rank = len(result.layout.axes) if result.by_channel else 0
@@ -200,14 +212,17 @@ class Rewriter:
         build.replace(result.value, y)
 
     def _rescale_statistics(self, build: EditBuilder, node: ir.Node, x: ir.Value, factor: float) -> None:
-        """A batch norm needs only gamma / sqrt(var + epsilon), so var can be anything that float16 holds well."""
+        """Replaces a batch norm's variance by one that float16 holds well, and adjusts gamma to match.
+
+        The output depends only on gamma / sqrt(var + epsilon), so it stays the same.
+        """
         _, gamma, _, mean, var = operands(node)
         epsilon = node.attributes.get_float("epsilon", 1e-5)
         exact_gamma, exact_var = (self.facts.constants.exact(each) for each in (gamma, var))
         total = (exact_var + epsilon) * factor**2
         new_epsilon = float(np.float32(np.clip(epsilon * factor**2, 2.0**-14, 2.0**-10)))
         with np.errstate(all="ignore"):
-            # From 1 on, dividing by the root overflows nothing; but the new gamma must fit too.
+            # With a variance of at least 1, the division cannot overflow. It is smaller only if gamma would overflow.
             wanted = np.fmin(np.clip(total, 1, 2.0**14), np.maximum(total * (2.0**14 / exact_gamma) ** 2, 2.0**-9))
             new_var = (wanted - new_epsilon).astype(self.facts.constants.read(var).dtype)
             new_gamma = exact_gamma * np.sqrt((new_var.astype(np.float64) + new_epsilon) / total)

@@ -1,11 +1,14 @@
-"""A copy of a model for ONNX Runtime to run, in float32 or in strict float16, with probes on its values.
+"""Simulates float16: builds a copy of a model, called a trace, that ONNX Runtime runs in float32 or in strict float16.
 
-In strict float16 every constant is rounded to float16 and saturates, every node's result is rounded whatever type it
-declares, and a norm operator is the nodes that it stands for. The copy holds all floats as float32, and rounds with a
-Cast there and back: ONNX Runtime computes a float16 model in float32 too, and so hides what goes wrong.
+ONNX Runtime's CPU provider computes even a float16 model in float32, and so hides what goes wrong. A trace therefore
+holds all floats as float32, and rounds them itself with a Cast to float16 and back. In strict float16:
 
-A probe is one number, so a run keeps no value longer than the model itself would. Weights are fed as inputs, which
-ONNX Runtime reads where they lie.
+    every constant is rounded to float16, and saturates at ±65,504;
+    every node's result is rounded to float16, whatever type it declares;
+    a norm operator is replaced by the plain nodes that it stands for.
+
+A trace can carry probes. A probe reduces a tensor to one number, its reading, so that a run keeps no tensor in memory
+longer than the model itself would. Large weights are fed as inputs, which ONNX Runtime reads without copying them.
 """
 
 import re
@@ -29,23 +32,23 @@ from normserve.models.onnx.graph import op, operand
 from normserve.models.onnx.runtime import Feed, OrtRunner, RunnableModel, Unrunnable
 
 Key = Any
-"""What a probe is known by. Whoever adds the probe chooses it."""
+"""Identifies a probe. The code that adds the probe chooses it."""
 
 NEVER_RAN = -1.0
 """The reading of a probe in a branch or a loop that no run entered."""
 
 _MAX_INLINE_ELEMENTS = 256
 _FLOAT = onnx.TensorProto.FLOAT
-_KEEP_DIGITS = frozenset(
+_EXACT_OPERATORS = frozenset(
     "Abs Concat Expand Flatten Gather GatherElements GatherND Identity Max MaxPool Min Neg ReduceMax ReduceMin Relu "  # noqa: SIM905
     "Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where If Loop Scan".split()
 )
-"""These give only numbers that they got, so their results need no rounding."""
+"""These only select or rearrange the numbers that they get, so their results need no rounding."""
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
 class Weights:
-    """A model's large tensors as arrays, read once for all of its traces. External data stays on disk."""
+    """A cache of a model's large tensors as arrays, shared by all of its traces. External data is memory-mapped."""
 
     def __init__(self) -> None:
         self._arrays: dict[ir.TensorProtocol, np.ndarray] = {}
@@ -62,8 +65,8 @@ class Weights:
         return self._arrays[tensor]
 
 
-class Writer(NodeBuilder):
-    """Adds nodes to a trace. A strict writer rounds each result."""
+class TraceBuilder(NodeBuilder):
+    """Adds nodes to a trace, and refers to values by name. A strict builder rounds each result to float16."""
 
     def __init__(self, trace: "Trace", strict: bool) -> None:
         super().__init__(trace.facts.opset, np.dtype(np.float32))
@@ -75,27 +78,28 @@ class Writer(NodeBuilder):
         if op_type == "Shape" or (attributes["to"] != _FLOAT if op_type == "Cast" else inputs[0] in integers):
             integers.add(name)
             return name
-        return name if op_type in _KEEP_DIGITS else self.rounded(name)
+        return name if op_type in _EXACT_OPERATORS else self.rounded(name)
 
     def constant(self, array: np.ndarray) -> str:
         is_float = ir.DataType.from_numpy(array.dtype) in FLOATS
-        return self.trace.initializer(self._widened(array) if is_float else array)
+        return self.trace.initializer(self._as_float32(array) if is_float else array)
 
-    def _widened(self, array: np.ndarray) -> np.ndarray:
+    def _as_float32(self, array: np.ndarray) -> np.ndarray:
+        """A float constant as float32, rounded to float16 first if this builder is strict."""
         with np.errstate(over="ignore"):
-            wide = array.astype(np.float32)
-        return np.clip(wide, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).astype(np.float32) if self.strict else wide
+            fp32 = array.astype(np.float32)
+        return np.clip(fp32, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).astype(np.float32) if self.strict else fp32
 
     def rounded(self, name: str, saturate: bool = False) -> str:
         if not self.strict:
             return name
-        name = self.trace.wide.clip(name, -FLOAT16_MAX, FLOAT16_MAX) if saturate else name
+        name = self.trace.fp32.clip(name, -FLOAT16_MAX, FLOAT16_MAX) if saturate else name
         return self.trace.add(
             "Cast", [self.trace.add("Cast", [name], {"to": onnx.TensorProto.FLOAT16})], {"to": _FLOAT}
         )
 
     def read(self, value: ir.Value | None) -> str:
-        """The name of one of the model's values, rounded if this writer is strict."""
+        """The name in the trace of one of the model's values, rounded if this builder is strict."""
         trace, facts = self.trace, self.trace.facts
         if value is None:
             return ""
@@ -114,24 +118,27 @@ class Writer(NodeBuilder):
         return trace.names[value, self.strict]
 
     def _stored(self, tensor: ir.TensorProtocol) -> str:
+        """Adds a stored constant: a small one as an initializer, and a large one as an input that is fed."""
         feedable = tensor.dtype.numpy().kind in "fiub" and tensor.dtype.numpy().isbuiltin
         if tensor.size <= _MAX_INLINE_ELEMENTS or not (feedable or tensor.dtype is ir.DataType.BFLOAT16):
             return self.constant(read_tensor(tensor))
         name = self.trace.weight(tensor)
         if tensor.dtype not in FLOATS:
             return name
-        wide = self.trace.add("Cast", [name], {"to": _FLOAT}) if tensor.dtype.bitwidth != 32 else name
-        return wide if tensor.dtype is ir.DataType.FLOAT16 else self.rounded(wide, saturate=True)
+        fp32 = self.trace.add("Cast", [name], {"to": _FLOAT}) if tensor.dtype.bitwidth != 32 else name
+        return fp32 if tensor.dtype is ir.DataType.FLOAT16 else self.rounded(fp32, saturate=True)
 
     def inputs_of(self, node: ir.Node) -> list[str | None]:
         return [self.read(operand(node, index)) or None for index in range(MAX_INPUTS)]
 
     def copy(self, node: ir.Node) -> None:
+        """Copies one of the model's nodes into the trace."""
         trace, facts = self.trace, self.trace.facts
         operator = trace.findings.operators.get(node)
-        # ONNX Runtime has no CPU kernel for its group norms.
+        # ONNX Runtime has no CPU kernel for its own group norms, so those are spelled out in float32 too.
         spelled = operator is not None and (self.strict or isinstance(operator, RuntimeGroupNorm))
-        if operator and spelled and not (isinstance(operator, BatchNorm) and any(map(operator.used, (1, 2, 3, 4)))):
+        gives_running_statistics = isinstance(operator, BatchNorm) and any(map(operator.output_is_used, (1, 2, 3, 4)))
+        if operator and spelled and not gives_running_statistics:
             for index, name in operator.spell(self, self.inputs_of(node)).items():
                 trace.names.update({(value, self.strict): name for value in node.outputs[index : index + 1]})
             return
@@ -154,13 +161,14 @@ class Writer(NodeBuilder):
         for value, name in zip(node.outputs, outputs, strict=True):
             if not facts.is_float(value):
                 trace.integers.add(name)
-            elif name and op(node) not in _KEEP_DIGITS:
+            elif name and op(node) not in _EXACT_OPERATORS:
                 name = self.rounded(name)
             trace.names[value, self.strict] = name
 
     def _attribute(self, node: ir.Node, given: ir.Attr) -> onnx.AttributeProto:
+        """Copies an attribute. A float tensor, or the name of a float dtype, becomes float32."""
         if given.type is ir.AttributeType.TENSOR and given.value.dtype in FLOATS:
-            tensor = onnx.numpy_helper.from_array(self._widened(read_tensor(given.value)))
+            tensor = onnx.numpy_helper.from_array(self._as_float32(read_tensor(given.value)))
             return onnx.helper.make_attribute(given.name, tensor)
         names_type = given.name in ("to", "dtype", "output_dtype") and given.type is ir.AttributeType.INT
         if names_type and given.value in FLOATS:
@@ -169,6 +177,8 @@ class Writer(NodeBuilder):
 
 
 class Trace:
+    """A runnable copy of the model that `findings` describes. It is a `Runner`, so the comparator can use it."""
+
     def __init__(
         self,
         findings: Findings,
@@ -177,20 +187,22 @@ class Trace:
         strict: bool,
         after_node: Callable[["Trace", ir.Node], None] = lambda trace, node: None,
     ) -> None:
-        """`after_node` is called when each node has been copied, to add probes."""
+        """`after_node` is called after each node is copied, and may add probes. Raises Unrunnable if the copy fails."""
         self.findings, self.facts = findings, findings.facts
-        self.wide, self.strict = Writer(self, False), Writer(self, True)
-        self.own = self.strict if strict else self.wide
+        self.fp32, self.strict = TraceBuilder(self, False), TraceBuilder(self, True)
+        self.own = self.strict if strict else self.fp32
+        """The builder that copies the model's own nodes. Probes may use either builder."""
         self.names: MutableMapping[tuple[ir.Value, bool], str] = ChainMap()
-        """What each value is called in the graph that is being written, as it is or rounded."""
+        """The name in the trace of each value of the model, by the value and whether it is rounded to float16."""
         self.integers: set[str] = set()
+        """The names of the values that are not floats, and so are never rounded."""
         self.seeds = count()
         self._weights, self._after_node = weights, after_node
         self._numbers = count()
         self._constants: dict[object, str] = {}
         self._fed: Feed = {}
         self._probes: dict[tuple[Key, ...], str] = {}
-        """Vectors of readings, by the keys of their elements."""
+        """The name of each vector of readings in the current graph, by the keys of its elements."""
 
         model = self.facts.editor.model
         imports = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
@@ -226,7 +238,7 @@ class Trace:
         return dict(zip(self._keys, np.max(self._readings_by_run[-runs:], 0, initial=NEVER_RAN).tolist(), strict=True))
 
     def fresh(self, node: ir.Node | None = None) -> str:
-        """A new name. That of a node keeps the model's own in it, for ONNX Runtime's messages."""
+        """A new name. A node's new name contains its old one, so that ONNX Runtime's messages still identify it."""
         return f"{node.name or '' if node else ''}#{next(self._numbers)}"
 
     def add(self, op_type: str, inputs: Iterable[str], attributes: dict[str, Any]) -> str:
@@ -244,6 +256,7 @@ class Trace:
         return self._constants[key]
 
     def weight(self, tensor: ir.TensorProtocol) -> str:
+        """Adds a large tensor as an input, which every run feeds."""
         if tensor not in self._constants:
             name = self._constants[tensor] = self.fresh()
             array = self._weights.array(tensor)
@@ -253,14 +266,14 @@ class Trace:
         return self._constants[tensor]
 
     def probe(self, key: Key, reduction: str, name: str) -> None:
-        """Reads one number from a whole tensor in every run."""
-        self._probes[key,] = self.wide("Reshape", self.wide(reduction, name), (1,))
+        """Adds a probe that applies `reduction` to the whole tensor `name` in every run."""
+        self._probes[key,] = self.fp32("Reshape", self.fp32(reduction, name), (1,))
 
     def _copy_graph(self, graph: ir.Graph) -> dict[ir.Value, str]:
         self.graph.name = self.fresh()
         inputs = {value: self.fresh() for value in graph.inputs if value not in self.facts.constants}
         for value, name in inputs.items():
-            self.graph.input.add(name=name).MergeFrom(_described(value))
+            self.graph.input.add(name=name).MergeFrom(_input_type(value))
             self.names[value, False] = name
         for node in graph:
             if not (op(node) == "Constant" and node.outputs and node.outputs[0] in self.facts.constants):
@@ -273,15 +286,15 @@ class Trace:
         return inputs
 
     def _pack(self) -> tuple[list[Key], str]:
-        """The probes of the current graph, as their keys and one vector."""
+        """Joins the readings of the current graph's probes into one vector. Returns their keys and its name."""
         keys = [key for group in self._probes for key in group]
         return keys, self.add("Concat", self._probes.values(), {"axis": 0}) if keys else ""
 
-    def _unread(self, length: int) -> str:
+    def _never_ran(self, length: int) -> str:
         return self.initializer(np.full(length, NEVER_RAN, np.float32))
 
     def add_with_subgraphs(self, node: onnx.NodeProto, graphs: dict[str, ir.Graph]) -> None:
-        """Copies the node's subgraphs, and brings their probes out through one more output."""
+        """Adds an If, Loop or Scan with copies of its subgraphs. One more output carries their readings out."""
         outer = self.graph, self.names, self._probes
         packs = []
         for name, graph in graphs.items():
@@ -292,7 +305,7 @@ class Trace:
         keys = tuple(key for _, own, _ in packs for key in own)
         if probed := bool(keys) and node.op_type in ("If", "Loop", "Scan"):
             for self.graph, own, readings in packs:
-                parts = [readings if each is own else self._unread(len(each)) for _, each, _ in packs if each]
+                parts = [readings if each is own else self._never_ran(len(each)) for _, each, _ in packs if each]
                 self.graph.output.add(name=self.add("Concat", parts, {"axis": 0}))
             node.output.append(self.fresh())
             for each in node.attribute:
@@ -301,16 +314,17 @@ class Trace:
         self.graph, self.names, self._probes = outer
         self.graph.node.append(node)
         if probed:
-            wide, shape = self.wide, (-1, len(keys))
-            turns = wide(
-                "Concat", *(wide("Reshape", v, shape) for v in (node.output[-1], self._unread(len(keys)))), axis=0
+            fp32, shape = self.fp32, (-1, len(keys))
+            turns = fp32(
+                "Concat", *(fp32("Reshape", v, shape) for v in (node.output[-1], self._never_ran(len(keys)))), axis=0
             )
-            not_a_number = wide("Mul", wide.along("ReduceSum", turns, [0], keepdims=0), 0.0)  # which ReduceMax may drop
-            self._probes[keys] = wide("Add", wide.along("ReduceMax", turns, [0], keepdims=0), not_a_number)
+            # A sum times 0 keeps a NaN, which ReduceMax may drop.
+            not_a_number = fp32("Mul", fp32.along("ReduceSum", turns, [0], keepdims=0), 0.0)
+            self._probes[keys] = fp32("Add", fp32.along("ReduceMax", turns, [0], keepdims=0), not_a_number)
 
 
-def _described(value: ir.Value) -> onnx.ValueInfoProto:
-    """The value's type, with float32 for any float, and with its rank but not its extents."""
+def _input_type(value: ir.Value) -> onnx.ValueInfoProto:
+    """The type of an input in the trace: float32 for any float, and with its rank but no fixed dimensions."""
     if not isinstance(value.type, ir.TensorType):
         info = ir.serde.serialize_value(value)
         return onnx.ValueInfoProto(type=info.type) if info.HasField("type") else onnx.ValueInfoProto()

@@ -1,4 +1,8 @@
-"""Writes nodes in the spelling of one opset. A repair adds them to the model, and a trace to a copy that it runs."""
+"""Writes plain ONNX nodes, in the form that the model's opset requires.
+
+The same formulas are written to two places. `EditBuilder` adds them to the model for a repair, and the builder in
+float16/trace.py adds them to a copy of the model that is only run.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -7,15 +11,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.norms.facts import Facts
-from normserve.models.norms.formula import Formula, Statistic
+from normserve.models.norms.facts import GraphFacts
+from normserve.models.norms.formula import Formula, SquareStatistic
 from normserve.models.onnx.constants import FLOATS
 
 Ref = Any
-"""A value in the graph that is being written. Its type is the builder's own affair."""
+"""A value in the graph that is being written. Each builder has its own type for it."""
 
 
 class NodeBuilder(ABC):
+    """Adds nodes to some graph: `build("Mul", x, 0.5)` adds a Mul and returns its output."""
+
     def __init__(self, opset: int, dtype: np.dtype) -> None:
         self.opset, self.dtype = opset, dtype
 
@@ -27,7 +33,7 @@ class NodeBuilder(ABC):
     def constant(self, array: np.ndarray) -> Ref: ...
 
     def __call__(self, op_type: str, *inputs: Ref, **attributes: Any) -> Ref:
-        """Like `node`, but a float becomes a constant of the builder's dtype, and a tuple one of int64."""
+        """Like `node`, but a float input becomes a constant of the builder's dtype, and a tuple one of int64."""
         return self.node(op_type, [self._operand(each) for each in inputs], attributes)
 
     def _operand(self, given: Ref) -> Ref:
@@ -36,7 +42,7 @@ class NodeBuilder(ABC):
         return self.constant(np.array(given, self.dtype)) if isinstance(given, float) else given
 
     def along(self, op_type: str, x: Ref, axes: Sequence[int], **attributes: Any) -> Ref:
-        """A reduction, Squeeze or Unsqueeze. Their axes were an attribute, and became an input."""
+        """Adds a reduction, Squeeze or Unsqueeze. Their axes are an attribute in early opsets, and an input later."""
         as_input = self.opset >= (13 if op_type in ("ReduceSum", "Squeeze", "Unsqueeze") else 18)
         if as_input:
             return self(op_type, x, tuple(axes), **attributes)
@@ -53,14 +59,14 @@ class NodeBuilder(ABC):
         return x if beta is None else self("Add", x, beta)
 
     def by_channel(self, vector: Ref | None, rank: int) -> Ref | None:
-        """One value a channel, shaped to meet axis 1 of a tensor of this rank."""
+        """Reshapes a vector with one value for each channel, so that it broadcasts along axis 1 at this rank."""
         return vector if vector is None or rank <= 2 else self("Reshape", vector, (-1, *[1] * (rank - 2)))
 
 
 class EditBuilder(NodeBuilder):
     """Adds nodes to the model itself, through its editor. The nodes go in front of `place` and compute in `dtype`."""
 
-    def __init__(self, facts: Facts, place: ir.Node, scope: str, dtype: ir.DataType | None) -> None:
+    def __init__(self, facts: GraphFacts, place: ir.Node, scope: str, dtype: ir.DataType | None) -> None:
         """The name of each new node begins with `scope`."""
         self.type = dtype or ir.DataType.FLOAT
         super().__init__(facts.opset, self.type.numpy())
@@ -116,19 +122,19 @@ class EditBuilder(NodeBuilder):
 
 
 def spell_out(build: NodeBuilder, x: Ref, formula: Formula, shrink: Ref | None = None) -> tuple[Ref, Ref]:
-    """The formula's output and its square root, in the nodes that runtimes know how to fuse.
+    """Writes the formula in the pattern that runtimes know how to fuse. Returns its output and its square root.
 
-    `shrink` is a further factor that each row was multiplied by. Added epsilons are scaled to match it.
+    `shrink` is a factor for each row that `x` was multiplied by. An added epsilon is scaled to match it.
     """
     inner, outer, axes = formula.inner, formula.outer, formula.axes
     deviation = build("Sub", x, build.along("ReduceMean", x, axes)) if formula.centred else x
-    reduction = "ReduceSum" if formula.statistic is Statistic.SUM else "ReduceMean"
+    reduction = "ReduceSum" if formula.statistic is SquareStatistic.SUM else "ReduceMean"
     square = build.along(reduction, build("Pow", deviation, 2.0), axes)
-    if formula.statistic is Statistic.UNBIASED:
+    if formula.statistic is SquareStatistic.UNBIASED:
         square = _unbiased(build, square, x, formula)
     if inner and inner.added and shrink is not None:
-        # The reduction cannot be fused now: ONNX Runtime would put its default in the place of an epsilon that varies.
-        # Its fusions look for an Add, so the same sum is written as a subtraction.
+        # This norm must not be fused, because ONNX Runtime would replace the per-row epsilon by its default. Its
+        # fusions look for an Add, so the epsilon is negated and subtracted instead.
         square = build("Sub", square, build("Mul", build("Mul", shrink, -inner.value), shrink))
     elif inner:
         square = build("Add", square, inner.value) if inner.added else build.at_least(square, inner.value)
@@ -141,6 +147,7 @@ def spell_out(build: NodeBuilder, x: Ref, formula: Formula, shrink: Ref | None =
 
 
 def _unbiased(build: NodeBuilder, mean: Ref, x: Ref, formula: Formula) -> Ref:
+    """Turns a mean of squares into their sum divided by n − 1."""
     if formula.count is not None:
         return build("Mul", mean, formula.count / (formula.count - 1))
     count = build("ReduceProd", build("Gather", build("Shape", x), formula.axes))

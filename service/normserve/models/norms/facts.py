@@ -1,4 +1,4 @@
-"""What is known about a model's values before it runs: constants, types, extents, and numbers made from extents."""
+"""What is known about a model's values before it runs: constants, dtypes, shapes, and numbers computed from shapes."""
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,11 +16,14 @@ from normserve.models.onnx.graph import attribute, op, operand, operands, subgra
 from normserve.models.refusals import CannotRewrite
 
 TRIALS = 3
-"""An open extent gets this many made-up values. A count that is right for all of them is taken to be always right."""
-OPEN_RANK = 16
-"""Stands in for a rank that is not known. It is large enough that axes from the front and from the end never meet."""
+"""Arithmetic on shapes is evaluated this many times, each time with other made-up sizes for the dynamic dimensions.
 
-_MAX_SIZE_NODES = 64
+Two expressions that agree in every one of these trials are taken to be equal at all sizes.
+"""
+UNKNOWN_RANK = 16
+"""The rank assumed where none is known. Axes counted from the front and from the end never meet in it."""
+
+_MAX_SHAPE_NODES = 64
 _SMALL = 64
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
@@ -45,18 +48,24 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Concat": lambda *parts: np.concatenate(parts),
     "Gather": lambda a, indices: a[indices],
 }
-"""Arithmetic on extents. Scalars and vectors alike are held as vectors."""
+"""The operators that graphs use to compute with shapes. Scalars are held as vectors of one element."""
 
 
-class Facts:
+class GraphFacts:
+    """Answers questions about the values of the model in an editor."""
+
     def __init__(self, editor: Editor) -> None:
         self.editor, self.constants, self.opset = editor, editor.constants, editor.opset
-        self._open_extents: dict[Hashable, np.ndarray] = {}
+        self._dynamic_sizes: dict[Hashable, np.ndarray] = {}
         self.same_shape: dict[ir.Value, ir.Value] = {}
-        """Values whose shape is that of another, where inference may have lost track of it."""
+        """Maps a value to another that has the same shape, for cases that shape inference loses track of."""
 
-    def small(self, value: ir.Value | None) -> np.ndarray | None:
-        """The value if it is a small constant. An input's default counts, so that such a norm is still found."""
+    def small_constant(self, value: ir.Value | None) -> np.ndarray | None:
+        """The value's array, if it is a small constant.
+
+        The default of an input counts as a constant here, so that a norm whose epsilon can be overridden is still
+        found.
+        """
         if value is None:
             return None
         tensor = self.constants.stored(value) or (value.const_value if value.is_initializer() else None)
@@ -68,26 +77,29 @@ class Facts:
                 return array if (array := self.constants.read(value)).size <= _SMALL else None
         return None
 
-    def fixed(self, value: ir.Value | None) -> np.ndarray | None:
-        """The value if it is a small constant, or is computed from a rank or from extents that never change."""
-        if (array := self.small(value)) is not None:
+    def fixed_value(self, value: ir.Value | None) -> np.ndarray | None:
+        """The value's array, if it is a small constant or is computed from dimensions that never change."""
+        if (array := self.small_constant(value)) is not None:
             return array
-        trials = self.from_extents(value)
+        trials = self.from_shapes(value)
         return trials[0] if trials is not None and (trials == trials[0]).all() else None
 
     def scalar(self, value: ir.Value | None) -> float | None:
-        array = self.small(value)
+        array = self.small_constant(value)
         return float(array.item()) if array is not None and array.size == 1 and array.dtype.kind != "O" else None
 
     def integers(self, node: ir.Node, name: str, index: int) -> list[int] | None:
-        """An argument that is an attribute in early opsets and an input later. Absent is [], and not constant None."""
+        """An argument such as `axes`, which is the attribute `name` in early opsets and input `index` later.
+
+        The result is empty if the argument is absent, and None if it is not constant.
+        """
         if name in node.attributes or operand(node, index) is None:
             return list(attribute(node, name, []))
-        array = self.fixed(node.inputs[index])
+        array = self.fixed_value(node.inputs[index])
         return None if array is None else [int(each) for each in array.ravel()]
 
     def bounds(self, clip: ir.Node) -> tuple[float | None, float | None]:
-        """Those of a Clip. One that is not constant is None."""
+        """The lower and the upper bound of a Clip, with None for a bound that is not constant."""
 
         def bound(name: str, index: int, default: float) -> float | None:
             given = operand(clip, index)
@@ -103,40 +115,43 @@ class Facts:
         shape = self.shape(value)
         return None if shape is None else len(shape)
 
-    def trial_extents(self, value: ir.Value) -> np.ndarray:
-        """The value's extents in each trial, as [TRIALS, rank]."""
+    def trial_shapes(self, value: ir.Value) -> np.ndarray:
+        """The value's shape in each trial, as an array of [TRIALS, rank]."""
         value = self.same_shape.get(value, value)
         shape: tuple[Hashable, ...] | None = self.shape(value)
         if shape is None:
-            shape = tuple((value, axis) for axis in range(OPEN_RANK))
+            shape = tuple((value, axis) for axis in range(UNKNOWN_RANK))
         extents = np.empty((TRIALS, len(shape)))
         for axis, extent in enumerate(shape):
-            if not isinstance(extent, int) and extent not in self._open_extents:
-                random = np.random.default_rng(len(self._open_extents))
-                self._open_extents[extent] = random.choice(90, TRIALS, replace=False) + 3
-            extents[:, axis] = extent if isinstance(extent, int) else self._open_extents[extent]
+            if not isinstance(extent, int) and extent not in self._dynamic_sizes:
+                random = np.random.default_rng(len(self._dynamic_sizes))
+                self._dynamic_sizes[extent] = random.choice(90, TRIALS, replace=False) + 3
+            extents[:, axis] = extent if isinstance(extent, int) else self._dynamic_sizes[extent]
         return extents
 
     def reshaped_from(self, value: ir.Value) -> ir.Value | None:
-        """The tensor that a Reshape or Flatten made this one of. The trial extents of this one then follow from its."""
+        """The input of the Reshape or Flatten that gives `value`, if there is one.
+
+        As a side effect, the trial sizes of `value` are derived from those of that input, so that the two agree.
+        """
         node, shape = value.producer(), self.shape(value)
         if node is None or op(node) not in ("Reshape", "Flatten") or not shape or not self.rank(operands(node)[0]):
             return None
-        before = self.trial_extents(source := operands(node)[0])
+        before = self.trial_shapes(source := operands(node)[0])
         if op(node) == "Flatten":
             after = np.stack([part.prod(axis=1) for part in np.hsplit(before, [attribute(node, "axis", 1)])], axis=1)
-        elif (target := self.from_extents(operand(node, 1))) is not None:
+        elif (target := self.from_shapes(operand(node, 1))) is not None:
             after = np.stack([each if each.any() else before[:, axis] for axis, each in enumerate(target.T)], axis=1)
             after = np.where(after == -1, (before.prod(axis=1) / -after.prod(axis=1))[:, None], after)
         else:
             return source
         for extent, trials in zip(shape, after.T, strict=False):
             if not isinstance(extent, int) and (trials % 1 == 0).all():
-                self._open_extents.setdefault(extent, trials)
+                self._dynamic_sizes.setdefault(extent, trials)
         return source
 
-    def from_extents(self, value: ir.Value | None) -> np.ndarray | None:
-        """A vector that is computed from constants and extents alone, in each trial, as [TRIALS, length]."""
+    def from_shapes(self, value: ir.Value | None) -> np.ndarray | None:
+        """The value in each trial, as [TRIALS, length], if it is computed from constants and shapes alone."""
         try:
             with np.errstate(all="ignore"):
                 return np.array([self._evaluate(value, trial, {}) for trial in range(TRIALS)], np.float64)
@@ -145,10 +160,10 @@ class Facts:
 
     def _evaluate(self, value: ir.Value | None, trial: int, known: dict[Any, Any]) -> np.ndarray:
         if value not in known:
-            if value is None or len(known) > _MAX_SIZE_NODES:
+            if value is None or len(known) > _MAX_SHAPE_NODES:
                 raise LookupError
             known[value] = None
-            result = self.small(value)
+            result = self.small_constant(value)
             if result is None:
                 result = self._apply(value.producer(), trial, known)
             known[value] = np.ravel(result).astype(np.int64 if result.dtype.kind in "iu" else np.float64)
@@ -158,7 +173,7 @@ class Facts:
         if node is None or op(node) not in (*_ARITHMETIC, "Shape", "Size", "Cast", "CastLike", "Slice"):
             raise LookupError
         if op(node) in ("Shape", "Size"):
-            extents = self.trial_extents(operands(node)[0])[trial].astype(np.int64)
+            extents = self.trial_shapes(operands(node)[0])[trial].astype(np.int64)
             return extents.prod() if op(node) == "Size" else extents[attribute(node, "start") : attribute(node, "end")]
         first = self._evaluate(node.inputs[0], trial, known)
         if op(node) in ("Cast", "CastLike"):
@@ -175,7 +190,7 @@ class Facts:
 
     @cached_property
     def dtypes(self) -> dict[ir.Value, ir.DataType]:
-        """The type of each tensor. ONNX's inference stops at an operator that it does not know, and this goes on."""
+        """The dtype of each tensor. Unlike ONNX's inference, this continues past operators that ONNX does not know."""
         dtypes = dict(self.constants.dtypes)
         self._propagate(self.editor.model.graph, dtypes)
         return dtypes
@@ -193,7 +208,7 @@ class Facts:
                 self._propagate(inner, dtypes)
             for index, value in enumerate(node.outputs):
                 declare(value)
-                with suppress(ValueError, IndexError, AttributeError, StopIteration):  # a node that makes no sense
+                with suppress(ValueError, IndexError, AttributeError, StopIteration):  # the node is invalid
                     if value not in dtypes and (found := self._output_type(node, index, dtypes)):
                         dtypes[value] = found
 
@@ -201,7 +216,8 @@ class Facts:
         try:
             schema = onnx.defs.get_schema(op(node), self.opset)
         except onnx.defs.SchemaError:
-            # ONNX Runtime's own operators give their first float input's type, except the quantized ones and a mask.
+            # ONNX Runtime's own operators return the dtype of their first float input. The exceptions are its quantized
+            # operators, and side outputs such as a mask.
             if node.op_type.startswith("Q") and node.op_type != "QuickGelu" and node.op_type != "QAttention":
                 return None
             if (node.op_type, index) == ("EmbedLayerNormalization", 1) or (index and "Norm" not in node.op_type):

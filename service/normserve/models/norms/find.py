@@ -1,4 +1,4 @@
-"""Lists a model's norms in the order of its nodes, names them, and accounts for the square roots that are in none."""
+"""Finds all the norms of a model, in graph order, and names them. It also explains each square root that is no norm."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,28 +8,31 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.norms import guard
-from normserve.models.norms.facts import Facts
+from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.formula import Kind
+from normserve.models.norms.frozen_batch_norm import find_frozen_batch_norm, root_exponent
 from normserve.models.norms.norm import Norm, OperatorNorm, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import InstanceNorm, NormOperator, operator_of
 from normserve.models.norms.spelled import find_spelled
-from normserve.models.norms.stored import find_stored, root_exponent
-from normserve.models.norms.terms import Terms
+from normserve.models.norms.terms import TermTable
 from normserve.models.onnx.graph import op, operand, operands
 
 
 @dataclass(frozen=True)
 class Findings:
-    facts: Facts
+    """The result of `find_norms`."""
+
+    facts: GraphFacts
     norms: list[Norm]
     operators: dict[ir.Node, NormOperator]
+    """Each node that is a norm operator, with the object that can spell it out."""
     other_roots: dict[ir.Node, str]
-    """Each square root that is in no norm, and what it is instead."""
+    """Each square root that is not part of a norm, with a description of what it is instead."""
     warnings: list[str]
 
 
-def find_norms(facts: Facts) -> Findings:
-    model, terms = facts.editor.model, Terms(facts)
+def find_norms(facts: GraphFacts) -> Findings:
+    model, terms = facts.editor.model, TermTable(facts)
     nodes = list(model.graph.all_nodes())
     spelled = {norm.anchor: norm for norm in find_spelled(terms)}
     operators = {node: found for node in nodes if (found := operator_of(facts, node))}
@@ -49,17 +52,18 @@ def find_norms(facts: Facts) -> Findings:
                 formula=found.formula,
                 operator=found,
             )
-        if norm := norm or find_stored(facts, node):
-            _take_in_guard(facts, norm)
-            _take_in_affine(terms, norm)
+        if norm := norm or find_frozen_batch_norm(facts, node):
+            _include_guard(facts, norm)
+            _include_gamma_and_beta(terms, norm)
             norms.append(norm)
     _name(facts, norms)
 
     taken = {node for norm in norms for node in norm.nodes}
     roots = (node for node in nodes if node not in taken and (root_exponent(facts, node) or op(node) == "ReduceL2"))
-    unread = Counter(node.op_type for node in nodes if node not in operators and _sounds_like_norm(node))
+    unknown = Counter(node.op_type for node in nodes if node not in operators and _is_named_like_a_norm(node))
     warnings = [
-        f"{count} {name} node(s) were left out: it is not known here what they square" for name, count in unread.items()
+        f"{count} {name} node(s) were not inspected, because normserve does not know what they compute"
+        for name, count in unknown.items()
     ]
     called = {node.op_identifier() for node in nodes}
     warnings += [
@@ -70,14 +74,15 @@ def find_norms(facts: Facts) -> Findings:
     return Findings(facts, norms, operators, {node: _explain(terms, node) for node in roots}, warnings)
 
 
-def _sounds_like_norm(node: ir.Node) -> bool:
+def _is_named_like_a_norm(node: ir.Node) -> bool:
     return "Norm" in node.op_type and "RandomNormal" not in node.op_type and op(node) != "StringNormalizer"
 
 
-def _take_in_guard(facts: Facts, norm: Norm) -> None:
-    """Makes an earlier repair's guard a part of the norm, so that the norm is judged by what it now takes."""
+def _include_guard(facts: GraphFacts, norm: Norm) -> None:
+    """Makes an earlier repair's guard part of the norm, so that the norm is judged together with its guard."""
     rows, wrapping = norm.input, set()
     reshaped = isinstance(norm, OperatorNorm) and isinstance(norm.operator, InstanceNorm)
+    # The guard of a group or instance norm may lie between a Reshape into rows and a Reshape back.
     if reshaped and (back := rows.producer()) is not None and op(back) == "Reshape":
         rows, wrapping = operands(back)[0], {back}
     found = guard.find(facts, rows) if not isinstance(norm, SpelledBatchNorm) else None
@@ -95,8 +100,8 @@ def _take_in_guard(facts: Facts, norm: Norm) -> None:
         norm.epsilon = norm.formula.for_input_times(1 / found.gain).epsilon
 
 
-def _take_in_affine(terms: Terms, norm: Norm) -> None:
-    """Counts the Mul by gamma and the Add of beta that follow, and lets the nodes around it correct the kind."""
+def _include_gamma_and_beta(terms: TermTable, norm: Norm) -> None:
+    """Adds the Mul by gamma and the Add of beta to the norm's nodes. The nodes around it may correct its kind."""
     facts = terms.facts
     value = norm.result
     readers = list(value.consumers())
@@ -105,7 +110,7 @@ def _take_in_affine(terms: Terms, norm: Norm) -> None:
     remaining = ["Mul", "Add"] if not isinstance(norm, OperatorNorm) else []
     while remaining and len(readers := list(value.consumers())) == 1 and not value.is_graph_output():
         [reader] = readers
-        if not terms.passes_on(reader):
+        if not terms.keeps_values(reader):
             parameters = [each for each in operands(reader) if each in facts.constants or each.is_initializer()]
             if op(reader) not in remaining or not parameters:
                 break
@@ -116,7 +121,8 @@ def _take_in_affine(terms: Terms, norm: Norm) -> None:
         value = reader.outputs[0]
 
 
-def _learn_from_gamma(facts: Facts, norm: SpelledNorm, gamma: ir.Value) -> None:
+def _learn_from_gamma(facts: GraphFacts, norm: SpelledNorm, gamma: ir.Value) -> None:
+    """Tells a layer norm from an instance norm: only a layer norm's gamma varies within a row."""
     shape, rank = facts.shape(gamma) or (), facts.rank(norm.input)
     along = {axis - len(shape) for axis, extent in enumerate(shape) if extent != 1}
     if rank and along and norm.kind in (Kind.LAYER, Kind.INSTANCE):
@@ -124,8 +130,8 @@ def _learn_from_gamma(facts: Facts, norm: SpelledNorm, gamma: ir.Value) -> None:
         norm.kind = Kind.LAYER if within_rows else Kind.INSTANCE
 
 
-def _splits_channels(facts: Facts, norm: Norm, readers: list[ir.Node]) -> bool:
-    """Whether the norm works on a reshaped tensor that has its channels in groups, and is reshaped back."""
+def _splits_channels(facts: GraphFacts, norm: Norm, readers: list[ir.Node]) -> bool:
+    """Whether the norm is really a group norm: its input was reshaped so that the channels lie in groups."""
     there = norm.input.producer()
     if there is None or op(there) != "Reshape":
         return False
@@ -144,8 +150,12 @@ def _splits_channels(facts: Facts, norm: Norm, readers: list[ir.Node]) -> bool:
     )
 
 
-def _name(facts: Facts, norms: list[Norm]) -> None:
-    """An operator goes by its own name, and a spelled norm by the scope that its nodes' names share."""
+def _name(facts: GraphFacts, norms: list[Norm]) -> None:
+    """Gives each norm a unique name.
+
+    An operator has its node's name. A spelled-out norm has the prefix that its nodes' names share, such as `h.0/ln_1`,
+    or the name of its root if that prefix is empty or ambiguous.
+    """
     labels = facts.editor.labels
 
     def scope(norm: Norm) -> str:
@@ -161,17 +171,18 @@ def _name(facts: Facts, norms: list[Norm]) -> None:
         norm.name = name if taken[name] == 1 else f"{name} ({taken[name]})"
 
 
-def _explain(terms: Terms, node: ir.Node) -> str:
+def _explain(terms: TermTable, node: ir.Node) -> str:
+    """Says what a square root is, given that it is not part of a norm."""
     facts, radicand = terms.facts, operand(node, 0)
     if radicand in facts.constants or (radicand is not None and radicand.is_initializer()):
         return "the root of a constant"
-    if _depends_on_extents_alone(facts, radicand):
-        return "the root of an extent, such as the scale of attention"
+    if _depends_only_on_shapes(facts, radicand):
+        return "the root of a dimension's size, such as the scale of attention"
     if any(term.root for term in terms.of(node.outputs[0])):
-        return "a deviation or a length that does not divide the values that it measures"
-    return "the root of something that is no mean or sum of squares along an axis"
+        return "a standard deviation or an L2 length that does not divide the values that it was taken from"
+    return "the root of something that is not a mean or a sum of squares along an axis"
 
 
-def _depends_on_extents_alone(facts: Facts, value: ir.Value | None) -> bool:
-    found = facts.from_extents(value)
+def _depends_only_on_shapes(facts: GraphFacts, value: ir.Value | None) -> bool:
+    found = facts.from_shapes(value)
     return found is not None and bool(np.size(found))

@@ -1,10 +1,10 @@
-"""What a norm computes, whichever nodes spell it:
+"""The formula that every norm of rows computes, however its nodes are written:
 
     deviation = x − mean(x) if the norm is centred, else x
     spread    = sqrt(statistic(deviation²) ⊕ inner) ⊕ outer
     output    = deviation / spread
 
-where ⊕ is a sum or a maximum, and either epsilon may be absent. Gamma and beta come after that.
+`inner` and `outer` are epsilons, and either may be absent. ⊕ is a sum or a maximum. Gamma and beta come afterwards.
 """
 
 from dataclasses import dataclass, replace
@@ -13,13 +13,13 @@ from typing import Self
 
 FLOAT16_MAX = 65504.0
 FLOAT16_ROUNDS_TO_MAX = FLOAT16_MAX + 16
-"""Up to half a step past the largest value rounds down to it."""
-FLOAT16_LEAST_NORMAL = 2.0**-14
-FLOAT16_LEAST = 2.0**-24
+"""A value up to half a step above float16's largest one rounds down to it, and does not overflow."""
+FLOAT16_SMALLEST_NORMAL = 2.0**-14
+FLOAT16_SMALLEST = 2.0**-24
 
 
 class Kind(StrEnum):
-    """The names of the project's operators."""
+    """The kind of a norm, by the name of the normserve operator that computes it."""
 
     BATCH = "batch_normalization"
     GROUP = "group_normalization"
@@ -30,34 +30,36 @@ class Kind(StrEnum):
     RMS = "rms_normalization"
 
 
-class Statistic(Enum):
+class SquareStatistic(Enum):
+    """How the squares of a row are combined into one number."""
+
     MEAN = auto()
     SUM = auto()
     UNBIASED = auto()
-    """The sum over one less than the count, as torch.var has it."""
+    """The sum divided by n − 1, as in torch.var."""
 
 
 @dataclass(frozen=True)
 class Epsilon:
     value: float
     added: bool = True
-    """If not, it is a lower bound."""
+    """True for `value + epsilon`, and False for `max(value, epsilon)`."""
 
 
 @dataclass(frozen=True)
 class Formula:
     axes: tuple[int, ...]
-    """The axes that one row spans. They count from the end where the rank is not known."""
+    """The axes that one row spans. They count from the end if the rank is not known."""
     count: int | None
-    """The elements in a row, if every run has the same number."""
+    """The number of elements in a row, or None if that depends on a dynamic dimension."""
     centred: bool
-    statistic: Statistic = Statistic.MEAN
+    statistic: SquareStatistic = SquareStatistic.MEAN
     inner: Epsilon | None = None
     outer: Epsilon | None = None
 
     @property
     def epsilon(self) -> float | None:
-        """Of two, the one that matters."""
+        """The epsilon to report. If there are two, this is the one with the larger effect."""
         inner, outer = self.inner, self.outer
         found = outer if outer and (not inner or outer.value**2 > inner.value) else inner
         return found.value if found else None

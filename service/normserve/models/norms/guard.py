@@ -1,16 +1,18 @@
-"""The guard: a few nodes in front of a norm that scale each row to where float16 can square it.
+"""Designs, writes and recognizes a guard: a few nodes before a norm that scale each row so that float16 can square it.
 
 A norm gives the same output for x · f as for x, if its epsilon is scaled by f² too. The guard uses
 
     f = target / clip(size of the row, floor, 65504)
 
-Rows below the floor all get the same factor, the guard's `gain`, and one constant epsilon is exact for them. Larger
-rows are shrunk to the target, where that constant is a little too large: it moves the output of a row of n elements by
-at most n · epsilon / target². Where that is too much, the epsilon is computed for each row instead.
+The size of a row is its largest magnitude. If the norm subtracts the mean, the size is the row's range instead, which a
+large mean does not inflate.
 
-Some hardware also adds the squares up in float16. So n · target² stays within 65,504 as far as that bound allows.
+All rows smaller than the floor get the same factor, which is called the guard's `gain`. One constant epsilon is exact
+for them. Larger rows are shrunk to the target size, and for them that constant is a little too large. This "drift"
+moves the output of a row of n elements by at most n · epsilon / target². If that is too much, the epsilon is computed
+for each row instead.
 
-The size of a row is its largest magnitude, or for a centred norm its range, which an offset does not inflate.
+Some hardware also adds the squares up in float16. So n · target² is kept within 65,504, as far as the drift allows.
 """
 
 import math
@@ -20,32 +22,41 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.norms.builder import NodeBuilder, Ref
-from normserve.models.norms.facts import Facts
-from normserve.models.norms.formula import FLOAT16_LEAST, FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Formula, Statistic
+from normserve.models.norms.facts import GraphFacts
+from normserve.models.norms.formula import (
+    FLOAT16_MAX,
+    FLOAT16_SMALLEST,
+    FLOAT16_SMALLEST_NORMAL,
+    Formula,
+    SquareStatistic,
+)
 from normserve.models.onnx.graph import op, operands
 
 _MAX_TARGET = 120
-"""A range can be twice the 65,504 that is seen of it, and 240² still fits."""
+"""A row's range can be twice the 65,504 that its size is clipped to. It is then scaled to 240, whose square fits."""
 _USUAL_DRIFT = 5e-6
-"""How far a constant epsilon may move the worst row, which has one large value and no other."""
+"""The drift that the target is chosen for. The worst case is a row with one large value and zeros otherwise."""
 _MAX_DRIFT = 6e-5
-"""The same, where the target cannot grow any more."""
-_OPEN_COUNT = 2**16
-"""Assumed of a row whose length is chosen at run time, where that keeps an operator whole."""
-_LEAST_EPSILON = 2.0**-17
-"""Float16 holds this to 0.4%, and so the squares that matter beside it."""
+"""The drift that is still accepted when the target has reached its maximum."""
+_DYNAMIC_ROW_LENGTH = 2**16
+"""The length assumed for a row of dynamic length, if that lets a norm operator stay one node."""
+_MIN_EPSILON = 2.0**-17
+"""Float16 holds this number to within 0.4%, and likewise any square that is large enough to matter beside it."""
 _MAX_FACTOR = 2.0**15
+"""The largest power of two that float16 holds."""
 
 
 @dataclass(frozen=True)
-class Guard:
+class GuardDesign:
+    """The numbers of one guard. The module's docstring defines `target`, `gain` and `floor`."""
+
     formula: Formula
-    """What the norm behind the guard computes."""
+    """What the norm after the guard computes, with its epsilon scaled."""
     target: float
     gain: float
     shifts: bool
-    """Whether each row is first moved to touch zero. Else a gain above 1 could overflow a large, flat row."""
-    varies: bool
+    """Whether each row is first shifted towards 0. Otherwise a gain above 1 could overflow a large, constant row."""
+    per_row_epsilon: bool
     """Whether the epsilon is computed for each row, which no norm operator can do."""
 
     @property
@@ -53,52 +64,58 @@ class Guard:
         return self.target / self.gain
 
 
-def design(formula: Formula, *, operator: bool, exact: bool, offset: bool) -> Guard:
-    """The cheapest guard for a norm. `exact` allows no drift, and `offset` says that rows lie far from zero."""
-    summed = formula.statistic is Statistic.SUM
+def design(formula: Formula, *, operator: bool, exact: bool, offset: bool) -> GuardDesign:
+    """Chooses the cheapest guard for a norm.
+
+    `operator` says that the norm is one node, `exact` allows no drift, and `offset` says that rows have a large mean.
+    """
+    summed = formula.statistic is SquareStatistic.SUM
     inner, outer = formula.inner, formula.outer
     gain = _gain(formula)
     scaled = formula.for_input_times(gain)
     if scaled.inner and not scaled.outer:  # a row of zeros must not give 0 / 0
-        scaled = replace(scaled, inner=replace(scaled.inner, value=max(scaled.inner.value, FLOAT16_LEAST)))
+        scaled = replace(scaled, inner=replace(scaled.inner, value=max(scaled.inner.value, FLOAT16_SMALLEST)))
 
-    count = formula.count or (_OPEN_COUNT if operator else math.inf)
-    weight = count * max(scaled.inner.value if scaled.inner else 0, _LEAST_EPSILON)  # the drift is weight / target²
+    count = formula.count or (_DYNAMIC_ROW_LENGTH if operator else math.inf)
+    weight = count * max(scaled.inner.value if scaled.inner else 0, _MIN_EPSILON)  # the drift is weight / target²
     target = int(min(math.sqrt(max(FLOAT16_MAX / count, weight / _USUAL_DRIFT)), _MAX_TARGET))
-    target = 1 if summed else _MAX_TARGET if outer else target  # squares up to 1 have a sum that fits
+    target = 1 if summed else _MAX_TARGET if outer else target  # a sum of squares of at most 1 fits in float16
 
     inside, outside = (bool(each and each.added and each.value) for each in (inner, outer))
-    varies = outside or (inside and (exact or summed or weight / target**2 > _MAX_DRIFT))
-    return Guard(scaled, float(target), gain, formula.centred and (gain > 1 or offset), varies)
+    per_row_epsilon = outside or (inside and (exact or summed or weight / target**2 > _MAX_DRIFT))
+    return GuardDesign(scaled, float(target), gain, formula.centred and (gain > 1 or offset), per_row_epsilon)
 
 
 def _gain(formula: Formula) -> float:
-    """The power of two that lifts epsilon, and the rows that it matters to, to where float16 keeps their digits."""
-    inner, outer, summed = formula.inner, formula.outer, formula.statistic is Statistic.SUM
+    """The power of two that scales small rows up until float16 holds their squares and the epsilon precisely."""
+    inner, outer, summed = formula.inner, formula.outer, formula.statistic is SquareStatistic.SUM
     if inner is None and outer is None:
-        return 1 / FLOAT16_LEAST_NORMAL if summed else _MAX_FACTOR
-    most = 1 / FLOAT16_LEAST  # float16 then still holds the floor exactly
-    level = max(math.sqrt(inner.value) if inner else 0, outer.value if outer else 0)  # the spread that epsilon equals
-    # Where many small squares add up, or meet an epsilon that is not squared, the squares too must keep their digits.
-    wanted = 0.25 if summed or outer else math.sqrt(_LEAST_EPSILON)
+        return 1 / FLOAT16_SMALLEST_NORMAL if summed else _MAX_FACTOR
+    most = 1 / FLOAT16_SMALLEST  # up to this gain, float16 holds the floor exactly
+    level = max(math.sqrt(inner.value) if inner else 0, outer.value if outer else 0)  # epsilon as a standard deviation
+    # In a sum, or with an epsilon outside the root, much smaller squares still matter, so the gain must be larger.
+    wanted = 0.25 if summed or outer else math.sqrt(_MIN_EPSILON)
     return min(most, 2.0 ** max(0, math.ceil(math.log2(wanted / level)))) if level else most
 
 
 @dataclass(frozen=True)
-class Guarded:
+class GuardOutputs:
+    """The values that a guard computes."""
+
     rows: Ref
-    """The input times target / size."""
+    """The input multiplied by target / size."""
     size: Ref
     shrink: Ref | None
-    """floor / size, where the epsilon varies."""
+    """floor / size, which a per-row epsilon is scaled by. None if the epsilon is constant."""
 
 
-def write(build: NodeBuilder, x: Ref, guard: Guard) -> Guarded:
+def write(build: NodeBuilder, x: Ref, guard: GuardDesign) -> GuardOutputs:
+    """Adds the guard's nodes for the input `x`."""
     axes = guard.formula.axes
     if guard.formula.centred:
         high, low = build.along("ReduceMax", x, axes), build.along("ReduceMin", x, axes)
         size = build("Sub", high, low)
-        if guard.shifts:  # by the point of [low, high] that is nearest to zero, which can never overflow
+        if guard.shifts:  # subtract the point of [low, high] that is nearest to zero, which can never overflow
             x = build("Sub", x, build("Min", high, build("Relu", low)))
     else:
         size = build.along("ReduceMax", build("Abs", x), axes)
@@ -110,13 +127,15 @@ def write(build: NodeBuilder, x: Ref, guard: Guard) -> Guarded:
         rows = build("Mul", build("Div", x, size), guard.target)
     else:
         rows = build("Mul", x, factor := build("Div", guard.target, size))
-    if not guard.varies:
-        return Guarded(rows, size, None)
-    return Guarded(rows, size, factor if guard.gain == 1 and factor is not None else build("Div", guard.floor, size))
+    if not guard.per_row_epsilon:
+        return GuardOutputs(rows, size, None)
+    return GuardOutputs(
+        rows, size, factor if guard.gain == 1 and factor is not None else build("Div", guard.floor, size)
+    )
 
 
 @dataclass(frozen=True)
-class Found:
+class ExistingGuard:
     """A guard that an earlier repair wrote."""
 
     input: ir.Value
@@ -127,8 +146,8 @@ class Found:
     nodes: frozenset[ir.Node]
 
 
-def find(facts: Facts, rows: ir.Value) -> Found | None:
-    """The guard that gives `rows`, if there is one."""
+def find(facts: GraphFacts, rows: ir.Value) -> ExistingGuard | None:
+    """Recognizes the nodes that `write` adds, if they are what computes `rows`."""
     nodes: set[ir.Node] = set()
 
     def parts(value: ir.Value, op_type: str, count: int = 1) -> list[ir.Value]:
@@ -162,11 +181,11 @@ def find(facts: Facts, rows: ir.Value) -> Found | None:
         return None
     if sources != {x} or not 1 <= target <= _MAX_TARGET or ceiling != FLOAT16_MAX or not floor or floor < 0:
         return None
-    return Found(x, size, floor, target / floor, any(op(node) == "Min" for node in nodes), frozenset(nodes))
+    return ExistingGuard(x, size, floor, target / floor, any(op(node) == "Min" for node in nodes), frozenset(nodes))
 
 
-def varying_epsilon(facts: Facts, value: ir.Value, guard: Found) -> tuple[float, set[ir.Node]] | None:
-    """What an epsilon that `spell_out` computes for each row is at the guard's floor, and the nodes that compute it."""
+def varying_epsilon(facts: GraphFacts, value: ir.Value, guard: ExistingGuard) -> tuple[float, set[ir.Node]] | None:
+    """Recognizes a per-row epsilon that `spell_out` wrote. Returns its value at the guard's floor, and its nodes."""
     nodes: set[ir.Node] = set()
 
     def at_floor(value: ir.Value, depth: int) -> float:

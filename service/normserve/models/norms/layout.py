@@ -1,7 +1,7 @@
 """Follows the axes of a tensor through reductions, transposes and reshapes.
 
-A statistic makes a norm only if it meets the rows that it was taken from. On a square matrix, a mean without keepdims
-broadcasts along the other axis, and no runtime complains.
+A mean or a variance is part of a norm only if it is broadcast back onto the rows that it was taken from. That needs
+checking: on a square matrix, a mean without keepdims broadcasts along the other axis, and no runtime complains.
 """
 
 from dataclasses import dataclass, replace
@@ -11,35 +11,44 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.norms.builder import NodeBuilder, Ref
-from normserve.models.norms.facts import OPEN_RANK, Facts
+from normserve.models.norms.facts import UNKNOWN_RANK, GraphFacts
 from normserve.models.onnx.graph import attribute, op, operand
 
-MOVES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile")
+AXIS_OPERATORS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile")
 
 Axes = tuple[int | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class AxisLayout:
+    """How the axes of a derived tensor, such as a mean, line up with those of the base tensor that it came from."""
+
     axes: Axes | None
-    """The base's axis that each axis runs along, or None where it runs along none. None if they cannot be followed."""
+    """For each axis, the axis of the base that it runs along, or None if it was reduced or inserted.
+
+    The whole tuple is None if the axes could not be followed.
+    """
     extents: tuple[int | None, ...]
-    """The base's, where they are fixed."""
+    """The shape of the base tensor, with None for a dynamic dimension."""
     steps: tuple[ir.Node | tuple[int, ...], ...] = ()
-    """The nodes that led here, and the axes that reductions dropped on the way."""
+    """The steps from the base to this layout: nodes, and tuples of the axes that a reduction dropped."""
 
     @classmethod
-    def of(cls, facts: Facts, base: ir.Value) -> Self:
+    def of(cls, facts: GraphFacts, base: ir.Value) -> Self:
+        """The layout of the base tensor itself."""
         shape = facts.shape(base)
-        extents = (None,) * OPEN_RANK if shape is None else tuple(e if isinstance(e, int) else None for e in shape)
+        extents = (None,) * UNKNOWN_RANK if shape is None else tuple(e if isinstance(e, int) else None for e in shape)
         return cls(tuple(range(len(extents))), extents)
 
-    def public(self, axis: int) -> int:
-        """The axis as a node must name it: from the end, if it lies near the end of an unknown rank."""
-        return axis - OPEN_RANK if len(self.extents) == OPEN_RANK and axis >= OPEN_RANK // 2 else axis
+    def node_axis(self, axis: int) -> int:
+        """The number that a node must use for an axis of the base. With an unknown rank, late axes are negative."""
+        return axis - UNKNOWN_RANK if len(self.extents) == UNKNOWN_RANK and axis >= UNKNOWN_RANK // 2 else axis
 
     def reduce(self, given: list[int], keep: bool) -> tuple[frozenset[int], Self] | None:
-        """The base's axes that a reduction over `given` covers, and the layout of its result."""
+        """The axes of the base that a reduction over `given` covers, and the layout of its result.
+
+        `keep` is the reduction's keepdims. The result is None if the reduction cannot be followed.
+        """
         if self.axes is None or any(isinstance(step, ir.Node) and op(step) != "Transpose" for step in self.steps):
             return None
         places = sorted({range(len(self.axes))[axis] for axis in given})
@@ -49,15 +58,15 @@ class Layout:
         return (covered, replace(self, axes=axes, steps=steps)) if covered else None
 
     def before_reshape(
-        self, facts: Facts, reduced: frozenset[int], base: ir.Value, source: ir.Value
+        self, facts: GraphFacts, reduced: frozenset[int], base: ir.Value, source: ir.Value
     ) -> tuple[frozenset[int], Self] | None:
-        """What `reduce` gave for a base, in the axes of the source that the base was reshaped from.
+        """Restates the result of `reduce` in the axes of `source`, the tensor that `base` was reshaped from.
 
-        The reshape must have changed only the reduced axes, as in x.view(N, C, -1).var(2).
+        That works only if the reshape changed nothing but the reduced axes, as in x.view(N, C, -1).var(2).
         """
         if self.axes is None or any(isinstance(step, ir.Node) for step in self.steps):
             return None
-        mine, theirs = facts.trial_extents(base), facts.trial_extents(source)
+        mine, theirs = facts.trial_shapes(base), facts.trial_shapes(source)
         start, stop = min(reduced), max(reduced) + 1
         own_stop, ones = stop + theirs.shape[1] - mine.shape[1], self.axes.count(None)
         if len(reduced) != stop - start or own_stop - start < max(ones, 1):
@@ -69,18 +78,19 @@ class Layout:
         layout = replace(self.of(facts, source), axes=axes, steps=(dropped,) if dropped else ())
         return frozenset(range(start, own_stop)), layout
 
-    def after(self, facts: Facts, node: ir.Node) -> Self:
+    def after(self, facts: GraphFacts, node: ir.Node) -> Self:
+        """The layout of the output of `node`, which is one of the `AXIS_OPERATORS`."""
         return replace(
             self, axes=self.axes if self.axes is None else self._moved(facts, node), steps=(*self.steps, node)
         )
 
-    def _moved(self, facts: Facts, node: ir.Node) -> Axes | None:
+    def _moved(self, facts: GraphFacts, node: ir.Node) -> Axes | None:
         assert self.axes is not None
         kind, axes = op(node), self.axes
-        open_rank = len(self.extents) == OPEN_RANK
+        unknown_rank = len(self.extents) == UNKNOWN_RANK
         if kind in ("Squeeze", "Unsqueeze"):
             given = facts.integers(node, "axes", 1)
-            if not given:  # it drops every extent of 1, and an open one may be that
+            if not given:  # a Squeeze without axes drops every dimension of size 1, which a dynamic one may be
                 return () if given == [] and set(axes) == {None} else None
             if kind == "Squeeze":
                 return tuple(axis for i, axis in enumerate(axes) if i not in given and i - len(axes) not in given)
@@ -88,19 +98,19 @@ class Layout:
             return tuple(None if i in given or i - rank in given else next(rest, None) for i in range(rank))
         if kind == "Expand":
             shape = facts.shape(node.outputs[0])
-            return axes if shape is None or open_rank else (None,) * (len(shape) - len(axes)) + axes
-        if open_rank:
+            return axes if shape is None or unknown_rank else (None,) * (len(shape) - len(axes)) + axes
+        if unknown_rank:
             return None
         if kind == "Transpose":
             return tuple(axes[axis] for axis in attribute(node, "perm", range(len(axes))[::-1]))
         if kind == "Tile":
-            repeats = facts.from_extents(operand(node, 1))
+            repeats = facts.from_shapes(operand(node, 1))
             along_rows = repeats is not None and all(a is None or r == 1 for a, r in zip(axes, repeats[0], strict=True))
             return axes if along_rows else None
         return self._reshaped(facts, node)
 
-    def _reshaped(self, facts: Facts, node: ir.Node) -> Axes | None:
-        """A reshape can be followed if it only adds and drops extents of 1."""
+    def _reshaped(self, facts: GraphFacts, node: ir.Node) -> Axes | None:
+        """The axes after a reshape, which can be followed only if it just adds and drops dimensions of size 1."""
         before, after = facts.shape(node.inputs[0]), facts.shape(node.outputs[0])  # type: ignore[arg-type]
         if after is None or not all(isinstance(extent, int) for extent in after):
             after = _target(facts, node, before) or after
@@ -114,24 +124,28 @@ class Layout:
         return axes if all(old in (None, new) or not isinstance(new, int) for old, new in fixed) else None
 
     def _significant(self, rank: int) -> Axes | None:
+        """The axes as broadcasting to `rank` aligns them, with None for each dimension of size 1."""
         if self.axes is None or len(self.axes) > rank:
             return None
         padded = (None,) * (rank - len(self.axes)) + self.axes
         return tuple(None if axis is None or self.extents[axis] == 1 else axis for axis in padded)
 
-    def broadcasts_to(self, other: "Layout") -> bool:
-        """Whether an elementwise node would bring each of these statistics to its own row of `other`."""
+    def broadcasts_to(self, other: "AxisLayout") -> bool:
+        """Whether broadcasting would pair each statistic in this layout with its own row of `other`."""
         rank = len(other.axes or ())
         mine, theirs = self._significant(rank), other._significant(rank)
         return (
             mine is not None and theirs is not None and all(a in (None, b) for a, b in zip(mine, theirs, strict=True))
         )
 
-    def same(self, other: "Layout") -> bool:
+    def same(self, other: "AxisLayout") -> bool:
         return self.broadcasts_to(other) and other.broadcasts_to(self)
 
     def replay(self, build: NodeBuilder, statistic: Ref) -> Ref:
-        """Takes a statistic that was reduced with keepdims from the base itself to this layout."""
+        """Adds the nodes that bring a statistic into this layout.
+
+        The statistic was reduced from the base with keepdims.
+        """
         for step in self.steps:
             if isinstance(step, tuple):
                 statistic = build.along("Squeeze", statistic, step)
@@ -141,9 +155,9 @@ class Layout:
         return statistic
 
 
-def _target(facts: Facts, node: ir.Node, before: tuple[int | str, ...] | None) -> tuple[int | str, ...] | None:
-    """The extents that a Reshape is asked for, where they are made from other extents."""
-    found = facts.from_extents(operand(node, 1)) if op(node) == "Reshape" else None
+def _target(facts: GraphFacts, node: ir.Node, before: tuple[int | str, ...] | None) -> tuple[int | str, ...] | None:
+    """The shape that a Reshape asks for, if the graph computes it from constants and other shapes."""
+    found = facts.from_shapes(operand(node, 1)) if op(node) == "Reshape" else None
     if found is None:
         return None
     fixed = (int(column[0]) if np.ptp(column) == 0 else -1 for column in found.T)

@@ -1,4 +1,4 @@
-"""A normalization that was found in a model, in each of the three forms that one can take."""
+"""The records that describe a norm found in a model: one operator, a spelled-out norm, or a spelled-out batch norm."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from normserve.models.norms.formula import Formula, Kind
-from normserve.models.norms.guard import Found
-from normserve.models.norms.layout import Layout
+from normserve.models.norms.guard import ExistingGuard
+from normserve.models.norms.layout import AxisLayout
 from normserve.models.onnx.graph import operands
 
 if TYPE_CHECKING:
@@ -16,24 +16,26 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, kw_only=True)
 class Norm:
+    """What all three forms of a norm have in common."""
+
     kind: Kind
     input: ir.Value
-    """What is normalized. Where an earlier repair left a guard, this is the guard's input."""
+    """The tensor that is normalized. If an earlier repair put a guard before the norm, this is the guard's input."""
     epsilon: float | None
-    """In the units of `input`."""
+    """The epsilon as it applies to `input`, that is, without the scaling of any guard."""
     nodes: set[ir.Node]
-    """With the guard, gamma and beta."""
+    """All of the norm's nodes, including a guard and the nodes that apply gamma and beta."""
     anchor: ir.Node
-    """The operator, or the node that takes the root."""
+    """The node that identifies the norm: the operator, or the node that takes the square root."""
     result: ir.Value
-    """What it gives. A spelled norm's gamma and beta may follow."""
+    """The normalized tensor. In a spelled-out norm, gamma and beta may be applied after it."""
     formula: Formula | None = None
-    """Of the nodes behind the guard, if there is one. None where the statistics are not those of rows."""
-    guard: Found | None = None
+    """What the norm computes, after any guard. None for a batch norm or LRN, which take no statistics of rows."""
+    guard: ExistingGuard | None = None
     name: str = ""
 
     def needed_nodes(self) -> set[ir.Node]:
-        """Those of its nodes that the result depends on."""
+        """The norm's nodes that `result` depends on."""
         pending, needed = [self.result.producer()], set()
         while pending:
             if (node := pending.pop()) is not None and node in self.nodes and node not in needed:
@@ -44,47 +46,51 @@ class Norm:
 
 @dataclass(eq=False, kw_only=True)
 class OperatorNorm(Norm):
+    """A norm that is one node, such as LayerNormalization."""
+
     operator: "NormOperator"
 
 
 @dataclass(frozen=True)
-class Result:
-    """A value that equals the formula's output · gain · factors + offsets."""
+class NormResult:
+    """An output of a spelled-out norm. It equals the formula's output · gain · factors + offsets."""
 
     value: ir.Value
     gain: float
-    layout: Layout
+    layout: AxisLayout
     factors: tuple[tuple[ir.Value, bool], ...] = ()
-    """Each with whether it divides."""
+    """Tensors such as gamma, each with True if it divides instead of multiplying."""
     offsets: tuple[tuple[ir.Value, bool], ...] = ()
-    """Each with whether it is subtracted."""
+    """Tensors such as beta, each with True if it is subtracted instead of added."""
     by_channel: bool = False
     """Whether the factors and offsets are vectors along axis 1."""
 
 
 @dataclass(frozen=True)
-class Root:
-    """A value that equals gain · (the formula's square root) ^ ±1."""
+class NormRoot:
+    """The value in a spelled-out norm that holds the root: gain · root, or gain / root if `inverse`."""
 
     value: ir.Value
     gain: float
     inverse: bool
-    layout: Layout
+    layout: AxisLayout
 
 
 @dataclass(eq=False, kw_only=True)
 class SpelledNorm(Norm):
+    """A norm that is written as arithmetic nodes, and takes its statistics from its input."""
+
     formula: Formula
-    results: list[Result]
-    """More than one where several nodes apply the same statistics."""
-    root: Root | None
+    results: list[NormResult]
+    """There is more than one if several nodes normalize with the same statistics."""
+    root: NormRoot | None
     one_pass: bool
-    """Whether its variance is mean(x²) − mean(x)², which loses digits on rows that lie far from 0."""
+    """Whether the variance is mean(x²) − mean(x)², which loses precision on rows with a large mean."""
 
 
 @dataclass(eq=False, kw_only=True)
 class SpelledBatchNorm(Norm):
-    """(x − mean) / sqrt(var + epsilon) with stored statistics, whose root nobody computed in advance."""
+    """(x − mean) / sqrt(var + epsilon) with stored statistics, where the graph still computes the root."""
 
     scale: ir.Value
-    """The last constant on the way from the variance to the data."""
+    """The constant that is computed from the variance, and that the data is multiplied or divided by."""

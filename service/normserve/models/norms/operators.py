@@ -1,4 +1,7 @@
-"""The norm operators of ONNX and of ONNX Runtime, each as the nodes that it stands for."""
+"""The norm operators of ONNX and of ONNX Runtime. Each class can spell its operator out as plain nodes.
+
+The float16 simulation runs those nodes in place of the operator, and a repair writes them if it cannot keep it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,56 +10,61 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from normserve.models.norms.builder import NodeBuilder, Ref, spell_out
-from normserve.models.norms.facts import Facts
-from normserve.models.norms.formula import FLOAT16_LEAST, Epsilon, Formula, Kind, Statistic
+from normserve.models.norms.facts import GraphFacts
+from normserve.models.norms.formula import FLOAT16_SMALLEST, Epsilon, Formula, Kind, SquareStatistic
 from normserve.models.onnx.graph import attribute, op, operand
 
 Inputs = Sequence[Ref | None]
-"""A node's inputs as a builder knows them. Those that are absent are None, also past the last."""
+"""A node's inputs as values of a builder, padded to `MAX_INPUTS`. An absent input is None."""
 
 MAX_INPUTS = 9
 
 
 class NormOperator:
-    """One node. Its parts are source → rows → the formula → finish."""
+    """One norm node, as four steps: `source`, `rows`, the formula, and `finish`."""
 
     kind: Kind
     formula: Formula | None = None
-    """None where the statistics are not those of rows."""
-    since: ClassVar[int | None] = None
-    """The opset from which on it is one of ONNX's own."""
+    """None for a batch norm or LRN, which take no statistics of rows."""
+    since_opset: ClassVar[int | None] = None
+    """The first opset in which this is a standard ONNX operator. None for ONNX Runtime's own operators."""
     sum_output: ClassVar[int | None] = None
-    """For a fused operator, the output that gives the source."""
+    """For an operator that adds tensors before it normalizes, the index of the output that gives their sum."""
     statistics_outputs: ClassVar[dict[int, str]] = {}
+    """The optional outputs that give the "mean" or the "inverse" of the root, by index."""
     gamma: ClassVar[int | None] = 1
     beta: ClassVar[int | None] = 2
-    """The inputs that `finish` multiplies by and adds."""
+    """`gamma` and `beta` are the indices of the inputs that `finish` multiplies by and adds."""
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         self.facts, self.node = facts, node
         self.shape = facts.shape(node.inputs[0])  # type: ignore[arg-type]
         self.epsilon: float | None = float(attribute(node, "epsilon", 1e-5))
 
     @property
     def is_standard(self) -> bool:
-        return self.since is not None and self.facts.opset >= self.since and not self.node.domain
+        return self.since_opset is not None and self.facts.opset >= self.since_opset and not self.node.domain
 
-    def used(self, output: int) -> bool:
+    def output_is_used(self, output: int) -> bool:
         return any(value.uses() or value.is_graph_output() for value in self.node.outputs[output : output + 1])
 
     def source(self, build: NodeBuilder, inputs: Inputs) -> Ref:
+        """The tensor that is normalized. A fused operator computes it as a sum of several inputs."""
         return inputs[0]
 
     def rows(self, build: NodeBuilder, x: Ref) -> Ref:
+        """Reshapes the source so that the formula's axes span one row."""
         return x
 
     def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+        """Restores the shape of the source `x`, and applies gamma and beta."""
         return build.affine(normalized, *(index and inputs[index] for index in (self.gamma, self.beta)))
 
     def other_outputs(self, build: NodeBuilder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
+        """The outputs after the first, by index."""
         outputs = {} if self.sum_output is None else {self.sum_output: x}
         for index, what in self.statistics_outputs.items():
-            if self.used(index) and self.formula:
+            if self.output_is_used(index) and self.formula:
                 mean = what == "mean"
                 outputs[index] = build.along("ReduceMean", x, self.formula.axes) if mean else build("Reciprocal", root)
         return outputs
@@ -67,7 +75,7 @@ class NormOperator:
         return spell_out(build, self.rows(build, x), self.formula)
 
     def spell(self, build: NodeBuilder, inputs: Inputs) -> dict[int, Ref]:
-        """The operator's outputs by their index, from plain nodes."""
+        """Writes the operator as plain nodes, and returns its outputs by index."""
         x = self.source(build, inputs)
         normalized, root = self.normalize(build, x, inputs)
         return {0: self.finish(build, normalized, x, inputs), **self.other_outputs(build, x, root, inputs)}
@@ -81,16 +89,17 @@ class NormOperator:
 
 
 def _product(extents: Sequence[int | str] | None) -> int | None:
+    """The number of elements in a shape, or None if the shape is unknown, empty or dynamic."""
     fixed = [extent for extent in extents or () if isinstance(extent, int)]
     return math.prod(fixed) if extents and len(fixed) == len(extents) else None
 
 
 class LayerNorm(NormOperator):
     kind = Kind.LAYER
-    since: ClassVar[int | None] = 17
+    since_opset: ClassVar[int | None] = 17
     statistics_outputs: ClassVar = {1: "mean", 2: "inverse"}
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
         first, parameters = attribute(node, "axis", -1), self._parameter_shape()
         if first >= 0:
@@ -102,21 +111,21 @@ class LayerNorm(NormOperator):
 
 class RmsNorm(LayerNorm):
     kind, beta = Kind.RMS, None
-    since: ClassVar[int | None] = 23
+    since_opset: ClassVar[int | None] = 23
     statistics_outputs: ClassVar = {}
 
 
 class SimplifiedLayerNorm(RmsNorm):
-    since = None
+    since_opset = None
     statistics_outputs: ClassVar = {1: "inverse"}
 
 
 class SkipLayerNorm(LayerNorm):
-    since, sum_output, gamma = None, 3, 2
+    since_opset, sum_output, gamma = None, 3, 2
     beta: ClassVar[int | None] = 3
     bias: ClassVar[int] = 4
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         NormOperator.__init__(self, facts, node)
         self.epsilon = float(attribute(node, "epsilon", 1e-12))
         count = _product(self._parameter_shape())
@@ -145,7 +154,7 @@ class EmbedLayerNorm(SkipLayerNorm):
 
     def other_outputs(self, build: NodeBuilder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
         outputs = super().other_outputs(build, x, root, inputs)
-        if self.used(1):  # the number of tokens that the mask keeps
+        if self.output_is_used(1):  # the number of tokens that the mask keeps
             mask = build("Sub", inputs[0], inputs[0]) if inputs[7] is None else inputs[7]
             outputs[1] = build.along("ReduceSum", mask, [1], keepdims=0)
         return outputs
@@ -153,9 +162,9 @@ class EmbedLayerNorm(SkipLayerNorm):
 
 class InstanceNorm(NormOperator):
     kind = Kind.INSTANCE
-    since: ClassVar[int | None] = 1
+    since_opset: ClassVar[int | None] = 1
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
         axes = (2,) if self.shape is None else tuple(range(2, len(self.shape)))
         self.formula = Formula(axes, self._count(axes), True, inner=Epsilon(self.epsilon or 0))
@@ -171,9 +180,9 @@ class InstanceNorm(NormOperator):
 
 class GroupNorm(InstanceNorm):
     kind = Kind.GROUP
-    since: ClassVar[int | None] = 18
+    since_opset: ClassVar[int | None] = 18
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         NormOperator.__init__(self, facts, node)
         self.groups = int(attribute(node, "num_groups") or attribute(node, "groups"))
         elements = None if self.shape is None else _product(self.shape[1:])
@@ -183,7 +192,7 @@ class GroupNorm(InstanceNorm):
         return build("Reshape", x, (0, self.groups, -1))
 
     def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
-        if self.is_standard and self.facts.opset < 21:  # gamma and beta were one a group at first
+        if self.is_standard and self.facts.opset < 21:  # before opset 21, gamma and beta have one value a group
             normalized = build.affine(normalized, build.by_channel(inputs[1], 3), build.by_channel(inputs[2], 3))
             return build("Reshape", normalized, build("Shape", x))
         y = build("Reshape", normalized, build("Shape", x))
@@ -191,11 +200,11 @@ class GroupNorm(InstanceNorm):
 
 
 class RuntimeGroupNorm(GroupNorm):
-    """Its channels come last unless it says otherwise, and it may end in SiLU."""
+    """ONNX Runtime's GroupNorm. Its channels come last by default, and it may end in a SiLU."""
 
-    since = None
+    since_opset = None
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
         self.channels_last = bool(attribute(node, "channels_last", 1))
         if self.channels_last:
@@ -229,20 +238,22 @@ class SkipGroupNorm(RuntimeGroupNorm):
 
 
 class L2Norm(NormOperator):
-    kind, since, gamma, beta = Kind.L2, 1, None, None
+    kind, since_opset, gamma, beta = Kind.L2, 1, None, None
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
         axes = (attribute(node, "axis", -1),)
-        # It has no epsilon, but gives 0 for a row of zeros, as the least possible lower bound does.
+        # The operator has no epsilon, but gives 0 for a row of zeros. The smallest possible lower bound does the same.
         self.epsilon = None
-        self.formula = Formula(axes, self._count(axes), False, Statistic.SUM, outer=Epsilon(FLOAT16_LEAST, added=False))
+        self.formula = Formula(
+            axes, self._count(axes), False, SquareStatistic.SUM, outer=Epsilon(FLOAT16_SMALLEST, added=False)
+        )
 
 
 class MeanVarianceNorm(L2Norm):
-    since = 9
+    since_opset = 9
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         NormOperator.__init__(self, facts, node)
         self.epsilon = float(attribute(node, "epsilon", 1e-9))
         axes = tuple(attribute(node, "axes", (0, 2, 3)) or range(len(self.shape or ())))
@@ -251,7 +262,7 @@ class MeanVarianceNorm(L2Norm):
 
 
 class BatchNorm(NormOperator):
-    kind, since, gamma, beta = Kind.BATCH, 1, None, None
+    kind, since_opset, gamma, beta = Kind.BATCH, 1, None, None
 
     @property
     def is_training(self) -> bool:
@@ -273,9 +284,9 @@ class BatchNorm(NormOperator):
 
 
 class LocalResponseNorm(NormOperator):
-    kind, since, gamma, beta = Kind.LOCAL_RESPONSE, 1, None, None
+    kind, since_opset, gamma, beta = Kind.LOCAL_RESPONSE, 1, None, None
 
-    def __init__(self, facts: Facts, node: ir.Node) -> None:
+    def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
         self.epsilon = None
 
@@ -305,11 +316,11 @@ _OPERATORS: dict[tuple[str, str], tuple[type[NormOperator], int]] = {
     ("com.microsoft", "SkipLayerNormalization"): (SkipLayerNorm, 3),
     ("com.microsoft", "SkipSimplifiedLayerNormalization"): (SkipSimplifiedLayerNorm, 3),
 }
-"""Each with the number of inputs that it cannot do without."""
+"""By domain and operator: the class, and the number of inputs that the operator requires."""
 
 
-def operator_of(facts: Facts, node: ir.Node) -> NormOperator | None:
-    """None for any other node, and for a norm operator whose inputs or attributes make no sense."""
+def operator_of(facts: GraphFacts, node: ir.Node) -> NormOperator | None:
+    """The node as a norm operator. None if it is another operator, or has invalid inputs or attributes."""
     form, required = _OPERATORS.get((node.domain, node.op_type), (None, 0))
     if form is None or not node.outputs or any(operand(node, index) is None for index in range(required)):
         return None
@@ -324,7 +335,7 @@ def operator_of(facts: Facts, node: ir.Node) -> NormOperator | None:
 
 
 def centred_kind(axes: Sequence[int], shape: tuple[int | str, ...] | None) -> Kind:
-    """What a norm that centres over these axes is usually called."""
+    """The usual name for a norm that subtracts the mean over these axes."""
     if shape is None:
         return Kind.LAYER
     rank = len(shape)
@@ -332,6 +343,6 @@ def centred_kind(axes: Sequence[int], shape: tuple[int | str, ...] | None) -> Ki
     if 0 in covered and len(covered) < rank and shape[0] != 1:
         return Kind.BATCH
     spatial = rank > 3 and 0 not in covered and len(covered) == rank - 2
-    # Features have a fixed number. An open last axis beside fixed channels is time.
+    # The number of features is always fixed. So a dynamic last axis after a fixed channel axis must be time.
     over_time = rank == 3 and covered == {2} and isinstance(shape[1], int) and not isinstance(shape[2], int)
     return Kind.INSTANCE if spatial or (over_time and shape[1] != 1) else Kind.LAYER

@@ -1,7 +1,7 @@
-"""Reads the choices with which exporters fence off a norm's corner cases.
+"""Recognizes the conditional nodes that exporters put around a norm's corner cases, so that terms.py can skip them.
 
-JAX gives NaN as the variance of no elements, and exactly 0 as the deviation of a flat row. TensorFlow gives 0 as the
-length of a row of zeros. None of these changes what the norm computes.
+JAX selects NaN as the variance of no elements, and exactly 0 as the deviation of a constant row. TensorFlow selects 0
+as the length of a row of zeros. None of these changes what the norm computes.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from normserve.models.norms.facts import Facts
+from normserve.models.norms.facts import GraphFacts
 from normserve.models.onnx.graph import attribute, op, operands
 
 _MAX_DEPTH = 3
@@ -17,15 +17,17 @@ _MAX_DEPTH = 3
 
 @dataclass(frozen=True)
 class Selection:
+    """`if_true` where the condition holds, and `if_false` elsewhere."""
+
     condition: ir.Value
     if_true: ir.Value
     if_false: ir.Value
     nodes: frozenset[ir.Node] = frozenset()
-    """Those between the two values and the last node."""
+    """The nodes between the two values and the node that gives the selection's result."""
 
 
 def selection(node: ir.Node) -> Selection | None:
-    """A Where, or what tf2onnx writes for one: Cast(c) · a + Cast(Not(c)) · b."""
+    """Reads the node as a selection: a Where, or tf2onnx's form of one, Cast(c) · a + Cast(Not(c)) · b."""
     if op(node) == "Where" and len(operands(node)) == 3:
         return Selection(*operands(node))  # type: ignore[arg-type]
     if op(node) != "Add" or len(operands(node)) != 2:
@@ -40,21 +42,24 @@ def selection(node: ir.Node) -> Selection | None:
 
 
 def _operands_of(value: ir.Value, *op_types: str) -> list[ir.Value]:
+    """The inputs of the value's producer, if that is one of these operators. Otherwise the list is empty."""
     node = value.producer()
     return operands(node) if node is not None and op(node) in op_types else []
 
 
 def _masked(product: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """Each way to read `product` as Cast(condition) · value."""
     factors = _operands_of(product, "Mul")
     for mask, value in zip(factors, factors[::-1], strict=True):
         yield from ((condition, value) for condition in _operands_of(mask, "Cast"))
 
 
-def is_zero(facts: Facts, value: ir.Value) -> bool:
+def is_zero(facts: GraphFacts, value: ir.Value) -> bool:
+    """Whether the value is known to be all zeros."""
     node = value.producer()
     if node is not None and op(node) == "ConstantOfShape":
         return "value" not in node.attributes or not attribute(node, "value").numpy().any()
-    array = facts.small((_operands_of(value, "Expand") or [value])[0])
+    array = facts.small_constant((_operands_of(value, "Expand") or [value])[0])
     return array is not None and not array.any()
 
 

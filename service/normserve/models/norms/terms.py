@@ -1,7 +1,8 @@
-"""Works out, node by node, which values are moments of which others.
+"""Works out, node by node, which values are means, variances or standard deviations of which other values.
 
-A value may be several things at once: x − mean(x) is the deviation of x, and also a tensor in its own right that a
-later norm may start from. So each value gets a short list of terms, and spelled.py picks those that make a norm.
+A `Term` describes a value as such a statistic of a base tensor. One value may have several descriptions: x − mean(x) is
+the deviation of x, and also a tensor in its own right that a later norm may start from. So each value gets a short list
+of terms, and spelled.py looks for the terms that make up a norm.
 """
 
 from collections.abc import Iterator
@@ -13,12 +14,13 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.norms import guard, layout
-from normserve.models.norms.facts import TRIALS, Facts
-from normserve.models.norms.layout import Layout
+from normserve.models.norms.facts import TRIALS, GraphFacts
+from normserve.models.norms.layout import AxisLayout
 from normserve.models.norms.selection import Selection, equalities, is_zero, selection
 from normserve.models.onnx.graph import attribute, op, operand, operands
 
 _MAX_TERMS = 8
+"""This and the next two limits keep the search linear in the size of the graph."""
 _MAX_NODES = 48
 _MAX_FACTORS = 3
 _NEGLIGIBLE = 1e-30
@@ -26,8 +28,8 @@ _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "Global
 
 
 @dataclass(frozen=True, eq=False)
-class Bound:
-    """An epsilon in the units of its term, in each trial."""
+class TrialEpsilon:
+    """An epsilon divided by the scale of its term, with one number for each trial (see `facts.TRIALS`)."""
 
     value: np.ndarray
     added: bool
@@ -35,34 +37,42 @@ class Bound:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """scale · (mean(deviation ^ degree) ⊕ inner) ^ power · factors, where a root may be followed by ⊕ outer."""
+    """Describes a value in terms of the tensor `base`:
+
+        scale · (mean(deviation ^ degree) ⊕ inner) ^ power · factors
+
+    The deviation is the base, minus its mean over the axes `centre` if there are any. With no `reduced` axes, no mean
+    is taken. ⊕ adds an epsilon or takes the maximum with it, and a square root may be followed by ⊕ outer.
+    """
 
     base: ir.Value
-    layout: Layout
+    layout: AxisLayout
     scale: np.ndarray = field(default_factory=lambda: np.ones(TRIALS))
-    """One number for each trial, since it may depend on open extents."""
+    """One number for each trial, since the scale may depend on dynamic dimensions, as that of a sum does."""
     centre: frozenset[int] = frozenset()
     """The axes of the mean that was subtracted from the base."""
     one_pass: bool = False
-    """Whether that was done afterwards, as mean(x²) − mean(x)²."""
+    """Whether the mean was subtracted after squaring, as in mean(x²) − mean(x)²."""
     degree: int = 1
     reduced: frozenset[int] = frozenset()
     """The axes that the mean was taken over."""
     power: float = 1
-    inner: Bound | None = None
-    outer: Bound | None = None
+    inner: TrialEpsilon | None = None
+    outer: TrialEpsilon | None = None
     root: "tuple[ir.Node, Term] | None" = None
-    """The node that took the root, and its result."""
+    """The node that took the square root, and the term of its result."""
     factors: tuple[tuple[ir.Value, bool], ...] = ()
-    """Other tensors, such as gamma, each with whether it divides."""
+    """Other tensors such as gamma, each with True if it divides instead of multiplying."""
     nodes: frozenset[ir.Node] = frozenset()
+    """The nodes that compute the value from the base."""
 
     def but(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
         return replace(self, **changes)
 
     @property
     def is_elements(self) -> bool:
-        """Whether it is the base or its deviation, element by element."""
+        """Whether the value is the base or its deviation, element by element, with nothing squared or reduced."""
         return self.degree == 1 and not self.reduced
 
     @property
@@ -74,8 +84,10 @@ class Term:
         return self.degree == 2 and bool(self.reduced) and self.power == 1
 
 
-class Terms:
-    def __init__(self, facts: Facts) -> None:
+class TermTable:
+    """The terms of every value in a model."""
+
+    def __init__(self, facts: GraphFacts) -> None:
         self.facts = facts
         self._derived: dict[ir.Value, list[Term]] = {}
         self._own: dict[ir.Value, Term] = {}
@@ -86,7 +98,7 @@ class Terms:
             try:
                 with np.errstate(all="ignore"):
                     found = [term.but(nodes=term.nodes | {node}) for term in self._derive(node)]
-            except (ValueError, IndexError, TypeError):  # axes or attributes that make no sense
+            except (ValueError, IndexError, TypeError):  # the node has invalid axes or attributes
                 continue
             found = [term for term in found if len(term.nodes) <= _MAX_NODES and np.isfinite(term.scale).all()]
             if found:
@@ -96,40 +108,41 @@ class Terms:
                     facts.same_shape[node.outputs[0]] = facts.same_shape.get(found[0].base, found[0].base)
 
     def of(self, value: ir.Value | None) -> list[Term]:
-        """The fullest description comes first. The last is the value as a base of its own."""
+        """The terms of a value, with the most informative one first. The last treats the value as a base itself."""
         if value is None or value in self.facts.constants:
             return []
         derived = self._derived.get(value, [])
-        if derived and self.passes_on(value.producer()):
+        if derived and self.keeps_values(value.producer()):
             return derived
         if value not in self._own:
-            self._own[value] = Term(value, Layout.of(self.facts, value))
+            self._own[value] = Term(value, AxisLayout.of(self.facts, value))
         return [*derived, self._own[value]]
 
-    def passes_on(self, node: ir.Node | None) -> bool:
-        """Whether the node gives the numbers that it gets."""
+    def keeps_values(self, node: ir.Node | None) -> bool:
+        """Whether the node passes floats on unchanged, apart from rounding."""
         if node is None or op(node) not in ("Identity", "Cast", "CastLike"):
             return False
         return self.facts.is_float(operand(node, 0)) and self.facts.is_float(node.outputs[0])
 
-    def agree(self, one: np.ndarray, other: np.ndarray | float, where: ir.Value) -> bool:
-        """Whether two scales are the same, as far as a constant of that value's type can tell."""
+    def same_scale(self, one: np.ndarray, other: np.ndarray | float, where: ir.Value) -> bool:
+        """Whether two scales are equal, to the precision of a constant in the dtype of `where`."""
         coarse = self.facts.dtypes.get(where, ir.DataType.FLOAT).bitwidth < 32
         return bool(np.all(np.abs(one - other) <= (1e-3 if coarse else 1e-6) * np.abs(other)))
 
     def _derive(self, node: ir.Node) -> Iterator[Term]:
+        """The terms of the node's output, from the terms of its inputs."""
         kind, first = op(node), node.inputs[0]
-        if self.passes_on(node):
+        if self.keeps_values(node):
             yield from self.of(first)
         elif choice := selection(node):
             yield from (term.but(nodes=term.nodes | choice.nodes) for term in self._selected(choice))
-        elif kind in layout.MOVES:
+        elif kind in layout.AXIS_OPERATORS:
             for term in self.of(first):
                 if not term.factors and (term.reduced or kind == "Transpose"):
                     yield term.but(layout=term.layout.after(self.facts, node))
         elif kind in _REDUCTIONS:
             source = first.producer() if first and kind in ("ReduceSumSquare", "ReduceL2") else None
-            if source is not None and op(source) == "Abs":  # which squaring undoes
+            if source is not None and op(source) == "Abs":  # |x|² is x²
                 terms = [term.but(nodes=term.nodes | {source}) for term in self.of(source.inputs[0])]
             else:
                 terms = self.of(first)
@@ -141,7 +154,7 @@ class Terms:
             yield from filter(None, (_raised(term, exponent, node) for term in self.of(first)))
         elif kind == "Neg":
             yield from (term.but(scale=-term.scale) for term in self.of(first))
-        elif kind in ("Relu", "Abs"):  # they keep a one-pass variance from rounding to below zero
+        elif kind in ("Relu", "Abs"):  # exporters add these so that a one-pass variance cannot round to below zero
             yield from (term for term in self.of(first) if term.is_mean_square and term.scale[0] > 0)
         elif kind == "Clip":
             low, high = self.facts.bounds(node)
@@ -156,8 +169,11 @@ class Terms:
             yield from self._squares(node)
 
     def _selected(self, choice: Selection) -> Iterator[Term]:
-        """The terms of the branch that is always taken, or that equals the other wherever that is taken."""
-        always = self.facts.from_extents(choice.condition)
+        """The terms of a selection's result, if one branch always gives that result.
+
+        Either the condition never changes, or one branch is 0 and is taken only where the other is 0 too.
+        """
+        always = self.facts.from_shapes(choice.condition)
         if always is not None and always.all() == always.any():
             yield from self.of(choice.if_true if always.all() else choice.if_false)
         elif is_zero(self.facts, choice.if_true):
@@ -165,7 +181,10 @@ class Terms:
             yield from (term for term in self.of(choice.if_false) if any(self._vanishes(term, *p) for p in pairs))
 
     def _vanishes(self, term: Term, one: ir.Value, other: ir.Value) -> bool:
-        """Whether the term is 0 where the two are equal: as a flat row's deviation, or as the root of 0."""
+        """Whether the term is 0 wherever `one` equals `other`.
+
+        That holds for a deviation where a row's minimum equals its maximum, and for a root where its mean square is 0.
+        """
         low, high = one.producer(), other.producer()
         if term.is_elements and low is not None and high is not None:
             of_base = operand(low, 0) is operand(high, 0) is term.base
@@ -178,6 +197,7 @@ class Terms:
         return term.power == 0.5 and negligible and same and is_zero(self.facts, other)
 
     def _reduce(self, term: Term, node: ir.Node) -> Term | None:
+        """The term of a reduction's output, given the term of its input."""
         kind, rank = op(node), len(term.layout.axes or ())
         if kind in ("ReduceSumSquare", "ReduceL2"):
             if not term.is_elements:
@@ -194,13 +214,16 @@ class Terms:
         if found is None:
             return None
         axes, after = found
-        self.facts.reshaped_from(term.base)
-        count = self.facts.trial_extents(term.base)[:, sorted(axes)].prod(axis=1)
+        self.facts.reshaped_from(term.base)  # ties the trial sizes of a reshaped base to those of its source
+        count = self.facts.trial_shapes(term.base)[:, sorted(axes)].prod(axis=1)
         scale = term.scale if kind in ("ReduceMean", "GlobalAveragePool") else term.scale * count
         return term.but(reduced=term.reduced | axes, layout=after, scale=scale)
 
     def _before_reshape(self, mean: Term) -> Iterator[Term]:
-        """A moment of a reshaped tensor is one of the original too, which AdaIN goes on to divide by it."""
+        """Restates a statistic of a reshaped tensor as one of the tensor before the reshape.
+
+        AdaIN needs this: it takes its statistics from a flattened view, and applies them to the original tensor.
+        """
         source = self.facts.reshaped_from(mean.base)
         if source is None or mean.centre not in (frozenset(), mean.reduced):
             return
@@ -221,6 +244,7 @@ class Terms:
                 )
 
     def _squares(self, node: ir.Node) -> Iterator[Term]:
+        """The terms of x · x and of Pow(x, 2)."""
         sides = operands(node)
         if op(node) == "Pow":
             sides = [sides[0]] * 2 if self.facts.scalar(operand(node, 1)) == 2 else []
@@ -243,6 +267,7 @@ class Terms:
                 yield both.but(power=1, root=None)
 
     def _products(self, node: ir.Node) -> Iterator[Term]:
+        """The terms of a Mul or a Div, whose other operand is a number or a factor such as gamma."""
         left, right = operands(node)
         for mine, other, divides_mine, divides_other in (
             (left, right, False, op(node) == "Div"),
@@ -259,13 +284,17 @@ class Terms:
                     yield term.but(factors=(*term.factors, (other, divides_other)))
 
     def _number(self, value: ir.Value, may_count: bool) -> np.ndarray | None:
-        """The value in each trial, if it is one number that depends on no data."""
+        """The value in each trial, if it is a single number that does not depend on the data.
+
+        With `may_count`, it may be computed from shapes, as the length of a row is.
+        """
         if (number := self.facts.scalar(value)) is not None:
             return np.full(TRIALS, number) if number else None
-        found = self.facts.from_extents(value) if may_count else None
+        found = self.facts.from_shapes(value) if may_count else None
         return found[:, 0] if found is not None and found.shape[1] == 1 else None
 
     def _sums(self, node: ir.Node) -> Iterator[Term]:
+        """The terms of an Add, Sub or Max that applies an epsilon or subtracts a mean."""
         left, right = operands(node)
         sign = -1 if op(node) == "Sub" else 1
         for mine, other in ((left, right), (right, left))[: 1 if op(node) == "Sub" else 2]:
@@ -277,17 +306,21 @@ class Terms:
         if op(node) == "Max":
             return
         for one, two in product(self.of(left), [term.but(scale=sign * term.scale) for term in self.of(right)]):
-            yield from filter(None, (self._less_mean(one, two, node), self._less_mean(two, one, node)))
+            yield from filter(None, (self._subtract_mean(one, two, node), self._subtract_mean(two, one, node)))
 
     def _epsilon(self, term: Term, value: ir.Value) -> tuple[float, set[ir.Node]] | None:
-        if (number := self.facts.fixed(value)) is not None and number.size == 1:
+        """Reads `value` as an epsilon: a constant, or the per-row epsilon of an earlier repair and its nodes."""
+        if (number := self.facts.fixed_value(value)) is not None and number.size == 1:
             return float(number.item()), set()
         found = guard.find(self.facts, term.base)
         return guard.varying_epsilon(self.facts, value, found) if found else None
 
-    def _less_mean(self, term: Term, mean: Term, node: ir.Node) -> Term | None:
-        """term + mean, if that is x − mean(x), or the variance as mean(x²) − mean(x)²."""
-        if mean.degree != 1 or not mean.reduced or not self.agree(term.scale, -mean.scale, node.outputs[0]):
+    def _subtract_mean(self, term: Term, mean: Term, node: ir.Node) -> Term | None:
+        """The term of `term + mean`, if that is x − mean(x) or the variance mean(x²) − mean(x)².
+
+        The scale of `mean` carries the minus sign.
+        """
+        if mean.degree != 1 or not mean.reduced or not self.same_scale(term.scale, -mean.scale, node.outputs[0]):
             return None
         nodes = term.nodes | mean.nodes
         if (
@@ -314,6 +347,7 @@ def _reshapes(value: ir.Value, source: ir.Value) -> bool:
 
 
 def _raised(term: Term, exponent: float | None, node: ir.Node) -> Term | None:
+    """The term of a mean square after a reciprocal, a square root or an inverse square root."""
     if exponent is None or term.degree != 2 or not term.reduced:
         return None
     if exponent == -1:
@@ -326,11 +360,12 @@ def _raised(term: Term, exponent: float | None, node: ir.Node) -> Term | None:
 
 
 def _with_epsilon(term: Term, epsilon: float, added: bool) -> Term | None:
+    """The term after an epsilon is applied: inside the root for a mean square, and outside it for a root."""
     if term.degree != 2 or not term.reduced or term.factors or term.scale[0] < 0 or not 0 <= epsilon < np.inf:
         return None
     if epsilon == 0 and not added and term.power > 0:
         return term
-    bound = Bound(epsilon / term.scale, added)
+    bound = TrialEpsilon(epsilon / term.scale, added)
     if term.power == 1 and not term.inner:
         return term.but(inner=bound)
     return term.but(outer=bound) if term.power == 0.5 and not term.outer else None

@@ -1,1 +1,1 @@
-"""Reading, querying, rewriting and running ONNX models. Everything here needs the onnx extra."""
+"""Reads, edits, runs, compares and writes ONNX models, for fold, inspect and repair. All of it needs the onnx extra."""

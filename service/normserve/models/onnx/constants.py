@@ -1,4 +1,4 @@
-"""Which values are the same in every run, and what they are."""
+"""Knows which values of a model are the same in every run, computes them on demand, and makes new constants."""
 
 import math
 from collections.abc import Callable
@@ -30,20 +30,21 @@ _PURE = frozenset(
     "ReduceSum Relu Reshape Shape Sigmoid Slice Softplus Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze "
     "Where".split()
 )
+"""The operators whose output counts as a constant if all of their inputs do."""
 _MAX_GROWTH = 2**28
-"""How many more elements than their inputs all computed constants may have. A tiny file can ask for any number."""
+"""Computed constants may in total have this many more elements than their inputs. A tiny file can ask for any size."""
 _EVALUATED_AS = {"QuantizeLinear": 21, "DequantizeLinear": 21}
-"""ONNX's evaluator lacks the early versions of these, which the later ones include."""
+"""The opset to evaluate these operators at. ONNX's evaluator lacks their early versions, which later ones include."""
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """Weights as the file has them, and the factors gathered so far: however many folds, they are rounded once."""
+    """Weights as the file has them, with the factors of all folds so far, so that the product is rounded only once."""
 
     source: ir.Value
     factors: rounding.Factors
     peak: float
-    """The largest magnitude in the source."""
+    """The largest magnitude in the unscaled weights."""
 
     def times(self, factor: np.ndarray, weights_format: WeightsFormat, groups: int) -> "Scaled":
         key = weights_format, groups
@@ -51,15 +52,20 @@ class Scaled:
 
 
 class Constants:
+    """The constants of one model. `value in constants` says whether a value is one."""
+
     def __init__(self, model: ir.Model) -> None:
         self._opset = opset(model)
         self._stored: dict[ir.Value, ir.TensorProtocol] = {}
+        """Initializers, the values of Constant nodes, and new constants."""
         self._computed: dict[ir.Value, np.ndarray | None] = {}
+        """The values that nodes compute from constants. An entry is None until it is first read."""
         self._exact: dict[ir.Value, np.ndarray] = {}
+        """The float64 values that new constants were rounded from."""
         self._growth = 0
         self.scaled: dict[ir.Value, Scaled] = {}
         self.dtypes: dict[ir.Value, ir.DataType] = {}
-        """Of values that are not constant, once they are inferred."""
+        """The dtypes of the values that are not constant. Shape inference fills this in."""
         for graph in model.graphs():
             for value in graph.initializers.values():
                 # An initializer that is also an input is only a default, but IR 3 had to list them all.
@@ -69,25 +75,28 @@ class Constants:
             self.notice(node)
 
     def notice(self, node: ir.Node) -> None:
+        """Records the node's outputs as constants, if it is a Constant node or computes them from constants."""
         if op(node) == "Constant":
             with suppress(ValueError, TypeError, IndexError):
                 # get_const_tensor would rename the node's own tensor.
                 tensor = node.attributes.get_tensor("value") or ir.convenience.get_const_tensor(node.outputs[0])
                 self._stored |= {node.outputs[0]: tensor} if tensor is not None else {}
-        elif op(node) in _PURE and _needs(node) and all(value in self for value in _needs(node)):
+        elif op(node) in _PURE and _data_inputs(node) and all(value in self for value in _data_inputs(node)):
             self._computed |= dict.fromkeys(node.outputs)
 
-    def settle(self, value: ir.Value, array: np.ndarray) -> None:
+    def record(self, value: ir.Value, array: np.ndarray) -> None:
+        """Records that the value always equals `array`."""
         self._stored[value] = ir.Tensor(array)
 
     def __contains__(self, value: ir.Value | None) -> bool:
         return value in self._stored or value in self._computed
 
     def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
+        """The constant's tensor, or None if it has to be computed or is not a constant."""
         return self._stored.get(value)
 
     def read(self, value: ir.Value) -> np.ndarray:
-        """As the model will hold it."""
+        """The constant's array, in its own dtype. Raises CannotRewrite if it cannot be computed."""
         if value in self._stored:
             return read_tensor(self._stored[value])
         pending = [value]
@@ -96,7 +105,7 @@ class Constants:
             assert node is not None
             if self._computed[pending[-1]] is not None:
                 pending.pop()
-            elif missing := [each for each in _needs(node) if self._computed.get(each, each) is None]:
+            elif missing := [each for each in _data_inputs(node) if self._computed.get(each, each) is None]:
                 pending += missing
             else:
                 self._computed |= zip(node.outputs, self._evaluate(node), strict=False)
@@ -105,16 +114,18 @@ class Constants:
         return result
 
     def exact(self, value: ir.Value) -> np.ndarray:
-        """In float64, and unrounded if an earlier fold made it."""
+        """The constant in float64. If an earlier fold made it, this is its value before rounding."""
         if value in self.scaled:
             return self.product(self.scaled[value])
         return self._exact[value] if value in self._exact else self.read(value).astype(np.float64)
 
     def product(self, scaled: Scaled, dtype: DType = DType.FLOAT64) -> np.ndarray:
+        """The weights multiplied by their factors, and rounded to `dtype`."""
         source = self._exact[scaled.source] if scaled.source in self._exact else self.read(scaled.source)
         return rounding.scaled(source, scaled.factors, dtype)
 
     def of_floats(self, exact: np.ndarray, dtype: DType) -> ir.Value:
+        """A new constant that holds `exact` rounded to `dtype`. Like the next two, it is not yet in any graph."""
         value = self._new(lambda: dtype.round(exact), dtype.numpy, exact.shape)
         self._exact[value] = exact
         return value
@@ -134,7 +145,7 @@ class Constants:
         return value
 
     def is_quantized(self, value: ir.Value) -> bool:
-        """Whether the numbers come from storage of 8 bits or less. A mask is not that."""
+        """Whether the constant is computed from storage of 8 bits or less. A boolean mask does not count."""
         pending, seen = [value], {value}
         while pending:
             each = pending.pop()
@@ -146,12 +157,12 @@ class Constants:
             elif node is not None:
                 if op(node) == "DequantizeLinear":
                     return True
-                pending += [source for source in _needs(node) if source not in seen]
-                seen.update(_needs(node))
+                pending += [source for source in _data_inputs(node) if source not in seen]
+                seen.update(_data_inputs(node))
         return False
 
     def _evaluate(self, node: ir.Node) -> list[np.ndarray]:
-        arrays = {f"in{index}": self.read(v) for index, v in enumerate(node.inputs) if v and v in _needs(node)}
+        arrays = {f"in{index}": self.read(v) for index, v in enumerate(node.inputs) if v and v in _data_inputs(node)}
         if op(node) == "Identity":
             return list(arrays.values()) * len(node.outputs)
         from onnx.reference import ReferenceEvaluator  # slow to import, and most models have no use for it
@@ -184,11 +195,13 @@ def lazy_constant(compute: Callable[[], np.ndarray], dtype: np.dtype, shape: tup
     return ir.Value(type=ir.TensorType(kind), shape=ir.Shape(shape), const_value=tensor)
 
 
-def _needs(node: ir.Node) -> list[ir.Value]:
+def _data_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose numbers the node reads. CastLike reads only the dtype of its second input."""
     return operands(node)[:1] if op(node) == "CastLike" else operands(node)
 
 
 def _size_of_outputs(node: onnx.NodeProto, version: int, arrays: dict[str, np.ndarray]) -> int:
+    """The number of elements that the node would compute, found by shape inference before any memory is spent."""
     types = {
         name: onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(array.dtype), array.shape)
         for name, array in arrays.items()

@@ -1,4 +1,4 @@
-"""Finds the files that hold a model's external data, and refuses a model that points at any other file."""
+"""Finds the files that hold a model's external data, and refuses a model that refers to files outside its folder."""
 
 import os
 from collections.abc import Sequence
@@ -16,23 +16,23 @@ _SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 @dataclass(frozen=True)
 class ExternalData:
     folder: Path
-    """What the tensors' locations are now relative to."""
+    """The folder that the tensors' locations are relative to, after `locate` has rewritten them."""
     files: frozenset[Path]
     nbytes: int
 
 
 def locate(source: Path, tensors: Sequence[onnx.TensorProto]) -> ExternalData:
-    """Checks where each tensor's data lies, and rewrites its location so that the path holds no link."""
-    homes = _homes(source)
+    """Checks where each tensor's data lies, and rewrites its location as a path without symbolic links."""
+    folders = _allowed_folders(source)
     resolved: dict[str, Path] = {}
     paths, nbytes = [], 0
     for tensor in tensors:
         location = _entries(tensor).get("location", "")
         if location not in resolved:
-            resolved[location] = _resolve(tensor, location, homes)
+            resolved[location] = _resolve(tensor, location, folders)
         paths.append(resolved[location])
         nbytes += _checked_size(tensor, paths[-1])
-    folder = Path(os.path.commonpath([homes[0], *(path.parent for path in resolved.values())]))
+    folder = Path(os.path.commonpath([folders[0], *(path.parent for path in resolved.values())]))
     for tensor, path in zip(tensors, paths, strict=True):
         for entry in tensor.external_data:
             if entry.key == "location":
@@ -45,31 +45,31 @@ def refusal(tensor: onnx.TensorProto, why: str) -> Invalid:
     return Invalid.at("model", "external_data", f"tensor {quoted(tensor.name)} keeps its data in {location}, {why}")
 
 
-def _homes(source: Path) -> list[Path]:
-    """Where data may lie: in the model's folder and, if the model is a link, in each folder that it leads through.
+def _allowed_folders(source: Path) -> list[Path]:
+    """The folders that may hold data: the model's own and, if the model is a link, each that the link leads through.
 
     In the Hugging Face cache each file of a snapshot is a link into REPOSITORY/blobs. A blob may in turn be a link into
-    the store that all repositories share, `blobs` beside REPOSITORY.
+    the store that all repositories share, which is the folder `blobs` beside REPOSITORY.
     """
-    homes = [source.absolute().parent.resolve()]
+    folders = [source.absolute().parent.resolve()]
     while source.is_symlink():
-        source = homes[-1] / source.readlink()
-        homes.append(source.parent.resolve())
-    stores = (home.parent.parent / "blobs" for home in homes[1:])
-    return homes + [store.resolve() for store in stores if (store / _SHARED_STORE_MARKER).is_file()]
+        source = folders[-1] / source.readlink()
+        folders.append(source.parent.resolve())
+    stores = (each.parent.parent / "blobs" for each in folders[1:])
+    return folders + [store.resolve() for store in stores if (store / _SHARED_STORE_MARKER).is_file()]
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _resolve(tensor: onnx.TensorProto, location: str, homes: Sequence[Path]) -> Path:
+def _resolve(tensor: onnx.TensorProto, location: str, folders: Sequence[Path]) -> Path:
     try:
-        paths = [(home / location).resolve() for home in homes]
+        paths = [(each / location).resolve() for each in folders]
     except (ValueError, RuntimeError):
         raise refusal(tensor, "but that path cannot be read") from None
     path = next((path for path in paths if path.exists()), paths[0])
-    if Path(location).is_absolute() or not any(map(path.is_relative_to, homes)):
+    if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
         raise refusal(tensor, "which leaves the model's folder; copy the file there")
     if not path.is_file():
         raise refusal(tensor, "which is missing from the model's folder")

@@ -1,4 +1,4 @@
-"""Reads an ONNX file, refusing a damaged one in one line, and writes a model one tensor at a time."""
+"""Reads an ONNX file, with a one-line error if it is damaged, and writes a model one tensor at a time."""
 
 import logging
 import shutil
@@ -21,25 +21,27 @@ from normserve.models.onnx.stand_ins import StandIns
 from normserve.models.workspace import DATA_SUFFIX, Workspace
 
 _MAX_PROTO_BYTES = 2**31 - 1
-_LEAST_EXTERNAL_BYTES = 1024
+_MIN_EXTERNAL_BYTES = 1024
 _DATA_TYPES = set(ir.DataType) - {ir.DataType.UNDEFINED}
 _TENSOR_TEXTS = [
     onnx.TensorProto.DESCRIPTOR.fields_by_name[name]
     for name in ("name", "doc_string", "metadata_props", "external_data")
 ]
 
-# It warns on stderr of each name that it cannot resolve, and a sparse initializer is one.
+# onnx-ir warns on stderr about each name that it cannot resolve, which includes every sparse initializer.
 logging.getLogger("onnx_ir.serde").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """An ONNX file that has been read and checked, with the workspace that its new version is written to."""
+
     workspace: Workspace
     proto: onnx.ModelProto
     external_bytes: int | None
-    """None if the model is one file."""
+    """The size of its external data, or None if the model is a single file."""
     data_folder: Path
-    """What the locations of external data are relative to. It is not the model's folder where links lead elsewhere."""
+    """The folder that external data locations are relative to. Symbolic links can make it differ from the model's."""
     stand_ins: StandIns
 
     @classmethod
@@ -74,7 +76,7 @@ class ModelFile:
         return self.workspace.source.stat().st_size + (self.external_bytes or 0)
 
     def model(self) -> ir.Model:
-        """A graph to edit, in topological order. Its tensors are views of the file's."""
+        """A fresh graph to edit, in topological order. Its tensors share their data with `proto`."""
         try:
             model = ir.serde.deserialize_model(self.proto)
             roots = [model.graph, *(function.graph for function in model.functions.values())]
@@ -94,7 +96,11 @@ class ModelFile:
         return model
 
     def runnable(self) -> RunnableModel:
-        """The model as it was read, for ONNX Runtime. The runtime would not follow every link that `read` does."""
+        """The original model, for ONNX Runtime.
+
+        A model with external data is copied with its locations resolved, because the runtime does not follow every
+        symbolic link that `read` does.
+        """
         if self.external_bytes is None:
             return RunnableModel(self.workspace.source)
         path = self.workspace.scratch / "original.onnx"
@@ -110,7 +116,8 @@ class ModelFile:
             self.write(self.model())
 
     def write(self, model: ir.Model) -> None:
-        if self.external_bytes is None and self._write_whole(model):
+        """Writes the model as one file, or with external data if the original had some or it exceeds 2 GiB."""
+        if self.external_bytes is None and self._write_one_file(model):
             return
         if self.workspace.self_contained:
             raise TooLarge("the new model passes the 2 GiB that one ONNX file can hold; use the normserve command")
@@ -119,36 +126,36 @@ class ModelFile:
             model,
             staged.parent,
             staged.name + DATA_SUFFIX,
-            size_threshold_bytes=_LEAST_EXTERNAL_BYTES,
+            size_threshold_bytes=_MIN_EXTERNAL_BYTES,
             callback=lambda _, step: self.workspace.progress("Writing", step.index, step.total),
         )
         if not any(isinstance(t, ir.ExternalTensor) for graph in model.graphs() for t in graph.initializers.tensors()):
             staged.with_name(staged.name + DATA_SUFFIX).unlink()
-        if not self._write_whole(model):
+        if not self._write_one_file(model):
             raise TooLarge("the new model passes 2 GiB even with its initializers in external data")
 
-    def _write_whole(self, model: ir.Model) -> bool:
-        """Writes the model if it fits in one message.
+    def _write_one_file(self, model: ir.Model) -> bool:
+        """Writes the model and returns True, unless it is too large for one protobuf message.
 
-        Serializing it at once would hold the weights three more times. A message is its fields end to end, so the
-        initializers are computed and appended to the graph one at a time.
+        Serializing it at once would hold three more copies of the weights. A message is just its fields in a row, so
+        the initializers are computed and appended to the graph one at a time.
         """
-        if sum(_nbytes(graph) for graph in model.graph.subgraphs()) > _MAX_PROTO_BYTES:
+        if sum(_new_constant_bytes(graph) for graph in model.graph.subgraphs()) > _MAX_PROTO_BYTES:
             return False
         tensors = list(model.graph.initializers.tensors())
         proto = self._without_initializers(model)
         graph = proto.graph.SerializeToString()
         proto.ClearField("graph")
-        openings = [_opening(tensor) for tensor in tensors]
-        graph_size = len(graph) + sum(len(opening) + rest for opening, rest in openings)
-        head = proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph_size)
+        headers = [_initializer_header(tensor) for tensor in tensors]
+        graph_size = len(graph) + sum(len(header) + rest for header, rest in headers)
+        head = proto.SerializeToString() + _field_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph_size)
         if len(head) + graph_size > _MAX_PROTO_BYTES:
             return False
         with self.workspace.staged.open("wb") as file:
             file.write(head + graph)
-            for done, (tensor, (opening, rest)) in enumerate(zip(tensors, openings, strict=True)):
+            for done, (tensor, (header, rest)) in enumerate(zip(tensors, headers, strict=True)):
                 self.workspace.progress("Writing", done, len(tensors))
-                file.write(opening)
+                file.write(header)
                 if isinstance(tensor, ir.serde.TensorProtoTensor):
                     file.write(tensor.raw.SerializeToString())
                 elif rest:
@@ -162,7 +169,7 @@ class ModelFile:
         proto = ir.serde.serialize_model(model)
         for value, tensor in tensors.items():
             value.const_value = tensor
-        # onnx-ir describes every initializer once more, and drops the sparse ones.
+        # onnx-ir adds a value_info for every initializer, and drops the sparse initializers. Undo both.
         added = model.graph.initializers.keys() - {info.name for info in self.proto.graph.value_info}
         described = [info for info in proto.graph.value_info if info.name not in added]
         proto.graph.ClearField("value_info")
@@ -175,7 +182,7 @@ class ModelFile:
 def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
     try:
         if isinstance(tensor, ir.ExternalTensor):
-            # A copy, since each mapped tensor holds a file open and a model has thousands.
+            # Copy the data, because each memory-mapped tensor holds a file open, and a model has thousands.
             return ir.external_data.convert_tensors_from_external([tensor])[0].numpy()
         if isinstance(tensor, ir.serde.TensorProtoTensor):
             return onnx.numpy_helper.to_array(tensor.raw)  # onnx-ir reads missing data as zeros
@@ -184,36 +191,36 @@ def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
         raise Malformed(f"the data of tensor {quoted(tensor.name)} does not fit its type and shape") from None
 
 
-def _nbytes(graph: ir.Graph) -> int:
+def _new_constant_bytes(graph: ir.Graph) -> int:
     return sum(tensor.nbytes for tensor in graph.initializers.tensors() if isinstance(tensor, ir.LazyTensor))
 
 
-def _field(number: int, size: int) -> bytes:
-    """The tag and the varint length that open a length-delimited field."""
-    opening = bytearray([number << 3 | 2])
+def _field_header(number: int, size: int) -> bytes:
+    """The protobuf tag and varint length that start a length-delimited field."""
+    header = bytearray([number << 3 | 2])
     while size > 0x7F:
-        opening.append(size & 0x7F | 0x80)
+        header.append(size & 0x7F | 0x80)
         size >>= 7
-    return bytes([*opening, size])
+    return bytes([*header, size])
 
 
-def _opening(tensor: ir.TensorProtocol) -> tuple[bytes, int]:
-    """The first bytes of an initializer's field, and how many more follow."""
+def _initializer_header(tensor: ir.TensorProtocol) -> tuple[bytes, int]:
+    """The first bytes of an initializer's protobuf field, and the number of bytes that follow them."""
     if isinstance(tensor, ir.serde.TensorProtoTensor):
         known, rest = b"", tensor.raw.ByteSize()
     elif isinstance(tensor, ir.LazyTensor):
         described = onnx.TensorProto(name=tensor.name, dims=tensor.shape.numpy(), data_type=tensor.dtype)
         rest = tensor.nbytes
-        known = described.SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, rest)
+        known = described.SerializeToString() + _field_header(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, rest)
     else:
         known, rest = ir.serde.serialize_tensor(tensor).SerializeToString(), 0
-    return _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(known) + rest) + known, rest
+    return _field_header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(known) + rest) + known, rest
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
-    """Every tensor, and whether it is an initializer outside functions, which onnx-ir can leave on disk.
+    """Yields every tensor, with True if onnx-ir can leave its data on disk: it is an initializer outside functions.
 
-    On the way it refuses what protobuf lets in and onnx-ir cannot write back.
+    It also refuses content that protobuf accepts but onnx-ir cannot write back.
     """
     pending: list[tuple[Any, str, bool]] = [(proto, "model", False)]
     while pending:
@@ -224,7 +231,7 @@ def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
             raise Malformed(f"the ONNX model is invalid: there is no opset {message.version}")
         if isinstance(message, onnx.TensorProto):
             if message.data_type not in _DATA_TYPES or min(message.dims, default=0) < 0:
-                raise Malformed(f"tensor {quoted(message.name)} has an unknown type or a negative extent")
+                raise Malformed(f"tensor {quoted(message.name)} has an unknown type or a negative dimension")
             yield message, role == "initializer" and not in_function
             fields = [(field, getattr(message, field.name)) for field in _TENSOR_TEXTS]  # without copying its data
         else:

@@ -1,4 +1,4 @@
-"""Small questions about a graph, and changes to it that keep names unique and outputs as they were."""
+"""Small helpers to query an ONNX graph, to make unique names in it, and to replace or remove its parts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ REARRANGING = (
 
 
 def op(node: ir.Node | None) -> str:
-    """The operator's type, or nothing if it is not one of ONNX's own."""
+    """The node's operator, or the empty string if the node is None or is not in ONNX's standard domain."""
     return node.op_type if node is not None and not node.domain else ""
 
 
@@ -36,21 +36,23 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """The node's input at `index`, or None if it is absent."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, without the absent ones."""
     return [value for value in node.inputs if value is not None]
 
 
 def readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """The uses that see the value's numbers, and not only its shape or type."""
-    blind = (("Shape", 0), ("Size", 0), ("CastLike", 1))
-    return ((node, index) for node, index in value.uses() if (op(node), index) not in blind)
+    """The nodes that read the value's numbers and not only its shape or dtype, each with the index of that input."""
+    shape_only = (("Shape", 0), ("Size", 0), ("CastLike", 1))
+    return ((node, index) for node, index in value.uses() if (op(node), index) not in shape_only)
 
 
 def label(node: ir.Node) -> str:
-    """What the report calls a node. One without a name goes by its output."""
+    """The name of a node in reports. A node without a name is called after its first output."""
     output = (node.outputs[0].name if node.outputs else "") or ""
     return node.name or (output if op(node) == NORM else f"{node.op_type}:{output}")
 
@@ -64,7 +66,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 class UniqueNames:
-    """Hands out names that nothing in the model has, in any scope."""
+    """Hands out names that no node or value has yet, in the main graph or in any subgraph."""
 
     def __init__(self, model: ir.Model, reserved: set[str]) -> None:
         self._taken: set[str | None] = set(reserved)
@@ -74,23 +76,23 @@ class UniqueNames:
             for node in graph:
                 self._taken.update([node.name], (value.name for value in node.outputs))
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, wanted: str) -> str:
+        name = wanted
         while name in self._taken:
-            self._tries[wish] += 1
-            name = f"{wish}_{self._tries[wish]}"
+            self._tries[wanted] += 1
+            name = f"{wanted}_{self._tries[wanted]}"
         self._taken.add(name)
         return name
 
 
 class ValueReplacer:
-    """Where each value stands among its graph's outputs, so that replacing one does not search them all."""
+    """Replaces values. It remembers the positions of each graph's outputs, to avoid searching them every time."""
 
     def __init__(self) -> None:
         self._places: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Puts `new`, a node's output in the same graph, in the place of `old`, with its name and description."""
+        """Gives the readers, name, type and documentation of `old` to `new`, a node's output in the same graph."""
         new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         new.meta.update(old.meta)
@@ -113,7 +115,7 @@ def detach(node: ir.Node) -> None:
 
 
 def remove(nodes: list[ir.Node]) -> None:
-    """Removes the nodes graph by graph, since each call of onnx-ir's goes through all of a graph's outputs."""
+    """Removes the nodes with one call for each graph, because every call of onnx-ir scans all the graph's outputs."""
     by_graph = defaultdict(list)
     for node in nodes:
         by_graph[node.graph].append(node)

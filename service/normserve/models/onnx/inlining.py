@@ -1,4 +1,4 @@
-"""Inlines calls of local functions, each on its own: two calls of one function have different weights to fold."""
+"""Inlines calls of local functions. Each call gets its own copy, since two calls may pass different weights."""
 
 import graphlib
 from collections.abc import Container, Iterable
@@ -12,7 +12,9 @@ from normserve.models.onnx.graph import UniqueNames, ValueReplacer, detach, op, 
 MAX_INLINED_NODES = 200_000
 
 Place = tuple[int, ...]
-"""A node's position in the main graph, then in the function that it calls, and so on."""
+"""Identifies a node in every fresh copy of a model: its index in the main graph, then in the function called, and so
+on.
+"""
 
 
 def place(node: ir.Node) -> Place:
@@ -20,11 +22,12 @@ def place(node: ir.Node) -> Place:
 
 
 def calls_around(nodes: Iterable[ir.Node]) -> set[Place]:
-    """The calls that the nodes were inlined from."""
+    """The function calls that the nodes were inlined from, at every level of nesting."""
     return {place(node)[:depth] for node in nodes for depth in range(1, len(place(node)))}
 
 
 def inline(model: ir.Model, names: UniqueNames, only: Container[Place] | None = None) -> None:
+    """Inlines all calls, or `only` those at the given places, and removes the functions that are then unused."""
     _check_size(model)
     replacer, inlined = ValueReplacer(), []
     pending = _mark(model.graph.all_nodes(), ())
@@ -49,6 +52,7 @@ def _remove_uncalled(model: ir.Model, candidates: set[ir.OperatorIdentifier]) ->
 
 
 def _mark(nodes: Iterable[ir.Node], call: Place) -> list[ir.Node]:
+    """Records each node's place within `call`. Returns the nodes in reverse order, as a stack."""
     marked = list(nodes)
     for index, node in enumerate(marked):
         node.meta["place"] = (*call, index)
@@ -69,6 +73,7 @@ def _check_size(model: ir.Model) -> None:
 
 
 def _can_inline(model: ir.Model, function: ir.Function, call: ir.Node) -> bool:
+    """Whether the call fits its function, and the function's operators mean the same at the model's opsets."""
     if any(True for _ in subgraphs(call)) or len(call.inputs) > len(function.inputs):
         return False
     if len(call.outputs) > len(function.outputs):
@@ -89,6 +94,7 @@ def _can_inline(model: ir.Model, function: ir.Function, call: ir.Node) -> bool:
 def _expand(
     model: ir.Model, body: ir.Function, call: ir.Node, names: UniqueNames, replacer: ValueReplacer
 ) -> list[ir.Node]:
+    """Puts `body`, a clone of the called function, in the place of `call`. Returns the new nodes."""
     assert call.graph is not None
     prefix = call.name or f"{call.op_type}_{place(call)[-1]}"
     # A function may return an input, or one value twice; each output needs a node of its own.
@@ -117,7 +123,8 @@ def _expand(
         node.name = node.name and names.fresh(f"{prefix}/{node.name}")
         inner = (value for graph in subgraphs(node) for value in (*graph.inputs, *graph.initializers.values()))
         for value in (*node.outputs, *dict.fromkeys(inner)):
-            if value.const_value is not None:  # the clone shares it with the function, and it is renamed too
+            # Copy the tensor: the clone shares it with the function, and renaming the value renames it.
+            if value.const_value is not None:
                 value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(value.const_value))
             value.name = value.name and names.fresh(f"{prefix}/{value.name}")
 

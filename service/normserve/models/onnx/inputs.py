@@ -1,4 +1,4 @@
-"""What a model takes as input, and seeded values to run it on when there is no sample."""
+"""The dtypes and shapes of a model's inputs, and seeded random values to run it on when there is no sample."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,12 @@ from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
 
 DYNAMIC_SIZES = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1), (1, 1024))
-"""Values for an open first axis and for the other open axes, to try in turn until a model runs.
+"""Sizes to try in turn until a model runs: one for a dynamic first axis, and one for all other dynamic axes.
 
-The last is long enough for one frame of audio.
+The last pair is long enough for one frame of audio.
 """
 _MAX_DYNAMIC_ELEMENTS = 2**27
-"""Of an input with open extents. One with several would outgrow memory on the longer ones."""
+"""The limit for one seeded input. An input with several dynamic axes would exhaust memory at the larger sizes."""
 
 
 def input_types(model: ir.Model) -> dict[str, InputType]:
@@ -36,7 +36,7 @@ def input_types(model: ir.Model) -> dict[str, InputType]:
 
 
 def inferred_input_types(editor: Editor) -> dict[str, InputType]:
-    """The same, with the open extents filled in that the model's layers tell, such as a first Conv's channels."""
+    """The model's inputs, with the dynamic dimensions filled in that its layers fix, such as a Conv's channels."""
     types = input_types(editor.model)
     for value in editor.model.graph.inputs:
         name, inferred = value.name or "", editor.shapes.get(value)
@@ -49,12 +49,12 @@ def inferred_input_types(editor: Editor) -> dict[str, InputType]:
 
 def _extent(dim: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(dim, int):
-        return dim if dim >= 0 else None  # PaddlePaddle writes -1 for an open extent
+        return dim if dim >= 0 else None  # PaddlePaddle writes -1 for a dynamic dimension
     return dim.value
 
 
 def with_shapes(inputs: Mapping[str, InputType], shapes: Mapping[str, Sequence[int]]) -> dict[str, InputType]:
-    """The inputs with the extents that the input_shape option gives them."""
+    """The inputs with the shapes that the user gave in the input_shape option."""
     for name, extents in shapes.items():
         if name not in inputs:
             raise unknown_name("input_shape", name, "input", inputs)
@@ -81,7 +81,7 @@ def seeded_feed(inputs: Mapping[str, InputType], seed: int, dynamic_sizes: tuple
                 raise ValueError
             feed[name] = _seeded_values(random, seed, name, wanted.dtype, shape)
         except ValueError:
-            raise Unrunnable(f"input {name} cannot be made with the extents {shape}") from None
+            raise Unrunnable(f"seeded values for input {name} cannot be made in the shape {shape}") from None
     return feed
 
 
@@ -90,7 +90,8 @@ def _seeded_values(random: np.random.Generator, seed: int, name: str, dtype: np.
         return np.asarray(random.standard_normal(shape, np.float32), dtype)
     if dtype.kind not in "biu":
         raise Unrunnable(f"input {name} is not a tensor of plain numbers, so there are no seeded values for it")
-    if np.prod(shape) == 1:  # a condition or a trip count: seeds 0 and 1 take both branches, and loop once and twice
+    # This may be a condition or a trip count, so seeds 0 and 1 take both branches, and loop once and twice.
+    if np.prod(shape) == 1:
         return np.full(shape, seed == 0 if dtype.kind == "b" else seed + 1, dtype)
     pixels = dtype == np.uint8  # other integers are indices or masks
     return random.integers(0, 256 if pixels else 2, shape).astype(dtype)

@@ -1,8 +1,8 @@
-"""The shapes that a fold may rely on.
+"""Infers the shapes that a rewrite may rely on.
 
-They are inferred on a copy without the weights, so the model's own annotations stay as they were. Of those
-annotations only the ranks are believed where inference can speak, since editing a model often leaves stale extents,
-and no two open extents are taken to be equal because they share a name: exporters call them all "None" or "?".
+Inference runs on a copy without the weights, so the model's own annotations stay as they were. For an operator that
+ONNX knows, only the annotated rank is trusted, because editing a model often leaves stale dimensions behind. Two
+dynamic dimensions are never taken to be equal because they share a name: exporters call them all "None" or "?".
 """
 
 import sys
@@ -18,25 +18,37 @@ from normserve.models.onnx.graph import NORM, attribute, op, operand, opset
 from normserve.models.refusals import CannotRewrite
 
 Extent = int | str
-"""A number, or a symbol that is equal to itself alone."""
+"""The size of one dimension: a number, or a symbol for a dynamic size. Different symbols may differ in size."""
 Extents = tuple[Extent, ...]
 
-_TAKE_EXTENTS = ("Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Expand", "Tile", "ReduceMean", "Resize")
+_HAVE_SHAPE_INPUTS = (
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Slice",
+    "Split",
+    "Pad",
+    "Expand",
+    "Tile",
+    "ReduceMean",
+    "Resize",
+)
+"""The operators whose output shape depends on the values of their inputs after the first."""
 _SMALL = 64
 _FOLLOWS_SHAPES = 15
-"""From this opset on, inference follows extents through Shape, Gather and Concat into a Reshape."""
+"""From this opset on, ONNX's inference follows sizes through Shape, Gather and Concat into a Reshape."""
 
 
 def infer(model: ir.Model, constants: Constants) -> dict[ir.Value, Extents]:
-    """The shape of each value whose rank is known. It also tells `constants` the types."""
-    skeleton = _Skeleton(model, constants)
+    """The shape of each value whose rank is known. It also fills in `constants.dtypes`."""
+    inference = _InferenceGraph(model, constants)
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
     functions = [ir.serde.serialize_function(function) for function in model.functions.values()]
-    proto = onnx.helper.make_model(skeleton.main, opset_imports=imports, functions=functions)
+    proto = onnx.helper.make_model(inference.main, opset_imports=imports, functions=functions)
     if opset(model) < _FOLLOWS_SHAPES and any(op(node) == "Shape" for node in model.graph.all_nodes()):
         with suppress(RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
             proto = onnx.version_converter.convert_version(proto, _FOLLOWS_SHAPES)
-    # A model that contradicts itself is left with what its inputs and its layers' weights say.
+    # If the model contradicts itself, only the shapes of its inputs and those that its weights imply are known.
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
 
@@ -46,7 +58,7 @@ def infer(model: ir.Model, constants: Constants) -> dict[ir.Value, Extents]:
         graph = graphs.pop()
         graphs += [g for node in graph.node for a in node.attribute for g in (a.g, *a.graphs) if g.node]
         for info in (*graph.input, *graph.value_info):
-            value, kind = skeleton.values.get(info.name), info.type.tensor_type
+            value, kind = inference.values.get(info.name), info.type.tensor_type
             if value is not None and kind.elem_type:
                 constants.dtypes[value] = ir.DataType(kind.elem_type)
             if value is not None and kind.HasField("shape"):
@@ -54,12 +66,15 @@ def infer(model: ir.Model, constants: Constants) -> dict[ir.Value, Extents]:
                     dim.dim_value if dim.HasField("dim_value") else dim.dim_param or f"open{next(symbols)}"
                     for dim in kind.shape.dim
                 )
-    _settle_extents(model, constants, shapes)
+    _record_fixed_shapes(model, constants, shapes)
     return shapes
 
 
-def _settle_extents(model: ir.Model, constants: Constants, shapes: dict[ir.Value, Extents]) -> None:
-    """A Shape of fixed extents is a constant, and so is what comes of it. Exporters build a missing gamma that way."""
+def _record_fixed_shapes(model: ir.Model, constants: Constants, shapes: dict[ir.Value, Extents]) -> None:
+    """Records a Shape of fixed dimensions, and what is computed from it, as constants.
+
+    Exporters build a missing gamma that way.
+    """
     for node in model.graph.all_nodes():
         if not node.outputs or node.outputs[0] in constants:
             continue
@@ -67,13 +82,13 @@ def _settle_extents(model: ir.Model, constants: Constants, shapes: dict[ir.Value
         if op(node) == "Shape" and data in shapes and all(isinstance(bound, int) for bound in bounds):
             extents = shapes[data][slice(*bounds)]
             if all(isinstance(extent, int) for extent in extents):
-                constants.settle(node.outputs[0], np.array(extents, np.int64))
+                constants.record(node.outputs[0], np.array(extents, np.int64))
         else:
             constants.notice(node)
 
 
-class _Skeleton:
-    """The graph with every value named by a number, and each large constant as an input."""
+class _InferenceGraph:
+    """The copy of the graph that inference runs on. Values are numbered, and large constants become inputs."""
 
     def __init__(self, model: ir.Model, constants: Constants) -> None:
         self._constants = constants
@@ -82,13 +97,16 @@ class _Skeleton:
         self._weights: dict[ir.Value, onnx.ValueInfoProto] = {}
         self._implied: dict[ir.Value, tuple[ir.DataType, list[int | None]]] = {}
         for node in reversed(list(model.graph.all_nodes())):
-            self._imply(node)
+            self._learn_from_weights(node)
         self.main = self._graph(model.graph)
         self.main.input.extend(self._weights.values())
         self.values = {name: value for value, name in self._names.items()}
 
-    def _imply(self, node: ir.Node) -> None:
-        """A layer's weights tell the rank and the channels on both sides, even behind an unknown operator."""
+    def _learn_from_weights(self, node: ir.Node) -> None:
+        """Notes the rank and channels that a layer's weights imply for its input and output.
+
+        These are known even after an operator that ONNX does not know.
+        """
         data, weights = operand(node, 0), operand(node, 1)
         if data is None or weights is None or not node.outputs:
             return
@@ -112,21 +130,21 @@ class _Skeleton:
     def _name(self, value: ir.Value) -> str:
         return self._names.setdefault(value, f"v{len(self._names)}")
 
-    def _describe(self, value: ir.Value, believe_extents: bool) -> onnx.ValueInfoProto:
+    def _describe(self, value: ir.Value, trust_sizes: bool) -> onnx.ValueInfoProto:
         name = self._name(value)
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             return onnx.helper.make_value_info(name, ir.serde.serialize_value(value).type)
         dtype, implied = self._implied.get(value, (value.dtype, None))
         extents: list[int | str | None] | None = [*implied] if implied else None
         if value.shape is not None:
-            declared = [d if believe_extents and isinstance(d, int) and d >= 0 else None for d in value.shape]
+            declared = [d if trust_sizes and isinstance(d, int) and d >= 0 else None for d in value.shape]
             fits = implied and len(implied) == len(declared)
             extents = [implied[axis] if implied and fits and d is None else d for axis, d in enumerate(declared)]
         if extents and value.is_graph_input():
             extents = [f"{name}_{axis}" if extent is None else extent for axis, extent in enumerate(extents)]
         return onnx.helper.make_tensor_value_info(name, dtype, extents) if dtype else onnx.ValueInfoProto(name=name)
 
-    def _input(self, value: ir.Value | None, graph: onnx.GraphProto, takes_extents: bool = False) -> str:
+    def _input(self, value: ir.Value | None, graph: onnx.GraphProto, gives_shape: bool = False) -> str:
         if value is None:
             return ""
         tensor = self._constants.stored(value)
@@ -134,7 +152,7 @@ class _Skeleton:
             if value not in self._weights:
                 dims = tensor.shape.numpy()
                 self._weights[value] = onnx.helper.make_tensor_value_info(self._name(value), tensor.dtype, dims)
-        elif tensor is not None or (takes_extents and value in self._constants):
+        elif tensor is not None or (gives_shape and value in self._constants):
             # Inference does not see the data of an outer graph's constants, so each use gets a copy.
             with suppress(CannotRewrite):
                 graph.initializer.append(onnx.numpy_helper.from_array(self._constants.read(value)))
@@ -142,8 +160,11 @@ class _Skeleton:
                 return graph.initializer[-1].name
         return self._name(value)
 
-    def _restored_extents(self, node: ir.Node) -> ir.Value | None:
-        """The extents e in Reshape(Squeeze(e), [−1]), which PyTorch exports, and inference cannot follow."""
+    def _squeezed_shape(self, node: ir.Node) -> ir.Value | None:
+        """If the node is Reshape(Squeeze(s), [−1]) of a shape s, returns s.
+
+        PyTorch exports this round trip, and ONNX's inference cannot follow it.
+        """
         source: ir.Value | None = node.outputs[0] if node.outputs else None
         for step in ("Reshape", "Squeeze"):
             producer = source.producer() if source else None
@@ -154,19 +175,19 @@ class _Skeleton:
         return None
 
     def _graph(self, graph: ir.Graph) -> onnx.GraphProto:
-        proto = onnx.GraphProto(name="skeleton")
+        proto = onnx.GraphProto(name="inference")
         proto.input.extend(self._describe(value, True) for value in graph.inputs if value not in self._constants)
         for node in graph:
             if op(node) == "Constant" and node.outputs and node.outputs[0] in self._constants:
                 continue
-            if source := self._restored_extents(node):
+            if source := self._squeezed_shape(node):
                 axis = onnx.helper.make_attribute("axis", 0)
                 names = {"input": [self._input(source, proto)], "output": [self._name(node.outputs[0])]}
                 proto.node.add(op_type="Concat", attribute=[axis], **names)
                 continue
             copy = proto.node.add(op_type=node.op_type, domain=node.domain, overload=node.overload)
-            takes_extents = op(node) in _TAKE_EXTENTS
-            copy.input.extend(self._input(v, proto, takes_extents and i > 0) for i, v in enumerate(node.inputs))
+            gives_shape = op(node) in _HAVE_SHAPE_INPUTS
+            copy.input.extend(self._input(v, proto, gives_shape and i > 0) for i, v in enumerate(node.inputs))
             copy.output.extend(self._name(value) if value.name else "" for value in node.outputs)
             for each in node.attributes.values():
                 if each.is_ref():

@@ -1,4 +1,4 @@
-"""Stand-ins for what onnx-ir cannot hold: map types and sparse tensors. They are swapped back before a write."""
+"""Hides from onnx-ir what it cannot represent, which is map types and sparse tensors, and restores them for writing."""
 
 import math
 from collections.abc import Iterator
@@ -9,18 +9,18 @@ import onnx
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 
 _MAX_DENSE_ELEMENTS = 2**27
-"""For all sparse tensors together. A tiny file can declare any number."""
+"""The limit for all sparse tensors together once they are dense. A tiny file can declare any size."""
 _MARK = "normserve sparse tensor "
 
 
 class StandIns:
-    """Changes `proto` in place. A sparse tensor becomes a Constant node with a dense value."""
+    """Changes `proto` in place: each map type is cleared, and each sparse tensor becomes a dense Constant node."""
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self._maps: dict[str, bytes] = {}
-        """Types by the names of their values. Classifiers return maps."""
+        """The serialized types that hold a map, as the outputs of classifiers do, by the name of their value."""
         self._sparse: dict[str, tuple[onnx.SparseTensorProto, bool]] = {}
-        """By the mark in its stand-in's doc_string: the tensor, and whether it was an initializer."""
+        """Each sparse tensor and whether it was an initializer, by the marker in its dense tensor's doc_string."""
         self._room = _MAX_DENSE_ELEMENTS
         for info in _descriptions(proto.graph):
             if _holds_map(info.type):
@@ -36,7 +36,10 @@ class StandIns:
                     raise Invalid(f"subgraph {quoted(body.name)} has sparse initializers; make them dense first")
 
     def _replace_initializers(self, graph: onnx.GraphProto) -> None:
-        """One that is too large, or that a caller may override, stays: to the rules it is a value of unknown origin."""
+        """Makes the sparse initializers dense.
+
+        One that is too large, or that a caller may override, stays sparse, and is not treated as a constant.
+        """
         inputs, left = {info.name for info in graph.input}, []
         for sparse in list(graph.sparse_initializer):
             if sparse.values.name in inputs or math.prod(sparse.dims) > self._room:
@@ -57,7 +60,7 @@ class StandIns:
         return onnx.helper.make_attribute("value", tensor)
 
     def restore(self, proto: onnx.ModelProto) -> None:
-        """Puts back, in a model that was made from the one read, each original whose stand-in is still there."""
+        """Puts the map types and sparse tensors back into an edited model, wherever their stand-ins are left."""
         for info in _descriptions(proto.graph):
             if info.name in self._maps:
                 info.type.ParseFromString(self._maps[info.name])
@@ -74,7 +77,7 @@ class StandIns:
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
-    """Indices are either positions in the flattened tensor, or one row of coordinates for each value."""
+    """Makes a sparse tensor dense. Its indices are positions in the flattened tensor, or rows of coordinates."""
     try:
         values, indices = (onnx.numpy_helper.to_array(each) for each in (sparse.values, sparse.indices))
         dense = np.zeros(tuple(sparse.dims), values.dtype)

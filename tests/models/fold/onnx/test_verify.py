@@ -1,4 +1,4 @@
-"""The check: that it passes right folds, stops wrong ones, and outlives models that cannot be run."""
+"""Fold's check: it passes right folds, stops wrong ones, and copes with models that crash, hang or do not run."""
 
 import json
 import os
@@ -69,7 +69,7 @@ def test_a_wrong_fold_is_not_written(fold, tmp_path, build):
 
 
 @pytest.mark.usefixtures("in_process", "wrong_epsilon")
-def test_a_branch_that_no_trial_takes_is_checked_too(fold):
+def test_a_branch_that_no_run_takes_is_checked_too(fold):
     net = Net()
     x = net.input(2, 3, 5, 5)
     y = either(net, lambda: net.bn(net.conv(x, 3, 4), 4), lambda: net.conv(x, 3, 4))
@@ -114,7 +114,7 @@ def test_a_random_model_is_checked_by_layers(fold):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_input_shape_gives_the_extents_that_a_model_needs(fold):
+def test_input_shape_gives_the_sizes_that_a_model_needs(fold):
     net = Net()
     model = net.model(net.Reshape(net.bn(net.stem(4, ("N", "H", "W")), 4), [3, 4 * 11 * 13]))
     assert "input_shape may help" in fold(model, verify=True)[0].reason
@@ -140,7 +140,7 @@ def test_a_model_that_wants_too_much_memory_is_checked_by_layers(fold):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_extents_that_no_array_can_have_leave_the_check_to_layers(fold):
+def test_an_input_shape_too_large_for_an_array_is_checked_by_layers(fold):
     net = Net()
     model = net.model(net.bn(net.stem(4, ("N", "H", "W")), 4))
     report, _ = fold(model, verify=True, input_shape=[f"x1={10**9},3,{10**9},{10**9}"])
@@ -148,7 +148,7 @@ def test_extents_that_no_array_can_have_leave_the_check_to_layers(fold):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_a_fold_across_a_reshape_to_several_unknown_extents_is_judged_where_it_happens(fold):
+def test_a_fold_across_a_reshape_to_several_unknown_dimensions_is_checked(fold):
     net = Net()
     tokens = net.MatMul(x := net.input("N", "T", 4), net.normal(4, 6))
     extents = net.Abs(net.Slice(net.Shape(x), [0], [2]))  # which hides them from inference
@@ -208,7 +208,7 @@ def test_a_mistake_in_a_faint_channel_is_caught(fold, monkeypatch, dtype, factor
 
 
 @pytest.mark.usefixtures("in_process")
-def test_damage_that_only_the_file_has_is_traced_to_its_fold(fold, monkeypatch):
+def test_a_weight_that_is_damaged_during_writing_is_traced_to_its_fold(fold, monkeypatch):
     write = ModelFile.write
 
     def damage(file, model):
@@ -240,7 +240,7 @@ def test_a_folded_model_that_crashes_the_runtime_is_not_written(fold, tmp_path, 
 
 
 @pytest.mark.usefixtures("in_process")
-def test_a_sigmoid_that_never_leaves_zero_does_not_refuse_a_right_fold(fold):
+def test_a_sigmoid_whose_output_is_nearly_zero_does_not_refuse_a_right_fold(fold):
     net = Net()
     y = net.bn(net.stem(1, (1, 64, 64)), 1, gamma=net.floats([0.02]), beta=net.floats([-14]))
     report, _ = fold(net.model(net.Sigmoid(y)), verify=True)
@@ -248,7 +248,7 @@ def test_a_sigmoid_that_never_leaves_zero_does_not_refuse_a_right_fold(fold):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_an_output_that_rounds_leaves_the_verdict_to_layers_unless_a_bar_is_given(fold):
+def test_an_output_too_sensitive_to_compare_is_checked_by_layers_unless_max_error_is_given(fold):
     net = Net()
     y = net.Floor(net.Mul(net.Tanh(net.bn(net.stem(4, (2, 40, 40)), 4)), net.floats(3000)))
     model = net.model(y)
@@ -262,7 +262,7 @@ def test_an_output_that_rounds_leaves_the_verdict_to_layers_unless_a_bar_is_give
 
 @pytest.mark.usefixtures("in_process")
 def test_a_fold_that_loses_digits_on_the_sample_is_left_out(fold, tmp_path):
-    """Two large features that the layer subtracts: no statistic tells of them."""
+    """The layer subtracts two large features. Only the sample shows that, since a chain has no statistics."""
     net = Net(dtype=np.float16)
     x = net.input("N", 2)
     y = net.Gemm(net.Mul(x, net.floats([0.37, 0.74])), net.floats([[1.3, 2.2], [-0.65, -1.1]]) + net.floats([1e-3, 0]))
@@ -288,7 +288,7 @@ def test_samples_run_a_model_that_seeded_inputs_cannot(fold, tmp_path):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_float16_rounding_that_a_later_node_magnifies_throughout_is_not_excused(fold, tmp_path):
+def test_float16_rounding_that_a_later_node_magnifies_in_every_element_fails_the_check(fold, tmp_path):
     net = Net(dtype=np.float16)
     model = net.model(net.Sin(net.bn(net.stem(), 4, gamma=net.floats([100] * 4))))
     np.save(tmp_path / "x.npy", net.normal(2, 3, 6, 6))
@@ -297,7 +297,7 @@ def test_float16_rounding_that_a_later_node_magnifies_throughout_is_not_excused(
 
 
 @pytest.mark.usefixtures("in_process")
-def test_a_nan_that_the_fold_causes_on_a_sample_is_not_excused(fold, tmp_path):
+def test_a_nan_that_the_fold_causes_on_a_sample_fails_the_check(fold, tmp_path):
     """The sample puts the original's square roots at exactly 0."""
     net = Net()
     y = net.bn(net.MatMul(net.input(1, 16), net.normal(16, 16)), 16)
@@ -327,7 +327,7 @@ def test_the_negative_weights_of_a_cubic_resize_do_not_refuse_a_right_fold(fold)
     ],
 )
 @pytest.mark.usefixtures("in_process")
-def test_the_drift_of_a_long_average_over_a_blank_image_does_not_refuse_a_right_fold(fold, tmp_path, average):
+def test_the_rounding_of_a_long_average_over_a_blank_image_does_not_refuse_a_right_fold(fold, tmp_path, average):
     net = Net()
     model = net.model(net.conv(average(net, net.bn(net.input(1, 4, 400, 400), 4)), 4, 2, (1, 1)))
     np.save(tmp_path / "blank.npy", np.full((1, 4, 400, 400), 0.7, np.float32))

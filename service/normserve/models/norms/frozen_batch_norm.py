@@ -1,8 +1,8 @@
-"""Finds the batch norms that are spelled out with their stored variance, as frozen batch norms are exported."""
+"""Finds the batch norms that are spelled out with a stored variance, which is how frozen batch norms are exported."""
 
 import onnx_ir as ir
 
-from normserve.models.norms.facts import Facts
+from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.formula import Kind
 from normserve.models.norms.norm import SpelledBatchNorm
 from normserve.models.onnx.graph import op, operand, operands
@@ -11,13 +11,17 @@ _MAX_STEPS = 8
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose", "Identity", "Cast", "CastLike")
 
 
-def root_exponent(facts: Facts, node: ir.Node) -> float | None:
+def root_exponent(facts: GraphFacts, node: ir.Node) -> float | None:
     """0.5 for a square root, −0.5 for an inverse one, and None for any other node."""
     exponent = facts.scalar(operand(node, 1)) if op(node) == "Pow" else 0.5 if op(node) == "Sqrt" else None
     return exponent if exponent in (0.5, -0.5) and node.outputs and operand(node, 0) else None
 
 
-def find_stored(facts: Facts, root: ir.Node) -> SpelledBatchNorm | None:
+def find_frozen_batch_norm(facts: GraphFacts, root: ir.Node) -> SpelledBatchNorm | None:
+    """The batch norm whose square root is the node `root`, if there is one.
+
+    It follows the root through arithmetic on constants, until a node divides the data by it.
+    """
     exponent = root_exponent(facts, root)
     if exponent is None or not _is_stored(facts, root.outputs[0], _MAX_STEPS):
         return None
@@ -30,6 +34,7 @@ def find_stored(facts: Facts, root: ir.Node) -> SpelledBatchNorm | None:
     if facts.scalar(radicand) is not None:  # such as attention's 1 / sqrt(width)
         return None
 
+    # Each path is a constant computed from the root, whether it holds the root's inverse, and the nodes so far.
     paths = [(root.outputs[0], exponent < 0, nodes)]
     for scale, inverse, nodes in paths:
         for reader, index in scale.uses():
@@ -55,8 +60,8 @@ def find_stored(facts: Facts, root: ir.Node) -> SpelledBatchNorm | None:
     return None
 
 
-def _is_stored(facts: Facts, value: ir.Value, depth: int) -> bool:
-    """Whether it is a constant, or would be if initializers that are also inputs counted."""
+def _is_stored(facts: GraphFacts, value: ir.Value, depth: int) -> bool:
+    """Whether the value is computed from constants and initializers alone, even ones that a caller may override."""
     if value in facts.constants or value.is_initializer():
         return True
     node = value.producer()
@@ -65,9 +70,12 @@ def _is_stored(facts: Facts, value: ir.Value, depth: int) -> bool:
 
 
 def _applied(
-    facts: Facts, node: ir.Node, data: ir.Value, epsilon: float | None
+    facts: GraphFacts, node: ir.Node, data: ir.Value, epsilon: float | None
 ) -> tuple[ir.Value, set[ir.Node]] | None:
-    """The norm's input and its nodes on the data. With neither a mean nor an epsilon, it is only some scale."""
+    """The norm's input, and the nodes that work on it up to `node`.
+
+    The result is None if there is neither a mean nor an epsilon, because the nodes are then just a scale.
+    """
     nodes, source = {node}, data.producer()
     if source is not None and op(source) == "Mul":  # gamma · (x − mean)
         inner = [each.producer() for each in operands(source) if not _is_stored(facts, each, _MAX_STEPS)]
