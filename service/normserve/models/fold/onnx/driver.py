@@ -1,4 +1,7 @@
-"""Folds the batch norms and the chains of a graph, into producers first and then into readers, until no more fold."""
+"""Folds the batch norms and the chains of a graph, into their producers or else their readers, until no more fold.
+
+Each fold is first drafted without changing the graph, so a candidate that cannot be folded leaves no trace.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,35 +26,41 @@ from normserve.models.progress import Progress
 from normserve.models.refusals import CannotRewrite
 
 INCONSISTENT = "the shapes or attributes around it do not fit together"
+"""The reason given for a candidate whose neighbouring nodes are malformed."""
 
 
 @dataclass
 class PlannedFold:
+    """A fold that has passed every rule and is ready to be applied."""
+
     draft: FoldDraft
     into_producer: bool
     statistics: InputStatistics
-    remainder: Callable[[], None] | None = None
-    """Where only the scale moves: turns the chain into one node for the shift."""
+    keep_shift: Callable[[], None] | None = None
+    """Set if only the scale is folded. It turns the chain into a single node that applies the shift."""
 
 
 @dataclass
 class FoldDriver:
-    """Plans and applies folds, and keeps what the report and the check need to know of them."""
+    """Plans and applies folds, and records them for the report and for the check."""
 
     editor: Editor
     excluded: set[ir.Node]
     lossy: Mapping[str, str]
-    """The candidates that an earlier check found to lose digits, by name, each with the reason to give."""
+    """The names of the candidates that an earlier check found to lose precision, with the reason to keep each."""
     progress: Progress
     norms: dict[ir.Node, FoldOutcome] = field(default_factory=dict)
     chains: dict[ir.Node, FoldOutcome] = field(default_factory=dict)
-    """By their last nodes."""
+    """The outcome of each chain, by its last node."""
     records: list[FoldRecord] = field(default_factory=list)
     involved: set[ir.Node] = field(default_factory=set)
     """The nodes that the folds crossed or changed."""
 
     def fold_graph(self, with_chains: bool) -> None:
-        """Batch norms go first: one that took a chain in could no longer go into that chain."""
+        """Folds until nothing more folds.
+
+        Batch norms go first. If a chain were folded into a batch norm, that norm could no longer be folded into it.
+        """
         editor = self.editor
         for chain in chains.find_chains(editor) if self.excluded else ():
             if not self.excluded.isdisjoint(chain.nodes):
@@ -62,7 +71,7 @@ class FoldDriver:
         self.norms = {norm.nodes[0]: FoldOutcome(name=norm.name, folded=False) for norm in norms}
         while True:
             folds = len(self.records)
-            self.norms |= {norm.nodes[0]: outcome for norm, outcome in self._sweep(norms, "Folding").items()}
+            self.norms |= {norm.nodes[0]: outcome for norm, outcome in self._fold_each(norms, "Folding").items()}
             norms = [norm for norm in norms if not self.norms[norm.nodes[0]].folded]
             if with_chains and len(self.records) == folds:
                 self._fold_chains()
@@ -71,20 +80,21 @@ class FoldDriver:
 
     def _fold_chains(self) -> None:
         found = chains.find_chains(self.editor)
-        unlisted = set(filter(chains.is_bias_of_convolution, found))
-        # A chain that stayed is judged anew, since it may have grown.
+        plain_biases = set(filter(chains.is_bias_of_convolution, found))
+        # Forget the chains that were kept whole. Other folds may have made them longer, so they are tried again.
         self.chains = {node: outcome for node, outcome in self.chains.items() if outcome.into}
-        for chain, outcome in self._sweep(found, "Folding chains").items():
-            if earlier := self.chains.get(chain.nodes[-1]):  # what is left of one that gave up its scale
+        for chain, outcome in self._fold_each(found, "Folding chains").items():
+            if earlier := self.chains.get(chain.nodes[-1]):  # this is the shift of a chain whose scale was folded
                 into = ", ".join(dict.fromkeys(filter(None, (earlier.into, outcome.into))))
                 outcome = FoldOutcome(name=earlier.name, folded=True, into=into) if outcome.folded else earlier
-            if earlier or chain not in unlisted:
+            if earlier or chain not in plain_biases:
                 self.chains[chain.nodes[-1]] = outcome
 
-    def _sweep(self, candidates: list[FoldCandidate], stage: str) -> dict[FoldCandidate, FoldOutcome]:
+    def _fold_each(self, candidates: list[FoldCandidate], stage: str) -> dict[FoldCandidate, FoldOutcome]:
+        """Tries each candidate upstream, then downstream, and last with its scale alone."""
         outcomes = {candidate: FoldOutcome(name=candidate.name, folded=False) for candidate in candidates}
         reasons: dict[FoldCandidate, dict[str, None]] = {candidate: {} for candidate in candidates}
-        # In these orders, a candidate has left before the next one needs its place.
+        # Fold upstream in graph order and downstream in reverse, so that adjacent norms do not block each other.
         for into_producer, order in ((True, candidates), (False, candidates[::-1])):
             for candidate in [candidate for candidate in order if candidate in reasons]:
                 self.progress(stage, len(candidates) - len(reasons), len(candidates))
@@ -106,7 +116,10 @@ class FoldDriver:
             return self._fold_scale(candidate, str(kept), (False,))
 
     def _fold_scale(self, candidate: FoldCandidate, reason: str, directions: Iterable[bool]) -> FoldOutcome:
-        """The outcome of a candidate that cannot go whole. Giving up the scale must save a node."""
+        """Tries to fold only the scale of a candidate that cannot be folded whole, for the given `reason`.
+
+        The shift then stays as one node, so this is worth doing only for a chain of several nodes.
+        """
         for into_producer in directions if len(candidate.nodes) > 1 else ():
             with suppress(CannotRewrite):
                 into = self._fold(candidate, into_producer, scale_only=True)
@@ -114,6 +127,7 @@ class FoldDriver:
         return FoldOutcome(name=candidate.name, folded=False, reason=reason)
 
     def _fold(self, candidate: FoldCandidate, into_producer: bool, scale_only: bool = False) -> str:
+        """Folds one candidate and returns the names of the layers that took it, or raises CannotRewrite."""
         with self.planning(candidate) as draft:
             if pattern := chains.fused_pattern(self.editor, candidate.nodes[0]):
                 raise CannotRewrite(f"it ends {pattern}, which runtimes fuse only if it is whole")
@@ -125,40 +139,43 @@ class FoldDriver:
             affine = AffineMap(scaling.scale, np.zeros(())) if scale_only else scaling.affine
             (upstream if into_producer else downstream).fold(draft, affine)
             if scale_only:
-                # s x + t is (s x) + t after a layer, and s (x + t / s) before one.
-                plan.remainder = _remainder(draft, scaling.shift / (1 if into_producer else scaling.scale))
+                # s·x + t leaves the shift t after a producer. Before a reader it is s·(x + t/s), which leaves t/s.
+                plan.keep_shift = _shift_only(draft, scaling.shift / (1 if into_producer else scaling.scale))
             check_precision(draft, scaling, into_producer)
             if not candidate.is_norm and draft.added_nodes >= len(candidate.nodes):
-                raise CannotRewrite("the bias that a MatMul would need for it is a node too")
+                raise CannotRewrite("folding it would save no node, since the MatMul would need an Add for its bias")
         return self.apply(plan)
 
     @contextmanager
     def planning(self, candidate: FoldCandidate) -> Iterator[FoldDraft]:
+        """Gives an empty draft for the candidate. If drafting meets a malformed node, it raises CannotRewrite."""
         if candidate.name in self.lossy:
             raise CannotRewrite(self.lossy[candidate.name])
         try:
             with np.errstate(all="ignore"):
                 yield FoldDraft(self.editor, candidate, self.excluded)
         except (ValueError, IndexError, ZeroDivisionError) as error:
-            # A schema does not say that a permutation is one, or that a bias is as long as its weights; NumPy does.
+            # ONNX's schemas do not check that `perm` is a permutation, or that a bias fits its weights. NumPy raises
+            # one of these errors when the rules use such a node.
             raise CannotRewrite(INCONSISTENT) from error
 
     def apply(self, plan: PlannedFold) -> str:
-        """Gives the names of the layers that took the candidate in."""
+        """Makes the planned edits, and records them for the check. Returns the names of the layers that changed."""
         draft, editor, candidate = plan.draft, self.editor, plan.draft.candidate
         data, into = candidate.data, ", ".join(map(draft.name, draft.targets))
         before = [snapshot(node) for node in draft.nodes]
         names = {
-            value: value.name for step in before for value in (*step.inputs, *step.outputs) if value and value.name
+            value: value.name for node in before for value in (*node.inputs, *node.outputs) if value and value.name
         }
         others = list(draft.nodes)[len(candidate.nodes) :]
-        products = [node for node in others if op(node) == "MatMul"]
+        matmuls = [node for node in others if op(node) == "MatMul"]
         for edit in draft.edits:
             edit()
-        inserted = [operands(node)[0].producer() for node in products if op(node) == "Add"]
+        # A MatMul that gained a bias has become an Add, with a new MatMul before it.
+        inserted = [operands(node)[0].producer() for node in matmuls if op(node) == "Add"]
         after = [snapshot(node) for node in (*others, *inserted) if node]
-        if plan.remainder:
-            plan.remainder()
+        if plan.keep_shift:
+            plan.keep_shift()
             after.append(snapshot(candidate.nodes[-1]))
         else:
             after.append(NodeSnapshot("Identity", (), (data,), (candidate.output,)))
@@ -166,13 +183,14 @@ class FoldDriver:
             self.involved.update(drop_round_trips(editor, (node for node in others if op(node) == "Cast")))
         self.involved.update(draft.nodes)
         types = draft.rounded_to | draft.cast_to
-        if candidate.statistics:  # it reads the new input, which the original model lacks
+        if candidate.statistics:  # only baked input normalization has these, and the original lacks its input
             names.pop(data, None)
         self.records.append(FoldRecord(candidate.name, before, after, names, data, plan.statistics, frozenset(types)))
         return into
 
 
-def _remainder(draft: FoldDraft, shift: np.ndarray) -> Callable[[], None]:
+def _shift_only(draft: FoldDraft, shift: np.ndarray) -> Callable[[], None]:
+    """Plans the edit that replaces a chain by one Add or Sub of `shift`."""
     candidate = draft.candidate
     kind = "Add" if any(op(node) == "Add" for node in candidate.nodes) else "Sub"
     while shift.ndim and shift.shape[0] == 1:
@@ -183,5 +201,5 @@ def _remainder(draft: FoldDraft, shift: np.ndarray) -> Callable[[], None]:
 
 
 def names_of(node: ir.Node, editor: Editor) -> set[str]:
-    """What `exclude` may call a batch norm, or a node of a chain."""
+    """The names by which the user may exclude a node: its own, and that of its output."""
     return {name for name in (editor.labels[node], *(value.name for value in node.outputs[:1])) if name}

@@ -82,7 +82,7 @@ class FoldVerifier:
             ranked = sorted(zip(self.records, results, strict=True), key=lambda pair: -(pair[1].error or 0))
             suspects = [record.name for record, _ in ranked[:_MAX_SUSPECTS]]
             return verdict.failed(
-                f"{why}; no one fold is past it, so those with the largest errors are named", suspects
+                f"{why}; no single fold is past it, so those with the largest errors are named", suspects
             )
         return verdict
 
@@ -197,24 +197,27 @@ class FoldVerifier:
         return faults
 
     def _verdict(self, whole: OutputResult, results: list[LayerResult]) -> FoldVerdict:
+        """Says how much was verified: the whole `model`, only the `layers` around each fold, or `none`."""
         errors = [result.error for result in results if result.error is not None]
-        unchecked = [(e.name, f.reason) for e, f in zip(self.records, results, strict=True) if f.error is None]
+        unchecked = [
+            (fold.name, each.reason) for fold, each in zip(self.records, results, strict=True) if each.error is None
+        ]
         warnings = []
         if isinstance(whole, NotCompared) and whole.inputs:
             reason = f"the whole model runs, but {whole.reason}"
         elif not isinstance(whole, Compared):
             reason = f"the whole model could not be run ({whole.reason})"
         elif whole.sensitive:
-            reason = "an output past the bar is too sensitive to judge the folds"
+            reason = "an output past the tolerance is too sensitive to judge the folds"
             warnings = [
                 f"The output {name} differs by {error:.2g}, and moves as far when the new weights are nudged by a "
-                "tenth of the bar. Compare the two models on your own data."
+                "tenth of the tolerance. Compare the two models on your own data."
                 for name, error in whole.sensitive.items()
             ]
         else:
             for name, why in unchecked[:1]:
                 warnings.append(
-                    f"{len(unchecked)} of the folds, such as {name}, were judged at the outputs alone: {why}"
+                    f"{len(unchecked)} of the folds, such as {name}, were checked only at the model's outputs: {why}"
                 )
             return FoldVerdict("model", max([whole.error, *errors]), warnings=warnings)
         if unchecked:
