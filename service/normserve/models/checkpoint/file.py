@@ -1,4 +1,4 @@
-"""A safetensors file of any dtypes, read and written one tensor at a time."""
+"""Reads and writes a safetensors file one tensor at a time, so that a checkpoint never has to fit in memory."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -32,7 +32,10 @@ _LIMITS = TensorLimits(
 
 @dataclass(frozen=True)
 class CheckpointEntry:
+    """One tensor of a checkpoint. Its data is read or computed only when it is needed."""
+
     dtype: str
+    """The safetensors code of the dtype, such as F32. Tensors of any dtype can be copied."""
     shape: Shape
     nbytes: int
     load: Callable[[], np.ndarray]
@@ -51,6 +54,7 @@ def computed(dtype: str, shape: Shape, compute: Callable[[], np.ndarray]) -> Che
 
 
 def read(path: Path) -> tuple[dict[str, CheckpointEntry], dict[str, str] | None]:
+    """Returns the file's tensors by key, and its metadata. Only the header is read now."""
     size = path.stat().st_size
     try:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""A checkpoint's folder, as transformers and timm save it: one safetensors file, or shards and their index."""
+"""Reads and writes a checkpoint as transformers and timm save it: one safetensors file, or shards with an index."""
 
 import json
 import shutil
@@ -14,22 +14,24 @@ from normserve.models.progress import Progress
 
 SUFFIX = ".safetensors"
 _INDEX_SUFFIX = f"{SUFFIX}.index.json"
-_COPIED = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".model", ".jinja")
-"""Configs and vocabularies. Weights in other formats would be stale."""
+_SIDE_FILE_SUFFIXES = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".model", ".jinja")
+"""The configs and vocabularies that are copied to a new folder. Weights in other formats would not be folded."""
 
 
 def is_folder(source: Path) -> bool:
-    """An index stands for its folder."""
+    """Whether `source` names a checkpoint's folder. The path of a shard index counts as its folder."""
     return source.is_dir() or source.name.endswith(_INDEX_SUFFIX)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The tensors of a checkpoint, and the files that hold them."""
+
     entries: dict[str, CheckpointEntry]
     shards: dict[str, Path]
-    """The file of each key."""
+    """Maps each key to the file that holds it."""
     metadata: dict[Path, dict[str, str] | None]
-    """Of each file."""
+    """Maps each safetensors file to its metadata. Every file is listed, even if it has none."""
     index: Path | None = None
 
     @classmethod
@@ -60,15 +62,19 @@ class Checkpoint:
         return {key: value for each in given for key, value in each.items()} if given else None
 
     def side_files(self) -> list[Path]:
+        """The configs and vocabularies in the checkpoint's folder."""
         folder = next(iter(self.metadata)).parent
-        return [path for path in folder.iterdir() if path.suffix in _COPIED and path.is_file()]
+        return [path for path in folder.iterdir() if path.suffix in _SIDE_FILE_SUFFIXES and path.is_file()]
 
     def write_folder(
-        self, folder: Path, entries: Mapping[str, CheckpointEntry], homes: Mapping[str, str], progress: Progress
+        self, folder: Path, entries: Mapping[str, CheckpointEntry], stored_beside: Mapping[str, str], progress: Progress
     ) -> None:
-        """Writes `entries` in this checkpoint's shards. A new key goes beside the key that `homes` gives for it."""
+        """Writes `entries` to a new folder, split into the same shards as this checkpoint, and copies the side files.
+
+        `stored_beside` maps each new key to an existing key, whose shard it joins.
+        """
         folder.mkdir()
-        shards = {key: self.shards[homes.get(key, key)] for key in entries}
+        shards = {key: self.shards[stored_beside.get(key, key)] for key in entries}
         for path, metadata in self.metadata.items():
             if own := {key: entry for key, entry in entries.items() if shards[key] == path}:
                 file.write(folder / path.name, own, metadata, progress)
@@ -76,17 +82,19 @@ class Checkpoint:
             if not path.name.endswith(".index.json"):
                 shutil.copyfile(path, folder / path.name)
         if self.index:
-            index = _index(self.index)
+            index = _read_index(self.index)
             index["weight_map"] = {key: shards[key].name for key in sorted(entries)}
             if isinstance(index.get("metadata"), dict):
-                index["metadata"].pop("total_parameters", None)  # a checkpoint does not say which tensors are those
+                # The count cannot be updated, since a checkpoint does not tell parameters from buffers.
+                index["metadata"].pop("total_parameters", None)
                 index["metadata"]["total_size"] = sum(entry.nbytes for entry in entries.values())
             (folder / self.index.name).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _weights_in(folder: Path) -> Path:
-    usual = [path for name in (SUFFIX, _INDEX_SUFFIX) if (path := folder / f"model{name}").exists()]
-    found = usual[:1] or sorted(folder.glob(f"*{_INDEX_SUFFIX}")) or sorted(folder.glob(f"*{SUFFIX}"))
+    """The safetensors file or the shard index that holds a folder's weights."""
+    standard = [path for name in (SUFFIX, _INDEX_SUFFIX) if (path := folder / f"model{name}").exists()]
+    found = standard[:1] or sorted(folder.glob(f"*{_INDEX_SUFFIX}")) or sorted(folder.glob(f"*{SUFFIX}"))
     if len(found) == 1:
         return found[0]
     others = found or [
@@ -99,7 +107,7 @@ def _weights_in(folder: Path) -> Path:
     )
 
 
-def _index(path: Path) -> dict[str, Any]:
+def _read_index(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RecursionError):
@@ -107,7 +115,7 @@ def _index(path: Path) -> dict[str, Any]:
 
 
 def _weight_map(path: Path) -> dict[str, str]:
-    names = _index(path).get("weight_map")
+    names = _read_index(path).get("weight_map")
     if not (isinstance(names, dict) and names and all(isinstance(name, str) for name in names.values())):
         raise Malformed(f"the index {quoted(path, 200)} has no weight_map from keys to files")
     for name in set(names.values()):

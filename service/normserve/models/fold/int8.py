@@ -1,4 +1,8 @@
-"""Warns where a fold spreads a layer's channels so far apart that one int8 scale cannot serve them all."""
+"""Warns when a fold will make per-tensor int8 quantization inaccurate.
+
+A fold multiplies each channel's weights by its own factor. If the factors differ widely, one quantization scale for the
+whole tensor leaves the small channels with very few int8 levels.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -9,33 +13,34 @@ from normserve.models.refusals import listed
 from normserve.models.rounding import Factors
 from normserve.operators.fuse_batch_normalization import weights_view
 
-_SPREAD = 32
-"""A channel this many times smaller than the largest has at most 4 of int8's 127 steps."""
-_SHARE = 0.25
+_SMALL_CHANNEL_RATIO = 32
+"""A channel is small if its largest weight is this many times below the layer's. It gets at most 4 of 127 levels."""
+_WARNING_SHARE = 0.25
+"""The warning is given if a fold makes at least this fraction of a layer's channels newly small."""
 _MAX_NAMED = 3
 
 
 class ScaledLayer(NamedTuple):
     layer: str
     weights: Callable[[], np.ndarray]
-    """As they were before the fold."""
+    """Reads the weights as they were before the fold."""
     factors: Factors
 
 
 def warnings(layers: Iterable[ScaledLayer]) -> list[str]:
-    shares = {layer.layer: share for layer in layers if (share := _starved(layer)) >= _SHARE}
+    shares = {layer.layer: share for layer in layers if (share := _growth_of_small_channels(layer)) >= _WARNING_SHARE}
     if not shares:
         return []
     names = sorted(shares, key=lambda name: -shares[name])
     return [
         f"Per-tensor int8 will suffer in {listed(names, _MAX_NAMED)}: the fold leaves up to "
-        f"{shares[names[0]]:.0%} more of a layer's channels under 1/{_SPREAD} of its largest weight. "
+        f"{shares[names[0]]:.0%} more of a layer's channels under 1/{_SMALL_CHANNEL_RATIO} of its largest weight. "
         "Quantize per channel, or exclude these folds."
     ]
 
 
-def _starved(layer: ScaledLayer) -> float:
-    """By how much the share of channels with too few steps grows. Those that are all zeros need none."""
+def _growth_of_small_channels(layer: ScaledLayer) -> float:
+    """How much the fold raises the fraction of small channels. A channel of zeros does not count as small."""
     growth = 0.0
     for key, factor in layer.factors.items():
         factor = np.abs(factor)
@@ -43,6 +48,8 @@ def _starved(layer: ScaledLayer) -> float:
             weights = layer.weights()
             view = np.abs(weights.astype(np.float32, copy=False)).reshape(weights_view(weights.shape, *key))
             before = view.max(axis=(1, 3)).ravel()
-            old, new = (np.mean((each > 0) & (each < each.max() / _SPREAD)) for each in (before, before * factor))
+            old, new = (
+                np.mean((each > 0) & (each < each.max() / _SMALL_CHANNEL_RATIO)) for each in (before, before * factor)
+            )
             growth = max(growth, float(new - old))
     return growth

@@ -1,4 +1,4 @@
-"""What became of each batch norm and chain, what that bought, and how the result was checked."""
+"""The report of a fold: what happened to each batch norm and chain, and how the new model was verified."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -16,19 +16,28 @@ _MAX_NAMED = 5
 
 
 class FoldOutcome(BaseModel):
+    """What happened to one batch norm or chain."""
+
     name: str
     folded: bool
-    into: str | None = Field(default=None, description="The layers that took it in, or that took a kept chain's scale.")
+    into: str | None = Field(
+        default=None,
+        description="The layers that absorbed it. For a chain that was kept, those that absorbed its scale.",
+    )
     reason: str | None = Field(default=None, description="Why it was kept.")
 
 
 class PlainNode(BaseModel):
+    """A node of the input normalization that could not be folded into a layer, and remains in the model."""
+
     name: str
     operator: str
     reason: str
 
 
 class BakedInput(BaseModel):
+    """The input normalization that was baked into the model, and the input that the new model takes."""
+
     input: str
     dtype: str
     layout: str | None
@@ -40,13 +49,15 @@ class BakedInput(BaseModel):
     mean: list[float]
     std: list[float]
     rescale: float
-    into: str | None = Field(description="The layers whose weights took some of it.")
-    stayed: list[PlainNode] = Field(description="The plain nodes that do the rest.")
+    into: str | None = Field(description="The layers that absorbed some or all of the normalization.")
+    stayed: list[PlainNode] = Field(description="The nodes that remain in the model to do the rest.")
     note: str
 
 
 @dataclass(frozen=True)
 class FoldVerdict:
+    """The result of verifying a fold. Its fields become the report's fields of the same names."""
+
     verified: Literal["model", "layers", "none"]
     max_error: float | None = None
     reason: str | None = None
@@ -66,28 +77,38 @@ def past_the_bar(error: float, bar: float) -> str:
 
 
 class Report(JobReport):
-    folded: int = Field(description="Batch norms alone, without chains. So is kept.")
-    kept: int
+    folded: int = Field(description="The number of batch norms that were folded. Chains are not counted.")
+    kept: int = Field(description="The number of batch norms that remain. Chains are not counted.")
     verified: Literal["model", "layers", "none"] = Field(
-        description="model: the outputs agree, and so do the nodes around each fold. layers: only those are known to."
+        description="model: the two models' outputs agree, and so do the nodes around each fold. "
+        "layers: only the nodes around each fold are known to agree. none: the folds were not verified."
     )
-    max_error: float | None = Field(description="Relative to each output's largest finite value.")
-    reason: str | None = Field(default=None, description="Why the outputs did not verify the model.")
+    max_error: float | None = Field(
+        description="The largest error that was found, relative to the largest finite value of its output."
+    )
+    reason: str | None = Field(default=None, description="Why verified is not model.")
     failure: str | None = Field(default=None, description="Why the check failed. Only a report's file can have it.")
-    at_fault: list[str] | None = Field(default=None, description="The folds that failed it.")
+    at_fault: list[str] | None = Field(default=None, description="The names of the folds that failed the check.")
     batch_norms: list[FoldOutcome]
-    chains: list[FoldOutcome] | None = Field(default=None, description="For an ONNX model.")
+    chains: list[FoldOutcome] | None = Field(default=None, description="What happened to each chain of an ONNX model.")
     input_normalization: BakedInput | None = None
-    frozen_initializers: int | None = Field(default=None, description="How many are no longer inputs.")
-    nodes_before: int | None = Field(default=None, description="For an ONNX model, with subgraphs and functions.")
+    frozen_initializers: int | None = Field(
+        default=None, description="The number of initializers that are no longer model inputs."
+    )
+    nodes_before: int | None = Field(
+        default=None, description="The number of nodes of an ONNX model, including subgraphs and functions."
+    )
     nodes_after: int | None = None
-    bytes_before: int | None = Field(default=None, description="With external data, or all shards.")
+    bytes_before: int | None = Field(
+        default=None, description="The size on disk, including external data or all shards."
+    )
     bytes_after: int | None = None
     warnings: list[str]
-    added_keys: list[str] | None = Field(default=None, description="For a checkpoint.")
-    removed_keys: list[str] | None = Field(default=None, description="For a checkpoint.")
+    added_keys: list[str] | None = Field(default=None, description="The keys that were added to a checkpoint.")
+    removed_keys: list[str] | None = Field(default=None, description="The keys that were removed from a checkpoint.")
     pairs: list[Pair] | None = Field(
-        default=None, description="For a dry run of a checkpoint: a proposal to read and edit."
+        default=None,
+        description="In a dry run of a checkpoint, the proposed pairs. Check them, and pass them as pairs.",
     )
 
     @classmethod

@@ -4,6 +4,7 @@ import numpy as np
 
 
 def unit(layer, norm, shape, channels=None, *, bias=False, dtype=np.float32):
+    """The tensors of one layer and its batch norm. `shape` is that of the weights."""
     random, channels = np.random.default_rng(list(layer.encode())), channels or shape[0]
     state = {f"{layer}.weight": random.standard_normal(shape), f"{norm}.running_var": random.uniform(0.1, 2, channels)}
     names = [f"{norm}.weight", f"{norm}.bias", f"{norm}.running_mean", *[f"{layer}.bias"][:bias]]
@@ -12,7 +13,7 @@ def unit(layer, norm, shape, channels=None, *, bias=False, dtype=np.float32):
 
 
 def resnet(prefix="", widths=(4, 8), norms_first=False):
-    """As torchvision names it. With `norms_first`, the same keys, with the lengths that pre-activation gives."""
+    """A small ResNet with torchvision's keys. `norms_first` gives the batch norms a pre-activation ResNet's lengths."""
     state, width = unit("conv1", "bn1", (widths[0], 3, 7, 7)), widths[0]
     for stage, new in enumerate(widths, 1):
         for at in (f"layer{stage}.0", f"layer{stage}.1"):

@@ -113,7 +113,7 @@ def test_a_bad_folder_is_refused(sharded, tmp_path, index, output, message):
     ],
     ids=["Keras", "TensorFlow", "PaddlePaddle", "MXNet", "detectron2", "PaddlePaddle's static graphs"],
 )
-def test_other_names_are_proposed_and_fold_like_pytorchs(fold, layer, norm, names, bias, order):
+def test_other_frameworks_keys_are_paired_and_folded_like_pytorchs(fold, layer, norm, names, bias, order):
     usual = unit("a", "b", (4, 3, 2, 2))
     _, expected = fold(usual, pairs=[{"layer": "a", "norm": "b"}])
     weights, *others = names.split()
@@ -135,19 +135,19 @@ def test_a_separable_convolution_takes_its_norm_into_the_pointwise_kernel(fold):
     np.testing.assert_equal(folded, kernels | {"a/bias": expected["a.bias"]})
 
 
-def test_a_profilers_counters_do_not_keep_a_norm(fold):
+def test_a_profilers_counters_do_not_prevent_a_fold(fold):
     state = unit("a", "b", (4, 3)) | {"b.total_ops": np.ones(1), "b.total_params": np.ones(1)}
     assert fold(state, pairs=[{"layer": "a", "norm": "b"}])[0].folded == 1
 
 
-def test_unknown_tensors_of_a_norm_keep_it_and_no_norm_is_a_warning(fold):
+def test_a_norm_with_an_unknown_tensor_is_kept_and_a_file_with_no_norm_gets_a_warning(fold):
     report, _ = fold(unit("a", "b", (4, 3)) | {"b.scale": np.ones(4)}, pairs=[{"layer": "a", "norm": "b"}])
     assert "a tensor scale" in report.batch_norms[0].reason
     assert "No batch norm was found" in fold({"w": np.ones(2)})[0].warnings[0]
 
 
 @pytest.mark.parametrize("name", ["net.conv1.weight", "net.bn1.running_mean"])
-def test_a_tensor_with_a_second_name_is_not_left_stale(fold, name):
+def test_a_norm_is_kept_if_one_of_its_tensors_has_a_copy(fold, name):
     state = resnet("net.")
     report, folded = fold(state | {"other": state[name].copy()})
     assert [each.name for each in report.batch_norms if not each.folded] == ["net.bn1"]
@@ -155,7 +155,7 @@ def test_a_tensor_with_a_second_name_is_not_left_stale(fold, name):
     np.testing.assert_equal(folded[name], folded["other"])
 
 
-def test_two_names_that_fold_alike_both_fold_and_two_that_differ_do_not(fold):
+def test_copies_of_a_pair_are_folded_only_if_all_their_tensors_are_equal(fold):
     assert fold(resnet("a.") | resnet("b."))[0].kept == 0
     report, _ = fold(resnet("a.") | resnet("b.") | {"b.bn1.bias": np.ones(4, np.float32)})
     assert [each.name for each in report.batch_norms if not each.folded] == ["a.bn1", "b.bn1"]
@@ -166,7 +166,7 @@ def test_a_block_and_its_shortcut_that_learned_one_beta_both_fold(fold):
     assert fold(state | {"layer2.0.downsample.1.bias": state["layer2.0.bn2.bias"].copy()})[0].kept == 0
 
 
-def test_copies_that_only_names_give_away_are_mentioned(fold):
+def test_ema_weights_and_aliases_in_the_metadata_get_a_warning(fold):
     state = resnet()
     report, _ = fold(state | {"model_ema.conv1weight": state["conv1.weight"].copy()}, {"stem": "conv1.weight"})
     assert report.kept == 0

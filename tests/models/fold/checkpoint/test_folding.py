@@ -1,3 +1,5 @@
+"""Folding safetensors checkpoints: the arithmetic, the pairing of layers with batch norms, and bad input."""
+
 import json
 
 import ml_dtypes
@@ -39,7 +41,7 @@ def normalize(y, state, epsilon):
         ({"weights_format": "IOHW", "groups": 2}, (4, 2), lambda x, w: np.hstack([x[:, :2] @ w[:2], x[:, 2:] @ w[2:]])),
     ],
 )
-def test_a_given_pair_computes_the_same(fold, tmp_path, form, shape, apply, treatment, affine, bias):
+def test_a_folded_pair_gives_the_same_output(fold, tmp_path, form, shape, apply, treatment, affine, bias):
     state = unit("a", "b", shape, 4, bias=bias)
     state = {name: array for name, array in state.items() if affine or name not in ("b.weight", "b.bias")}
     report = fold(state, epsilon=1e-5, pairs=[PAIR | form | {"epsilon": 0.25}], batch_norm=treatment)
@@ -72,7 +74,7 @@ def test_other_tensors_dtypes_and_metadata_stay(fold, tmp_path, dtype):
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "model.backbone.0.body.", "conv1.", "layer1.0.net."])
-def test_a_resnet_is_paired_unasked(fold, prefix):
+def test_a_resnet_needs_no_pairs_option(fold, prefix):
     report = fold(resnet(prefix))
     assert (report.folded, report.kept) == (10, 0)
     into = {each.name.removeprefix(prefix): each.into.removeprefix(prefix) for each in report.batch_norms}
@@ -99,7 +101,7 @@ def test_batch_norms_beside_a_known_network_are_kept(fold):
     ],
     ids=["norms first", "nothing tells the order", "extra key", "uneven", "no shortcut", "no stem norm", "one pair"],
 )
-def test_anything_else_is_refused_and_not_guessed_at(fold, tmp_path, state):
+def test_an_unrecognized_architecture_is_refused(fold, tmp_path, state):
     with pytest.raises(Invalid, match=r"dry_run.*pairs"):
         fold(state)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
@@ -136,7 +138,7 @@ def test_epsilon_is_required_where_there_is_something_to_fold(fold):
         ("[{", "not JSON"),
     ],
 )
-def test_bad_pairs_are_named(fold, given, message):
+def test_the_error_says_what_is_wrong_with_a_pair(fold, given, message):
     with pytest.raises(Invalid, match=message):
         fold(unit("a", "b", (3, 5)), pairs=given)
 

@@ -1,4 +1,4 @@
-"""Each known architecture, on the class that defines it. The trained weights come from the Hugging Face hub."""
+"""Loads folded checkpoints into the real model classes. The trained weights come from the Hugging Face hub."""
 
 import shutil
 import subprocess

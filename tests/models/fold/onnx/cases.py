@@ -1,4 +1,4 @@
-"""Hard cases for any tool that folds batch norms: each model, and how many an exact fold must leave in it."""
+"""Hard cases for any tool that folds batch norms. Each gives a model, and how many norms an exact fold must leave."""
 
 from dataclasses import dataclass
 
@@ -33,12 +33,16 @@ CASES = {}
 
 
 def case(name, build, kept="", *, left=None, spread=1.0, ranks=None, **options):
-    """`kept` is part of the reason, where one batch norm stays."""
+    """Registers a case. If one batch norm must stay, `kept` is a part of the reason that the report must give.
+
+    `left` gives another number of batch norms that stay, and `spread` the standard deviation of the test inputs.
+    """
     assert name not in CASES
     CASES[name] = Case(build, int(bool(kept)) if left is None else left, kept, options, spread, ranks)
 
 
 def defined(*arguments, **options):
+    """A decorator that registers a function as a case under its own name."""
     return lambda build: case(build.__name__, build, *arguments, **options)
 
 
@@ -326,18 +330,18 @@ def float16_large_weights_and_large_scale_apart(n):
     return n.bn(y, 2, gamma=n.floats([1, 1000]))
 
 
-@defined("loses its digits", dtype=np.float16, spread=1e4)
+@defined("loses precision", dtype=np.float16, spread=1e4)
 def float16_underflow(n):
     return n.Gemm(n.bn(n.input(2, 3), 3, **wide(n, 3, var=[1e10] * 3)), n.normal(3, 4) / 100)
 
 
-@defined("drown the rest in float16", dtype=np.float16)
+@defined("lose the signal in float16", dtype=np.float16)
 def float16_raw_features(n):
     given = {"mean": n.floats([980, 310, 1900]), "var": n.floats([16, 9, 4])}
     return n.Gemm(n.bn(n.input("N", 3), 3, **given), n.normal(6, 3), transB=1)
 
 
-@defined("drown the rest in float32")
+@defined("lose the signal in float32")
 def timestamps(n):
     return n.Gemm(n.bn(n.input("N", 2), 2, mean=n.floats([1.7e9, 0]), var=n.floats([1e8, 1])), n.normal(2, 4))
 

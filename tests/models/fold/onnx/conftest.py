@@ -8,7 +8,7 @@ onnx = pytest.importorskip("onnx")
 
 @pytest.fixture
 def fold(tmp_path):
-    """Folds a model, unchecked unless asked, and gives the report and the result."""
+    """A function that folds a model and returns the report and the new model. It verifies only if asked to."""
 
     def fold(model, verify=False, limits=None, report=None, **options):
         source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
@@ -22,5 +22,5 @@ def fold(tmp_path):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Saves the second that each child takes to start."""
+    """Runs the work of child processes in this process, which saves about a second for each."""
     monkeypatch.setattr(child, "stream", lambda work, *limits: work())

@@ -70,13 +70,13 @@ def test_the_new_model_takes_raw_pixels(fold, name):
 
 
 @pytest.mark.parametrize(("opset", "ir_version"), [(7, 3), (11, 6), (21, 10)])
-def test_old_and_new_opsets_take_it(fold, opset, ir_version):
+def test_normalization_is_baked_at_old_and_new_opsets(fold, opset, ir_version):
     net = Net(opset=opset, ir_version=ir_version)
     original = net.model(net.conv(image(net), 3, 3, group=3, **PADS))
     assert_takes_camera_pixels(original, fold(original, verify=True, **CAMERA)[1])
 
 
-def test_a_model_that_takes_nhwc_is_seen_to(fold):
+def test_an_nhwc_input_is_recognized(fold):
     net = Net()
     original = net.model(net.conv(net.Transpose(net.input("N", "H", "W", 3), perm=[0, 3, 1, 2]), 3, 4))
     _, folded = fold(original, verify=True, **CAMERA)
@@ -87,7 +87,7 @@ def test_a_model_that_takes_nhwc_is_seen_to(fold):
 
 
 @pytest.mark.parametrize(("size", "stays"), [(1, []), (1e-4, ["Sub", "Mul"])])
-def test_float16_weights_take_the_scale_unless_they_would_lose_digits(fold, size, stays):
+def test_float16_weights_absorb_the_scale_unless_they_would_lose_precision(fold, size, stays):
     net = Net(dtype=np.float16)
     original = net.model(net.Conv(image(net), net.floats(net.normal(4, 3, 3, 3) * size)))
     report, folded = fold(original, verify=True, **CAMERA)
@@ -95,7 +95,7 @@ def test_float16_weights_take_the_scale_unless_they_would_lose_digits(fold, size
     assert_takes_camera_pixels(original, folded, 5e-3, dtype=np.float16)
 
 
-def test_features_and_a_chosen_input(fold):
+def test_the_input_option_selects_one_of_several_inputs(fold):
     net = Net()
     original = net.model(net.Add(net.input("N", 4), net.Gemm(net.input("N", 2), net.normal(2, 4))))
     with pytest.raises(Invalid, match="'x1', 'x2'"):
@@ -202,7 +202,7 @@ def test_numbers_for_another_range_of_pixels_are_warned_of(fold, options, warnin
     assert [warning in each for each in warnings] == ([True] if warning else [])
 
 
-def test_a_miscounted_mean_is_not_put_on_an_open_axis(fold):
+def test_a_mean_of_the_wrong_length_is_not_put_on_a_dynamic_axis(fold):
     net = Net()
     model = net.model(net.MatMul(net.input("N", "T", 8), net.normal(8, 4)))
     with pytest.raises(Invalid, match=r"it has 3 channels.*has 8"):

@@ -1,4 +1,4 @@
-"""Chains of constant Mul, Add, Sub and Div, and what else the options and the report add to a plain fold."""
+"""Chains of Mul, Add, Sub and Div with constant operands, frozen initializers, and the sizes in the report."""
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_a_chain_folds_as_far_as_is_exact(fold, name):
+def test_each_chain_is_folded_wherever_that_is_exact(fold, name):
     build, left, outcomes = CHAINS[name]
     net = Net()
     original = net.model(build(net))
@@ -83,7 +83,7 @@ def test_a_chain_folds_as_far_as_is_exact(fold, name):
     assert_equivalent(original, folded, 1e-5)
 
 
-def test_a_gelu_keeps_its_half(fold):
+def test_the_mul_by_one_half_that_ends_a_gelu_stays(fold):
     net = Net()
     original = net.model(scaled(net, gelu(net), 4, 1, 1))
     assert fold(original)[1] == original
@@ -106,13 +106,13 @@ def test_a_chain_never_becomes_more_nodes(fold):
 
 
 @pytest.mark.parametrize("options", [{"no_chains": True}, {"exclude": ["mul1"]}, {"exclude": ["add1_out"]}])
-def test_chains_can_be_left(fold, options):
+def test_options_can_keep_chains(fold, options):
     net = Net()
     original = net.model(scaled(net, net.stem(), 4, 1, 1))
     assert fold(original, **options)[1] == original
 
 
-def test_a_number_leaves_per_tensor_weights_per_tensor(fold):
+def test_a_scalar_factor_keeps_per_tensor_quantization(fold):
     net = Net(opset=11)
     weights = quantized(net, (4, 3, 3, 3), 0, per_channel=False)
     original = net.model(net.Mul(net.Conv(net.input(2, 3, 5, 5), weights), net.floats(3)))
@@ -128,7 +128,7 @@ def test_a_tied_embedding_is_not_copied_for_a_chain(fold):
     assert "shares its weights" in fold(net.model(net.MatMul(y, net.Transpose(table))))[0].chains[0].reason
 
 
-def test_casts_that_only_served_the_chain_go_with_it(fold):
+def test_casts_around_a_folded_chain_are_removed(fold):
     net = Net(dtype=np.float16)
     y = net.Add(net.Mul(net.Cast(net.stem(), to=1), np.float32(1.5)), np.float32(2))
     original = net.model(net.Relu(net.Cast(y, to=10)))
@@ -149,7 +149,7 @@ def test_frozen_initializers_fold_and_leave_the_inputs(fold, ir_version):
     assert [each.name for each in folded.graph.input] == ["x1"]
 
 
-def test_the_report_says_what_the_fold_bought_and_what_it_costs_int8(fold, tmp_path):
+def test_the_report_gives_the_sizes_and_warns_about_int8(fold, tmp_path):
     net = Net()
     y = net.bn(net.stem(), 4, gamma=net.floats([1, 1, 1, 1]))
     report, _ = fold(net.model(net.bn(net.conv(net.Relu(y), 4, 4), 4, gamma=net.floats([300, 1, 1, 1]))))
@@ -171,4 +171,4 @@ def test_raw_features_in_float16_keep_their_chain(fold, build):
     net = Net(dtype=np.float16)
     original = net.model(build(net, net.input("N", 2)))
     report, folded = fold(original)
-    assert ("drown the rest" in report.chains[0].reason, folded == original) == (True, True)
+    assert ("lose the signal" in report.chains[0].reason, folded == original) == (True, True)

@@ -1,4 +1,4 @@
-"""Weights behind DequantizeLinear, beyond the cases."""
+"""Folding into weights behind a DequantizeLinear. cases.py has the basic cases."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def test_weights_that_would_overflow_once_dequantized_keep_their_batch_norm(fold
     y = net.Conv(net.input(1, 3, 2, 2), weights)
     given = {"gamma": net.floats([1, -1]), "mean": net.floats([0, 0]), "var": net.floats([1, 0])}
     report, _ = fold(net.model(net.bn(y, 2, **given, epsilon=1e-5)))
-    assert report.kept == kept  # the step becomes 632
+    assert report.kept == kept  # the quantization scale becomes 632
     assert all("overflow float16" in each.reason for each in report.batch_norms if not each.folded)
 
 

@@ -1,4 +1,4 @@
-"""Seeded graphs of every operator that the rules know, with extents that often coincide."""
+"""Folds seeded random graphs of every operator that has a rule. Dimensions are often equal, to expose a wrong axis."""
 
 import math
 
@@ -10,7 +10,7 @@ from tests.models.onnx.models import NORM, Net, assert_equivalent, count
 
 
 class Grower:
-    """Each method takes a value and its shape, adds nodes, and gives the new ones, or None where it does not apply."""
+    """Each method adds nodes after a value, and returns the new value and shape, or None if it does not apply."""
 
     def __init__(self, seed):
         self.net = Net(opset=18, seed=seed)
@@ -165,12 +165,12 @@ def test_random_graphs_are_never_folded_wrongly(fold, batch):
         assert (again.folded, again.nodes_after) == (0, report.nodes_after), seed
         chains += sum(each.folded for each in report.chains)
         folds += report.folded
-    assert min(folds, chains) > 20  # or there was little to judge
+    assert min(folds, chains) > 20  # otherwise the test would prove little
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
-def test_the_check_refuses_no_random_graph(fold):
+def test_verification_accepts_every_correctly_folded_random_graph(fold):
     for seed in range(1000, 1040):
         report, _ = fold(Grower(seed).model(), verify=True)
         assert report.verified == "model", seed

@@ -17,7 +17,7 @@ def arrays(model):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case_folds_as_far_as_is_exact(fold, name):
+def test_each_case_keeps_only_the_norms_that_cannot_be_folded_exactly(fold, name):
     case = CASES[name]
     original = case.model()
     report, folded = fold(original)
@@ -104,7 +104,7 @@ def test_calls_that_no_fold_touches_are_not_inlined(fold):
     assert [node.op_type for node in folded.graph.node] == ["Conv", "Act", "Norm"]
 
 
-def test_stale_extents_in_annotations_are_not_believed(fold):
+def test_stale_shape_annotations_are_ignored(fold):
     net = Net()
     original = net.model(net.bn(net.Reshape(net.stem(4, ("N", 6, 6)), [1, 4, -1]), 4))
     original.graph.value_info.extend([net.info("conv1_out", [1, 4, 4, 4]), net.info("reshape1_out", [1, 4, 16])])
@@ -112,7 +112,7 @@ def test_stale_extents_in_annotations_are_not_believed(fold):
 
 
 @pytest.mark.slow
-def test_a_branch_may_hide_a_name(fold):
+def test_a_branch_may_shadow_an_outer_name(fold):
     net = Net()
     y = net.bn(net.input(2, 4, 5, 5), 4)
     z = either(net, lambda: net.Add(net.conv(y, 4, 2), "x1"), lambda: net.conv(y, 4, 2))
@@ -157,7 +157,7 @@ def test_exclude_names_the_nearest_batch_norm(fold):
         (lambda n: n.bn(n.Dropout(n.stem(), n.floats(0.5), np.array(True)), 4), "training mode"),
     ],
 )
-def test_what_cannot_be_trusted_is_kept_with_a_reason(fold, build, reason):
+def test_an_invalid_or_unsafe_batch_norm_is_kept_with_a_reason(fold, build, reason):
     net = Net()
     [outcome] = fold(net.model(build(net)))[0].batch_norms
     assert reason in outcome.reason
@@ -173,7 +173,7 @@ def test_what_cannot_be_trusted_is_kept_with_a_reason(fold, build, reason):
         lambda n: n.Add(n.MatMul(n.normal(3, 4), normed(n, 2, 4, "T")), n.normal(3, 1)),
     ],
 )
-def test_a_product_takes_a_batch_norm_on_its_second_operand(fold, build):
+def test_a_matrix_product_absorbs_a_batch_norm_on_its_second_operand(fold, build):
     net = Net()
     original = net.model(build(net))
     report, folded = fold(original)
@@ -189,7 +189,7 @@ def test_a_product_takes_a_batch_norm_on_its_second_operand(fold, build):
         lambda n: n.MatMul(y := normed(n, 4, 4), y),
     ],
 )
-def test_a_product_that_does_not_sum_over_the_channels_with_constants_does_not(fold, build):
+def test_a_matrix_product_must_sum_the_channels_against_constant_weights(fold, build):
     net = Net()
     assert fold(net.model(build(net)))[0].kept == 1
 
@@ -216,7 +216,7 @@ def test_computed_weights_fold(fold, weights):
 @pytest.mark.parametrize(
     ("height", "kernel", "dilation", "kept"), [(6, 3, 1, 0), (8, 2, 1, 0), (7, 2, 1, 1), (6, 3, 2, 1), ("H", 3, 1, 1)]
 )
-def test_same_padding_is_none_where_the_windows_fit(fold, height, kernel, dilation, kept):
+def test_same_padding_blocks_a_fold_only_if_it_really_pads(fold, height, kernel, dilation, kept):
     net = Net()
     window = {"strides": [3, 1], "dilations": [dilation, 1], "auto_pad": "SAME_UPPER"}
     original = net.model(net.conv(normed(net, 2, 4, height, "W"), 4, 2, (kernel, 1), **window))

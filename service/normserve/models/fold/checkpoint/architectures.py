@@ -1,9 +1,11 @@
-"""Which layer comes before each batch norm, in the architectures that we know from their whole set of keys.
+"""Pairs each batch norm with the layer before it, if a checkpoint's keys reveal a known architecture.
 
-Names and shapes alone mislead: a pre-activation ResNet has `conv1` and `bn1` too, and there the norm comes first.
-So a network is recognized only if every key under it is expected, every block has as many layers, and the widths fit
-from each layer to the next. Its widths must also change within some block, since only there would a norm that comes
-first have another length.
+Names and shapes alone can mislead. A pre-activation ResNet also has `conv1` and `bn1`, but its norm comes before the
+convolution. So a network is recognized only if all of its keys are expected, all blocks have the same number of layers,
+and the channel counts fit from each layer to the next. The first layer of some block must also change the channel
+count, because only there would a norm that comes first have a different length.
+
+For other architectures, `propose` guesses pairs that the user must confirm.
 """
 
 import re
@@ -17,29 +19,36 @@ from normserve.tensors import Shape
 NORM_KEYS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 Shapes = Mapping[str, Shape]
-Names = tuple[str, str]
-"""A layer and its norm."""
+PairNames = tuple[str, str]
+"""The name of a layer, and the name of the batch norm after it."""
 
 
 @dataclass
 class _Block:
-    path: list[Names]
-    shortcut: list[Names] = field(default_factory=list)
+    """A residual block: the pairs on its main path and on its shortcut."""
+
+    path: list[PairNames]
+    shortcut: list[PairNames] = field(default_factory=list)
     others: tuple[str, ...] = ()
-    """Layers that the block may have, which no norm follows."""
+    """Layers that the block may have and that no batch norm follows, such as those of squeeze-and-excitation."""
 
 
-def _present(shapes: Shapes, *candidates: Names) -> list[Names]:
+def _present(shapes: Shapes, *candidates: PairNames) -> list[PairNames]:
+    """The candidate pairs whose batch norm exists in the checkpoint."""
     return [(layer, norm) for layer, norm in candidates if f"{norm}.running_var" in shapes]
 
 
 def _stages(block: Callable[[int, int], _Block]) -> Iterator[_Block]:
+    """All blocks of a network, given a function from a stage number and a block number to that block."""
     for stage in takewhile(lambda stage: block(stage, 0).path, count()):
         yield from takewhile(lambda found: found.path, (block(stage, index) for index in count()))
 
 
-def _timm_resnet(shapes: Shapes) -> tuple[list[Names], list[_Block]]:
-    """As timm and torchvision name it, with ResNeXt, Wide ResNet, ResNet-D and squeeze-and-excitation."""
+def _timm_resnet(shapes: Shapes) -> tuple[list[PairNames], list[_Block]]:
+    """Returns the stem and the blocks of a ResNet with timm's and torchvision's names.
+
+    This covers ResNeXt, Wide ResNet, ResNet-D and squeeze-and-excitation variants too.
+    """
 
     def block(stage: int, index: int) -> _Block:
         at = f"layer{stage + 1}.{index}"
@@ -53,20 +62,23 @@ def _timm_resnet(shapes: Shapes) -> tuple[list[Names], list[_Block]]:
     return deep if "conv1.0.weight" in shapes else [("conv1", "bn1")], list(_stages(block))
 
 
-def _transformers_resnet(shapes: Shapes) -> tuple[list[Names], list[_Block]]:
-    def unit(at: str) -> Names:
+def _transformers_resnet(shapes: Shapes) -> tuple[list[PairNames], list[_Block]]:
+    """Returns the stem and the blocks of a ResNet with transformers' names."""
+
+    def pair_at(at: str) -> PairNames:
         return f"{at}.convolution", f"{at}.normalization"
 
     def block(stage: int, index: int) -> _Block:
         at = f"encoder.stages.{stage}.layers.{index}"
-        path = _present(shapes, *(unit(f"{at}.layer.{k}") for k in range(3)))
-        return _Block(path, _present(shapes, unit(f"{at}.shortcut")))
+        path = _present(shapes, *(pair_at(f"{at}.layer.{k}") for k in range(3)))
+        return _Block(path, _present(shapes, pair_at(f"{at}.shortcut")))
 
-    return [unit("embedder.embedder")], list(_stages(block))
+    return [pair_at("embedder.embedder")], list(_stages(block))
 
 
 _FAMILIES = (
-    # A key that every such network has, which tells its prefix, and how the keys of its stem and blocks begin.
+    # Each family has a key that all of its networks contain, which reveals a network's prefix; a pattern that finds
+    # where the prefix ends in the keys of the stem and blocks; and the function that lists the stem and blocks.
     ("layer1.0.bn1.running_var", re.compile(r"(?<![^.])(?=layer\d+\.\d+\.|conv1\.|bn1\.)"), _timm_resnet),
     (
         "embedder.embedder.normalization.running_var",
@@ -76,16 +88,18 @@ _FAMILIES = (
 )
 _NORM_WORD = re.compile(r"batch_?normalization|batch_?norm(?:2d)?|normalization|norm|bn", re.IGNORECASE)
 _MAX_PREFIX = 1000
-"""In characters. It keeps the search linear in the size of the header."""
+"""The longest prefix of a network's keys, in characters. The limit keeps the search linear in the header's size."""
 
 
 def recognize(shapes: Shapes) -> dict[str, str]:
-    """The layer before each batch norm, for every known network in the checkpoint, under whatever prefix."""
+    """Maps each batch norm to the layer before it, for every known network in the checkpoint, under any prefix."""
     layers: dict[str, str] = {}
-    for anchor, begins, parts in _FAMILIES:
-        networks: dict[str, dict[str, Shape]] = {key.removesuffix(anchor): {} for key in shapes if key.endswith(anchor)}
+    for marker_key, key_start, parts in _FAMILIES:
+        networks: dict[str, dict[str, Shape]] = {
+            key.removesuffix(marker_key): {} for key in shapes if key.endswith(marker_key)
+        }
         for key, shape in shapes.items():
-            for found in begins.finditer(key, 0, _MAX_PREFIX):
+            for found in key_start.finditer(key, 0, _MAX_PREFIX):
                 if (prefix := key[: found.start()]) in networks:
                     networks[prefix][key[found.start() :]] = shape
         for prefix, network in networks.items():
@@ -93,7 +107,8 @@ def recognize(shapes: Shapes) -> dict[str, str]:
     return layers
 
 
-def _pairs(shapes: Shapes, stem: list[Names], blocks: list[_Block]) -> list[Names]:
+def _pairs(shapes: Shapes, stem: list[PairNames], blocks: list[_Block]) -> list[PairNames]:
+    """All pairs of a network, or none if it fails any of the tests in this module's docstring."""
     pairs = stem + [pair for block in blocks for pair in block.path + block.shortcut]
     layers = [layer for layer, _ in pairs] + [layer for block in blocks for layer in block.others]
     expected = {f"{layer}.{key}" for layer in layers for key in ("weight", "bias")}
@@ -103,18 +118,18 @@ def _pairs(shapes: Shapes, stem: list[Names], blocks: list[_Block]) -> list[Name
     weights = {layer: shapes.get(f"{layer}.weight", ()) for layer, _ in pairs}
     if any(len(weights[layer]) != 4 or weights[layer][:1] != shapes.get(f"{n}.running_var") for layer, n in pairs):
         return []
-    width, telling = weights[stem[-1][0]][0], False
+    width, order_is_certain = weights[stem[-1][0]][0], False
     for block in blocks:
         first, last = weights[block.path[0][0]], weights[block.path[-1][0]]
-        bridges = [weights[layer][:2] for layer, _ in block.shortcut] or [(width, width)]
-        if first[1] != width or bridges != [(last[0], width)]:
+        shortcut_widths = [weights[layer][:2] for layer, _ in block.shortcut] or [(width, width)]
+        if first[1] != width or shortcut_widths != [(last[0], width)]:
             return []
-        width, telling = last[0], telling or first[0] != first[1]
-    return pairs if telling else []
+        width, order_is_certain = last[0], order_is_certain or first[0] != first[1]
+    return pairs if order_is_certain else []
 
 
 def propose(shapes: Shapes, norms: list[str], fits: Callable[[str, str], bool]) -> dict[str, str]:
-    """A guess from names and shapes at the layer before each of `norms`, for a person to check against the code."""
+    """Guesses the layer before each of `norms` from names and shapes. `fits` tells whether two could be a pair."""
     layers: dict[str, str] = {}
     taken = set(norms)
     for norm in norms:
@@ -128,6 +143,7 @@ def propose(shapes: Shapes, norms: list[str], fits: Callable[[str, str], bool]) 
 
 
 def _candidates(norm: str) -> Iterator[str]:
+    """The names that the layer before `norm` often has, with the most likely first."""
     parent, separator, name, _ = split(norm)
     if name.isascii() and name.isdigit():
         yield f"{parent}{separator}{int(name[:9]) - 1}"

@@ -1,6 +1,7 @@
-"""Finds the tensors that a checkpoint holds twice. A fold that changed one name alone would leave the other stale.
+"""Finds tensors that a checkpoint stores under two keys.
 
-A module that is reachable under two names is saved under both, and loading lets the last one win.
+PyTorch saves a module that is reachable under two names under both of them, and on loading the last one wins. If a fold
+changed only one of the copies, the other could overwrite it with the old values.
 """
 
 import hashlib
@@ -15,42 +16,53 @@ _EMA = re.compile(r"(?<![a-z])ema(?![a-z])|shadow_params|exponential_?moving_?av
 
 
 def is_ema(name: str) -> bool:
+    """Whether a key belongs to an exponential moving average (EMA) of the weights, which training keeps beside them."""
     return bool(_EMA.search(name))
 
 
-def second_names(entries: Entries, units: Mapping[str, ResolvedPair]) -> dict[str, tuple[str, str]]:
-    """By batch norm that must stay: one of its pair's keys, and that of a copy which would not change the same way."""
-    owners = {name: unit for unit in units.values() for name in unit.keys(entries).values()}
-    # Two norms whose outputs are added, as in a residual block, get the same gradient and so learn the same beta.
-    # Under a true second name their other tensors are copies too.
-    betas = {key(unit.norm, "bias") for unit in units.values()}
-    groups = _identical({name: entry for name, entry in entries.items() if name not in betas}, owners.keys() - betas)
+def norms_with_copies(entries: Entries, pairs: Mapping[str, ResolvedPair]) -> dict[str, tuple[str, str]]:
+    """Finds the batch norms that must be kept, because a tensor of their pair has a copy that would not fold alike.
+
+    Maps each such batch norm to the key of that tensor and the key of its copy. Keeping one batch norm can leave
+    another one's copy unfolded, so the search repeats until it finds no more.
+    """
+    owners = {name: pair for pair in pairs.values() for name in pair.keys(entries).values()}
+    # Equal betas prove nothing: two norms whose outputs are added, as in a residual block, get the same gradient and
+    # so learn the same beta. If a module really is saved twice, its other tensors are copies too.
+    betas = {key(pair.norm, "bias") for pair in pairs.values()}
+    groups = _groups_of_copies(
+        {name: entry for name, entry in entries.items() if name not in betas}, owners.keys() - betas
+    )
     first = {name: group[0] for group in groups for name in group}
 
-    def makeup(unit: ResolvedPair) -> tuple:
-        """Equal for two units that fold to the same. A tensor that is in no group counts by its bytes."""
-        tensors = {slot: first.get(name) or _digest(entries, name) for slot, name in unit.keys(entries).items()}
-        return tuple(tensors.items()), unit.epsilon, unit.weights_format, unit.groups
+    def signature(pair: ResolvedPair) -> tuple:
+        """A value that is equal for two pairs if they have the same tensors and settings, and so fold alike."""
+        tensors = {slot: first.get(name) or _digest(entries, name) for slot, name in pair.keys(entries).items()}
+        return tuple(tensors.items()), pair.epsilon, pair.weights_format, pair.groups
 
-    makeups = {unit.norm: makeup(unit) for unit in {owners[name] for name in first if name in owners}}
+    signatures = {pair.norm: signature(pair) for pair in {owners[name] for name in first if name in owners}}
     stale: dict[str, tuple[str, str]] = {}
     while True:
         known = len(stale)
         for group in groups:
-            fates = {
-                name: makeups[owners[name].norm] if name in owners and owners[name].norm not in stale else None
+            results = {
+                name: signatures[owners[name].norm] if name in owners and owners[name].norm not in stale else None
                 for name in group
             }
-            if len(examples := {fate: name for name, fate in fates.items()}) > 1:
-                for name in (name for name, fate in fates.items() if fate):
-                    other = next(other for fate, other in examples.items() if fate != fates[name])
+            if len(examples := {result: name for name, result in results.items()}) > 1:
+                for name in (name for name, result in results.items() if result):
+                    other = next(other for result, other in examples.items() if result != results[name])
                     stale.setdefault(owners[name].norm, (name, other))
         if len(stale) == known:
             return stale
 
 
-def _identical(entries: Entries, changed: Iterable[str]) -> list[list[str]]:
-    """Groups of keys with the same bytes. Tensors of one value, as a fresh gamma is, are alike by chance."""
+def _groups_of_copies(entries: Entries, changed: Iterable[str]) -> list[list[str]]:
+    """Groups the keys whose tensors have identical bytes, among those with the dtype and shape of a changed tensor.
+
+    A tensor that holds one value throughout, such as an untrained gamma, is left out because it is equal to others by
+    chance.
+    """
     kinds = {(entries[name].dtype, entries[name].shape) for name in changed}
     by_kind = defaultdict(list)
     for name, entry in entries.items():
@@ -70,7 +82,7 @@ def _digest(entries: Entries, name: str) -> bytes:
 
 
 def warnings(names: Iterable[str], changed: set[str], metadata: Mapping[str, str]) -> list[str]:
-    """Of copies that only their names give away."""
+    """Warns of copies that only their names reveal: EMA weights, and aliases that the file's metadata lists."""
     found = []
     if (averaged := [name for name in names if is_ema(name)]) and changed:
         if folded := changed.intersection(averaged):
@@ -83,7 +95,7 @@ def warnings(names: Iterable[str], changed: set[str], metadata: Mapping[str, str
                 f"The file holds EMA copies, such as {averaged[0]}. They were not folded, and no longer match the "
                 "other weights; code that loads them needs its batch norms."
             )
-    # safetensors' save_model keeps one name of a shared tensor, and notes the others in the metadata.
+    # safetensors' save_model stores a shared tensor under one name, and lists its other names in the metadata.
     for other, name in metadata.items():
         if name in changed:
             found.append(

@@ -1,4 +1,7 @@
-"""What each framework calls a layer's tensors. The other modules use PyTorch's names."""
+"""Translates the tensor names of Keras and PaddlePaddle to PyTorch's, which the other modules use.
+
+PyTorch's name for a tensor, such as `bn1.running_var`, is called its canonical key here.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +15,7 @@ _VARIANCES = ("running_var", "moving_variance", "_variance")
 _STATIC_PADDLE = {"w_0": "weight", "b_0": "bias", "w_1": "running_mean", "w_2": "running_var"}
 _LAYER_NAMES = {"kernel": "weight", "depthwise_kernel": "weight", "w_0": "weight", "b_0": "bias"}
 _SEPARABLE = {"pointwise_kernel": "weight"}
-"""Keras's SeparableConv has a depthwise kernel too, but that one comes first."""
+"""Keras's SeparableConv also has a depthwise kernel, but the batch norm follows the pointwise one."""
 _KEY = re.compile(r"(?:(.*)([./]))?([^./]*?)(:\d+)?", re.DOTALL)
 
 
@@ -21,7 +24,7 @@ def key(prefix: str, name: str) -> str:
 
 
 def split(stored: str) -> tuple[str, str, str, str]:
-    """The prefix, the separator, the tensor's own name, and TensorFlow's `:0`."""
+    """Splits a key into the module's name, the separator, the tensor's own name, and TensorFlow's suffix `:0`."""
     found = _KEY.fullmatch(stored)
     assert found
     prefix, separator, name, suffix = found.groups("")
@@ -30,8 +33,10 @@ def split(stored: str) -> tuple[str, str, str, str]:
 
 @dataclass
 class KeyNames:
+    """The correspondence between canonical keys and the keys of one file."""
+
     stored: dict[str, str] = field(default_factory=dict)
-    """The file's key by the usual one."""
+    """Maps each canonical key to the key in the file."""
 
     @classmethod
     def of(cls, stored: Iterable[str]) -> "KeyNames":
@@ -43,16 +48,20 @@ class KeyNames:
         for each, (prefix, _, name, _) in parts.items():
             names = _SEPARABLE if prefix in separable else _LAYER_NAMES
             names = _STATIC_PADDLE if prefix in static else _NORM_NAMES if prefix in norms else names
-            usual = key(prefix, names.get(name, name))
-            keys.stored[each if usual in keys.stored or (usual != each and usual in parts) else usual] = each
+            canonical = key(prefix, names.get(name, name))
+            # A tensor keeps its own key if the canonical one belongs to another tensor.
+            keys.stored[
+                each if canonical in keys.stored or (canonical != each and canonical in parts) else canonical
+            ] = each
         return keys
 
-    def own_name(self, usual: str) -> str:
-        return split(self.stored[usual])[2]
+    def own_name(self, canonical: str) -> str:
+        """The last part of the tensor's key in the file, such as `kernel` or `moving_variance`."""
+        return split(self.stored[canonical])[2]
 
-    def for_file(self, usual: str) -> str:
-        """A bias that the file lacks is named like its layer's weights."""
-        if usual in self.stored:
-            return self.stored[usual]
-        prefix, separator, name, suffix = split(self.stored[usual.removesuffix("bias") + "weight"])
+    def for_file(self, canonical: str) -> str:
+        """The key to write a tensor under. A new bias is named in the style of its layer's weights."""
+        if canonical in self.stored:
+            return self.stored[canonical]
+        prefix, separator, name, suffix = split(self.stored[canonical.removesuffix("bias") + "weight"])
         return f"{prefix}{separator}{'b_0' if name == 'w_0' else 'bias'}{suffix}"

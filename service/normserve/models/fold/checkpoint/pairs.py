@@ -1,4 +1,4 @@
-"""The tensors of a layer and its batch norm: checking that they belong together, and their folded values."""
+"""Folds one pair of a layer and its batch norm: checks that their tensors fit, computes new ones, and verifies them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,16 +25,18 @@ from normserve.operators.fuse_batch_normalization import (
 from normserve.tensors import Descriptor, DType, Layout
 
 Entries = Mapping[str, CheckpointEntry]
-_PROBE_ROWS = 8
+"""A checkpoint's tensors by their canonical keys (see keys.py)."""
+_TEST_PATCHES = 8
 
 
 def prefixes(entries: Entries, name: str) -> list[str]:
+    """The names of the modules that have a tensor called `name`."""
     return [prefix for prefix, _, last in (each.rpartition(".") for each in entries) if last == name]
 
 
 @dataclass(frozen=True)
 class ResolvedPair:
-    """A pair with nothing left to defaults."""
+    """A layer and the batch norm after it, with the defaults for the weights' format and epsilon filled in."""
 
     layer: str
     norm: str
@@ -50,7 +52,7 @@ class ResolvedPair:
         return cls(pair.layer, pair.norm, pair.weights_format or weights_format, pair.groups, epsilon)
 
     def keys(self, entries: Entries) -> dict[str, str]:
-        """The keys that are there, by the names of fuse_batch_normalization's tensors."""
+        """The keys of the pair's tensors that exist, by the input names of the fuse_batch_normalization operator."""
         names = {"weights": key(self.layer, "weight"), "bias": key(self.layer, "bias")}
         names |= {
             slot: key(self.norm, name)
@@ -59,6 +61,7 @@ class ResolvedPair:
         return {slot: name for slot, name in names.items() if name in entries}
 
     def check(self, entries: Entries, field: str) -> Iterator[Problem]:
+        """Yields the problems that make this an invalid pair. `field` is its place in the options, such as pairs[0]."""
         keys = self.keys(entries)
         if "weights" not in keys:
             raise unknown_name(f"{field}.layer", self.layer, "layer", prefixes(entries, "weight"))
@@ -72,7 +75,7 @@ class ResolvedPair:
             yield Problem(problem.code, field, f"{field}, {quoted(self.norm, 200)}: {problem.message}")
 
     def fold(self, entries: Entries, treatment: Treatment) -> dict[str, CheckpointEntry | None]:
-        """The entries that change; None removes one."""
+        """Returns the new tensor for each key that changes, or None for a key that is removed."""
         keys = self.keys(entries)
         for name in keys.values():
             if entries[name].dtype not in FLOATS:
@@ -89,7 +92,7 @@ class ResolvedPair:
             return scaled(weights.values(), {(self.weights_format, self.groups): scale}, dtype)
 
         kind = FLOATS[weights.dtype]
-        if not fits(largest(weights.values()) * largest(scale), kind):  # only a bound
+        if not fits(largest(weights.values()) * largest(scale), kind):  # an upper bound, so compute the real weights
             check_fits(product(DType.FLOAT64), kind, keys["weights"])
         changes: dict[str, CheckpointEntry | None] = {
             keys["weights"]: computed(weights.dtype, weights.shape, lambda: product(kind))
@@ -104,7 +107,7 @@ class ResolvedPair:
             changes |= {key(self.norm, name): None for name in NORM_KEYS if key(self.norm, name) in entries}
             vector(key(self.layer, "bias"), bias)
         else:
-            # A batch norm without a beta can hold the bias in its mean.
+            # A neutral batch norm only adds the fused bias. If it has no beta, a mean of −bias does that.
             mean = 0 if "beta" in keys else -bias
             for slot, values in (("bias", 0), ("gamma", 1), ("beta", bias), ("mean", mean), ("var", 1 - self.epsilon)):
                 if slot in keys:
@@ -116,19 +119,21 @@ class ResolvedPair:
         return fold_statistics(epsilon=self.epsilon, **vectors)
 
     def scaled(self, entries: Entries) -> int8.ScaledLayer:
+        """The layer and the factors that the fold applies to it, for the warning about int8 quantization."""
         factors = {(self.weights_format, self.groups): self._scale_and_bias(entries)[0]}
         return int8.ScaledLayer(self.layer, entries[key(self.layer, "weight")].values, factors)
 
     def error(self, original: Entries, folded: Entries) -> float | None:
+        """The relative difference between the pair's outputs before and after the fold."""
         return relative_error(self._run(original), self._run(folded))
 
     def _run(self, entries: Entries) -> np.ndarray:
-        """The layer on seeded patches, one for each output position, and then the batch norm if there is one."""
+        """Applies the layer to seeded patches, one for each output position, and then the batch norm, if any."""
         values = {slot: entries[name].values().astype(np.float64) for slot, name in self.keys(entries).items()}
         weights = values.pop("weights")
         groups, outer, _, inner = view = weights_view(weights.shape, self.weights_format, self.groups)
-        patches = np.random.default_rng(0).standard_normal((_PROBE_ROWS, groups, outer, inner))
-        output = np.einsum("ngoi,goci->ngc", patches, weights.reshape(view), optimize=True).reshape(_PROBE_ROWS, -1)
+        patches = np.random.default_rng(0).standard_normal((_TEST_PATCHES, groups, outer, inner))
+        output = np.einsum("ngoi,goci->ngc", patches, weights.reshape(view), optimize=True).reshape(_TEST_PATCHES, -1)
         output += values.pop("bias", 0)
         if not values:
             return output

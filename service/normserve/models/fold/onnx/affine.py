@@ -1,4 +1,8 @@
-"""The map x → x · scale + shift that a batch norm or a chain is, as it looks from each tensor that it is carried to."""
+"""The map x → x · scale + shift that a batch norm or a chain applies.
+
+When a fold carries the map across a node that rearranges a tensor, such as a Reshape or a Concat, the scale and the
+shift must be rearranged in the same way. The methods here do that.
+"""
 
 import math
 from collections import Counter
@@ -10,12 +14,14 @@ import numpy as np
 from normserve.models.onnx.shape_inference import Extents
 
 MAX_ELEMENTS = 2**24
+"""The most elements that the scale or the shift may grow to."""
 
 
 class AffineMap:
-    """The arrays line up with the tensor's first axes, so that a batch norm's, (1, C), fit a tensor of any rank.
+    """A scale and a shift for the elements of one tensor.
 
-    An axis along which neither changes has extent 1.
+    Unlike in NumPy's broadcasting, the arrays align with the tensor's first axes, so a batch norm's shape (1, C) fits a
+    tensor of any rank. An axis along which neither array varies is reduced to size 1.
     """
 
     def __init__(self, scale: np.ndarray, shift: np.ndarray) -> None:
@@ -27,19 +33,22 @@ class AffineMap:
             table = table[..., 0]
         self.scale, self.shift = table[0, ...], table[1, ...]
         self.extents = {axis: extent for axis, extent in enumerate(self.scale.shape) if extent > 1}
-        """Of the axes along which it changes."""
+        """The size of each axis along which the scale or the shift varies, by axis number."""
 
     @property
     def shifts(self) -> bool:
+        """Whether any element of the shift is not zero."""
         return bool(self.shift.any())
 
     def at_rank(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """The scale and the shift with trailing axes of size 1 added, so that they have `rank` axes."""
         if rank < self.scale.ndim:
             raise ValueError("the map has more axes than the tensor")
         shape = self.scale.shape + (1,) * (rank - self.scale.ndim)
         return self.scale.reshape(shape), self.shift.reshape(shape)
 
     def then(self, other: "AffineMap") -> "AffineMap":
+        """The map that applies this one first, and `other` second."""
         rank = max(self.scale.ndim, other.scale.ndim)
         (scale, shift), (outer_scale, outer_shift) = self.at_rank(rank), other.at_rank(rank)
         if np.broadcast(scale, outer_scale).size > MAX_ELEMENTS:
@@ -47,25 +56,26 @@ class AffineMap:
         return AffineMap(scale * outer_scale, shift * outer_scale + outer_shift)
 
     def rearranged(self, rank: int, rearrange: Callable[[np.ndarray], np.ndarray]) -> "AffineMap":
+        """Applies `rearrange` to both the scale and the shift, once they have `rank` axes."""
         return AffineMap(*map(rearrange, self.at_rank(rank)))
 
     def along(self, axis: int, extent: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """One scale and one shift for each index of an axis, unless they change along another."""
+        """One scale and one shift for each index of `axis`, or None if they vary along any other axis."""
         if self.extents not in ({}, {axis: extent}):
             return None
         return np.broadcast_to(self.scale.ravel(), extent), np.broadcast_to(self.shift.ravel(), extent)
 
     def split(self, axis: int, extents: Sequence[int]) -> list["AffineMap"]:
-        """The maps of consecutive parts of an axis."""
+        """Cuts `axis` into consecutive parts of the given sizes, and returns the map of each part."""
         if self.extents[axis] != sum(extents):
             raise ValueError("the parts do not add up")
-        # An empty part takes any map.
+        # An empty part has no elements, so any map will do for it. It gets that of index 0.
         bounds = ((start, stop) if stop > start else (0, 1) for start, stop in pairwise([0, *accumulate(extents)]))
         parts = ((slice(None),) * axis + (slice(start, stop),) for start, stop in bounds)
         return [AffineMap(self.scale[part], self.shift[part]) for part in parts]
 
     def padded(self, rank: int, axis: int, before: int, extent: int, after: int) -> "AffineMap":
-        """The map of a longer axis, which leaves the rest of that axis alone."""
+        """Extends `axis` by `before` and `after` elements, which get scale 1 and shift 0."""
         scale, shift = self.at_rank(rank)
         shape = (*scale.shape[:axis], extent, *scale.shape[axis + 1 :])
         if math.prod(shape) // max(extent, 1) * (before + extent + after) > MAX_ELEMENTS:
@@ -77,18 +87,20 @@ class AffineMap:
         )
 
     def reshaped(self, old: Extents, new: Extents) -> "AffineMap | None":
-        """The same map on the same elements under another shape, or None where open extents hide it.
+        """The map of the same elements after a reshape, or None if dynamic dimensions make that unknowable.
 
-        In memory order the map is a pattern whose entries each repeat `inner` times, and which as a whole repeats
-        `outer` times. Some run of the new axes must hold whole patterns, with the axes before it dividing `outer`
-        or the axes after it dividing `inner`. Since both shapes have equally many elements, either implies the other.
+        In memory order, the map is a block of values. Each value repeats for the axes after the block, and the whole
+        block repeats for the axes before it. The search looks for the shortest run of new axes that holds a whole
+        number of blocks. That is so if the size of the new axes before the run divides that of the old axes before the
+        block, or likewise for the axes after them. Both shapes have equally many elements, so one of the two tests is
+        enough.
         """
         if not self.extents:
             return self
         first, last = min(self.extents), max(self.extents) + 1
         scale, shift = self.at_rank(len(old))
         block = tuple(self.extents.get(axis, old[axis]) for axis in range(first, last))
-        length, new = _quotient(block, ()), _solved(new, (*old[:first], *block, *old[last:]))
+        length, new = _quotient(block, ()), _with_inferred_size(new, (*old[:first], *block, *old[last:]))
         if length is None:
             return None
         for start, stop in sorted(
@@ -106,17 +118,18 @@ class AffineMap:
 
 
 def _factors(extents: Extents) -> tuple[int, Counter[str]]:
+    """The product of the fixed dimensions, and how often each dynamic dimension occurs."""
     return math.prod(e for e in extents if isinstance(e, int)), Counter(e for e in extents if isinstance(e, str))
 
 
 def _quotient(above: Extents, below: Extents) -> int | None:
-    """The ratio of two products, if it is the same positive whole number whatever the symbols stand for."""
+    """prod(above) / prod(below), if that is one positive integer for all values of the dynamic dimensions."""
     (top, top_symbols), (bottom, bottom_symbols) = _factors(above), _factors(below)
     return top // bottom if top_symbols == bottom_symbols and top > 0 and bottom > 0 and top % bottom == 0 else None
 
 
-def _solved(extents: Extents, same_size: Extents) -> Extents:
-    """With a number for an open extent that the element count decides."""
+def _with_inferred_size(extents: Extents, same_size: Extents) -> Extents:
+    """Replaces a dynamic dimension by a number, if having as many elements as `same_size` determines it."""
     for axis, extent in enumerate(extents):
         if isinstance(extent, str) and (value := _quotient(same_size, extents[:axis] + extents[axis + 1 :])):
             return (*extents[:axis], value, *extents[axis + 1 :])

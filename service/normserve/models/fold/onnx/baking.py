@@ -1,6 +1,9 @@
-"""Bakes the input normalization in: writes it as plain nodes behind a new input, and folds those that can go.
+"""Bakes input normalization into a model.
 
-raw → Cast → Transpose → Gather (channel order) → Sub (mean / rescale) → Mul (rescale / std) → the old model
+The normalization is first written as plain nodes behind a new input. The Gather, Sub and Mul are then folded into the
+first layers where that is possible.
+
+  raw → Cast → Transpose → Gather (channel order) → Sub (mean / rescale) → Mul (rescale / std) → the old model
 """
 
 from typing import Any
@@ -23,15 +26,18 @@ from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import unit_roundoff
 from normserve.tensors import DType
 
+# The names of the two folds, as a failed check reports them.
 SCALING, ORDER = "the input's scale and shift", "the input's channel order"
-_NAMES = {"Cast": "cast", "Transpose": "layout", "Gather": "order", "Sub": "shift", "Mul": "scale"}
+_NODE_NAMES = {"Cast": "cast", "Transpose": "layout", "Gather": "order", "Sub": "shift", "Mul": "scale"}
 _PIXEL_DEVIATION = 64.0
+"""A typical standard deviation of pixels from 0 to 255."""
 
 
 def bake(driver: FoldDriver, baked: Normalization) -> BakedInput:
+    """Changes the driver's model so that it takes the raw input, and returns the summary for the report."""
     editor, statistics = driver.editor, _raw_statistics(baked)
-    dtype = _working_type(baked, statistics)
-    stayed: dict[ir.Node, str] = {}
+    dtype = _working_dtype(baked, statistics)
+    stayed: dict[ir.Node, str] = {}  # the new nodes that may remain in the model, each with the reason
     value = _converted_input(editor, baked, dtype, stayed)
     outcomes, order = [], slice(None)
     if baked.reverse and editor.shapes[value][baked.old_axis] != 1:
@@ -52,16 +58,17 @@ def bake(driver: FoldDriver, baked: Normalization) -> BakedInput:
         shape = [-1 if axis == baked.old_axis else 1 for axis in range(baked.rank)]
         aligned = InputStatistics(*(each[order].reshape(shape) for each in statistics))
         outcomes.append(outcome := driver.fold_into_readers(FoldCandidate(SCALING, tuple(nodes), statistics=aligned)))
-        if outcome.into:  # if one of the two stays, it is the last, and does the first one's work
+        if outcome.into:
+            # If only the scale was folded, the driver has turned the Mul into the Sub, so it gets the Sub's name.
             editor.labels[nodes[-1]] = nodes[-1].name = editor.labels[nodes[0]]
         stayed |= dict.fromkeys(nodes, outcome.reason or "")
-    # An NHWC model often starts by transposing to NCHW, which an NCHW input has no need of.
+    # An NHWC model often starts with a Transpose to NCHW. With a new NCHW input, that cancels the Transpose just added.
     drop_round_trips(editor, [node for node in stayed if op(node) == "Transpose"])
     return _summary(editor, baked, outcomes, stayed)
 
 
 def _converted_input(editor: Editor, baked: Normalization, dtype: DType, stayed: dict[ir.Node, str]) -> ir.Value:
-    """Replaces the input, and gives its raw values in the old layout and in `dtype`."""
+    """Replaces the model's input, and returns a tensor with its raw values in the old layout and in `dtype`."""
     old = input_value(editor, baked.input)
     shape = list(editor.shapes[old])
     if baked.channels:
@@ -74,11 +81,12 @@ def _converted_input(editor: Editor, baked: Normalization, dtype: DType, stayed:
         stayed[node], value = "no layer changes the layout", node.outputs[0]
     editor.shapes[value] = tuple(shape)
     if dtype.numpy != baked.old_dtype:
-        _cast(editor, value, baked.old_dtype, stayed)  # later nodes are put in before this one
+        _cast(editor, value, baked.old_dtype, stayed)  # the Sub and Mul are inserted before this Cast
     return value
 
 
 def _reverse_channels(driver: FoldDriver, value: ir.Value, axis: int) -> tuple[ir.Node, FoldOutcome]:
+    """Inserts a Gather that reverses the channels, and tries to fold it into the first layers."""
     editor = driver.editor
     indices = editor.constants.of_integers(np.arange(int(editor.shapes[value][axis]), dtype=np.int64)[::-1].copy())
     node = _insert(editor, value, "Gather", indices, axis=axis)
@@ -115,11 +123,11 @@ def _summary(
 
 
 def _insert(editor: Editor, value: ir.Value, op_type: str, *constants: ir.Value, **attributes: Any) -> ir.Node:
-    return editor.insert_after(value, f"normalize/{_NAMES[op_type]}", op_type, *constants, **attributes)
+    return editor.insert_after(value, f"normalize/{_NODE_NAMES[op_type]}", op_type, *constants, **attributes)
 
 
 def _replace_input(editor: Editor, old: ir.Value, baked: Normalization, shape: list[int | str]) -> ir.Value:
-    """A new value takes the name, since the excerpts of earlier folds still describe the old one."""
+    """Makes a new input with the old one's name. The old value is not changed, since earlier fold records use it."""
 
     def moved(extents: list) -> list:
         return [extents[axis] for axis in np.argsort(baked.permutation)]
@@ -138,13 +146,16 @@ def _replace_input(editor: Editor, old: ir.Value, baked: Normalization, shape: l
 
 
 def _raw_statistics(baked: Normalization) -> InputStatistics:
-    """For each of the old model's channels. Where the deviation was left at 1, that of pixels is the better guess."""
+    """Estimates the mean and standard deviation of the raw input, for each of the old model's channels.
+
+    A uint8 input whose std was left at 1 still varies as pixels do, so the estimate is at least that of typical pixels.
+    """
     mean, deviation = np.broadcast_arrays(baked.mean / baked.rescale, baked.std / baked.rescale)
     return InputStatistics(mean, np.maximum(deviation, _PIXEL_DEVIATION if baked.new_dtype == np.uint8 else 0))
 
 
-def _working_type(baked: Normalization, statistics: InputStatistics) -> DType:
-    """That of the old input, unless it is a half type in which the plain nodes would lose digits."""
+def _working_dtype(baked: Normalization, statistics: InputStatistics) -> DType:
+    """The dtype of the Sub and Mul: that of the old input, or float32 if a half type would be too imprecise."""
     dtype = FLOATS[ir.DataType.from_numpy(baked.old_dtype)]
     if dtype.itemsize > 2:
         return dtype

@@ -1,4 +1,8 @@
-"""Finds chains: runs of Mul, Add, Sub and Div whose constants are each one number, or one for each channel."""
+"""Finds chains, which are runs of Mul, Add, Sub and Div nodes that together apply one scale and one shift.
+
+Keras, PaddlePaddle and detectron2 export a batch norm in this form. Each node has one constant operand, which is a
+single number or has one value for each channel.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -16,21 +20,24 @@ ARITHMETIC = ("Mul", "Add", "Sub", "Div")
 GELU, _LAYER_NORM = "a GELU", "a layer norm"
 
 
-class _Link(NamedTuple):
+class _ChainNode(NamedTuple):
+    """How a node that can be part of a chain uses its operands."""
+
     data_index: int
+    """The position of the operand that is not a constant."""
     axis: int | None
-    """The one along which its constant changes, counted from the end as broadcasting does."""
+    """The axis along which the constant varies, counted from the end, or None if the constant is one number."""
 
 
 def find_chains(editor: Editor) -> list[FoldCandidate]:
-    """The longest chains, in the graph's order."""
-    links = {node: link for node in editor.model.graph.all_nodes() if (link := _link(editor, node))}
+    """All chains in graph order, each as long as it can be."""
+    links = {node: link for node in editor.model.graph.all_nodes() if (link := _as_chain_node(editor, node))}
     chains = []
     taken: set[ir.Node] = set()
     for first, link in links.items():
         if first not in taken:
-            nodes = tuple(_run_from(first, links))
-            if pattern := fused_pattern(editor, first):  # what follows it is a chain of its own
+            nodes = tuple(_longest_run(first, links))
+            if pattern := fused_pattern(editor, first):  # the nodes after the pattern form a separate chain
                 has_beta = pattern == _LAYER_NORM and [op(node) for node in nodes[1:2]] == ["Add"]
                 nodes = nodes[: 1 + has_beta]
             taken.update(nodes)
@@ -38,7 +45,8 @@ def find_chains(editor: Editor) -> list[FoldCandidate]:
     return chains
 
 
-def _run_from(node: ir.Node, links: dict[ir.Node, _Link]) -> Iterator[ir.Node]:
+def _longest_run(node: ir.Node, links: dict[ir.Node, _ChainNode]) -> Iterator[ir.Node]:
+    """Yields `node` and its successors, while each has one reader and all constants vary along the same axis."""
     axes = {links[node].axis}
     while True:
         yield node
@@ -53,7 +61,7 @@ def _run_from(node: ir.Node, links: dict[ir.Node, _Link]) -> Iterator[ir.Node]:
         node = following
 
 
-def _link(editor: Editor, node: ir.Node) -> _Link | None:
+def _as_chain_node(editor: Editor, node: ir.Node) -> _ChainNode | None:
     if op(node) not in ARITHMETIC or len(node.inputs) != 2 or None in node.inputs or len(node.outputs) != 1:
         return None
     constant = [value in editor.constants for value in node.inputs]
@@ -72,8 +80,8 @@ def _link(editor: Editor, node: ir.Node) -> _Link | None:
     if (extents := editor.shapes.get(data)) is not None and (
         len(shape) > len(extents) or any(extents[axis] == 1 for axis in axes)
     ):
-        return None  # it stretches its input
-    return _Link(index, axes[0] if axes else None)
+        return None  # broadcasting makes the output larger than the input
+    return _ChainNode(index, axes[0] if axes else None)
 
 
 def _only_shifts(node: ir.Node, data: ir.Value) -> bool:
@@ -85,16 +93,17 @@ def _is_bias_of_matmul(node: ir.Node, data: ir.Value) -> bool:
 
 
 def is_bias_of_convolution(chain: FoldCandidate) -> bool:
+    """Whether the chain is a single Add after a convolution. The report does not list such folds."""
     lone_add = [op(node) for node in chain.nodes] == ["Add"]
     return lone_add and op(chain.data.producer()) in ("Conv", "ConvTranspose")
 
 
 def fused_pattern(editor: Editor, node: ir.Node) -> str | None:
-    """What the node ends, if it is the Mul by gamma of a spelled-out layer norm, or the Mul by 0.5 of a GELU.
+    """Names the pattern that `node` ends, if it is a layer norm's Mul by gamma or a GELU's Mul by 0.5.
 
-    Runtimes replace either by one kernel, but only if they find all of its nodes.
+    Runtimes replace such a pattern of plain nodes with one fused kernel, but only if they find all of its nodes.
     """
-    if op(node) != "Mul" or not (link := _link(editor, node)):
+    if op(node) != "Mul" or not (link := _as_chain_node(editor, node)):
         return None
     data, factor = operands(node)[link.data_index], operands(node)[1 - link.data_index]
     before = data.producer()

@@ -1,6 +1,7 @@
-"""Folds a reversal of the input's channels into the first layers, by reordering their weights.
+"""Folds a reversal of the input's channels, such as RGB to BGR, into the first layers by reordering their weights.
 
-Where each channel lands in a layer's input is found by carrying a map there whose scale numbers the channels.
+The nodes before a layer may rearrange the channels. To find where each one arrives, this module reuses the rules that
+carry a scale downstream: it gives channel k the scale k + 2, and reads off the scales at the layer.
 """
 
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from normserve.models.fold.onnx.pass_through import PASS_THROUGH
 from normserve.models.onnx.graph import attribute, op
 from normserve.models.refusals import CannotRewrite
 
-_FIRST = 2
-"""The number of the first channel. The rest of a Concat has the scale 1."""
+_FIRST_LABEL = 2
+"""The scale that labels channel 0. It cannot be 1, which marks channels that a Concat adds from other tensors."""
 
 
 def fold(draft: FoldDraft, axis: int) -> None:
+    """The draft's candidate is the Gather that reverses `axis` of the input."""
     channels = draft.constants.read(draft.constant(draft.candidate.nodes[0], 1, "order")).size
 
     def visit(draft: FoldDraft, node: ir.Node, index: int, numbers: AffineMap) -> Iterator[tuple[ir.Value, AffineMap]]:
@@ -30,11 +32,12 @@ def fold(draft: FoldDraft, axis: int) -> None:
         else:
             raise downstream.blocked(draft, node)
 
-    scale = np.arange(_FIRST, _FIRST + channels, dtype=np.float64).reshape((1,) * axis + (-1,))
+    scale = np.arange(_FIRST_LABEL, _FIRST_LABEL + channels, dtype=np.float64).reshape((1,) * axis + (-1,))
     downstream.walk(draft, AffineMap(scale, np.zeros(())), visit)
 
 
 def _reorder(draft: FoldDraft, layer: ir.Node, numbers: AffineMap, channels: int) -> None:
+    """Swaps the weights of each input channel with those of its mirror image. `numbers` holds the channel labels."""
     name, shape = draft.name(layer), weights.weights_shape(draft, layer)
     if attribute(layer, "group", 1) != 1 or (op(layer) != "Conv" and len(shape) != 2):
         raise CannotRewrite(f"{name} reads its channels in groups")
@@ -46,7 +49,7 @@ def _reorder(draft: FoldDraft, layer: ir.Node, numbers: AffineMap, channels: int
         data_axis = 0 if attribute(layer, "transA") else len(draft.shape(layer.outputs[0], layer)) - 1
         weights_axis = attribute(layer, "transB", 0)
     found, _ = layers.channel_vectors(draft, layer, numbers, data_axis, shape[weights_axis])
-    places = [np.flatnonzero(found == _FIRST + channel) for channel in range(channels)]
+    places = [np.flatnonzero(found == _FIRST_LABEL + channel) for channel in range(channels)]
     order = np.arange(len(found))
     for own, mirrored in zip(places, places[::-1], strict=True):
         order[own] = mirrored

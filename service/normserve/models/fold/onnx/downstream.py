@@ -1,9 +1,10 @@
-"""Folds a batch norm into what reads its output, by handing each reader the value unmapped.
+"""Folds a candidate into the nodes that read its output.
 
-Every reader must make up for that. Besides the layers and the pass-through operators, with c a constant:
+Once the candidate is gone, its readers get x where they got s x + t, so every one of them must make up for that. A
+layer absorbs the map (layers.py), and a node without weights passes it on (pass_through.py). For a constant c:
 
-(s x + t) · c  =  x · (s c) + t c         the shift goes on alone
-(x + t) + c    =  x + (t + c)             once no scale is left
+  (s x + t) · c  =  x · (s c) + t c         c absorbs the scale, and the shift t c is carried further
+  (x + t) + c    =  x + (t + c)             c absorbs the shift, provided that no scale is left
 """
 
 from collections.abc import Callable, Iterator
@@ -18,37 +19,42 @@ from normserve.models.fold.onnx.pass_through import PASS_THROUGH, map_of_whole, 
 from normserve.models.onnx.graph import NORM, op, operands, readers
 from normserve.models.refusals import CannotRewrite
 
-Pending = Iterator[tuple[ir.Value, AffineMap]]
-"""The outputs that are still to be mapped."""
+PendingOutputs = Iterator[tuple[ir.Value, AffineMap]]
+"""The outputs of a node whose readers must still make up for a map, each with that map."""
 
 _DATA_INPUTS = {
     **dict.fromkeys(["Conv", NORM, "Split", *PASS_THROUGH], 1),
     **dict.fromkeys(["Gemm", "MatMul", "Mul", "Add"], 2),
 }
-"""On how many of its first inputs a node can take the map."""
+"""For each operator, how many of its leading inputs can receive the map. The other inputs are parameters."""
 
 
 def fold(draft: FoldDraft, affine: AffineMap) -> None:
     walk(draft, affine, step)
 
 
-def walk(draft: FoldDraft, affine: AffineMap, visit: Callable[[FoldDraft, ir.Node, int, AffineMap], Pending]) -> None:
-    """Visits each reader on the way. A Concat waits, since the map may reach it on several of its inputs."""
+def walk(
+    draft: FoldDraft, affine: AffineMap, visit: Callable[[FoldDraft, ir.Node, int, AffineMap], PendingOutputs]
+) -> None:
+    """Carries the map downstream from the candidate, and calls `visit` for each reader on the way.
+
+    A Concat is crossed only when nothing else is pending, because the map may arrive on several of its inputs.
+    """
     pending = [(draft.candidate.output, affine, draft.candidate.nodes[-1], 1)]
-    joins: dict[ir.Node, tuple[AffineMap, int]] = {}
-    while pending or joins:
+    concats: dict[ir.Node, tuple[AffineMap, int]] = {}
+    while pending or concats:
         if not pending:
-            join = next(iter(joins))
-            affine, depth = joins.pop(join)
-            draft.visit(join, depth)
-            pending.append((join.outputs[0], affine, join, depth + 1))
+            concat = next(iter(concats))
+            affine, depth = concats.pop(concat)
+            draft.visit(concat, depth)
+            pending.append((concat.outputs[0], affine, concat, depth + 1))
         value, affine, producer, depth = pending.pop()
         if value.is_graph_output():
             raise CannotRewrite(f"{draft.possessive(producer)} output is an output of the graph")
         for node, index in readers(value):
             if op(node) == "Concat":
                 whole = map_of_whole(draft, node, affine, index)
-                joins[node] = (whole.then(joins[node][0]) if node in joins else whole), depth
+                concats[node] = (whole.then(concats[node][0]) if node in concats else whole), depth
                 continue
             if index >= _DATA_INPUTS.get(op(node), 0):
                 raise blocked(draft, node)
@@ -62,7 +68,8 @@ def blocked(draft: FoldDraft, node: ir.Node) -> CannotRewrite:
     return CannotRewrite(f"it comes before {draft.name(node)} ({node.op_type}), which it cannot cross")
 
 
-def step(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> Pending:
+def step(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> PendingOutputs:
+    """Lets one reader absorb the map or pass it on. `index` is the input on which the map arrives."""
     if op(node) == "Conv":
         layers.before_convolution(draft, node, affine)
     elif op(node) == NORM:
@@ -77,7 +84,8 @@ def step(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> Pend
         yield from _elementwise(draft, node, index, affine)
 
 
-def _matrix_product(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> Pending:
+def _matrix_product(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> PendingOutputs:
+    """If a MatMul is followed only by the Add of its bias, that Add takes the shift, and no second bias is needed."""
     shift, output = layers.before_product(draft, node, index, affine), node.outputs[0]
     users = [] if op(node) == "Gemm" or output.is_graph_output() else [user for user, _ in readers(output)]
     if len(users) == 1 and op(users[0]) == "Add" and any(value in draft.constants for value in users[0].inputs):
@@ -86,7 +94,7 @@ def _matrix_product(draft: FoldDraft, node: ir.Node, index: int, affine: AffineM
         layers.add_to_bias(draft, node, shift, 1 - index)
 
 
-def _elementwise(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> Pending:
+def _elementwise(draft: FoldDraft, node: ir.Node, index: int, affine: AffineMap) -> PendingOutputs:
     other = 1 - index
     if node.inputs[other] not in draft.constants or (op(node) == "Add" and (affine.scale != 1).any()):
         raise blocked(draft, node)

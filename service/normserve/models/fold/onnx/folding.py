@@ -1,4 +1,4 @@
-"""Folds an ONNX file: read, inline the calls that need it, fold, write, and check what was written."""
+"""Runs the fold of an ONNX file: reads the model, folds it, writes the result, and verifies what was written."""
 
 import time
 from collections.abc import Iterator
@@ -29,12 +29,14 @@ from normserve.models.refusals import unknown_name
 from normserve.models.samples import read_samples
 from normserve.models.workspace import Workspace
 
-_ATTEMPTS = 4
-"""Each leaves out the folds that the check of the one before found to lose digits."""
+_MAX_ATTEMPTS = 4
+"""If verification finds that some folds lose too much precision, the model is folded again without them."""
 
 
 @dataclass
-class _Result:
+class _RewrittenModel:
+    """The folded model, which the driver's editor holds, and the parts of the report that describe the folds."""
+
     driver: FoldDriver
     norms: list[FoldOutcome]
     chains: list[FoldOutcome]
@@ -52,13 +54,13 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     types = new_input_types(editor, normalization)
     shaped = with_shapes(types, options.input_shape)
     for path in options.sample:
-        read_samples([path], types)  # a bad one is refused before the work
+        read_samples([path], types)  # refuse a bad sample before any folding is done
     inputs = FoldInputs(types if options.sample else shaped, options.sample, normalization=normalization)
     frozen = len(file.proto.graph.input) - len(editor.model.graph.inputs)
 
     deadline, verdict = 0.0, VERIFICATION_SKIPPED
     lossy: dict[str, str] = {}
-    for attempt in range(_ATTEMPTS):
+    for attempt in range(_MAX_ATTEMPTS):
         editor = open_editor(file, freeze=options.freeze_initializers) if attempt else editor
         result = _rewrite(editor, file, options, normalization, lossy)
         if file.proto.functions and (result.driver.records or normalization or frozen):
@@ -102,17 +104,19 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
 
 def _rewrite(
     editor: Editor, file: ModelFile, options: Options, normalization: Normalization | None, lossy: dict[str, str]
-) -> _Result:
+) -> _RewrittenModel:
+    """Folds the editor's model in memory. `lossy` gives the folds to leave out, each with the reason to report."""
     driver = FoldDriver(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
     position = {node: index for index, node in enumerate(editor.model.graph.all_nodes())}
     driver.fold_graph(with_chains=not options.no_chains)
     baked = bake(driver, normalization) if normalization else None
     editor.sweep()
     chains = [driver.chains[node] for node in sorted(driver.chains, key=position.__getitem__)]
-    return _Result(driver, [*driver.norms.values(), *_out_of_reach(editor.model)], chains, baked)
+    return _RewrittenModel(driver, [*driver.norms.values(), *_norms_left_in_functions(editor.model)], chains, baked)
 
 
 def _excluded(editor: Editor, names: list[str]) -> set[ir.Node]:
+    """The nodes that the exclude option names. An unknown name is refused."""
     candidates = (node for node in editor.model.graph.all_nodes() if op(node) in (NORM, *ARITHMETIC))
     known, wanted = {node: names_of(node, editor) for node in candidates} if names else {}, set(names)
     for name in sorted(wanted.difference(*known.values())):
@@ -121,11 +125,15 @@ def _excluded(editor: Editor, names: list[str]) -> set[ir.Node]:
 
 
 def _with_fewer_calls_inlined(
-    result: _Result, file: ModelFile, options: Options, normalization: Normalization | None
-) -> _Result:
-    """Folds again with only the calls inlined that the folds touched, so that the others stay as they were."""
+    result: _RewrittenModel, file: ModelFile, options: Options, normalization: Normalization | None
+) -> _RewrittenModel:
+    """Folds the model again, inlining only the function calls that the first pass changed.
 
-    def folds(result: _Result) -> list[str]:
+    The first pass inlines every call in order to find all folds. The second keeps the other calls as they were, and is
+    used only if it makes the same folds.
+    """
+
+    def folds(result: _RewrittenModel) -> list[str]:
         return sorted(record.name for record in result.driver.records)
 
     first = result.driver
@@ -134,11 +142,15 @@ def _with_fewer_calls_inlined(
     visible = {name for node in leaner.labels for name in names_of(node, leaner)}
     options = options.model_copy(update={"exclude": [name for name in options.exclude if name in visible]})
     again = _rewrite(leaner, file, options, normalization, dict(first.lossy))
-    return _Result(again.driver, result.norms, result.chains, again.baked) if folds(again) == folds(result) else result
+    return (
+        _RewrittenModel(again.driver, result.norms, result.chains, again.baked)
+        if folds(again) == folds(result)
+        else result
+    )
 
 
-def _out_of_reach(model: ir.Model) -> list[FoldOutcome]:
-    """The batch norms in functions that could not be inlined, or that nothing calls."""
+def _norms_left_in_functions(model: ir.Model) -> list[FoldOutcome]:
+    """The batch norms in functions that could not be inlined, or that are never called."""
     reason = "its function is never called, or cannot be inlined"
     return [
         FoldOutcome(name=f"{function.name}/{label(node)}", folded=False, reason=reason)
@@ -158,6 +170,7 @@ def _count_model_nodes(model: ir.Model) -> int:
 
 
 def _scaled_layers(editor: Editor) -> Iterator[int8.ScaledLayer]:
+    """The layers whose float weights the folds scaled, for the warning about int8 quantization."""
     for value, scaled in editor.constants.scaled.items():
         if value.is_initializer() and value.uses():
             name = editor.labels[value.consumers()[0]]

@@ -1,4 +1,7 @@
-"""Removes two nodes that undo each other, once a fold has taken out what lay between them."""
+"""Removes two adjacent Casts or Transposes that undo each other.
+
+Such a pair is left when a fold removes the batch norm between two Casts, or when a new input layout adds a Transpose.
+"""
 
 from collections.abc import Iterable
 
@@ -11,7 +14,7 @@ from normserve.models.onnx.graph import attribute, op, operand
 
 
 def drop_round_trips(editor: Editor, around: Iterable[ir.Node]) -> list[ir.Node]:
-    """Drops each pair that one of the given nodes belongs to, and gives the dropped nodes."""
+    """Removes each such pair that includes one of the nodes in `around`, and returns the removed nodes."""
     dropped: list[ir.Node] = []
     for node in around:
         data = operand(node, 0)
@@ -31,7 +34,7 @@ def _undoes(editor: Editor, first: ir.Node, second: ir.Node) -> bool:
     if op(first) == op(second) == "Transpose":
         order = attribute(first, "perm")
         return bool(order) and np.argsort(order).tolist() == list(attribute(second, "perm", ()))
-    if op(first) == op(second) == "Cast":  # only widening loses nothing
+    if op(first) == op(second) == "Cast":  # the pair changes no value only if the first Cast widens
         values = (*first.inputs, *first.outputs, *second.outputs)
         start, middle, end = (editor.constants.dtypes.get(value) if value else None for value in values)
         return start == end and start in FLOATS and middle in FLOATS and start.bitwidth < middle.bitwidth

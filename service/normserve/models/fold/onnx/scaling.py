@@ -1,7 +1,8 @@
-"""What a batch norm or a chain computes, the values that it will see, and whether they survive a fold.
+"""Computes a candidate's scale and shift, and checks that folding them does not cost too much precision.
 
-Folding s · x + t rounds s · W, and leaves the large terms s · mean and t to cancel after that. Where the mean is many
-deviations from zero, as with raw features, the rounding error is no longer small beside what is left.
+A fold rounds s · W to the weights' dtype. The terms s · mean and t then have to cancel each other. If the mean is many
+standard deviations from zero, as with raw features, both terms are large, and so is the rounding error compared with
+the signal that is left.
 """
 
 from dataclasses import dataclass
@@ -18,15 +19,16 @@ from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import unit_roundoff
 
 _NEGLIGIBLE_GAMMA = 1e-2
+"""A channel counts as switched off by training if its gamma is below this fraction of the largest gamma."""
 _DEVIATIONS = 3
-"""How far from their mean the largest values lie."""
+"""The largest values of a tensor are assumed to lie this many standard deviations from its mean."""
 _HEADROOM = 16
-"""How far from both ends of a narrow type's range the largest values must stay."""
+"""When a fold crosses a Cast, the largest values must stay this factor inside both ends of the narrower range."""
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """y = scale · x + shift. The arrays line up with the tensor's first axes."""
+    """What a candidate computes: y = scale · x + shift. The arrays align with the tensor's first axes."""
 
     scale: np.ndarray
     shift: np.ndarray
@@ -41,19 +43,21 @@ class Scaling:
         return bool((self.scale == 1).all() and not self.shift.any())
 
     def largest_output(self, given: InputStatistics) -> float:
+        """An estimate of the largest |y| for an input with the given statistics."""
         centre = self.scale * given.mean + self.shift
         return float(np.max(np.abs(centre) + _DEVIATIONS * np.abs(self.scale) * given.deviation))
 
 
 def scaling_of(draft: FoldDraft) -> Scaling:
+    """The scale and shift of the draft's candidate. This also sets the draft's `smallest_scale`."""
     if draft.candidate.is_norm:
         [norm] = draft.candidate.nodes
         scaling, gamma = _of_norm(draft, norm), draft.read_float64(norm, 1, "gamma")[None]
     else:
         scaling = _of_chain(draft)
         gamma = scaling.scale
-    matter = np.abs(gamma) > _NEGLIGIBLE_GAMMA * np.abs(gamma).max()
-    draft.smallest_scale = float(np.abs(scaling.scale[matter]).min(initial=np.inf))
+    active = np.abs(gamma) > _NEGLIGIBLE_GAMMA * np.abs(gamma).max()
+    draft.smallest_scale = float(np.abs(scaling.scale[active]).min(initial=np.inf))
     return scaling
 
 
@@ -87,14 +91,14 @@ def _of_chain(draft: FoldDraft) -> Scaling:
     scale, shift = (_aligned(draft, array) for array in np.broadcast_arrays(scale, shift))
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         raise CannotRewrite("it divides by zero, or one of its constants is not finite")
-    # A chain has no statistics. The careful guess is that its shift takes a mean away, as a batch norm's does.
+    # A chain stores no statistics. The cautious assumption is that its shift subtracts a mean, as a batch norm's does.
     divisor = np.where(scale == 0, np.inf, scale)
     guess = InputStatistics(-shift / divisor, np.maximum(1, 1 / np.abs(divisor)))
     return Scaling(scale, shift, draft.candidate.statistics or guess)
 
 
 def _aligned(draft: FoldDraft, array: np.ndarray) -> np.ndarray:
-    """Broadcasting lines a constant up with the last axes of the data; this gives it all of them."""
+    """Gives a constant the rank of the data. Broadcasting aligns it with the last axes, but a map needs the first."""
     if array.size == 1 and array.ndim < 2:
         return array.reshape(())
     shape = draft.shape(draft.candidate.data, draft.candidate.nodes[0])
@@ -105,18 +109,18 @@ def _aligned(draft: FoldDraft, array: np.ndarray) -> np.ndarray:
 
 
 def check_precision(draft: FoldDraft, scaling: Scaling, into_producer: bool) -> None:
-    """Refuses a planned fold that the model's types are too narrow for."""
-    only_a_bias = into_producer and not draft.cast_to and (scaling.scale == 1).all()  # no weight is rounded again
+    """Refuses a drafted fold if the model's dtypes lack the precision or the range for it."""
+    # A fold that changes only a bias does not round the weights again, so it cannot lose the signal.
+    only_a_bias = into_producer and not draft.cast_to and (scaling.scale == 1).all()
     if not only_a_bias:
         _check_cancellation(draft, scaling, "it")
-    for norm in (
-        node for node in draft.targets if op(node) == NORM and not into_producer
-    ):  # whose mean goes into its beta
+    # A batch norm that absorbs the candidate has its own mean moved into its beta, where it must cancel too.
+    for norm in (node for node in draft.targets if op(node) == NORM and not into_producer):
         _check_cancellation(draft, _of_norm(draft, norm), draft.name(norm))
     if not into_producer:
         mean, deviation = scaling.statistics
         largest = float(np.max(np.abs(mean) + _DEVIATIONS * deviation))
-    else:  # what a layer hands to a chain is taken to be standard
+    else:  # a layer's output before a chain is assumed to have mean 0 and standard deviation 1
         largest = scaling.largest_output(scaling.statistics if draft.candidate.is_norm else STANDARD_NORMAL)
     for dtype in sorted(draft.cast_to):
         limits = ml_dtypes.finfo(dtype.numpy)
@@ -125,11 +129,12 @@ def check_precision(draft: FoldDraft, scaling: Scaling, into_producer: bool) -> 
 
 
 def _check_cancellation(draft: FoldDraft, scaling: Scaling, who: str) -> None:
+    """Refuses the fold if the mean is so large that rounding loses the signal. `who` starts the message."""
     mean = scaling.statistics.mean
     ratio = np.abs(scaling.scale * mean).max() / scaling.largest_output(scaling.statistics)
     for dtype in sorted(draft.rounded_to | draft.cast_to):
         if (loss := unit_roundoff(dtype) * ratio) > default_tolerance(dtype.itemsize == 2) / 2:
             raise CannotRewrite(
-                f"{who} takes away a mean of up to {np.abs(mean).max():.4g}, which would drown the rest in {dtype} "
-                f"(an error of up to {loss:.1g})"
+                f"{who} subtracts a mean of up to {np.abs(mean).max():.4g}, so rounding would lose the signal in "
+                f"{dtype} (an error of up to {loss:.1g})"
             )

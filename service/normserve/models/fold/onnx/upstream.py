@@ -1,10 +1,11 @@
-"""Folds a batch norm into what produces its input, by making each value on the way come out already mapped.
+"""Folds a candidate into the nodes that produce its input, so that they produce s x + t in place of x.
 
-That changes the value, so nothing else may read it. Besides layers and pass-through operators, with c a constant:
+That changes every tensor on the way, so no other node may read one of them. A layer absorbs the map (layers.py), and a
+node without weights passes it on (pass_through.py). For a constant c:
 
-s · (x ± y) + t  =  (s x + t) ± (s y)         the shift goes to a constant operand if there is one
-s · (x · c)      =  x · (s c)                 once no shift is left
-s · (x · c) + t  =  (s x + t / c) · c         and likewise for x / c
+  s · (x ± y) + t  =  (s x + t) ± (s y)         the shift goes to a constant operand if there is one
+  s · (x · c)      =  x · (s c)                 c absorbs the scale, provided that no shift is left
+  s · (x · c) + t  =  (s x + t / c) · c         the map is carried further, and likewise for x / c
 """
 
 from collections.abc import Callable, Iterator
@@ -21,8 +22,8 @@ from normserve.models.fold.onnx.pass_through import PASS_THROUGH, map_of_operand
 from normserve.models.onnx.graph import NORM, op, operands, readers
 from normserve.models.refusals import CannotRewrite
 
-Pending = Iterator[tuple[ir.Value, AffineMap]]
-"""The inputs that must come out mapped in their turn."""
+PendingInputs = Iterator[tuple[ir.Value, AffineMap]]
+"""The inputs of a node whose producers must still apply a map, each with that map."""
 
 _LAYERS: dict[str, Callable[[FoldDraft, ir.Node, AffineMap], None]] = {
     "Conv": layers.after_convolution,
@@ -37,12 +38,13 @@ def fold(draft: FoldDraft, affine: AffineMap) -> None:
     pending = [(draft.candidate.data, affine, draft.candidate.nodes[0], 1)]
     while pending:
         value, affine, reader, depth = pending.pop()
-        node = _match(draft, value, reader)
+        node = _changeable_producer(draft, value, reader)
         draft.visit(node, depth)
         pending += [(source, carried, node, depth + 1) for source, carried in _step(draft, node, value, affine)][::-1]
 
 
-def _match(draft: FoldDraft, value: ir.Value, reader: ir.Node) -> ir.Node:
+def _changeable_producer(draft: FoldDraft, value: ir.Value, reader: ir.Node) -> ir.Node:
+    """The node that produces `value`, provided that a rule covers it and that only `reader` uses the value."""
     node = value.producer()
     if node is None or value in draft.constants:
         origin = "a constant" if value in draft.constants else "an input of the graph"
@@ -60,7 +62,8 @@ def _match(draft: FoldDraft, value: ir.Value, reader: ir.Node) -> ir.Node:
     return node
 
 
-def _step(draft: FoldDraft, node: ir.Node, value: ir.Value, affine: AffineMap) -> Pending:
+def _step(draft: FoldDraft, node: ir.Node, value: ir.Value, affine: AffineMap) -> PendingInputs:
+    """Lets the producer of `value` absorb the map or pass it on."""
     if op(node) in _LAYERS:
         _LAYERS[op(node)](draft, node, affine)
     elif op(node) in PASS_THROUGH:
@@ -78,20 +81,20 @@ def _step(draft: FoldDraft, node: ir.Node, value: ir.Value, affine: AffineMap) -
         yield from _ELEMENTWISE[op(node)](draft, node, *affine.at_rank(len(draft.shape(value, node))))
 
 
-def _sum(draft: FoldDraft, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+def _sum(draft: FoldDraft, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> PendingInputs:
     terms = operands(node)
-    taker = next((index for index, term in enumerate(terms) if term in draft.constants), 0)
+    shifted_term = next((index for index, term in enumerate(terms) if term in draft.constants), 0)
     for index, term in enumerate(terms):
-        share = shift * (index == taker) * (-1 if (op(node), index) == ("Sub", 1) else 1)
+        share = shift * (index == shifted_term) * (-1 if (op(node), index) == ("Sub", 1) else 1)
         if term in draft.constants:
             draft.update_constant(node, index, scale, share)
         else:
             yield term, map_of_operand(draft, node, term, AffineMap(scale, share))
 
 
-def _product(draft: FoldDraft, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Pending:
+def _product(draft: FoldDraft, node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> PendingInputs:
     if not any(value in draft.constants for value in node.inputs):
-        raise CannotRewrite(f"it comes after {draft.name(node)} ({node.op_type}), which has no constant to take it")
+        raise CannotRewrite(f"it comes after {draft.name(node)} ({node.op_type}), which has no constant to absorb it")
     if not draft.candidate.is_norm and fused_pattern(draft.editor, node) == GELU:
         raise CannotRewrite(f"it comes after {draft.name(node)}, which ends a GELU")
     index = int(op(node) == "Div" or node.inputs[1] in draft.constants)

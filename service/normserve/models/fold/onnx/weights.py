@@ -1,8 +1,8 @@
-"""Scales a layer's weights channel by channel, whether they are float or quantized.
+"""Multiplies a layer's weights by one factor for each channel, whether the weights are float or quantized.
 
-Quantized weights are (q − zero) · step, so a factor s goes into the step: (q − zero) · (step · s). A step must stay
-positive, so where s < 0 the step takes |s| and the integers are mirrored, q' − zero' = −(q − zero). Where s = 0 the
-step stays and every q becomes zero.
+Quantized weights are (q − zero) · step, where step is the quantization scale. A factor s goes into the step: (q − zero)
+· (step · s). The step must stay positive, so where s < 0 it is multiplied by |s|, and the integers are mirrored about
+the zero point: q' − zero' = −(q − zero). Where s = 0, the step stays and every q is set to the zero point.
 """
 
 import math
@@ -20,10 +20,16 @@ from normserve.models.rounding import check_fits, fits, largest
 from normserve.operators.fuse_batch_normalization import WeightsFormat, scale_weights
 from normserve.tensors import DType
 
-_LEAST_STEPS = 128
-"""The largest weight must stay this many of its type's smallest steps from zero: an error of 0.4% at most."""
-_MAX_COPIED = 2**18
-"""Elements of shared weights that folding a chain may copy. A language model's head shares its whole embedding."""
+_MIN_RESOLUTION = 128
+"""The largest weight must stay at least this many times its dtype's smallest subnormal number.
+
+Its rounding error is then at most 0.4%. A quantization scale may likewise be off by at most one part in this many.
+"""
+_MAX_COPIED_ELEMENTS = 2**18
+"""The largest shared weights that may be copied in order to fold a chain.
+
+Without a limit, folding into a language model's head would duplicate the embedding that it is tied to.
+"""
 
 
 def weights_shape(draft: FoldDraft, layer: ir.Node, index: int = 1) -> tuple[int, ...]:
@@ -35,13 +41,14 @@ def weights_shape(draft: FoldDraft, layer: ir.Node, index: int = 1) -> tuple[int
 def scale(
     draft: FoldDraft, layer: ir.Node, index: int, factor: np.ndarray, form: WeightsFormat, groups: int = 1
 ) -> None:
+    """Adds the edits that multiply the layer's weights, which are its input `index`, by `factor`."""
     value = draft.constant(layer, index, "weight")
     draft.targets[layer] = None
     if (factor == 1).all():
         return
     if (
         not draft.candidate.is_norm
-        and math.prod(weights_shape(draft, layer, index)) > _MAX_COPIED
+        and math.prod(weights_shape(draft, layer, index)) > _MAX_COPIED_ELEMENTS
         and _is_shared(value)
     ):
         raise CannotRewrite(f"{draft.name(layer)} shares its weights, and a copy would outweigh the gain")
@@ -58,18 +65,19 @@ def scale(
     before = draft.constants.scaled.get(value) or Scaled(value, {}, largest(draft.constants.read(value)))
     after = before.times(factor, form, groups)
     peak_before, peak = (math.prod(map(largest, each.factors.values()), start=each.peak) for each in (before, after))
-    if not fits(peak, dtype):  # only a bound, so look at the weights themselves
+    if not fits(peak, dtype):  # `peak` is only an upper bound, so compute the real weights before refusing
         check_fits(draft.constants.product(after), dtype, what)
-    floor = _LEAST_STEPS * float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+    floor = _MIN_RESOLUTION * float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
     if peak_before * draft.smallest_scale < floor <= peak_before:
         raise CannotRewrite(
-            f"{what} would sink to {peak_before * draft.smallest_scale:.3g}, where {dtype} loses its digits"
+            f"{what} would shrink to {peak_before * draft.smallest_scale:.3g}, where {dtype} loses precision"
         )
     draft.rounded_to.add(dtype)
     draft.set_constant(layer, index, draft.constants.of_scaled(after, dtype, weights_shape(draft, layer, index)))
 
 
 def _is_shared(weights: ir.Value) -> bool:
+    """Whether another node uses these weights, or a constant that they are computed from."""
     while len(weights.uses()) == 1:
         node = weights.producer()
         if node is None or not operands(node):
@@ -79,7 +87,7 @@ def _is_shared(weights: ir.Value) -> bool:
 
 
 def _dequantization(weights: ir.Value) -> list[ir.Node]:
-    """The DequantizeLinear that gives the weights, if one does, and then the nodes that only rearrange them."""
+    """The DequantizeLinear that produces the weights, if any, and then each Transpose or Identity after it."""
     chain: list[ir.Node] = []
     node = weights.producer()
     while node is not None and op(node) in ("Transpose", "Identity"):
@@ -89,6 +97,7 @@ def _dequantization(weights: ir.Value) -> list[ir.Node]:
 
 
 def _scale_quantized(draft: FoldDraft, layer: ir.Node, index: int, chain: list[ir.Node], factors: np.ndarray) -> None:
+    """`chain` is the result of `_dequantization`, and `factors` has one factor for each quantized weight."""
     name, constants, source = draft.name(layer), draft.constants, chain[0]
     integers, steps = constants.read(draft.constant(source, 0, "input")), draft.read_float64(source, 1, "scale")
     given, dtype = operand(source, 2), draft.dtype(source, 1)
@@ -124,17 +133,18 @@ def _scale_quantized(draft: FoldDraft, layer: ir.Node, index: int, chain: list[i
 
 def _checked_steps(layer: str, steps: np.ndarray, dtype: DType) -> np.ndarray:
     steps = np.asarray(steps)
-    if (np.abs(dtype.round(steps).astype(np.float64) - steps) > np.abs(steps) / _LEAST_STEPS).any():
+    if (np.abs(dtype.round(steps).astype(np.float64) - steps) > np.abs(steps) / _MIN_RESOLUTION).any():
         raise CannotRewrite(f"{layer}'s folded quantization scales would not fit their type")
     return steps
 
 
 def _mirror(rows: np.ndarray, zeros: np.ndarray, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the integers and zero points for the sign of each channel's factor. `rows` has one row per channel."""
     values, zero, sign = rows.astype(np.float64), zeros.astype(np.float64)[:, None], np.sign(factor)[:, None]
     values = zero + sign * (values - zero)
     if ir.DataType.from_numpy(rows.dtype).is_integer():
-        # Mirroring about the zero point keeps symmetric weights symmetric. Where that leaves the type's range, as
-        # −(−128) does, mirror about the middle of the range and shift the zero point along.
+        # Mirroring about the zero point keeps symmetric weights symmetric. If a result is out of range, as −(−128)
+        # is for int8, mirror that channel about the middle of the range instead, together with its zero point.
         limits = ml_dtypes.iinfo(rows.dtype)
         outside = ((values < limits.min) | (values > limits.max)).any(axis=1, keepdims=True)
         offset = np.where(outside, limits.min + limits.max - 2 * zero, 0)
