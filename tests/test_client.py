@@ -307,7 +307,7 @@ def test_fold_of_an_onnx_model(client, tmp_path):
         [second] y = BatchNormalization(c, s, s, s, s)
     }"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
-    report = client.fold(path, path, exclude=["second"], input_shape={"x": (1, 1, 2, 3)})
+    report = client.fold(path, path := tmp_path / "folded.onnx", exclude=["second"], input_shape={"x": (1, 1, 2, 3)})
     assert (report["folded"], report["kept"], report["verified"]) == (1, 1, "model")
     assert [node.op_type for node in onnx.load(path).graph.node] == ["Conv", "Conv", "BatchNormalization"]
 
@@ -324,7 +324,7 @@ def test_fold_takes_every_option_for_onnx(client, tmp_path):
     (tmp_path / "config.json").write_text('{"image_mean": [0.5, 0.25], "image_std": [9, 9]}')
     report = client.fold(
         path,
-        path,
+        path := tmp_path / "folded.onnx",
         preprocessor_config=tmp_path / "config.json",
         input_std=np.array([2, 4]),
         input_rescale=1 / 128,

@@ -157,7 +157,7 @@ class Failure(TypedDict):
 
 
 class CheckReport(TypedDict):
-    verdict: Literal["right", "fragile", "wrong"]
+    verdict: Literal["right", "fragile", "wrong", "incomplete"]
     summary: str
     """What the failing cases share."""
     cases: int

@@ -7,16 +7,18 @@ from normserve.check import function, worker
 class SameProcess:
     """Stands in for the child process, whose start takes longer than most checks."""
 
-    greeting, closed = None, False
+    closed = False
 
     def __init__(self, kernel, arrays):
         self.kernel, self.arrays = kernel, arrays
+        self.answer = "loaded", (worker.parameters_of(kernel), set())
 
-    def ask(self, message, seconds):
-        if message is self.greeting:
-            return "loaded", worker.parameters_of(self.kernel)
+    def send(self, message):
         with np.errstate(all="ignore"):
-            return worker.call(self.kernel, self.arrays, *message)
+            self.answer = worker.call(self.kernel, self.arrays, *message)
+
+    def receive(self, seconds):
+        return self.answer
 
     def close(self):
         pass
@@ -24,4 +26,4 @@ class SameProcess:
 
 @pytest.fixture
 def same_process(monkeypatch):
-    monkeypatch.setattr(function, "Child", SameProcess)
+    monkeypatch.setattr(function, "start_worker", SameProcess)

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from normserve.check.cases import make_cases
-from normserve.check.options import Options, operator_named
+from normserve.check.options import CaseOptions, operator_named
 from normserve.check.records import RECORDS
 from normserve.errors import Invalid
 from normserve.operators import OPERATORS
@@ -19,7 +19,7 @@ REQUIRED = {
 
 def cases_of(operator, **options):
     options["set"] = REQUIRED.get(operator, {}) | options.get("set", {})
-    return make_cases(operator_named(operator), Options.parse(options))
+    return make_cases(operator_named(operator), CaseOptions.parse(options))
 
 
 def checksum(**options):

@@ -7,13 +7,13 @@ import pytest
 
 from normserve.check import check
 from normserve.check.job import write_cases
-from normserve.check.options import Options
+from normserve.check.options import ExportOptions, operator_named
 from normserve.errors import Invalid
 from tests.check.plain import RMS, codes, padded, rms, write_results
 
 
 def written(folder, raw=False, **options):
-    write_cases(RMS, folder, Options.parse({"max_elements": 64} | options), raw)
+    write_cases(operator_named(RMS), folder, ExportOptions.parse({"max_elements": 64, "raw": raw} | options))
     return json.loads((folder / "cases.json").read_text())
 
 
@@ -32,12 +32,13 @@ def test_results_are_graded_with_the_recorded_options(tmp_path):
     write_results(tmp_path, manifest, rms)
     (tmp_path / "odd-3/output.npy").unlink()
     report = check(RMS, tmp_path)
-    assert (report.verdict, report.skipped) == ("right", 1)
+    assert (report.verdict, report.skipped) == ("incomplete", 1)
+    assert check(RMS, tmp_path, allow_missing=True).verdict == "right"
 
 
 def test_new_cases_are_not_graded_by_old_results(tmp_path):
     write_results(tmp_path, written(tmp_path), rms)
-    written(tmp_path, seed=1)
+    written(tmp_path, seed=1, force=True)
     assert not list(tmp_path.glob("*/output.npy"))
 
 

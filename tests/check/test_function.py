@@ -145,10 +145,10 @@ def test_a_crash_or_a_hang_is_a_finding(misbehave, code, words):
 
 KILLED_AFTER_THE_GREETING = """
 import signal
-from multiprocessing.connection import Connection
 from normserve.check import check
+from normserve.child import ChildProcess
 
-Connection.poll = lambda *_: signal.raise_signal(signal.SIGKILL)
+ChildProcess.receive = lambda *_: signal.raise_signal(signal.SIGKILL)
 check("rms_normalization", "hangs.py:kernel")
 """
 

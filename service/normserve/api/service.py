@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 from prometheus_client.core import Metric
 
 from normserve import messages
-from normserve.api import spool
 from normserve.api.job_queue import JobQueue
 from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
@@ -15,6 +14,7 @@ from normserve.api.shared_memory import Regions, Registration
 from normserve.engine import startup
 from normserve.engine.declared import DeclaredFiles
 from normserve.engine.lifecycle import Engine
+from normserve.pipeline import scratch
 from normserve.runtime.shared_counters import SharedCounters
 
 
@@ -78,5 +78,5 @@ class Service:
                 task.cancel()
 
     async def _start(self) -> None:
-        await asyncio.to_thread(spool.sweep)
+        await asyncio.to_thread(scratch.sweep)
         await startup.start(self.engine, self._declared, self.turn_to_declare)

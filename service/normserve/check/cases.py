@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from normserve.check.options import ATTRIBUTES, QUANTIZATION, Options
+from normserve.check.options import ATTRIBUTES, QUANTIZATION, CaseOptions
 from normserve.check.recipes import COMMON_VALUES, Recipe, Values
 from normserve.check.records import RECORDS, record_for
 from normserve.check.records.base import OperatorRecord, in_turn
@@ -43,7 +43,7 @@ class Case:
     slots: Sequence[str]
     """The names of the input tensors. The first is the data, which `data` describes."""
     data: Descriptor
-    options: Options
+    options: CaseOptions
 
     @property
     def record(self) -> OperatorRecord:
@@ -80,7 +80,7 @@ class Case:
         return self.record.extents(self.recipe) | {"element counts": self.recipe.size}
 
 
-def make_cases(kind: type[Operator], options: Options) -> list[Case]:
+def make_cases(kind: type[Operator], options: CaseOptions) -> list[Case]:
     """The operator's cases for these options. Raises `Invalid` if there are none."""
     slots = options.tensors(kind)
     # The settings are validated on a dummy recipe first, because the shapes of the real ones depend on them.
@@ -116,7 +116,7 @@ def _check_rules(case: Case) -> None:
         raise Invalid.of(broken)
 
 
-def _quantization(stated: object, options: Options) -> Quantization | None:
+def _quantization(stated: object, options: CaseOptions) -> Quantization | None:
     if stated is None:
         return None
     try:
@@ -134,7 +134,7 @@ def varied_attributes(kind: type[Operator], settings: Mapping[str, Any]) -> list
     return RECORDS[kind.operator].varied(settings)
 
 
-def _attributes(kind: type[Operator], options: Options, recipe: Recipe, index: int) -> dict[str, Any]:
+def _attributes(kind: type[Operator], options: CaseOptions, recipe: Recipe, index: int) -> dict[str, Any]:
     record, settings, is_near = RECORDS[kind.operator], dict(options.settings), recipe.values is Values.NEAR_EPSILON
     values = record.attributes(recipe, index, settings)
     if str(settings.get(QUANTIZATION)).lower() == "varied":
@@ -148,7 +148,7 @@ def _attributes(kind: type[Operator], options: Options, recipe: Recipe, index: i
     return {name: value for name, value in values.items() if name not in settings} | settings
 
 
-def _fit_recipes(record: OperatorRecord, options: Options) -> list[tuple[int, Recipe]]:
+def _fit_recipes(record: OperatorRecord, options: CaseOptions) -> list[tuple[int, Recipe]]:
     """The recipes that suit the operator and the options, each with its index in the full list."""
     aligned, limit = record.aligned_extent(options.layout), _element_limit(options)
     recipes = [
@@ -165,11 +165,11 @@ def _fit_recipes(record: OperatorRecord, options: Options) -> list[tuple[int, Re
         limit //= 2
 
 
-def _element_limit(options: Options) -> int:
+def _element_limit(options: CaseOptions) -> int:
     return min(options.max_elements or MAX_CASE_ELEMENTS, MAX_CASE_ELEMENTS)
 
 
-def _suits(recipe: Recipe, record: OperatorRecord, options: Options) -> bool:
+def _suits(recipe: Recipe, record: OperatorRecord, options: CaseOptions) -> bool:
     """Whether the case has a defined result, and tests something about this operator."""
     if recipe.values not in (*COMMON_VALUES, *record.extra_values) or not record.suits(recipe, options.settings):
         return False

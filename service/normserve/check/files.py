@@ -15,11 +15,12 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from normserve.check.cases import Case, make_cases
-from normserve.check.options import Options
+from normserve.check.options import CaseOptions
 from normserve.check.outcome import CaseOutcome
 from normserve.codecs import npy
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.operators.base import Operator
+from normserve.pipeline import Progress
 from normserve.tensors import Descriptor, DType, raw_bytes
 
 MANIFEST = "cases.json"
@@ -73,32 +74,14 @@ def case_files(cases: Sequence[Case], raw: bool) -> Iterator[tuple[str, bytes]]:
     yield MANIFEST, (head[:-1] + ', "cases": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n").encode()
 
 
-def write_folder(folder: Path, cases: Sequence[Case], raw: bool) -> int:
-    """Returns the bytes written. Results of earlier cases are removed, or they would be graded against these."""
-    earlier = folder_reader(folder)(MANIFEST, MAX_MANIFEST_BYTES)
-    if earlier is not None and b'"checksum"' not in earlier:
-        message = f"{quoted(folder / MANIFEST, 200)} was not written by normserve; choose another folder"
-        raise Invalid.at("output", "would_overwrite", message)
-    size = 0
-    for case in cases:
-        (folder / case.name).mkdir(parents=True, exist_ok=True)
-        for slot in case.operator.results:
-            for result in _spellings(folder, _path(case, slot, raw)):
-                result.unlink()
-    for path, contents in case_files(cases, raw):
-        size += (folder / path).write_bytes(contents)
-    return size
-
-
-def save_failures(folder: Path, outcomes: Sequence[CaseOutcome]) -> None:
-    """The failing cases as a folder of cases, each with the kernel's result and the reference."""
-    if failing := [each for each in outcomes if each.failed]:
-        write_folder(folder, [each.case for each in failing], raw=False)
-    for outcome in failing:
+def failure_files(outcomes: Sequence[CaseOutcome]) -> Iterator[tuple[str, bytes]]:
+    """The files of a folder of these cases that also has the kernel's results and the expected ones."""
+    for outcome in outcomes:
         for slot, result in outcome.results.items():
             assert outcome.graded
-            (folder / _path(outcome.case, slot, False)).write_bytes(_encode(result, raw=False))
-            np.save(folder / _path(outcome.case, f"expected_{slot}", False), outcome.graded.references[slot])
+            yield _path(outcome.case, slot, False), _encode(result, raw=False)
+            yield _path(outcome.case, f"expected_{slot}", False), _encode(outcome.graded.references[slot], raw=False)
+    yield from case_files([each.case for each in outcomes], raw=False)
 
 
 def write_zip(cases: Sequence[Case], raw: bool, checkpoint: Callable[[], None]) -> io.BytesIO:
@@ -112,15 +95,20 @@ def write_zip(cases: Sequence[Case], raw: bool, checkpoint: Callable[[], None]) 
     return file
 
 
-def _spellings(folder: Path, path: str) -> list[Path]:
+def in_any_case(folder: Path, path: str) -> list[Path]:
     """The files at `path` in any letter case, since a board's FAT card may change it. Lower case comes last."""
     pattern = "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in path)
     return sorted(each for each in folder.glob(pattern) if each.is_file())
 
 
+def tensor_files(folder: Path) -> Iterator[Path]:
+    """Every file in a folder of cases that may be an input or a result."""
+    return (path for path in folder.glob("*/*") if path.suffix.lower() in (".npy", ".bin"))
+
+
 def folder_reader(folder: Path) -> Read:
     def read(path: str, most: int) -> bytes | None:
-        if not (found := _spellings(folder, path)):
+        if not (found := in_any_case(folder, path)):
             return None
         with found[-1].open("rb") as file:
             return file.read(most + 1)
@@ -170,7 +158,7 @@ class Manifest:
     raw: bool
 
 
-def read_manifest(kind: type[Operator], read: Read, given: Options) -> Manifest:
+def read_manifest(kind: type[Operator], read: Read, given: CaseOptions) -> Manifest:
     """`given` may choose one case. Any other option that it repeats must agree with the manifest."""
     if (text := read(MANIFEST, MAX_MANIFEST_BYTES)) is None:
         message = f"there is no {MANIFEST}; `normserve cases` writes it, and it must stay beside the results"
@@ -184,10 +172,10 @@ def read_manifest(kind: type[Operator], read: Read, given: Options) -> Manifest:
         raise Invalid.at(MANIFEST, "invalid_value", f"{MANIFEST} is not as `normserve cases` wrote it") from None
     if operator != kind.operator:
         raise Invalid.at("operator", "invalid_value", f"the cases are for {quoted(operator)}, not {kind.operator}")
-    recorded = Options.parse(options)
+    recorded = CaseOptions.parse(options)
     for name in given.model_fields_set - {"case"}:
         if getattr(given, name) != getattr(recorded, name):
-            flag = Options.model_fields[name].alias or name
+            flag = CaseOptions.model_fields[name].alias or name
             message = f"{flag} differs from what {MANIFEST} records; leave it out, or write the cases again"
             raise Invalid.at(flag, "invalid_value", message)
     cases = [case for case in make_cases(kind, recorded) if case.name in checksums]
@@ -203,7 +191,7 @@ def _outdated() -> Invalid:
     return Invalid.at(MANIFEST, "invalid_value", message)
 
 
-def grade_files(manifest: Manifest, read: Read, progress: Callable[[str, int, int], None]) -> list[CaseOutcome]:
+def grade_files(manifest: Manifest, read: Read, progress: Progress) -> list[CaseOutcome]:
     outcomes: list[CaseOutcome] = []
     raw = manifest.raw
     for case in manifest.cases:
@@ -217,7 +205,7 @@ def grade_files(manifest: Manifest, read: Read, progress: Callable[[str, int, in
         # Room for float64, so that a result of the wrong dtype is told so.
         files = {slot: read(paths[slot], 8 * math.prod(each.shape) + _MAX_NPY_HEADER) for slot, each in outputs.items()}
         if missing := [paths[slot] for slot, contents in files.items() if contents is None]:
-            outcome.skipped = f"there is no result {missing[0]}"
+            outcome.skipped, outcome.missing = f"there is no result {missing[0]}", True
             continue
         try:
             results = {slot: _decode(files[slot] or b"", paths[slot], outputs[slot], raw) for slot in outputs}

@@ -1,24 +1,34 @@
 """Runs the cases through a Python function in a child process, passing it what its signature names."""
 
+import os
+import pickletools
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
+import cloudpickle
 import numpy as np
 
 from normserve.check import worker
 from normserve.check.cases import Case, make_cases, varied_attributes
-from normserve.check.child import Child, Kernel, Stopped
-from normserve.check.options import ONLY_ON_REQUEST, QUANTIZATION, Options, settable
+from normserve.check.options import DEFAULT_TIMEOUT, ONLY_ON_REQUEST, QUANTIZATION, CaseOptions, settable
 from normserve.check.outcome import CaseOutcome
+from normserve.child import ChildProcess, OutOfMemory, OutOfTime, Stopped
 from normserve.errors import Invalid, quoted
 from normserve.operators.base import Operator
+from normserve.pipeline import Progress
+from normserve.pipeline.options import option
+from normserve.pipeline.publish import Destinations
 from normserve.suggestions import suggestion
 
-TIMEOUT = 30.0
-"""Seconds for one call, which may have to compile the kernel. An import gets twice as long, a minute at least."""
+Kernel = str | Callable[..., Any]
+"""A function, or its name as `FILE.py:NAME` or `module:NAME`."""
+
 _MAX_CRASHES = 4
 """Each crash costs a new process. After this many, only multiples of `_WIDEST_VECTOR` are tried, until one crashes."""
 _WIDEST_VECTOR = 64
@@ -51,7 +61,7 @@ class Signature:
             raise _cannot_run(f"the kernel must have a parameter named {missing[0]}, since it is called by keyword")
         return cls(named, frozenset(name for name, _, required in parameters if required))
 
-    def complete(self, kind: type[Operator], options: Options) -> Options:
+    def complete(self, kind: type[Operator], options: CaseOptions) -> CaseOptions:
         """Adds to the options what the signature implies: which tensors are absent, and which attributes are fixed."""
         optional = {slot.name for slot in kind.slots if slot.optional}
         if unnamed := [name for name in options.with_ if name in optional - self.named]:
@@ -87,8 +97,30 @@ def _as_json(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value.model_dump() if hasattr(value, "model_dump") else value
 
 
+def start_worker(kernel: Kernel, arrays: str) -> ChildProcess:
+    """Starts a child process that loads the kernel."""
+    try:
+        target = kernel if isinstance(kernel, str) else cloudpickle.dumps(kernel)
+    except Exception as error:  # An object's own __reduce__ may raise anything.
+        # A closure over something that cannot be pickled, such as a ctypes function, has to be inherited.
+        if not hasattr(os, "fork"):
+            raise _cannot_run(f"the kernel cannot be pickled ({error}); name it as FILE.py:NAME instead") from None
+        return ChildProcess(partial(worker.serve, kernel, {}, arrays), fork=True)
+    return ChildProcess(partial(worker.serve, target, _modules_in(target) if isinstance(target, bytes) else {}, arrays))
+
+
+def _modules_in(pickled: bytes) -> dict[str, str]:
+    """The file of each module that a pickle names. pytest imports some modules under names that no path leads to."""
+    texts = (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str) and text != "__main__")
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in texts}
+    return {name: file for name, file in files.items() if file}
+
+
 class FunctionRunner:
-    def __init__(self, kind: type[Operator], kernel: Kernel, arrays: str, timeout: float) -> None:
+    def __init__(
+        self, kind: type[Operator], kernel: Kernel, arrays: str, timeout: float, destinations: Destinations
+    ) -> None:
+        self._destinations = destinations
         self.kind, self.kernel, self.arrays, self.timeout = kind, kernel, arrays.lower(), timeout
         if not re.fullmatch(r"numpy|torch(:[a-z]+(:\d+)?)?", self.arrays):
             raise Invalid.at("arrays", "unknown_value", f"arrays is {quoted(arrays)}; use numpy, torch or torch:cuda")
@@ -97,21 +129,23 @@ class FunctionRunner:
         if isinstance(kernel, str) and not all(kernel.rpartition(":")):
             raise _cannot_run(f"{quoted(kernel, 200)} is no folder of cases, and no FILE.py:NAME or module:NAME")
 
-    def _start(self) -> tuple[Child, Signature]:
-        child = Child(self.kernel, self.arrays)
+    def _start(self) -> tuple[ChildProcess, Signature]:
+        child = start_worker(self.kernel, self.arrays)
         name = quoted(self.kernel, 200) if isinstance(self.kernel, str) else "the kernel"
         try:
-            tag, answer = child.ask(child.greeting, 2 * max(self.timeout, TIMEOUT))
+            tag, answer = child.receive(2 * max(self.timeout, DEFAULT_TIMEOUT))  # Imports can take a long time.
             if tag != "loaded":
                 raise _cannot_run(f"cannot load {name}: {answer}")
-            return child, Signature.of(self.kind, answer)
+            parameters, files = answer
+            self._destinations.protect(map(Path, files | worker.loaded_files()))
+            return child, Signature.of(self.kind, parameters)
         except BaseException as error:
             child.close()
             if isinstance(error, Stopped):
                 raise _cannot_run(f"cannot load {name}: it {error}") from None
             raise
 
-    def run(self, options: Options, progress: Callable[[str, int, int], None]) -> list[CaseOutcome]:
+    def run(self, options: CaseOptions, progress: Progress) -> list[CaseOutcome]:
         """Runs all cases in one process, so that any state that the kernel keeps between calls shows."""
         child, signature = self._start()
         outcomes: list[CaseOutcome] = []
@@ -128,10 +162,14 @@ class FunctionRunner:
                     child = self._start()[0]
                 try:
                     self._call(child, signature, outcome)
+                except OutOfMemory:
+                    message = f"the case {case.name} ran out of memory; allow more, or set {option('max_elements')}"
+                    raise _cannot_run(message) from None
                 except Stopped as stop:
-                    outcome.findings[stop.code], crashes = str(stop), crashes + 1
-                    ended = stop.code == "hang" or crashes > _MAX_CRASHES
-                    why_not = f"not run after the {stop.code} in {case.name}"
+                    finding = "hang" if isinstance(stop, OutOfTime) else "crash"
+                    outcome.findings[finding], crashes = str(stop), crashes + 1
+                    ended = finding == "hang" or crashes > _MAX_CRASHES
+                    why_not = f"not run after the {finding} in {case.name}"
         finally:
             child.close()
         return outcomes
@@ -147,13 +185,14 @@ class FunctionRunner:
             child.close()
         return outcome.skipped is None and not outcome.failed
 
-    def _call(self, child: Child, signature: Signature, outcome: CaseOutcome) -> None:
+    def _call(self, child: ChildProcess, signature: Signature, outcome: CaseOutcome) -> None:
         case = outcome.case
         tensors = case.tensors()
         outputs = case.outputs(tensors)
         to_fill = {slot: (each.shape, each.dtype.numpy) for slot, each in outputs.items() if slot in signature.named}
         absent = {slot: None for slot in self.kind.results if slot in signature.required and slot not in outputs}
-        tag, answer = child.ask((tensors, signature.arguments(case) | absent, to_fill), self.timeout)
+        child.send((tensors, signature.arguments(case) | absent, to_fill))
+        tag, answer = child.receive(self.timeout)
         if tag == "skipped":
             outcome.skipped = answer or "the kernel raised NotImplementedError"
             return

@@ -1,95 +1,103 @@
-"""One check from start to end: run or read the results, diagnose them, and write what was asked for."""
+"""Takes `check` and `cases` from their options to their published results."""
 
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from normserve.check import files
 from normserve.check.cases import make_cases
-from normserve.check.child import Kernel
-from normserve.check.function import TIMEOUT, FunctionRunner
-from normserve.check.options import Options, operator_named, settable
+from normserve.check.folder import CasesFolder
+from normserve.check.function import FunctionRunner, Kernel
+from normserve.check.options import CheckOptions, ExportOptions, operator_named, settable
 from normserve.check.outcome import CaseOutcome
 from normserve.check.report import Report, make_report, to_junit, untested
-from normserve.errors import Invalid, quoted
+from normserve.errors import Invalid
+from normserve.operators.base import Operator
+from normserve.pipeline import Progress, no_progress
+from normserve.pipeline.options import option
+from normserve.pipeline.publish import Contents, Destinations, file_errors, publish
 
-FilePath = str | os.PathLike[str]
 
-
-def check(
-    operator: str,
-    function: Kernel | FilePath,
-    *,
-    arrays: str = "numpy",
-    timeout: float = TIMEOUT,
-    save: FilePath | None = None,
-    report: FilePath | None = None,
-    junit: FilePath | None = None,
-    strict: bool = False,
-    progress: Callable[[str, int, int], None] = lambda *_: None,
-    **options: Any,
-) -> Report:
-    """Tests a kernel and returns the report. Raises `Invalid` if it cannot run, or if no case ran.
+def check(operator: str, function: Kernel | os.PathLike[str], **options: Any) -> Report:
+    """Tests a kernel and returns the report. Raises `Invalid` if the kernel cannot be run, or if no case ran.
 
     `function` is a function, its name as `FILE.py:NAME` or `module:NAME`, or a folder of cases with their results.
     The keywords are the flags of `normserve check`. An attribute may be given by its own name, as `epsilon=1e-6`.
     """
     kind = operator_named(operator)
     attributes = {name: options.pop(name) for name in settable(kind) if name in options}
-    parsed = Options.parse(options)
+    parsed = CheckOptions.parse(options)
     if attributes:
-        parsed = Options.parse(options | {"set": parsed.settings | attributes})
+        parsed = CheckOptions.parse(options | {"set": parsed.settings | attributes})
+    return run_check(kind, function if callable(function) else os.fspath(function), parsed)
 
-    with _file_errors():
-        if not callable(function) and Path(function).is_dir():
-            if save and Path(save).resolve() == Path(function).resolve():
-                raise Invalid.at("save", "would_overwrite", "save must be another folder than the one that is checked")
-            read = files.folder_reader(Path(function))
-            outcomes = files.grade_files(files.read_manifest(kind, read, parsed), read, progress)
-            result = Report(make_report(outcomes))
+
+def run_check(kind: type[Operator], kernel: Kernel, options: CheckOptions, progress: Progress = no_progress) -> Report:
+    with file_errors("kernel"):
+        folder = Path(kernel) if isinstance(kernel, str) and Path(kernel).is_dir() else None
+        destinations, saved = _destinations(options, folder)
+        if folder:
+            read = files.folder_reader(folder)
+            manifest = files.read_manifest(kind, read, options.for_cases())
+            destinations.protect([*files.in_any_case(folder, files.MANIFEST), *files.tensor_files(folder)])
+            outcomes = files.grade_files(manifest, read, progress)
+            report = Report(make_report(outcomes, options))
         else:
-            runner = FunctionRunner(kind, function if callable(function) else os.fspath(function), arrays, timeout)
-            outcomes = runner.run(parsed, progress)
-            result = Report(make_report(outcomes))
-            _look_for_state(result, outcomes, runner)
-        result.untested = list(untested(outcomes))
-        if save:
-            files.save_failures(Path(save), outcomes)
-        if report:
-            _write(Path(report), json.dumps(result, indent=2).encode() + b"\n")
-        if junit:
-            _write(Path(junit), to_junit(result, outcomes, strict))
-    return result
+            runner = FunctionRunner(kind, kernel, options.arrays, options.timeout, destinations)
+            outcomes = runner.run(options.for_cases(), progress)
+            report = Report(make_report(outcomes, options))
+            _look_for_state(report, outcomes, runner)
+        report.untested = list(untested(outcomes))
+
+        results: dict[Path, Contents] = {}
+        if saved and (failing := [each for each in outcomes if each.failed]):
+            results[saved.path] = saved.contents([each.case for each in failing], files.failure_files(failing))
+        if options.report:
+            results[options.report] = json.dumps(report, indent=2).encode() + b"\n"
+        if options.junit:
+            results[options.junit] = to_junit(report, outcomes, options.strict)
+        publish(results)
+    return report
 
 
-def write_cases(operator: str, folder: Path, options: Options, raw: bool) -> tuple[int, int]:
-    """Returns how many cases, and how many bytes."""
-    cases = make_cases(operator_named(operator), options)
-    with _file_errors():
-        return len(cases), files.write_folder(folder, cases, raw)
+def write_cases(kind: type[Operator], folder: Path, options: ExportOptions) -> tuple[int, int]:
+    """Writes the cases' inputs and their manifest. Returns the number of cases, and the number of bytes."""
+    cases = make_cases(kind, options.for_cases())
+    with file_errors("output"):
+        target = CasesFolder("output", folder, options.force)
+        sizes: list[int] = []
+
+        def counted() -> Iterator[tuple[str, bytes]]:
+            for name, contents in files.case_files(cases, options.raw):
+                sizes.append(len(contents))
+                yield name, contents
+
+        publish({folder: target.contents(cases, counted())})
+    return len(cases), sum(sizes)
+
+
+def _destinations(options: CheckOptions, checked: Path | None) -> tuple[Destinations, CasesFolder | None]:
+    destinations, saved = Destinations(), None
+    if options.save:
+        if checked and options.save.resolve() == checked.resolve():
+            message = f"{option('save')} must be another folder than the one that is checked"
+            raise Invalid.at("save", "would_overwrite", message)
+        saved = CasesFolder("save", options.save, options.force)
+        for path in {options.save, options.save / files.MANIFEST}:
+            destinations.add("save", path)
+    for field, file in (("report", options.report), ("junit", options.junit)):
+        if file:
+            destinations.add_file(field, file, make_folder=True, may_be_stream=True)
+    return destinations, saved
 
 
 def _look_for_state(report: Report, outcomes: list[CaseOutcome], runner: FunctionRunner) -> None:
-    """Where nothing else explains a failure, says so if `--case` would not reproduce it."""
+    """If no hint explains a failure, and `--case` would not reproduce it, adds that to the summary."""
     if report.verdict == "wrong" and not report.hints:
         case = next(each.case for each in outcomes if each.case.name == report.failures[0]["name"])
         if case is not outcomes[0].case and runner.passes_alone(case):
             report["summary"] += (
                 f" The case {case.name} passes when run alone, so the kernel keeps state between calls, or has a race."
             )
-
-
-def _write(path: Path, contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(contents)
-
-
-@contextmanager
-def _file_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Invalid(f"{quoted(error.filename, 200)}: {error.strerror}" if error.filename else str(error)) from error

@@ -1,26 +1,29 @@
-"""What a kernel is for: the options that, with the operator, decide every case."""
+"""The options of check and cases."""
 
 import contextlib
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 from pydantic_core import to_jsonable_python
 
 from normserve.errors import Invalid, quoted
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
+from normserve.pipeline.options import CommandOptions, Option
 from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout
-from normserve.validation import Wording, validated
+from normserve.validation import Wording
 
 ONLY_ON_REQUEST = "residual"
 """The one optional tensor that is absent unless it is asked for."""
 QUANTIZATION = "quantization"
 """Of an integer input. It is set, and passed to a kernel, as if it were an attribute."""
-_OPTIONS = Wording("option", bad_value_code="invalid_value")
+DEFAULT_TIMEOUT = 30.0
+"""Seconds for one call of a kernel, which may have to compile it first."""
+_CASES, _RESULTS = "Which cases to make", "Where to write the results"
 ATTRIBUTES = Wording(
     "attribute",
     bad_value_code="invalid_value",
@@ -78,25 +81,47 @@ def _dtype(given: object) -> object:
     return getattr(given, "__name__", str(given)).removeprefix("torch.")
 
 
-class Options(BaseModel):
-    """Each is a flag of `check` and `cases`, a keyword of `normserve.check.check`, and a query parameter."""
+class CaseOptions(CommandOptions):
+    """The options that, together with the operator, decide every case. cases.json records them."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, validate_by_name=True, serialize_by_alias=True)
+    dtype: Annotated[DType, BeforeValidator(_dtype), Option("The dtype of the data.", "NAME", _CASES)] = DType.FLOAT32
+    layout: Annotated[Layout, Option("The layout of data of rank 4.", group=_CASES)] = Layout.NCHW
+    settings: Annotated[
+        dict[str, Any],
+        BeforeValidator(_settings),
+        Field(alias="set"),
+        Option(
+            "Fix an attribute, as NAME=VALUE. Otherwise it is varied, or keeps its default.",
+            "NAME=VALUE",
+            _CASES,
+            repeatable=True,
+        ),
+    ] = {}
+    without: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_names),
+        Option("Leave out an optional tensor: gamma, beta or bias.", "NAME", _CASES, repeatable=True),
+    ] = ()
+    with_: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_names),
+        Field(alias="with"),
+        Option("Give residual to add a residual tensor to each case.", "residual", _CASES, repeatable=True),
+    ] = ()
+    multiple_of: Annotated[
+        int, Field(ge=1, le=2**16), Option("Keep the size of the last axis a multiple of this number.", "N", _CASES)
+    ] = 1
+    max_elements: Annotated[
+        int | None, Field(ge=1), Option("Keep each case's data to this number of elements at most.", "N", _CASES)
+    ] = None
+    seed: Annotated[int, Field(ge=0, lt=2**32), Option("The seed from which the values are drawn.", "N", _CASES)] = 0
+    case: Annotated[str | None, Option("Take only the case that has this name.", "NAME", _CASES)] = None
 
-    dtype: Annotated[DType, BeforeValidator(_dtype)] = DType.FLOAT32
-    layout: Layout = Layout.NCHW
-    settings: Annotated[dict[str, Any], BeforeValidator(_settings)] = Field({}, alias="set")
-    without: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
-    with_: Annotated[tuple[str, ...], BeforeValidator(_names)] = Field((), alias="with")
-    multiple_of: int = Field(1, ge=1, le=2**16)
-    max_elements: int | None = Field(None, ge=1)
-    seed: int = Field(0, ge=0, lt=2**32)
-    case: str | None = None
-
-    @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> Self:
-        """The options from their texts or values, where None stands for absent."""
-        return validated(cls, {name: value for name, value in fields.items() if value is not None}, _OPTIONS)
+    def for_cases(self) -> "CaseOptions":
+        """These options without those that a subclass adds."""
+        return CaseOptions.model_construct(
+            **{name: getattr(self, name) for name in self.model_fields_set & CaseOptions.model_fields.keys()}
+        )
 
     def tensors(self, kind: type[Operator]) -> list[str]:
         """The slots that each case fills."""
@@ -109,6 +134,34 @@ class Options(BaseModel):
                     raise Invalid.at(field, "unknown_value", message)
         absent = {*self.without, *({ONLY_ON_REQUEST} - set(self.with_))}
         return [slot.name for slot in kind.slots if slot.name not in absent]
+
+
+class CheckOptions(CaseOptions):
+    """The options of `normserve check`, which are also the keywords of `normserve.check.check`."""
+
+    arrays: Annotated[
+        str, Option("The kind of array that the function takes.", "numpy|torch|torch:cuda", local=True)
+    ] = "numpy"
+    timeout: Annotated[
+        float, Option("A call of the function that takes longer than this counts as a hang.", "SECONDS", local=True)
+    ] = DEFAULT_TIMEOUT
+    strict: Annotated[bool, Option("Exit with 1 for a fragile kernel too.", local=True)] = False
+    allow_missing: Annotated[bool, Option("If some cases have no result, give the verdict of the others.")] = False
+    report: Annotated[Path | None, Option("Write the report as JSON.", "FILE", _RESULTS, local=True)] = None
+    junit: Annotated[Path | None, Option("Write the report as JUnit XML.", "FILE", _RESULTS, local=True)] = None
+    save: Annotated[
+        Path | None, Option("Write the failing cases to this folder, with their results.", "DIR", _RESULTS, local=True)
+    ] = None
+    force: Annotated[
+        bool, Option("Replace the cases and results that the --save folder holds.", group=_RESULTS, local=True)
+    ] = False
+
+
+class ExportOptions(CaseOptions):
+    """The options of `normserve cases`."""
+
+    raw: Annotated[bool, Option("Write bare little-endian bytes in place of npy files.")] = False
+    force: Annotated[bool, Option("Write the cases even if that deletes results in the folder.", local=True)] = False
 
 
 def operator_named(name: str) -> type[Operator]:

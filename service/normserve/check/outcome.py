@@ -16,6 +16,8 @@ class CaseOutcome:
     case: Case
     skipped: str | None = None
     """Why the case did not run."""
+    missing: bool = False
+    """Whether it was skipped because a folder or a zip lacks its result, rather than by the kernel's own choice."""
     findings: dict[str, str] = field(default_factory=dict)
     """Faults that were seen directly, such as a crash, by hint code. Each text completes "The kernel …"."""
     malformed: str = ""

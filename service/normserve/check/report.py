@@ -10,10 +10,12 @@ from normserve import messages
 from normserve.check import diagnosis
 from normserve.check.grading import json_number
 from normserve.check.hints import MAX_HINTS
-from normserve.check.options import ONLY_ON_REQUEST
+from normserve.check.options import ONLY_ON_REQUEST, CheckOptions
 from normserve.check.outcome import CaseOutcome
 from normserve.check.summary import describe_failures
 from normserve.errors import Invalid
+from normserve.pipeline import ExitCode
+from normserve.pipeline.options import option
 
 
 class Report(dict[str, Any]):
@@ -45,7 +47,9 @@ class Report(dict[str, Any]):
         skipped = f"; {self.skipped} skipped" if self.skipped else ""
         if not self.failures:
             ran = self.cases - self.skipped
-            yield f"right: {ran} case{'s' * (ran > 1)} within the bound{skipped}"
+            yield f"{self.verdict}: {ran} case{'s' * (ran > 1)} within the bound{skipped}"
+            if self.verdict == "incomplete":
+                yield self.summary
             return
         yield f"{self.verdict}: {self.failed} of {self.cases} cases failed{skipped}"
         for hint in self.hints:
@@ -66,7 +70,9 @@ def untested(outcomes: Sequence[CaseOutcome]) -> Iterator[str]:
         yield f"The cases had no {' or '.join(absent)}."
 
 
-def make_report(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None] = lambda: None) -> messages.CheckReport:
+def make_report(
+    outcomes: Sequence[CaseOutcome], options: CheckOptions, checkpoint: Callable[[], None] = lambda: None
+) -> messages.CheckReport:
     skipped = [each.skipped for each in outcomes if each.skipped is not None]
     if len(skipped) == len(outcomes):
         raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
@@ -80,8 +86,16 @@ def make_report(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None] 
             summary = describe_failures(outcomes, has_hint=bool(hints))
     if malformed := next((each.malformed for each in failing if each.malformed), None):
         summary += f" The kernel {malformed}."
+    verdict = diagnosis.verdict(outcomes)
+    missing = 0 if options.allow_missing else sum(each.missing for each in outcomes)
+    incomplete = missing and exit_code(verdict, options.strict) is ExitCode.PASSED
+    if incomplete:
+        summary += (
+            f" No result was found for {missing} of the {len(outcomes)} cases. Add the missing results, or set "
+            f"{option('allow_missing')} to get the verdict of the other cases."
+        )
     return messages.CheckReport(
-        verdict=diagnosis.verdict(outcomes),
+        verdict="incomplete" if incomplete else verdict,
         summary=summary,
         cases=len(outcomes),
         failed=len(failing),
@@ -89,6 +103,12 @@ def make_report(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None] 
         hints=[{"code": code, "message": message} for code, message in hints],
         failures=[_failure(each) for each in failing],
     )
+
+
+def exit_code(verdict: str, strict: bool) -> ExitCode:
+    if verdict == "wrong" or (strict and verdict == "fragile"):
+        return ExitCode.FAILED
+    return ExitCode.INCOMPLETE if verdict == "incomplete" else ExitCode.PASSED
 
 
 def _failure(outcome: CaseOutcome) -> messages.Failure:
@@ -123,12 +143,14 @@ def _failure(outcome: CaseOutcome) -> messages.Failure:
 
 
 def to_junit(report: Report, outcomes: Sequence[CaseOutcome], strict: bool) -> bytes:
-    """One test for each case. It fails as the exit code does: a hard case of a fragile kernel only if `strict`."""
+    """One test for each case, so that the tests pass exactly when the exit code is 0."""
     operator = outcomes[0].case.operator.operator
-    counts = report.verdict == "wrong" or strict
+    counts = exit_code(report.verdict, strict) is ExitCode.FAILED
+    errors = {each.case.name for each in outcomes if each.missing and report.verdict == "incomplete"}
     texts = {failure["name"]: _xml_text(failure["message"]) for failure in report.failures}
     root = ElementTree.Element("testsuites")
-    totals = {"tests": report.cases, "failures": report.failed * counts, "errors": 0, "skipped": report.skipped}
+    totals = {"tests": report.cases, "failures": report.failed * counts}
+    totals |= {"errors": len(errors), "skipped": report.skipped - len(errors)}
     suite = ElementTree.SubElement(root, "testsuite", {key: str(count) for key, count in totals.items()}, name=operator)
     advice = "\n".join(
         map(_xml_text, [*(f"{hint['code']}: {hint['message']}" for hint in report.hints), report.summary])
@@ -137,7 +159,7 @@ def to_junit(report: Report, outcomes: Sequence[CaseOutcome], strict: bool) -> b
         name = outcome.case.name
         test = ElementTree.SubElement(suite, "testcase", classname=operator, name=name)
         if outcome.skipped is not None:
-            ElementTree.SubElement(test, "skipped", message=_xml_text(outcome.skipped))
+            ElementTree.SubElement(test, "error" if name in errors else "skipped", message=_xml_text(outcome.skipped))
         elif name in texts and counts:
             ElementTree.SubElement(test, "failure", message=texts[name]).text = advice
         elif name in texts:

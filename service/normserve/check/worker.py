@@ -1,6 +1,7 @@
-"""The child process that calls a kernel. It is run as a script, and imports nothing of normserve, to start quickly.
+"""What runs in the child process that calls a kernel. It imports little of normserve, so that it starts quickly.
 
-Messages are pickled tuples. The parent sends a target, then calls; the worker answers each with a tag and its data.
+The worker loads the kernel and answers with its signature. After that it answers each call that the parent sends. Every
+answer is a tuple of a tag and its data.
 """
 
 import contextlib
@@ -11,19 +12,19 @@ import math
 import os
 import pickle
 import sys
-import threading
-import time
 import traceback
 import types
 from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from itertools import takewhile
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+
+from normserve.child import Channel
+from normserve.memory_errors import is_out_of_memory, memory_is_limited
 
 # Floats are filled with NaNs of three different payloads, so that a NaN that was only copied can be traced.
 INPUT_GUARD, OUTPUT_GUARD, POISON = 0x5A, 0x6B, 0x7C
@@ -38,7 +39,7 @@ def filler(dtype: np.dtype, mark: int) -> np.ndarray:
     return np.array(quiet_nan | mark, bits)
 
 
-class Guarded:
+class GuardedArray:
     """An array between two guard zones, each of them long enough to take a row that overruns by its own length."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, mark: int, contents: np.ndarray) -> None:
@@ -113,8 +114,7 @@ def _find(target: str) -> Any:
     return found
 
 
-def _load(target: Any, search_path: list[str], files: Mapping[str, str]) -> Callable[..., Any]:
-    sys.path[:] = search_path
+def _load(target: Any, files: Mapping[str, str]) -> Callable[..., Any]:
     if isinstance(target, bytes):
         for name, file in files.items():
             try:
@@ -166,8 +166,8 @@ def call(
     others: Mapping[str, Any],
     to_fill: Mapping[str, tuple[tuple[int, ...], np.dtype]],
 ) -> tuple[str, Any]:
-    given = {name: Guarded(array.shape, array.dtype, INPUT_GUARD, array) for name, array in tensors.items()}
-    given |= {name: Guarded(*form, OUTPUT_GUARD, filler(form[1], POISON)) for name, form in to_fill.items()}
+    given = {name: GuardedArray(array.shape, array.dtype, INPUT_GUARD, array) for name, array in tensors.items()}
+    given |= {name: GuardedArray(*form, OUTPUT_GUARD, filler(form[1], POISON)) for name, form in to_fill.items()}
     try:
         returned = function(**{name: each.share(arrays) for name, each in given.items()}, **others)
         if isinstance(returned, Mapping):
@@ -180,6 +180,8 @@ def call(
     except NotImplementedError as error:
         return "skipped", " ".join(str(error).split())[:300]
     except BaseException as error:
+        if memory_is_limited() and is_out_of_memory(error):
+            raise  # The limit is at fault, and not the kernel.
         wants_tensors = arrays == "numpy" and "torch" in sys.modules and "numpy.ndarray" in str(error)
         return "raised", _describe(error) + " (if it takes tensors, add --arrays torch)" * wants_tensors
     overruns = [text for name, each in given.items() if (text := each.overrun(name))]
@@ -187,42 +189,34 @@ def call(
     return "returned", (returned, {name: given[name].array for name in to_fill}, overruns, changed)
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+def loaded_files() -> set[str]:
+    """The files of the modules that this process has imported, and on Linux of the libraries that it has loaded."""
+    files = {vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")}
+    with contextlib.suppress(OSError):
+        mappings = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+        files |= {line[line.index("/") :] for line in mappings if "/" in line}
+    return {file for file in files if isinstance(file, str)}
 
 
-def serve(connection: Connection, parent: int, inherited: Callable[..., Any] | None = None) -> None:
-    """Answers until the process with the id `parent` ends. It gives that id itself, since it may have ended already.
+def serve(target: Any, module_files: Mapping[str, str], arrays: str, parent: Channel) -> None:
+    """Loads the kernel, and calls it for as long as the parent asks.
 
-    `inherited` is the kernel in a forked child, which needs no target.
+    `target` is the kernel's name, its pickle, or in a forked process the function itself. `module_files` gives the
+    file of each module that the pickle names.
     """
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    with contextlib.suppress(ImportError):
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    target, search_path, files, arrays = connection.recv()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # This is a fork, which lacks the threads of PyTorch's pool and would wait for them.
     try:
-        function = _load(inherited or target, search_path, files)
+        function = _load(target, module_files)
         parameters = parameters_of(function)
         if arrays != "numpy":
-            Guarded((1,), np.dtype(np.float32), POISON, np.zeros(1, np.float32)).share(arrays)
+            GuardedArray((1,), np.dtype(np.float32), POISON, np.zeros(1, np.float32)).share(arrays)
     except BaseException as error:
-        connection.send(("raised", _describe(error)))
+        parent.send(("raised", _describe(error)))
         return
-    connection.send(("loaded", parameters))
-    with contextlib.suppress(EOFError):
-        while True:
-            reply = call(function, arrays, *connection.recv())
-            with contextlib.suppress(Exception):  # the kernel may have closed or replaced it
-                sys.stdout.flush()
-            connection.send(reply)
-
-
-if __name__ == "__main__":
-    descriptor, parent = map(int, sys.argv[1:])
-    del sys.argv[1:]  # a kernel's file may parse the command line
-    os.set_inheritable(descriptor, False)  # or a program that the kernel starts would keep it open after a crash
-    serve(Connection(descriptor), parent)
+    parent.send(("loaded", (parameters, loaded_files())))
+    while True:
+        answer = call(function, arrays, *parent.receive())
+        with contextlib.suppress(Exception):  # The kernel may have closed or replaced it.
+            sys.stdout.flush()
+        parent.send(answer)

@@ -3,6 +3,12 @@
 import os
 import signal
 import sys
+import traceback
+
+from normserve.memory_errors import is_out_of_memory
+from normserve.pipeline import ExitCode
+
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def main() -> None:
@@ -13,9 +19,26 @@ def main() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: os._exit(0))
     else:
-        # Unwind as for Ctrl-C, so that no half-written file is left.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in _ENDING_SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP, and that must hold.
+                signal.signal(number, _unwind)
 
-    from normserve.cli.commands import run
+    try:
+        from normserve.cli.commands import run
 
-    run()
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        # Python would exit with 1, which here means that a kernel or a model failed its check.
+        if is_out_of_memory(error):
+            print("normserve: out of memory; allow the command more, as with a higher ulimit -v", file=sys.stderr)
+        else:
+            traceback.print_exc()
+        sys.exit(ExitCode.COULD_NOT_RUN)
+
+
+def _unwind(*_: object) -> None:
+    """Ends the command as Ctrl-C does, so that it removes its scratch folders on the way out."""
+    signal.signal(getattr(signal, "SIGHUP", signal.SIGTERM), signal.SIG_IGN)  # A closing terminal sends it twice.
+    raise KeyboardInterrupt

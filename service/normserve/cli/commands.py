@@ -7,12 +7,10 @@ import typer
 
 from normserve.cli.check import cases, check
 from normserve.cli.devices import devices
-from normserve.cli.float16 import inspect, repair
-from normserve.cli.fold import fold
+from normserve.cli.models import fold, inspect, repair
 from normserve.cli.serve import serve
 from normserve.engine.settings import VERSION
 from normserve.errors import NormserveError
-from normserve.models.option_names import options_as_flags
 
 app = typer.Typer(
     help="Normalization layers of neural networks, as a service.",
@@ -39,16 +37,12 @@ def _options(
 
 app.command()(serve)
 app.command()(devices)
-app.command(context_settings={"allow_extra_args": True})(fold)  # it explains them itself
-app.command()(check)
-app.command()(cases)
-app.command()(inspect)
-app.command()(repair)
+for _command in (fold, check, cases, inspect, repair):
+    app.command(context_settings={"allow_extra_args": True})(_command)  # `with_flags` explains what is left over.
 
 
 def run() -> None:
     try:
-        with options_as_flags():
-            app(prog_name="normserve")
-    except NormserveError as error:
+        app(prog_name="normserve")
+    except NormserveError as error:  # Only `serve` and `devices` let one through, for a bad setting.
         sys.exit(f"normserve: {error.detail}")

@@ -1,20 +1,16 @@
 """Prints the report of `normserve fold`."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from normserve.cli.terminal import print_lines, print_table
-
-if TYPE_CHECKING:
-    from normserve.models.fold.report import BakedInput, FoldOutcome, Report
+from normserve.models.fold.report import BakedInput, FoldOutcome, Report
 
 _HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", "none": "Not verified"}
 _MAX_KEPT_CHAINS = 10
 """Every constant Add or Mul of an activation function is a chain, and their rows would bury the others."""
 
 
-def show(report: "Report", output: Path | None) -> None:
+def show(report: Report, what_was_written: str) -> None:
     print_table(("Batch norm", "Result", "Into, or why not"), map(_row, report.batch_norms))
     chains = report.chains or []
     kept = sum(not chain.into for chain in chains)
@@ -38,14 +34,14 @@ def show(report: "Report", output: Path | None) -> None:
     why = f": {report.reason}" if report.reason else ""
     error = "" if report.max_error is None else f", with a largest error of {report.max_error:.2g}"
     lines.append(f"{_HOW[report.verified]}{error}{why}.")
-    lines.append(f"Wrote {output}." if output else "Dry run: no model was written.")
+    lines.append(what_was_written)
     print_lines(lines + [f"Warning: {warning}" for warning in report.warnings])
     if report.pairs:
         pairs = [f"  {pair.model_dump_json()}," for pair in report.pairs]
         print_lines(["", "Proposed for --pairs:", "[", *pairs[:-1], pairs[-1].removesuffix(","), "]"])
 
 
-def _row(outcome: "FoldOutcome") -> tuple[tuple[str, str, str], str | None]:
+def _row(outcome: FoldOutcome) -> tuple[tuple[str, str, str], str | None]:
     if outcome.folded:
         return (outcome.name, "folded", outcome.into or ""), None
     if outcome.into:
@@ -53,7 +49,7 @@ def _row(outcome: "FoldOutcome") -> tuple[tuple[str, str, str], str | None]:
     return (outcome.name, "kept", outcome.reason or ""), "yellow"
 
 
-def _input_lines(baked: "BakedInput") -> Iterator[str]:
+def _input_lines(baked: BakedInput) -> Iterator[str]:
     form = filter(None, (baked.dtype, baked.layout, "with its channels reversed" if baked.reverse_channels else None))
     mean, std = (",".join(f"{number:g}" for number in numbers) for numbers in (baked.mean, baked.std))
     yield f"Input {baked.input} now takes {' '.join(form)}. {baked.note}"

@@ -1,5 +1,6 @@
 """What the commands show in a terminal: progress, tables, and users' text made safe to print."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -7,7 +8,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from normserve.models.progress import Progress
+from normserve.errors import NormserveError
+from normserve.pipeline import Progress
 
 
 def printable(text: str) -> str:
@@ -18,6 +20,13 @@ def printable(text: str) -> str:
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
         print(printable(line))
+
+
+def print_error(error: NormserveError) -> None:
+    """Prints one line to stderr, or one for each problem if the error's detail only sums them up."""
+    is_summary = error.problems and error.detail.endswith(f"(the first of {len(error.problems)} problems)")
+    for message in [problem.message for problem in error.problems] if is_summary else [error.detail]:
+        print(f"normserve: {printable(message)}", file=sys.stderr)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[tuple[Sequence[str], str | None]]) -> None:

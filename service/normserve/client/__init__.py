@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from normserve.client import _fields
 from normserve.client._http import HttpTransport
-from normserve.client._model_jobs import job_request
 from normserve.client._transport import Json, Outputs, PlanOrId, Transport, plan_id
 
 __all__ = ["Client", "Outputs"]
@@ -85,6 +84,8 @@ class Client:
         return self._model_job("repair", model, output, timeout, options if output else options | {"dry_run": True})
 
     def _model_job(self, name: str, model: _Path, output: _Path | None, timeout: float | None, options: Json) -> Json:
+        from normserve.client._model_jobs import job_request  # Only a caller of these methods pays for the import.
+
         with job_request(name, model, output, options) as request:
             return self._transport.model_job(request, timeout)
 

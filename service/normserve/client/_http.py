@@ -3,9 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 import numpy as np
@@ -13,12 +11,14 @@ import orjson
 
 from normserve.client import _bodies, _fields
 from normserve.client._fields import Request
-from normserve.client._model_jobs import JobRequest, unpack
 from normserve.client._retries import exchange
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import safetensors
 from normserve.codecs.limits import TensorLimits
 from normserve.errors import NotFound, quoted
+
+if TYPE_CHECKING:
+    from normserve.client._model_jobs import JobRequest
 
 _REPLY_LIMITS = TensorLimits(max_rank=64)
 
@@ -73,17 +73,18 @@ class HttpTransport:
     def run_once(self, operator: str, request: Request, verify: bool) -> Outputs:
         return self._run(_step_path(operator, "run"), _bodies.form(request), verify=verify)
 
-    def model_job(self, request: JobRequest, timeout: float | None) -> Json:
-        path = f"/v1/models/{request.name}"
+    def model_job(self, request: "JobRequest", timeout: float | None) -> Json:
+        from normserve.client._model_jobs import publish_archive
+
+        path = f"/v1/models/{request.job.name}"
         with ExitStack() as stack:
-            files = [("model", request.model), *(("sample", sample) for sample in request.samples)]
+            files = [("model", request.model), *((name, file) for name, each in request.files.items() for file in each)]
             parts: list[Any] = [(name, (None, part)) for name, each in request.fields.items() for part in each]
-            parts += [(name, stack.enter_context(file.open("rb"))) for name, file in files]
+            parts += [(name, (ascii(file.name)[1:-1], stack.enter_context(file.open("rb")))) for name, file in files]
             if request.output is None:
                 return self._json("POST", path, files=parts, headers={"accept": _bodies.JSON}, timeout=timeout)
-            folder = stack.enter_context(TemporaryDirectory(prefix=".normserve-", dir=request.output.parent))
             with self._send("POST", path, files=parts, headers={"accept": "application/zip"}, timeout=timeout) as reply:
-                return unpack(reply.iter_bytes(), Path(folder), request.output)
+                return publish_archive(reply.iter_bytes(), request.output)
 
     def plans(self, after: str) -> Json:
         return self._json("GET", "/v1/plans", params={"after": after} if after else None)

@@ -11,16 +11,13 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import CancelledError
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import orjson
 
 from normserve.client import _fields
 from normserve.client._fields import Request
-from normserve.client._model_jobs import JobRequest
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import json
 from normserve.engine import startup
@@ -35,6 +32,9 @@ from normserve.operators.base import Operator
 from normserve.runtime.plan import Plan
 from normserve.tensors import as_contiguous
 from normserve.validation import Wording, validated
+
+if TYPE_CHECKING:
+    from normserve.client._model_jobs import JobRequest
 
 T = TypeVar("T")
 
@@ -159,24 +159,17 @@ class InProcessTransport:
         outputs.max_error, outputs.within_tolerance = outcome.max_error, outcome.within_tolerance
         return outputs
 
-    def model_job(self, request: JobRequest, timeout: float | None) -> Json:
-        from normserve.models.jobs import JOBS  # only a caller of these pays for the import
-        from normserve.models.upload import Upload
+    def model_job(self, request: "JobRequest", timeout: float | None) -> Json:
+        from normserve.models.job import UploadLimits
 
         self._check_open()
-        for path in (request.model, *request.samples):
-            path.open("rb").close()  # the OSError that an upload of it would give
-        job, output = JOBS[request.name], request.output
-        options = job.options.from_form(request.fields, request.samples)
-        with self._model_turn, TemporaryDirectory(prefix=".normserve-", dir=output and output.parent) as folder:
-            upload = Upload(job, request.model, options, Path(folder))
-            memory = self._engine.settings.memory_budget
+        options = request.job.options.from_form(request.fields, request.files)
+        limits = UploadLimits(timeout or math.inf, self._engine.settings.memory_budget, lambda: not self._close.alive)
+        with self._model_turn:
             try:
-                report, result = upload.run(timeout or math.inf, memory, lambda: not self._close.alive)
+                report = request.job.serve(request.model, request.output, options, limits)
             finally:
                 self._check_open()
-            if result and output:
-                result.replace(output)
         return orjson.loads(report.to_json())
 
     def plans(self, after: str) -> Json:

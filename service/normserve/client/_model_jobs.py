@@ -1,90 +1,127 @@
-"""A model job's arguments as the parts of a form, and its result from the archive that holds it."""
+"""Turns the arguments of `fold`, `inspect` and `repair` into a form, and publishes the model that a server returns."""
 
+import os
 import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from normserve.client._fields import dump
+from normserve.models.float16 import INSPECT, REPAIR
+from normserve.models.fold import FOLD
+from normserve.models.job import Job
+from normserve.pipeline.options import Option, read_document
+from normserve.pipeline.publish import Destinations, disk_full, is_disk_full, publish
+from normserve.pipeline.scratch import scratch_folder
 
+_JOBS: dict[str, Job] = {job.name: job for job in (FOLD, INSPECT, REPAIR)}
 _REPORT = "report.json"
-_DOCUMENTS = ("pairs", "preprocessor_config")
-_NUMBER_LISTS = ("input_mean", "input_std")
 
 
 class JobRequest(NamedTuple):
-    name: str
+    job: Job
     model: Path
     output: Path | None
-    """None where only the report is wanted."""
+    """None if only the report is wanted."""
     fields: dict[str, list[bytes]]
-    samples: list[Path]
+    """The form's parts that are held in memory, by option."""
+    files: dict[str, list[Path]]
+    """The form's parts that are streamed from files, by option."""
 
 
 @contextmanager
 def job_request(
-    name: str, model: str | PathLike[str], output: str | PathLike[str] | None, options: Mapping[str, Any]
+    name: str, model: str | os.PathLike[str], output: str | os.PathLike[str] | None, options: Mapping[str, Any]
 ) -> Iterator[JobRequest]:
-    """Samples that are given as arrays lie in temporary files while the block lasts."""
-    given = {field: value for field, value in options.items() if value is not None}
-    samples = given.pop("sample", [])
-    samples = samples if isinstance(samples, list | tuple) else [samples]
-    with TemporaryDirectory(prefix="normserve-samples-") as folder:
-        yield JobRequest(
-            name,
-            Path(model),
-            None if output is None or given.get("dry_run") else Path(output),
-            {field: _parts(field, value) for field, value in given.items()},
-            [_sample_file(sample, Path(folder, f"sample-{number}")) for number, sample in enumerate(samples, 1)],
-        )
+    """Encodes the options, and refuses an output that is one of the inputs.
+
+    Samples that are given as arrays are kept in temporary files until the block ends.
+    """
+    job = _JOBS[name]
+    request = JobRequest(job, Path(model), None if output is None or options.get("dry_run") else Path(output), {}, {})
+    declared, inputs = job.options.declared(), [request.model]
+    try:
+        with scratch_folder() as folder:
+            for field, value in options.items():
+                # An option that we do not know is sent as text: the server may be newer, and otherwise says so.
+                declaration = declared[field].declaration if field in declared else Option("", repeatable=True)
+                if value is None:
+                    continue
+                if declaration.file == "path":
+                    samples = enumerate(value if isinstance(value, list | tuple) else [value], 1)
+                    request.files[field] = [_sample_file(each, folder / f"{field}-{n}") for n, each in samples]
+                    inputs += request.files[field]
+                elif declaration.file and _is_path(value):
+                    request.fields[field] = [read_document(Path(value))]
+                    inputs.append(Path(value))
+                else:
+                    request.fields[field] = _parts(value, declaration)
+            for path in inputs:
+                path.open("rb").close()  # Both kinds of client then raise the same OSError for a missing file.
+            if request.output:
+                destinations = Destinations()
+                destinations.add_file("output", request.output)
+                destinations.protect(inputs)
+            yield request
+    except OSError as error:
+        if is_disk_full(error):
+            raise disk_full() from error
+        raise
 
 
-def _parts(field: str, value: Any) -> list[bytes]:
-    if field in _DOCUMENTS:
-        if isinstance(value, PathLike) or (
-            isinstance(value, str) and not {"[", "{"} & set(value.lstrip("\ufeff \r\n\t")[:1])
-        ):
-            value = Path(value).read_bytes() if value else b""
-        elif not isinstance(value, str | bytes):
-            value = dump(value)
-    elif field in _NUMBER_LISTS:
-        value = ",".join(map(str, np.ravel(value).tolist()))
-    elif isinstance(value, Mapping):  # shapes by input
-        value = [f"{name}={','.join(map(str, shape))}" for name, shape in value.items()]
-    elif isinstance(value, type):
-        value = np.dtype(value)
-    parts = value if isinstance(value, list | tuple | set) else [value]
-    return [part if isinstance(part, bytes) else str(part).encode() for part in parts]
+def _is_path(document: object) -> bool:
+    """Whether a document is given by its path. Text that starts as JSON does is the document itself."""
+    if isinstance(document, str):
+        return document.lstrip("\ufeff \r\n\t")[:1] not in ("", "[", "{")
+    return isinstance(document, os.PathLike)
+
+
+def _parts(value: Any, declaration: Option) -> list[bytes]:
+    """An option's value as the parts of a form: the texts that a user would type after its flag."""
+    if declaration.file:
+        parts = [value if isinstance(value, str | bytes) else dump(value)]
+    elif isinstance(value, Mapping):
+        parts = [f"{name}={_text(each)}" for name, each in value.items()]
+    elif declaration.repeatable and isinstance(value, list | tuple | set):
+        parts = [_text(each) for each in value]
+    else:
+        parts = [_text(value)]
+    return [part if isinstance(part, bytes) else part.encode() for part in parts]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str | bytes):
+        return os.fsdecode(value)
+    return np.dtype(value).name if isinstance(value, type) else ",".join(map(str, np.ravel(value).tolist()))
 
 
 def _sample_file(sample: Any, stem: Path) -> Path:
-    if isinstance(sample, str | PathLike):
+    if isinstance(sample, str | os.PathLike):
         return Path(sample)
     if not isinstance(sample, Mapping):
         np.save(stem, sample, allow_pickle=False)
         return stem.with_suffix(".npy")
-    with zipfile.ZipFile(stem.with_suffix(".npz"), "w") as archive:  # numpy.savez cannot take an input named "file"
+    with zipfile.ZipFile(stem.with_suffix(".npz"), "w") as archive:  # numpy.savez cannot take an input named "file".
         for name, array in sample.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     return stem.with_suffix(".npz")
 
 
-def unpack(chunks: Iterable[bytes], folder: Path, output: Path) -> dict[str, Any]:
-    """Gives the report. `folder` is scratch space beside `output`, which so appears whole or not at all."""
-    with (folder / "archive").open("w+b") as file:
-        file.writelines(chunks)
-        with zipfile.ZipFile(file) as archive:
-            report = orjson.loads(archive.read(_REPORT))
-            (name,) = set(archive.namelist()) - {_REPORT}
-            with archive.open(name) as source, (folder / "model").open("wb") as target:
-                shutil.copyfileobj(source, target)
-    (folder / "model").replace(output)
+def publish_archive(chunks: Iterable[bytes], output: Path) -> dict[str, Any]:
+    """Writes the model in a server's zip archive to `output`, and returns the report in it."""
+    with scratch_folder(output.parent) as folder:
+        with (folder / "archive").open("w+b") as file:
+            file.writelines(chunks)
+            with zipfile.ZipFile(file) as archive:
+                report = orjson.loads(archive.read(_REPORT))
+                (name,) = set(archive.namelist()) - {_REPORT}
+                with archive.open(name) as source, (folder / "model").open("wb") as target:
+                    shutil.copyfileobj(source, target)
+        publish({output: folder / "model"})
     return report

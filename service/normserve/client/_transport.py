@@ -1,12 +1,14 @@
 """How a `Client` reaches an engine: over HTTP, or in its own process."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
 from normserve.client._fields import Request
-from normserve.client._model_jobs import JobRequest
+
+if TYPE_CHECKING:
+    from normserve.client._model_jobs import JobRequest
 
 Json = dict[str, Any]
 PlanOrId = str | Mapping[str, Any]
@@ -37,7 +39,7 @@ class Transport(Protocol):
 
     def run_once(self, operator: str, request: Request, verify: bool) -> Outputs: ...
 
-    def model_job(self, request: JobRequest, timeout: float | None) -> Json: ...
+    def model_job(self, request: "JobRequest", timeout: float | None) -> Json: ...
 
     def plans(self, after: str) -> Json:
         """One page of the listing."""

@@ -5,7 +5,7 @@ import numpy as np
 from normserve import messages
 from normserve.check import files
 from normserve.check.cases import Case, make_cases
-from normserve.check.options import Options
+from normserve.check.options import CheckOptions, ExportOptions
 from normserve.check.report import make_report
 from normserve.engine.context import Context
 from normserve.engine.threads import HostThreads
@@ -17,27 +17,25 @@ _WORK_BYTES = 2**23
 """Where either job stands in its queue: as long as a comparison of this many elements takes."""
 
 
-async def zip_cases(
-    threads: HostThreads, context: Context, kind: type[Operator], options: Options, raw: bool
-) -> np.ndarray:
+async def zip_cases(threads: HostThreads, context: Context, kind: type[Operator], options: ExportOptions) -> np.ndarray:
     def work() -> np.ndarray:
-        cases = make_cases(kind, options)
+        cases = make_cases(kind, options.for_cases())
         _reserve(context, estimates.cases_bytes(_sizes(cases), options.dtype.itemsize))
-        return np.frombuffer(files.write_zip(cases, raw, context.stop_if_late).getbuffer(), np.uint8)
+        return np.frombuffer(files.write_zip(cases, options.raw, context.stop_if_late).getbuffer(), np.uint8)
 
     return await threads.run_on(threads.references, context, work, _WORK_BYTES)
 
 
 async def grade_zip(
-    threads: HostThreads, context: Context, kind: type[Operator], options: Options, body: np.ndarray
+    threads: HostThreads, context: Context, kind: type[Operator], options: CheckOptions, body: np.ndarray
 ) -> messages.CheckReport:
     def work() -> messages.CheckReport:
         context.reserve(body.size + estimates.header_bytes(min(1024 * body.size, files.MAX_MANIFEST_BYTES)))
         read = files.zip_reader(body.tobytes())
-        manifest = files.read_manifest(kind, read, options)
+        manifest = files.read_manifest(kind, read, options.for_cases())
         _reserve(context, estimates.check_bytes(_sizes(manifest.cases)))
         outcomes = files.grade_files(manifest, read, lambda *_: context.stop_if_late())
-        return make_report(outcomes, context.stop_if_late)
+        return make_report(outcomes, options, context.stop_if_late)
 
     return await threads.run_on(threads.references, context, work, _WORK_BYTES)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from normserve.errors import Invalid, quoted
-from normserve.models.option_names import option
+from normserve.pipeline.options import option
 from normserve.suggestions import suggestion
 
 
@@ -22,3 +22,9 @@ def unknown_name(field: str, name: str, what: str, known: Iterable[str]) -> Inva
     return Invalid.at(
         field, "unknown_name", f"{option(field)}: the model has no {what} named {quoted(name, 200)}{hint}"
     )
+
+
+def not_verified(reason: str) -> Invalid:
+    """The error for a new model that could not be checked, and so was not written."""
+    message = f"the new model was not written, because it could not be checked: {reason}"
+    return Invalid.at("model", "not_verified", f"{message}. To write it unchecked, set {option('no_verify')}")

@@ -1,19 +1,20 @@
-"""The files of one job. It works in a staging folder, so that the output appears whole or not at all."""
+"""The files of one model job. The job works in a scratch folder, from which its result is published at the end."""
 
-import errno
+import mmap
 import os
 import stat
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from normserve.errors import Invalid, StoreFull, quoted
+from normserve.child import ChildLimits
+from normserve.errors import Invalid, quoted
 from normserve.models.checkpoint import folder
-from normserve.models.child import ChildLimits
 from normserve.models.formats import Format, format_of
-from normserve.models.progress import Progress, no_progress
+from normserve.pipeline import Progress, no_progress
+from normserve.pipeline.publish import Contents, Destinations
+from normserve.pipeline.scratch import scratch_folder
 
 DATA_SUFFIX = ".data"
 """Added to an ONNX model's name to give the name of its external data."""
@@ -22,17 +23,21 @@ DATA_SUFFIX = ".data"
 @dataclass(frozen=True)
 class Workspace:
     source: Path
-    format: Format
     staged: Path
     """Where the job writes its model. Every file in this path's folder is published with it."""
-    output: Path | None
-    report: Path | None
+    destinations: Destinations
     limits: ChildLimits
+    """The limits on the child processes in which the job runs the model."""
     progress: Progress
     self_contained: bool
     """Whether the input and the output must each be one file, as for an upload."""
     writes_folder: bool = False
-    """Whether `staged` and `output` name a checkpoint's folder."""
+    """Whether the result is a checkpoint's folder."""
+
+    @property
+    def format(self) -> Format:
+        is_folder = folder.is_folder(self.source) and not self.self_contained
+        return Format.SAFETENSORS if is_folder else format_of(self.source)
 
     @property
     def scratch(self) -> Path:
@@ -41,24 +46,15 @@ class Workspace:
 
     def protect(self, path: Path) -> None:
         """Refuses an output or a report that would replace `path`, a file that the job reads."""
-        protect(path, self.output, self.report)
+        self.destinations.protect([path])
 
-    def write_report(self, text: str) -> None:
-        if self.report:
-            self.report.write_text(text, encoding="utf-8")
-
-    def publish(self, report: str) -> None:
-        """Writes the report and moves the staged files into place. The report goes first: a failure leaves no model."""
-        self.write_report(report)
-        if self.output is None:
-            return
-        # The model goes last, so that its external data is there before it.
-        files = sorted(self.staged.parent.iterdir(), key=lambda path: path == self.staged)
-        for path in self.staged.iterdir() if self.writes_folder else files:
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        for path in files:
-            path.replace(self.output.with_name(path.name))
+    def results(self, output: Path) -> dict[Path, Contents]:
+        """The staged files by their destinations. The model comes last, so that its external data is there first."""
+        results: dict[Path, Contents] = {}
+        for data in set(self.staged.parent.iterdir()) - {self.staged}:
+            _refuse_to_replace_other_data(output, output.with_name(data.name))
+            results[output.with_name(data.name)] = data
+        return results | {output: self.staged}
 
 
 @contextmanager
@@ -67,69 +63,57 @@ def open_workspace(
     output: Path | None,
     report: Path | None = None,
     *,
+    other_inputs: Iterable[Path] = (),
     limits: ChildLimits = ChildLimits(),  # noqa: B008 (frozen)
     progress: Progress = no_progress,
     self_contained: bool = False,
+    scratch_parent: Path | None = None,
 ) -> Iterator[Workspace]:
-    """Checks the paths and makes the staging folder. An OSError inside the block becomes one of our errors."""
-    try:
-        is_folder = folder.is_folder(source) and not self_contained
-        if not (stat.S_ISREG(source.stat().st_mode) or (is_folder and source.is_dir())):
-            raise Invalid.at("model", "bad_path", f"{quoted(source, 200)} is a folder or a pipe; name the model's file")
-        kind = Format.SAFETENSORS if is_folder else format_of(source)
-        writes_folder = is_folder and output is not None and output.suffix != folder.SUFFIX and not output.is_file()
-        _check_targets(output, report, writes_folder)
-        protect(source, output, report)
-        with tempfile.TemporaryDirectory(prefix=".normserve-", dir=output and output.parent) as scratch:
-            staged = Path(scratch, "result", output.name if output else "model")
-            staged.parent.mkdir()
-            yield Workspace(source, kind, staged, output, report, limits, progress, self_contained, writes_folder)
-    except OSError as error:
-        if error.errno == errno.ENOSPC:
-            raise StoreFull("the disk has no room for the result") from error
-        where = f"{quoted(error.filename, 200)}: " if error.filename else ""
-        raise Invalid.at("model", "file_error", f"{where}{error.strerror or error}") from error
-
-
-def output_path(target: Path | str | None, dry_run: bool) -> Path | None:
-    """Where a command writes its model: nowhere in a dry run, which alone may leave `target` out."""
-    if dry_run:
-        return None
-    if target is None:
-        raise Invalid.at("output", "missing_field", "say where the new model goes with -o, or ask for --dry-run")
-    return Path(target)
-
-
-def protect(path: Path, output: Path | None, report: Path | None) -> None:
-    """Refuses an output or a report that would replace `path`, a file that the job reads."""
-    for written in filter(None, [*_model_files(output), report]):
-        if written.exists() and written.samefile(path):
-            message = f"{quoted(written, 200)} is part of the input, which is never changed; choose another name"
-            raise Invalid.at("output", "output_is_input", message)
-
-
-def _model_files(output: Path | None) -> list[Path]:
-    return [output, Path(f"{output}{DATA_SUFFIX}")] if output else []
-
-
-def _check_targets(output: Path | None, report: Path | None, writes_folder: bool) -> None:
+    """Checks the paths and makes the scratch folder: beside the output, or else in `scratch_parent` or TMPDIR."""
+    is_folder = folder.is_folder(source) and not self_contained
+    if not (stat.S_ISREG(source.stat().st_mode) or (is_folder and source.is_dir())):
+        raise Invalid.at("model", "bad_path", f"{quoted(source, 200)} is a folder or a pipe; name the model's file")
+    writes_folder = is_folder and output is not None and output.suffix != folder.SUFFIX and not output.is_file()
+    destinations = Destinations()
     if output and writes_folder:
-        if output.suffix.lower() == ".onnx":
-            message = "a folder is read as a safetensors checkpoint, which cannot become ONNX; name the ONNX file in it"
-            raise Invalid.at("output", "bad_path", message)
-        if not output.parent.is_dir() or output.name in ("", "..") or (output.exists() and any(output.iterdir())):
-            message = (
-                f"cannot write {quoted(output, 200)}: it must name a new or empty folder, or a {folder.SUFFIX} file"
-            )
-            raise Invalid.at("output", "bad_path", message)
-        if report and report.parent.resolve() == output.resolve():
-            raise Invalid.at("report", "bad_path", "the report must go outside the new checkpoint's folder")
-    elif output and not (output.is_file() if output.exists() else output.parent.is_dir()):
-        message = f"cannot write {quoted(output, 200)}: it must name a regular file in a folder that exists"
+        _check_checkpoint_folder(output, report)
+        destinations.add("output", output)
+    elif output:
+        destinations.add_file("output", output)
+        destinations.add("output", Path(f"{output}{DATA_SUFFIX}"))
+    if report:
+        destinations.add_file("report", report, may_be_stream=True)
+    destinations.protect([source, *other_inputs])
+    with scratch_folder(output.parent if output else scratch_parent) as scratch:
+        staged = scratch / "result" / (output.name if output else "model")
+        staged.parent.mkdir()
+        yield Workspace(source, staged, destinations, limits, progress, self_contained, writes_folder)
+
+
+def _check_checkpoint_folder(output: Path, report: Path | None) -> None:
+    if output.suffix.lower() == ".onnx":
+        message = "a folder is read as a safetensors checkpoint, which cannot become ONNX; name the ONNX file in it"
         raise Invalid.at("output", "bad_path", message)
-    if report and (report.is_dir() or not report.parent.is_dir()):
-        message = f"cannot write {quoted(report, 200)}: it must name a file in a folder that exists"
-        raise Invalid.at("report", "bad_path", message)
-    if report and os.path.realpath(report) in map(os.path.realpath, _model_files(output)):
-        message = f"the report would replace {quoted(report, 200)}; give it a file of its own"
-        raise Invalid.at("report", "bad_path", message)
+    if not output.parent.is_dir() or output.name in ("", "..") or (output.exists() and any(output.iterdir())):
+        message = f"cannot write {quoted(output, 200)}: it must name a new or empty folder, or a {folder.SUFFIX} file"
+        raise Invalid.at("output", "bad_path", message)
+    if report and report.parent.resolve() == output.resolve():
+        raise Invalid.at("report", "bad_path", "the report must go outside the new checkpoint's folder")
+
+
+def _refuse_to_replace_other_data(output: Path, data: Path) -> None:
+    """An existing data file is replaced only if it belongs to the model that is being replaced.
+
+    A model that was renamed still refers to its data by the old name, and would lose its weights.
+    """
+    if not os.path.lexists(data):
+        return
+    if output.is_file() and output.stat().st_size:
+        with output.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as earlier_model:
+            if earlier_model.find(os.fsencode(data.name)) >= 0:
+                return
+    message = (
+        f"the new model keeps its weights in {quoted(data, 200)}, but that file exists and may belong to another "
+        "model; delete it, or choose another name for the output"
+    )
+    raise Invalid.at("output", "would_overwrite", message)

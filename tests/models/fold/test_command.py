@@ -22,7 +22,7 @@ COMMAND = [sys.executable, "-m", "normserve", "fold"]
 
 @pytest.fixture
 def fold(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder that holds the checkpoint `in`; gives its exit message or status, and its output."""
+    """Runs the command in a folder that holds the checkpoint `in`; gives its error or else 0, and its output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     save_file(resnet(), "in")
@@ -31,7 +31,9 @@ def fold(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["normserve", "fold", *arguments])
         with pytest.raises(SystemExit) as ended:
             cli.main()
-        return ended.value.code, capsys.readouterr().out
+        printed, errors = capsys.readouterr()
+        assert ended.value.code == (1 if "--max-error" in arguments else 2 if errors else 0)
+        return errors.removesuffix("\n") or ended.value.code, printed
 
     return fold
 
@@ -67,8 +69,8 @@ def test_the_printed_proposal_is_a_pairs_file(fold, tmp_path):
         ("in -o no/out", "folder that exists"),
         ("in -o out --report in", "part of the input"),
         ("in -o out --report out", "would replace"),
-        ("in -o pointer --pairs pointer", "part of the input"),
-        ("in -o out --report pointer --pairs pointer", "part of the input"),
+        ("in -o pairs --pairs pairs", "part of the input"),
+        ("in -o out --report pairs --pairs pairs", "part of the input"),
         (f"in -o out --epsilon 1e-5 --report {'r' * 300}", "too long"),
         ("in -o out --report no/report", "folder that exists"),
         ("in -o out", "epsilon is required"),
@@ -92,7 +94,8 @@ def test_the_printed_proposal_is_a_pairs_file(fold, tmp_path):
 )
 def test_bad_input_gets_one_line_and_changes_nothing(fold, tmp_path, line, message):
     pointer = b"version https://git-lfs.github.com/spec/v1"
-    for name, content in {"pickle": pickle.dumps({}), "pointer": pointer, "text": b"{}", "empty": b""}.items():
+    files = {"pickle": pickle.dumps({}), "pointer": pointer, "text": b"{}", "pairs": b"[]", "empty": b""}
+    for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with zipfile.ZipFile("zip", "w") as archive:
         archive.writestr("data.pkl", "")
@@ -126,7 +129,7 @@ def test_only_onnx_models_need_the_extra(tmp_path):
 
     assert run("checkpoint", "--epsilon", "1e-5").returncode == 0
     refused = run("model")
-    assert (refused.returncode, refused.stderr.count("\n"), "normserve[onnx]" in refused.stderr) == (1, 1, True)
+    assert (refused.returncode, refused.stderr.count("\n"), "normserve[onnx]" in refused.stderr) == (2, 1, True)
 
 
 def test_a_terminal_shows_progress_and_a_signal_leaves_nothing(tmp_path):

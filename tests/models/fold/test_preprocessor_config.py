@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from normserve.models.fold import Options, fold_file
+from normserve.models.fold import Options
 from normserve.models.fold.preprocessor_config import preprocessing_of
+from tests.models.fold.jobs import fold_file
 
 MEAN, STD = [0.1, 0.3, 0.6], [0.2, 0.4, 0.7]
 NUMBERS = {"image_mean": MEAN, "image_std": STD}

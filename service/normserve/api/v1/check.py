@@ -1,8 +1,9 @@
 """`normserve cases` and `normserve check` over HTTP: the cases go out as a zip, and the results come back as one."""
 
 import json
+from collections.abc import Container
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
 from normserve import messages
@@ -12,51 +13,54 @@ from normserve.api.http.replies import Reply, attachment, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter
 from normserve.check.cases import varied_attributes
-from normserve.check.options import Options, settable
+from normserve.check.options import CaseOptions, CheckOptions, ExportOptions, settable
 from normserve.engine import checking
-from normserve.errors import Invalid, UnsupportedMedia, quoted
+from normserve.errors import UnsupportedMedia, quoted
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
-from normserve.tensors import DType, Layout
+from normserve.pipeline.options import DeclaredOption
 
-_TEXTS = {"type": "array", "items": {"type": "string"}}
-_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "dtype": ("Of the data; float32 by default.", {"type": "string", "enum": list(DType)}),
-    "layout": ("Of data of rank 4; NCHW by default.", {"type": "string", "enum": list(Layout)}),
-    "set": ("NAME=VALUE fixes an attribute, which is otherwise varied or has its default.", _TEXTS),
-    "without": ("Leaves out gamma, beta or bias.", _TEXTS),
-    "with": ("Adds residual.", _TEXTS),
-    "multiple_of": ("Keeps the last axis a multiple of this.", {"type": "integer", "minimum": 1}),
-    "max_elements": ("Keeps each case's data to so many elements.", {"type": "integer", "minimum": 1}),
-    "seed": ("Draws other values.", {"type": "integer", "minimum": 0}),
-    "case": ("Takes only the case of this name.", {"type": "string"}),
-}
-_RAW = parameter("raw", "query", "Bare bytes in place of npy files.", {"type": "boolean"})
+OptionsT = TypeVar("OptionsT", bound=CaseOptions)
+
 # What curl, browsers and Windows call a zip file.
 _ZIP_TYPES = (ZIP, BINARY, "", "application/x-www-form-urlencoded", "application/x-zip-compressed")
 
 routes = Routes()
 
 
-def _read_options(kind: type[Operator], request: HttpRequest) -> tuple[Options, bool]:
-    """The options, and whether the files are to be raw. An attribute may also be given by its own name."""
-    given: dict[str, Any] = request.query(*_OPTIONS, *settable(kind), "raw")
+def _read_options(model: type[OptionsT], kind: type[Operator], request: HttpRequest) -> OptionsT:
+    """Reads the options from the query. An attribute may also be given by its own name."""
+    declared = model.declared(remote=True)
+    given: dict[str, Any] = request.query(*declared, *settable(kind))
     repeated = parse_qs(request.scope["query_string"].decode("latin-1"))
-    given |= {name: repeated.get(name) for name in given if name in _OPTIONS and _OPTIONS[name][1] is _TEXTS}
+    for name in given.keys() & declared.keys():
+        if declared[name].declaration.repeatable:
+            given[name] = repeated.get(name)
+        elif declared[name].value_type is bool:
+            given[name] = given[name] or True  # ?raw means ?raw=true.
     if attributes := [f"{name}={given.pop(name)}" for name in settable(kind) if name in given]:
         given["set"] = attributes + (given.get("set") or [])
-    if (raw := given.pop("raw", "false").lower()) not in ("true", "1", "", "false", "0"):
-        raise Invalid.at("raw", "unknown_value", f"raw is {quoted(raw)}; use true or false")
-    return Options.parse(given), raw in ("true", "1", "")
+    return model.parse(given)
+
+
+def _query_schema(option: DeclaredOption) -> dict[str, Any]:
+    if option.declaration.repeatable:
+        return {"type": "array", "items": {"type": "string"}}
+    if option.value_type is int:
+        return {"type": "integer", "minimum": next(each.ge for each in option.field.metadata if hasattr(each, "ge"))}
+    if option.choices:
+        return {"type": "string", "enum": option.choices, "default": option.field.default.value}
+    return {"type": "boolean" if option.value_type is bool else "string"}
 
 
 async def cases(kind: type[Operator], request: HttpRequest) -> Reply:
-    archive = await checking.zip_cases(request.engine.threads, request.context, kind, *_read_options(kind, request))
+    options = _read_options(ExportOptions, kind, request)
+    archive = await checking.zip_cases(request.engine.threads, request.context, kind, options)
     return Reply([archive], ZIP, headers=attachment(f"{kind.operator}-cases.zip"))
 
 
 async def check(kind: type[Operator], request: HttpRequest) -> Reply:
-    options = _read_options(kind, request)[0]
+    options = _read_options(CheckOptions, kind, request)
     if request.media_type not in _ZIP_TYPES:
         raise UnsupportedMedia(f"Content-Type {quoted(request.media_type)} is not served here: send the zip as {ZIP}")
     body = await read_body(request, request.service.settings.max_body_bytes, "; send only cases.json and the results")
@@ -72,7 +76,14 @@ def _required_settings(kind: type[Operator]) -> list[str]:
 
 def _add_operator(kind: type[Operator]) -> None:
     base, examples = f"/v1/operators/{kind.operator}", {"set": _required_settings(kind) or None}
-    options = {name: parameter(name, "query", *described, examples.get(name)) for name, described in _OPTIONS.items()}
+
+    def parameters(model: type[CaseOptions], omitted: Container[str] = ()) -> list[dict[str, Any]]:
+        return [
+            parameter(name, "query", option.declaration.help, _query_schema(option), examples.get(name))
+            for name, option in model.declared(remote=True).items()
+            if name not in omitted
+        ]
+
     routes.add(
         "GET",
         f"{base}/cases",
@@ -81,7 +92,7 @@ def _add_operator(kind: type[Operator]) -> None:
         description="The inputs are chosen so that the usual mistakes show. `cases.json` in the zip lists each case's "
         "attributes and files, and where its result belongs. Run your kernel on each, and send the results to "
         f"[check](#/{kind.operator}/post_v1_operators_{kind.operator}_check).",
-        parameters=[*options.values(), _RAW],
+        parameters=parameters(ExportOptions),
         replies={200: ("The cases.", {ZIP: {"schema": FILE}})},
     )(partial(cases, kind))
     routes.add(
@@ -90,9 +101,10 @@ def _add_operator(kind: type[Operator]) -> None:
         kind.operator,
         "Grade your kernel's results for those inputs",
         description="Send a zip with `cases.json` and the results; the inputs need not come back. "
-        "A missing result is a skipped case. The report gives a verdict, and names the mistake if it is a usual one.",
+        "If a result is missing, the verdict is `incomplete`, unless `allow_missing` is set. "
+        "The report gives a verdict, and names the mistake if it is a usual one.",
         body={ZIP: {"schema": FILE}},
-        parameters=[options["case"]],
+        parameters=parameters(CheckOptions, omitted=CaseOptions.declared().keys() - {"case"}),  # cases.json has those.
         replies={200: ("The report, whatever the verdict.", json_content(messages.CheckReport))},
     )(partial(check, kind))
 

@@ -6,18 +6,17 @@ it once, and returns its binary. Loading that binary writes no file, and reads o
 """
 
 import os
-import pickle
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
-from collections import deque
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
+
+import pyopencl as cl
 
 from normserve.backends.base import CompileError, DeviceFault
 from normserve.backends.opencl.source import ProgramSource
+from normserve.child import Channel, ChildProcess, Stopped
 
 PLATFORM = "Portable Computing Language"
 IDLE_SECONDS = 30.0
@@ -84,7 +83,7 @@ class PoclCompiler:
         return binary
 
     def _ask(self, source: ProgramSource, folder: Path) -> bytes:
-        if not (self._helper and self._helper.folder == folder and self._helper.is_alive()):
+        if not (self._helper and self._helper.folder == folder and self._helper.process.is_alive()):
             self._end_helper()
             self._helper = _Helper(self._device_name, folder)
         return self._helper.compile(source)
@@ -106,58 +105,44 @@ class PoclCompiler:
     def _end_helper(self) -> None:
         helper, self._helper = self._helper, None
         if helper:
-            helper.end()
+            helper.process.close()
 
 
 class _Helper:
-    """A process that runs pocl_helper.py. It also ends when ours does, since its input closes."""
+    """A child process that compiles with its cache in `folder`."""
 
     def __init__(self, device_name: str, folder: Path) -> None:
         self.folder = folder
         self._interrupted = False
-        environment = {"POCL_CACHE_DIR": str(folder), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.pocl_helper", device_name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ | environment | {"OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # so that Ctrl+C at a terminal does not reach it
-        )
-        self._last_lines: deque[bytes] = deque(maxlen=5)
-        self._reader = threading.Thread(target=self._read_errors, name="pocl-helper", daemon=True)
-        self._reader.start()
+        environment = {"POCL_CACHE_DIR": str(folder), "OPENBLAS_NUM_THREADS": "1"}
+        self.process = ChildProcess(partial(_serve_compiles, device_name), environment=environment, quiet=True)
 
     def compile(self, source: ProgramSource) -> bytes:
-        assert self._process.stdin and self._process.stdout  # noqa: PT018
         try:
-            pickle.dump(source, self._process.stdin)
-            self._process.stdin.flush()
-            answer: bytes | str = pickle.load(self._process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self.end()
+            self.process.send(source)
+            answer: bytes | str = self.process.receive()
+        except Stopped as stopped:
             if self._interrupted:
                 raise DeviceFault("the device was closed") from None
-            log = b"".join(self._last_lines).decode(errors="replace").strip()
-            answer = f"PoCL's compiler ended with status {self._process.returncode}: {log}"
+            answer = f"PoCL's compiler {stopped}: {self.process.last_output()}"
         if isinstance(answer, str):
             raise CompileError(f"OpenCL could not compile {source.entry}.cl: {answer}")
         return answer
 
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
     def interrupt(self) -> None:
         self._interrupted = True
-        self._process.kill()
+        self.process.kill()
 
-    def end(self) -> None:
-        self._process.kill()
-        self._reader.join(1)
-        with suppress(OSError), self._process:  # closes the pipes, and waits
-            pass
 
-    def _read_errors(self) -> None:
-        with suppress(ValueError):  # `end` has closed the pipe
-            for line in self._process.stderr or ():
-                self._last_lines.append(line)
+def _serve_compiles(device_name: str, parent: Channel) -> None:
+    """Runs in the helper. It answers each source with the program's binary, or with the text of an error."""
+    devices = (each for platform in cl.get_platforms() if platform.name == PLATFORM for each in platform.get_devices())
+    queue = cl.CommandQueue(cl.Context([next(device for device in devices if device.name == device_name)]))
+    while True:
+        source: ProgramSource = parent.receive()
+        try:
+            program = source.build(queue.context)
+            source.warm_up(source.kernel_of(program), queue)
+            parent.send(program.binaries[0])
+        except cl.Error as error:
+            parent.send(str(error))

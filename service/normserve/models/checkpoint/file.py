@@ -12,7 +12,7 @@ from normserve import tensors
 from normserve.codecs.limits import TensorLimits
 from normserve.codecs.safetensors import Stored, header_size, lay_out, read_header
 from normserve.errors import Malformed, NormserveError
-from normserve.models.progress import Progress
+from normserve.pipeline import Progress
 from normserve.tensors import Shape, raw_bytes
 
 FLOATS = {dtype.safetensors: dtype for dtype in tensors.FLOATS}

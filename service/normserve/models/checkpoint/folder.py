@@ -10,7 +10,7 @@ from typing import Any
 from normserve.errors import Invalid, Malformed, quoted
 from normserve.models.checkpoint import file
 from normserve.models.checkpoint.file import CheckpointEntry
-from normserve.models.progress import Progress
+from normserve.pipeline import Progress
 
 SUFFIX = ".safetensors"
 _INDEX_SUFFIX = f"{SUFFIX}.index.json"

@@ -21,10 +21,10 @@ from normserve.models.onnx.editor import open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.inputs import inferred_input_types, input_types
 from normserve.models.onnx.runtime import Unrunnable
-from normserve.models.option_names import option
-from normserve.models.progress import Progress
 from normserve.models.samples import read_samples
 from normserve.models.workspace import Workspace
+from normserve.pipeline import Progress
+from normserve.pipeline.options import option
 
 _LARGE_BYTES = 2**24
 
@@ -108,10 +108,7 @@ def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspec
             warnings.append(f"the whole model does not run in strict float16 ({reason})")
     labels = findings.facts.editor.labels
     roots = [OtherRoot(name=labels[node], reason=reason) for node, reason in findings.other_roots.items()]
-    passed = not any(row.float16.is_wrong for row in rows)
-    report = InspectReport(
-        passed=passed, float16_error=error, overflow=overflow, warnings=warnings, norms=rows, other_roots=roots
-    )
+    report = InspectReport(float16_error=error, overflow=overflow, warnings=warnings, norms=rows, other_roots=roots)
     return Inspection(report, readings, baseline.inputs if baseline else inputs, baseline)
 
 

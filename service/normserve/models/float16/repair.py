@@ -24,9 +24,10 @@ from normserve.models.onnx.constants import HALVES
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.runtime import Unrunnable
-from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.workspace import Workspace
+from normserve.pipeline.options import option
+from normserve.pipeline.publish import Destinations
 
 _FLOAT32_ROUNDING = 1e-5
 """A relative difference up to this size is float32's own rounding."""
@@ -43,13 +44,17 @@ class _Written:
     tolerance: float
 
 
+class _BrokenModel(Exception):
+    """The new model is invalid, or does not run, although the original is valid and runs."""
+
+
 def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     """Leaves the new model at `workspace.staged`."""
     before, reports = None, {}
     for exact in (False, True):  # try constant epsilons first: they are faster, and nearly always pass
         written = _write(workspace, options, before, exact)
         before = written.before
-        report = reports[exact] = _check(workspace, written)
+        report = reports[exact] = _check(workspace, written, options)
         if (report.float32_error or 0) <= written.tolerance:
             return report
     for exact, report in reports.items() if options.max_error is None else ():
@@ -57,17 +62,23 @@ def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
             _write(workspace, options, before, exact)
             report.warnings.append(f"the outputs move by {report.float32_error:.2g} in float32: {why}")
             return report
-    raise _not_written(
-        f"its outputs move by {report.float32_error:.2g} in float32, and the bar is {written.tolerance:g}. "
+    failure = (
+        f"its outputs move by {report.float32_error:.2g} in float32, and the tolerance is {written.tolerance:g}. "
         f"Set {option('max_error')} to accept that, or {option('exclude')} the norms at fault"
     )
+    return report.model_copy(update={"failure": failure})
 
 
-def _check(workspace: Workspace, written: _Written) -> RepairReport:
+def _check(workspace: Workspace, written: _Written, options: RepairOptions) -> RepairReport:
     before = written.before
     if not written.changed:
         return _report(written, before, 0.0 if before.baseline else None)
-    after = _inspect_staged(workspace, before)
+    if options.no_verify:
+        return _report(written, None, None)
+    try:
+        after = _inspect_staged(workspace, before)
+    except _BrokenModel as why:
+        return _report(written, None, None).model_copy(update={"failure": str(why)})
     errors = before.baseline.errors(after.baseline.outputs, row_errors) if before.baseline and after.baseline else {}
     return _report(written, after, reported_error(errors))
 
@@ -186,45 +197,44 @@ def _checker_error(path: Path) -> str | None:
 def _check_validity(workspace: Workspace) -> None:
     workspace.progress("Checking", 0, None)
     if (complaint := _checker_error(workspace.staged)) and not _checker_error(workspace.source):
-        raise _not_written(f"ONNX's checker says: {quoted(complaint, 300)[1:-1]}")
+        raise _BrokenModel(f"ONNX's checker says: {quoted(complaint, 300)[1:-1]}")
 
 
 def _inspect_staged(workspace: Workspace, before: Inspection) -> Inspection:
     def progress(stage: str, done: int, total: int | None) -> None:
         workspace.progress(f"The new model: {stage.lower()}", done, total)
 
-    _, findings = open_model(replace(workspace, source=workspace.staged, output=None, report=None, progress=progress))
+    new_model = replace(workspace, source=workspace.staged, destinations=Destinations(), progress=progress)
+    _, findings = open_model(new_model)
     _check_validity(workspace)
     try:
         after = measure(findings, before.inputs, progress)
     except Invalid as error:
-        raise _not_written(f"the original runs, but {error.detail}") from None
+        raise _BrokenModel(f"the original runs, but {error.detail}") from None
     if before.baseline and not after.baseline:
-        raise _not_written(f"the original runs, but {after.report.warnings[-1]}")
+        raise _BrokenModel(f"the original runs, but {after.report.warnings[-1]}")
     return after
 
 
-def _report(written: _Written, after: Inspection, error: float | None) -> RepairReport:
-    old, new = written.before.report, after.report
-    still_wrong = [norm.name for norm in new.norms if norm.float16.is_wrong]
-    warnings = list(dict.fromkeys([*old.warnings, *new.warnings]))
-    if (new.float16_error or 0) > 2 * MAX_ERROR and not still_wrong and not new.overflow:
+def _report(written: _Written, after: Inspection | None, error: float | None) -> RepairReport:
+    """`after` is the inspection of the new model, or None if the new model was not inspected."""
+    old, new = written.before.report, after.report if after else None
+    norms = [
+        RepairedNorm(**dict(norm), repaired=repaired, reason=reason)
+        for norm, (repaired, reason) in zip(old.norms, written.outcomes, strict=True)
+    ]
+    remaining = new.norms if new else [norm for norm in norms if not norm.repaired]
+    still_wrong = [norm.name for norm in remaining if norm.float16.is_wrong]
+    warnings = list(dict.fromkeys([*old.warnings, *(new.warnings if new else ())]))
+    if new and (new.float16_error or 0) > 2 * MAX_ERROR and not still_wrong and not new.overflow:
         warnings.append("nothing overflows in the new model; its error in float16 comes from rounding in other nodes")
     return RepairReport(
-        passed=not (new.overflow or still_wrong),
         float16_error=old.float16_error,
-        float16_error_after=new.float16_error,
+        float16_error_after=new.float16_error if new else None,
         float32_error=error,
-        overflow=new.overflow,
+        overflow=new.overflow if new else None,
         still_wrong=still_wrong,
         warnings=warnings,
-        norms=[
-            RepairedNorm(**dict(norm), repaired=repaired, reason=reason)
-            for norm, (repaired, reason) in zip(old.norms, written.outcomes, strict=True)
-        ],
+        norms=norms,
         other_roots=old.other_roots,
     )
-
-
-def _not_written(why: str) -> Invalid:
-    return Invalid.at("model", "verification_failed", f"the repaired model was not written: {why}")

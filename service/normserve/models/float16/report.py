@@ -4,8 +4,12 @@ from enum import StrEnum
 
 from pydantic import BaseModel, Field
 
-from normserve.models.job import JobReport
+from normserve.errors import Invalid
+from normserve.models.float16.options import RepairOptions
+from normserve.models.job import JobOptions, JobReport, RewriteReport
 from normserve.models.norms.formula import Kind
+from normserve.models.refusals import not_verified
+from normserve.pipeline import ExitCode
 
 NOT_FINITE = 1e38
 """The error of an output that is not finite, since JSON has no infinity."""
@@ -41,7 +45,6 @@ class OtherRoot(BaseModel):
 
 
 class InspectReport(JobReport):
-    passed: bool = Field(description="Whether no norm overflows or underflows.")
     float16_error: float | None = Field(
         description="The worst row's relative error of the outputs in strict float16; 1e38 if one is not finite."
     )
@@ -50,17 +53,38 @@ class InspectReport(JobReport):
     norms: list[InspectedNorm]
     other_roots: list[OtherRoot]
 
+    def exit_code(self, options: JobOptions) -> ExitCode:
+        verdicts = {norm.float16 for norm in self.norms}
+        if any(verdict.is_wrong for verdict in verdicts):
+            return ExitCode.FAILED
+        nothing_measured = not verdicts and self.float16_error is None
+        return ExitCode.INCOMPLETE if Safety.UNKNOWN in verdicts or nothing_measured else ExitCode.PASSED
+
 
 class RepairedNorm(InspectedNorm):
     repaired: bool
     reason: str = Field(description="What was done, or why nothing was.")
 
 
-class RepairReport(InspectReport):
+class RepairReport(InspectReport, RewriteReport):
     """`float16_error` and each norm's `float16` are those of the model as it was. `overflow` is the new model's."""
 
-    passed: bool = Field(description="Whether nothing in the new model overflows or underflows.")
     norms: list[RepairedNorm]  # type: ignore[assignment]
     float16_error_after: float | None
     float32_error: float | None = Field(description="How far the new model's outputs are from the old one's.")
     still_wrong: list[str] = Field(description="The norms that overflow or underflow in the new model.")
+
+    def exit_code(self, options: RepairOptions) -> ExitCode:  # type: ignore[override]
+        if self.failure or self.still_wrong or self.overflow:
+            return ExitCode.FAILED
+        return ExitCode.INCOMPLETE if self._was_not_checked(options) else ExitCode.PASSED
+
+    def refusal(self, options: RepairOptions) -> Invalid | None:
+        if self.failure:
+            return Invalid.at("model", "verification_failed", f"the repaired model was not written: {self.failure}")
+        if self._was_not_checked(options):
+            return not_verified("it could not be run, or it has no output that can be compared with the original's")
+        return None
+
+    def _was_not_checked(self, options: RepairOptions) -> bool:
+        return self.float32_error is None and not options.no_verify

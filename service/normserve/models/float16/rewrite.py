@@ -19,8 +19,8 @@ from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, SquareSta
 from normserve.models.norms.norm import Norm, NormResult, OperatorNorm, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, LayerNorm, NormOperator
 from normserve.models.onnx.graph import operand, operands
-from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
+from normserve.pipeline.options import option
 
 _MAX_SUMMED = 2**15
 """A sum of more squares than this may overflow even if each is at most 1, so it is rewritten as a mean."""

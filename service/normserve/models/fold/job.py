@@ -1,6 +1,5 @@
-"""One fold, from file to file."""
+"""The fold job, which chooses between the ONNX fold and the checkpoint fold."""
 
-from normserve.models.fold.checkpoint.folding import fold_checkpoint
 from normserve.models.fold.options import Options
 from normserve.models.fold.report import Report
 from normserve.models.formats import Format
@@ -9,12 +8,14 @@ from normserve.models.workspace import Workspace
 
 
 def _fold(workspace: Workspace, options: Options) -> Report:
-    if workspace.format is not Format.ONNX:
-        return fold_checkpoint(workspace, options)
-    from normserve.models.fold.onnx.folding import fold_onnx  # needs the onnx extra
+    # Each is imported only when it is needed, since ONNX is an extra and takes long to load.
+    if workspace.format is Format.ONNX:
+        from normserve.models.fold.onnx.folding import fold_onnx
 
-    return fold_onnx(workspace, options)
+        return fold_onnx(workspace, options)
+    from normserve.models.fold.checkpoint.folding import fold_checkpoint
+
+    return fold_checkpoint(workspace, options)
 
 
-FOLD = Job("fold", Options, Report, _fold)
-fold_file = FOLD.run
+FOLD = Job("fold", Options, Report, _fold, isolated=False)  # Its check starts child processes of its own.

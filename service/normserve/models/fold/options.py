@@ -1,4 +1,4 @@
-"""The options of a fold. Each is a flag of the command and a field of the form."""
+"""The options of fold."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from normserve.errors import quoted
 from normserve.models.accuracy import default_tolerance
-from normserve.models.option_names import option
-from normserve.models.options import JobOptions
+from normserve.models.job import RewriteOptions
 from normserve.operators.fuse_batch_normalization import WeightsFormat
+from normserve.pipeline.options import Option, option
 from normserve.tensors import Choice, Layout
 
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -36,11 +36,6 @@ class InputDType(Choice):
     FLOAT32 = "float32"
 
 
-def _optional(choice: type[Choice]) -> dict[str, Any]:
-    """How the form shows a choice that may be left empty."""
-    return {"type": "string", "enum": ["", *choice], "default": ""}
-
-
 class Treatment(Choice):
     REMOVE = "remove"
     NEUTRAL = "neutral"
@@ -58,60 +53,93 @@ class Pair(BaseModel):
     epsilon: NotNegative | None = None
 
 
-class Options(JobOptions):
-    DOCUMENTS = ("pairs", "preprocessor_config")
+_ONNX, _CHECKPOINTS = "ONNX models", "Checkpoints"
+_INPUT = "Input normalization of an ONNX model"
 
-    dry_run: bool = Field(default=False, description="Give the report alone.")
-    exclude: list[str] = Field(default=[], description="The name of a batch norm or a chain to keep.")
-    max_error: NotNegative | None = Field(
-        default=None, description="The bar for the check: 1e-4, or 1e-2 where the model has half types."
-    )
-    no_verify: bool = Field(default=False, description="Skip the check.")
-    input_shape: dict[str, tuple[int, ...]] = Field(
-        default={}, description="ONNX: an input's extents for the check, as NAME=1,3,224,224."
-    )
-    no_chains: bool = Field(default=False, description="ONNX: leave chains of constant Mul, Add, Sub and Div.")
-    freeze_initializers: bool = Field(
-        default=False, description="ONNX: take initializers that are also inputs to be constants."
-    )
-    input_mean: tuple[Finite, ...] | None = Field(
-        default=None,
-        description="ONNX: the new model takes raw where the old one took (raw · rescale − mean) / std. One number, "
-        "or one for each of the old model's channels, with commas.",
-    )
-    input_std: tuple[Positive, ...] | None = Field(default=None, description="ONNX: like input_mean.")
-    input_rescale: Positive | None = Field(default=None, description="ONNX: a number, or a fraction such as 1/255.")
-    preprocessor_config: bytes | None = Field(
-        default=None,
-        description="ONNX: transformers' preprocessor_config.json or timm's config.json, to read those three from.",
-        json_schema_extra={"type": "string", "format": "binary"},
-    )
-    input_dtype: InputDType | None = Field(
-        default=None, description="ONNX: the new input's dtype.", json_schema_extra=_optional(InputDType)
-    )
-    input_layout: Layout | None = Field(
-        default=None, description="ONNX: the new input's layout.", json_schema_extra=_optional(Layout)
-    )
-    reverse_channels: bool = Field(default=False, description="ONNX: the new input's channels are in reverse (BGR).")
-    input: str | None = Field(default=None, description="ONNX: which input is normalized, if there are several.")
-    input_channel_axis: int | None = Field(
-        default=None,
-        description="ONNX: the axis of the old input that holds the channels, if the model's layers do not show it. "
-        "The first axis is 0, and the last is -1.",
-    )
-    epsilon: NotNegative | None = Field(
-        default=None, description="Checkpoints: the epsilon of training. PyTorch's default is 1e-5, Keras's 1e-3."
-    )
-    pairs: list[Pair] | None = Field(
-        default=None,
-        description="Checkpoints: a JSON list of {layer, norm, weights_format, groups, epsilon}. "
-        "A dry run proposes one.",
-    )
-    batch_norm: Treatment = Field(
-        default=Treatment.NEUTRAL,
-        description="Checkpoints: neutral keeps every key, so that the unchanged model class loads the file. "
-        "remove drops the batch norms' tensors, for a class that has no batch norms.",
-    )
+
+class Options(RewriteOptions):
+    exclude: Annotated[
+        list[str], Option("The name of a batch norm or a chain to leave as it is.", "NAME", repeatable=True)
+    ] = []
+
+    input_shape: Annotated[
+        dict[str, tuple[int, ...]],
+        Option("The shape to give an input in the check, as NAME=1,3,224,224.", "NAME=SHAPE", _ONNX, repeatable=True),
+    ] = {}
+    no_chains: Annotated[
+        bool, Option("Do not fold chains of Mul, Add, Sub and Div nodes with constants.", group=_ONNX)
+    ] = False
+    freeze_initializers: Annotated[
+        bool, Option("Treat initializers that are also graph inputs as constants.", group=_ONNX)
+    ] = False
+
+    input_mean: Annotated[
+        tuple[Finite, ...] | None,
+        Option(
+            "The new model takes raw where the old one took (raw · rescale − mean) / std. Give one mean, or one for "
+            "each of the old model's channels, separated by commas.",
+            "M[,M…]",
+            _INPUT,
+        ),
+    ] = None
+    input_std: Annotated[
+        tuple[Positive, ...] | None, Option("The standard deviation, given as the mean is.", "S[,S…]", _INPUT)
+    ] = None
+    input_rescale: Annotated[
+        Positive | None, Option("The factor that is applied first: a number, or a fraction such as 1/255.", "R", _INPUT)
+    ] = None
+    preprocessor_config: Annotated[
+        bytes | None,
+        Option(
+            "Read the mean, the standard deviation and the rescale factor from transformers' preprocessor_config.json "
+            "or timm's config.json.",
+            "FILE",
+            _INPUT,
+            file="contents",
+        ),
+    ] = None
+    input_dtype: Annotated[InputDType | None, Option("The dtype of the new model's input.", group=_INPUT)] = None
+    input_layout: Annotated[Layout | None, Option("The layout of the new model's input.", group=_INPUT)] = None
+    reverse_channels: Annotated[
+        bool, Option("The new model takes its channels in the reverse of the old one's order.", group=_INPUT)
+    ] = False
+    input: Annotated[str | None, Option("The input to normalize, if the model has several.", "NAME", _INPUT)] = None
+    input_channel_axis: Annotated[
+        int | None,
+        Option(
+            "The axis of the old input that holds the channels, if the model's layers do not show it. The first axis "
+            "is 0, and the last is -1.",
+            "AXIS",
+            _INPUT,
+        ),
+    ] = None
+
+    epsilon: Annotated[
+        NotNegative | None,
+        Option(
+            "The epsilon that the batch norms were trained with, which a checkpoint does not store. PyTorch's default "
+            "is 1e-5, and Keras's is 1e-3.",
+            "E",
+            _CHECKPOINTS,
+        ),
+    ] = None
+    pairs: Annotated[
+        list[Pair] | None,
+        Option(
+            "A JSON list that names the layer before each batch norm. A dry run proposes one.",
+            "FILE",
+            _CHECKPOINTS,
+            file="contents",
+        ),
+    ] = None
+    batch_norm: Annotated[
+        Treatment,
+        Option(
+            "neutral keeps every key, so that the unchanged model class loads the file. remove drops the batch norms' "
+            "tensors, for a class that has no batch norms.",
+            group=_CHECKPOINTS,
+        ),
+    ] = Treatment.NEUTRAL
 
     @field_validator("input_shape", mode="before")
     @classmethod

@@ -14,7 +14,7 @@ import numpy as np
 
 from normserve.errors import Invalid
 from normserve.models.fold.options import Options
-from normserve.models.option_names import option
+from normserve.pipeline.options import option
 
 _DEFAULT_RESCALE = 1 / 255
 """Both libraries divide pixels by 255, and their files often do not say so."""

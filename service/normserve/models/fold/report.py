@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from normserve.errors import Invalid, Problem, quoted
-from normserve.models.fold.options import Pair
-from normserve.models.job import JobReport
-from normserve.models.option_names import option
-from normserve.models.refusals import listed
-from normserve.models.workspace import Workspace
+from normserve.models.fold.options import Options, Pair
+from normserve.models.job import RewriteReport
+from normserve.models.refusals import listed, not_verified
+from normserve.pipeline import ExitCode
+from normserve.pipeline.options import option
 
 _MAX_NAMED = 5
 
@@ -76,7 +76,7 @@ def past_the_bar(error: float, bar: float) -> str:
     return f"its error is {error:.2g}, and the bar is {bar:g}"
 
 
-class Report(JobReport):
+class Report(RewriteReport):
     folded: int = Field(description="The number of batch norms that were folded. Chains are not counted.")
     kept: int = Field(description="The number of batch norms that remain. Chains are not counted.")
     verified: Literal["model", "layers", "none"] = Field(
@@ -87,7 +87,6 @@ class Report(JobReport):
         description="The largest error that was found, relative to the largest finite value of its output."
     )
     reason: str | None = Field(default=None, description="Why verified is not model.")
-    failure: str | None = Field(default=None, description="Why the check failed. Only a report's file can have it.")
     at_fault: list[str] | None = Field(default=None, description="The names of the folds that failed the check.")
     batch_norms: list[FoldOutcome]
     chains: list[FoldOutcome] | None = Field(default=None, description="What happened to each chain of an ONNX model.")
@@ -125,11 +124,18 @@ class Report(JobReport):
             **{key: value for key, value in others.items() if value is not None},
         )
 
-    def enforce(self, workspace: Workspace) -> Self:
-        """Where the check failed, writes the report alone and raises."""
+    def exit_code(self, options: Options) -> ExitCode:
+        if self.failure:
+            return ExitCode.FAILED
+        # A dry run that proposes pairs has no layers to check yet. It has done what was asked of it.
+        is_enough = self.verified != "none" or options.no_verify or bool(self.pairs)
+        return ExitCode.PASSED if is_enough else ExitCode.INCOMPLETE
+
+    def refusal(self, options: Options) -> Invalid | None:
+        if self.exit_code(options) is ExitCode.INCOMPLETE:
+            return not_verified(self.reason or "")
         if self.failure is None:
-            return self
-        workspace.write_report(self.to_json())
+            return None
         message = f"the folded model was not written: {self.failure}"
         if names := self.at_fault:
             message += (
@@ -137,4 +143,4 @@ class Report(JobReport):
                 f"Keep those with {option('exclude')}, or accept the error with {option('max_error')}"
             )
         each = (Problem("fold_at_fault", "exclude", name) for name in self.at_fault or ())
-        raise Invalid(message, [Problem("verification_failed", "model", message), *each])
+        return Invalid(message, [Problem("verification_failed", "model", message), *each])

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from normserve.errors import Invalid, quoted
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.runtime import Feed, Unrunnable
-from normserve.models.option_names import option
 from normserve.models.refusals import unknown_name
 from normserve.models.samples import InputType
+from normserve.pipeline.options import option
 
 DYNAMIC_SIZES = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1), (1, 1024))
 """Sizes to try in turn until a model runs: one for a dynamic first axis, and one for all other dynamic axes.

@@ -7,8 +7,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from normserve.errors import NormserveError
-from normserve.models.fold import Options, fold_file
+from normserve.models.fold import Options
 from tests.models.fold.checkpoint.states import resnet, unit
+from tests.models.fold.jobs import fold_file
 
 OPTIONS = Options(epsilon=1e-5, batch_norm="remove")
 
@@ -19,7 +20,7 @@ def fold(tmp_path):
         save_file(state, tmp_path / "in", metadata)
         options = {"epsilon": 1e-5, "batch_norm": "remove", **options}
         report = fold_file(tmp_path / "in", tmp_path / "out", Options.parse(options))
-        return report, None if options.get("dry_run") else load_file(tmp_path / "out")
+        return report, load_file(tmp_path / "out") if report.written else None
 
     return fold
 

@@ -10,8 +10,9 @@ from safetensors.numpy import load_file, save_file
 
 from normserve.errors import Invalid, Malformed
 from normserve.models import rounding
-from normserve.models.fold import Options, fold_file
+from normserve.models.fold import Options
 from tests.models.fold.checkpoint.states import resnet, unit
+from tests.models.fold.jobs import fold_file
 
 PAIR = {"layer": "a", "norm": "b"}
 
@@ -133,7 +134,7 @@ def test_epsilon_is_required_where_there_is_something_to_fold(fold):
         ([PAIR, PAIR], "2 times"),
         ([PAIR | {"weights_format": "HWIO"}], "OIHW or OHWI.* would fit"),
         ([PAIR | {"groups": 3}], "only IOHW"),
-        ([PAIR | {"format": "OIHW"}], r"pairs\[0\].format' is not a known field"),
+        ([PAIR | {"format": "OIHW"}], r"pairs\[0\].format' is not a known option"),
         ([{"layer": "a"}], r"pairs\[0\].norm"),
         ("[{", "not JSON"),
     ],
@@ -157,7 +158,7 @@ def test_square_weights_without_a_format_earn_a_warning(fold):
 )
 def test_what_cannot_be_folded_is_kept_whole(fold, tmp_path, changes, reason):
     state = unit("a", "b", (3, 5)) | changes
-    assert reason in fold(state, pairs=[PAIR]).batch_norms[0].reason
+    assert reason in fold(state, pairs=[PAIR], no_verify=True).batch_norms[0].reason
     np.testing.assert_equal(load_file(tmp_path / "out"), state)
 
 

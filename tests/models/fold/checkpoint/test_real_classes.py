@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from normserve.errors import Invalid
-from normserve.models.fold import Options, fold_file
+from normserve.models.fold import Options
+from tests.models.fold.jobs import fold_file
 
 torch = pytest.importorskip("torch")
 tensors = pytest.importorskip("safetensors.torch")

@@ -1,7 +1,8 @@
 import pytest
 
-from normserve.models import child
-from normserve.models.fold import Options, fold_file
+from normserve import child
+from normserve.models.fold import Options
+from tests.models.fold.jobs import fold_file
 
 onnx = pytest.importorskip("onnx")
 

@@ -7,8 +7,10 @@ import onnx
 import pytest
 
 from normserve.errors import Invalid, Malformed, NormserveError, TooLarge
-from normserve.models.fold import Options, fold_file
+from normserve.models.fold import FOLD, Options
 from normserve.models.onnx import file
+from normserve.models.workspace import open_workspace
+from tests.models.fold.jobs import fold_file
 from tests.models.fold.onnx.cases import CASES
 from tests.models.onnx.models import Net, assert_equivalent, error_between
 
@@ -82,9 +84,14 @@ def test_bad_external_data_is_refused(source, tmp_path, key, value, message):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "other.bin"]
 
 
+def fold_as_upload(source):
+    with open_workspace(source, None, self_contained=True) as workspace:
+        FOLD.work(workspace, UNCHECKED)
+
+
 def test_a_self_contained_model_may_refer_to_no_file(source, tmp_path):
     with pytest.raises(Invalid, match="may refer to no file"):
-        fold_file(source, tmp_path / "out.onnx", self_contained=True)
+        fold_as_upload(source)
 
 
 @pytest.mark.parametrize("output", ["in.onnx", "out.onnx", "out.onnx.data"])
@@ -101,7 +108,7 @@ def test_a_result_too_large_for_one_file_gets_external_data(tmp_path, monkeypatc
     onnx.save(original, tmp_path / "in.onnx")
     monkeypatch.setattr(file, "_MAX_PROTO_BYTES", original.ByteSize())
     with pytest.raises(TooLarge):
-        fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED, self_contained=True)
+        fold_as_upload(tmp_path / "in.onnx")
     fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", UNCHECKED)
     assert (tmp_path / "out.onnx.data").stat().st_size == 4 * 32 * 32 * 4
     assert_equivalent(original, onnx.load(tmp_path / "out.onnx"), 1e-5)

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+from normserve.child import ChildLimits
 from normserve.errors import Invalid
-from normserve.models.child import ChildLimits
+from normserve.models.fold import FOLD
 from normserve.models.fold.onnx import draft, output_check, scaling, verify
 from normserve.models.onnx.file import ModelFile
 from tests.models.fold.onnx.cases import CASES
@@ -47,9 +48,11 @@ def test_every_case_passes_as_a_whole(fold):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_every_fold_passes_by_layers(fold):
+def test_every_fold_passes_by_layers(tmp_path):
     for name, case in CASES.items():
-        report, _ = fold(with_unknown_operator(case), verify=True)
+        (source := tmp_path / "in.onnx").write_bytes(with_unknown_operator(case).SerializeToString())
+        report = FOLD.run(source, tmp_path / "out.onnx")
+        assert report.written == report.passed == (report.verified == "layers")
         assert report.verified == ("layers" if report.folded or any(c.into for c in report.chains) else "none"), (
             name,
             report.reason,

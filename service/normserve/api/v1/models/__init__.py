@@ -14,7 +14,7 @@ add_job(
     description="Folds every batch norm, and every chain of Mul and Add that stands for one, where that is exact. It "
     "says why each of the others stays, and checks the result. It can also bake the input's normalization in.",
     model="An ONNX model in one file, or a safetensors checkpoint.",
-    headers=("folded", "kept", "verified", "max_error"),
+    headers=("passed", "folded", "kept", "verified", "max_error"),
 )
 add_job(
     routes,

@@ -1,7 +1,6 @@
 """A job's multipart form: reading it as it arrives, with its files going to disk, and describing it for the docs."""
 
 import re
-from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,11 +9,12 @@ from normserve.api.http.routing import FILE
 from normserve.api.job_queue import MAX_OPTION_BYTES
 from normserve.codecs.multipart import FormParser, PartWriter, duplicate_part
 from normserve.errors import Invalid, TooLarge
-from normserve.models.options import MAX_SAMPLES, JobOptions, too_many_samples
+from normserve.models.job import MAX_SAMPLES, JobOptions
+from normserve.pipeline.options import DeclaredOption
 from normserve.runtime.memory import mebibytes
 
 
-class Form:
+class JobForm:
     """The model and the samples go to `folder`, and the options stay in memory."""
 
     def __init__(self, content_type: str, folder: Path, limit: int, advice: str) -> None:
@@ -47,7 +47,7 @@ class Form:
         if not self.model.exists():
             raise Invalid.at("model", "missing_field", "model is required: the model's file")
         # A browser sends an empty part for a file that was not chosen.
-        return kind.from_form(self._fields, [path for path in self._samples if path.stat().st_size])
+        return kind.from_form(self._fields, {"sample": [path for path in self._samples if path.stat().st_size]})
 
     def _open_part(self, name: str, filename: bytes) -> PartWriter:
         self.close()
@@ -64,9 +64,9 @@ class Form:
         self._spooled += file.write(memoryview(data)[start:end])
 
     def _new_sample(self, filename: bytes) -> Path:
-        """It keeps the plain characters of its name, since messages call it by that."""
+        """The path for the next sample. It keeps the plain characters of the file's name, which messages quote."""
         if len(self._samples) >= MAX_SAMPLES:
-            raise too_many_samples()
+            raise Invalid.at("sample", "invalid_value", f"sample: at most {MAX_SAMPLES} may be given")
         folder = self.model.with_name(f"sample-{len(self._samples) + 1}")
         folder.mkdir()
         name = re.sub(rb"[^\w.-]", b"_", filename)[-100:].lstrip(b".").decode()
@@ -76,29 +76,24 @@ class Form:
 
 def form_schema(options: type[JobOptions], model: str) -> dict[str, Any]:
     """The form as OpenAPI describes it. `model` says what the model's file may be."""
-    # The docs page fills in and sends any text field that has no default, so an absent one defaults to the empty text.
-    text = {"type": "string", "default": ""}
     fields: dict[str, dict[str, Any]] = {"model": FILE | {"description": model}}
-    for name, field in options.model_fields.items():
-        kind: dict[str, Any] = text
-        if name == "sample":
-            kind = {"type": "array", "items": FILE, "default": []}
-        elif field.annotation == bytes | None:
-            kind = FILE
-        elif isinstance(field.json_schema_extra, dict):
-            kind = field.json_schema_extra
-        elif options.is_repeatable(name):
-            kind = {"type": "array", "items": text, "default": []}
-        elif isinstance(field.default, bool):
-            kind = {"type": "boolean", "default": field.default}
-        elif isinstance(field.default, Enum):
-            kind = {
-                "type": "string",
-                "enum": [each.value for each in type(field.default)],
-                "default": field.default.value,
-            }
-        fields[name] = kind | {"description": field.description}
+    for name, option in options.declared(remote=True).items():
+        group, text = option.declaration.group, option.declaration.help
+        fields[name] = _field_schema(option) | {"description": f"{group}: {text}" if group else text}
     return {
         "schema": {"type": "object", "required": ["model"], "properties": fields},
         "encoding": {name: {"style": "form", "explode": True} for name in fields if fields[name]["type"] == "array"},
     }
+
+
+def _field_schema(option: DeclaredOption) -> dict[str, Any]:
+    # The docs page fills in and sends any text field that has no default, so an absent one defaults to the empty text.
+    default = option.field.default
+    one: dict[str, Any] = FILE if option.declaration.file else {"type": "string", "default": ""}
+    if option.declaration.repeatable:
+        return {"type": "array", "items": one, "default": []}
+    if option.value_type is bool:
+        return {"type": "boolean", "default": default}
+    if option.choices and default:
+        return one | {"enum": option.choices, "default": default.value}
+    return one | ({"enum": ["", *option.choices]} if option.choices else {})

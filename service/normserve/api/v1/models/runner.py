@@ -3,26 +3,29 @@
 import asyncio
 import threading
 import time
+import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from starlette.responses import Response
 
-from normserve.api import spool
 from normserve.api.http.body import stream_body
 from normserve.api.http.media_types import BINARY, JSON, MULTIPART, ZIP
 from normserve.api.http.replies import Reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Routes, json_content
 from normserve.api.job_queue import MAX_OPTION_BYTES
-from normserve.api.v1.models.form import Form, form_schema
+from normserve.api.v1.models.form import JobForm, form_schema
 from normserve.api.v1.models.reply import FileReply, reply_format
 from normserve.errors import StoreFull, UnsupportedMedia
-from normserve.models.job import Job, JobReport
-from normserve.models.upload import Upload, deadline_passed
+from normserve.models.formats import format_of
+from normserve.models.job import Job, JobOptions, JobReport, UploadLimits, deadline_passed
+from normserve.pipeline.scratch import scratch_folder, sweep
+
+T = TypeVar("T")
 
 _BATCH = 2**20
 """How much of an upload is gathered for one write."""
@@ -70,24 +73,27 @@ async def _within_deadline(request: HttpRequest, job: Job, wanted: str) -> tuple
             asyncio.timeout(deadline - time.monotonic()),
             queue.place(min(request.length or 0, settings.max_model_bytes)) as restate_size,
         ):
-            await asyncio.to_thread(spool.sweep)
-            with spool.spool_folder() as folder:
+            await asyncio.to_thread(sweep)  # A sweep may take long, so `scratch_folder` is left with nothing to do.
+            with scratch_folder() as folder:
                 form = await _receive(request, job, folder, restate_size)
                 options = await request.engine.threads.light.run(partial(form.options, job.options))
-                upload = Upload(job, form.model, options, folder, archive=wanted == ZIP)
                 async with queue.turn():
-                    report, result = await _run(upload, deadline - time.monotonic() + 1, settings.memory_budget)
-                return report, result.open("rb") if result and wanted != JSON else None
+                    cancelled = threading.Event()
+                    seconds = deadline - time.monotonic() + 1
+                    limits = UploadLimits(seconds, settings.memory_budget, cancelled.is_set, folder)
+                    work = partial(_run, job, form.model, options, limits, wanted)
+                    report, result = await _in_thread(work, cancelled)
+                return report, result.open("rb") if result else None
     except TimeoutError:
-        raise deadline_passed(job.name, settings.fold_seconds) from None
+        raise deadline_passed(settings.fold_seconds, f"run normserve {job.name} on your own machine instead") from None
     except OSError as error:
         raise StoreFull(f"The upload cannot be spooled to disk: {error.strerror}") from None
 
 
-async def _receive(request: HttpRequest, job: Job, folder: Path, restate_size: Callable[[int], None]) -> Form:
+async def _receive(request: HttpRequest, job: Job, folder: Path, restate_size: Callable[[int], None]) -> JobForm:
     limit, threads = request.service.settings.max_model_bytes, request.engine.threads.light
     advice, batch = f"; use normserve {job.name}", bytearray()
-    with closing(Form(request.headers["content-type"], folder, limit, advice)) as form:
+    with closing(JobForm(request.headers["content-type"], folder, limit, advice)) as form:
         async for chunk in stream_body(request, limit + MAX_OPTION_BYTES, advice):
             batch += chunk
             if len(batch) >= _BATCH:
@@ -98,10 +104,30 @@ async def _receive(request: HttpRequest, job: Job, folder: Path, restate_size: C
     return form
 
 
-async def _run(upload: Upload, seconds: float, memory: int) -> tuple[JobReport, Path | None]:
-    """If this is cancelled it still waits for the child to end, so that neither the turn nor the folder goes early."""
-    cancelled = threading.Event()
-    running = asyncio.ensure_future(asyncio.to_thread(upload.run, seconds, memory, cancelled.is_set))
+def _run(
+    job: Job, upload: Path, options: JobOptions, limits: UploadLimits, wanted: str
+) -> tuple[JobReport, Path | None]:
+    """Does the job. Returns the report, and the file to send if the caller wants more than the report."""
+    result = upload.with_name("model")
+    report = job.serve(upload, result, options, limits, needs_model=wanted != JSON)
+    if wanted == JSON or not result.exists():
+        return report, None
+    result = result.rename(result.with_suffix(f".{format_of(result)}"))
+    if wanted == BINARY:
+        return report, result
+    upload.unlink()  # This makes room for the archive.
+    with zipfile.ZipFile(result.with_suffix(".zip"), "w") as archive:
+        archive.write(result, result.name)
+        archive.writestr("report.json", report.to_json())
+    return report, result.with_suffix(".zip")
+
+
+async def _in_thread(work: Callable[[], T], cancelled: threading.Event) -> T:
+    """Runs `work` on a thread. If the request is cancelled, this tells the work so, and waits until it has ended.
+
+    Otherwise the next job would start, and the folder would be removed, while the child process still runs.
+    """
+    running = asyncio.ensure_future(asyncio.to_thread(work))
     try:
         return await asyncio.shield(running)
     finally:

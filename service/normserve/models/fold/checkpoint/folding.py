@@ -15,10 +15,10 @@ from normserve.models.fold.checkpoint.keys import KeyNames, key, split
 from normserve.models.fold.checkpoint.pairs import Entries, ResolvedPair, no_epsilon, prefixes
 from normserve.models.fold.options import ONNX_OPTIONS, Options, Pair, Treatment
 from normserve.models.fold.report import VERIFICATION_SKIPPED, FoldOutcome, FoldVerdict, Report, past_the_bar
-from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite, unknown_name
 from normserve.models.workspace import Workspace
 from normserve.operators.fuse_batch_normalization import WeightsFormat
+from normserve.pipeline.options import option
 
 _TREATMENT_WARNINGS = {
     Treatment.REMOVE: "Load this file only into a class without these batch norms. from_pretrained loads it into the "
@@ -91,7 +91,7 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
         else FoldOutcome(name=norm, folded=False, reason=reasons[norm])
         for norm in norms
     ]
-    report = Report.of(
+    return Report.of(
         outcomes,
         VERIFICATION_SKIPPED if options.no_verify else _verify(workspace, options, original, written.entries, folded),
         warnings,
@@ -101,7 +101,6 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
         bytes_before=checkpoint.nbytes,
         bytes_after=written.nbytes,
     )
-    return report.enforce(workspace)
 
 
 def _compute_changes(

@@ -12,7 +12,6 @@ from normserve.models.fold import int8
 from normserve.models.fold.checkpoint.architectures import NORM_KEYS
 from normserve.models.fold.checkpoint.keys import key
 from normserve.models.fold.options import Pair, Treatment
-from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite, unknown_name
 from normserve.models.rounding import check_fits, check_statistics, fits, largest, scaled
 from normserve.operators.batch_normalization import BatchNormalization
@@ -22,6 +21,7 @@ from normserve.operators.fuse_batch_normalization import (
     fold_statistics,
     weights_view,
 )
+from normserve.pipeline.options import option
 from normserve.tensors import Descriptor, DType, Layout
 
 Entries = Mapping[str, CheckpointEntry]

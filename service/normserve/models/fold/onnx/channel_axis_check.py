@@ -21,14 +21,14 @@ import numpy as np
 import onnx
 import onnx.inliner
 
+from normserve import child
 from normserve.errors import quoted
-from normserve.models import child
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.channel_axis import CHANNELS_FIRST_LAYERS, CHANNELS_LAST_LAYERS
 from normserve.models.onnx.comparator import RunInputs, run_original
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.runtime import Feed, OrtRunner, RunnableModel, Unrunnable
-from normserve.models.option_names import option
+from normserve.pipeline.options import option
 
 _MAX_COLOURS = 4
 _SHARE_OF_TIME = 0.25

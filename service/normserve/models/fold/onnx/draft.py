@@ -18,10 +18,10 @@ from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, attribute, op, operand, operands
 from normserve.models.onnx.shape_inference import Extents
-from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
 from normserve.models.rounding import check_fits, check_statistics
 from normserve.operators.fuse_batch_normalization import fold_statistics
+from normserve.pipeline.options import option
 from normserve.tensors import DType
 
 MAX_DEPTH = 64

@@ -22,8 +22,8 @@ from normserve.models.fold.report import FoldOutcome
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, op, operands
 from normserve.models.onnx.subgraph import NodeSnapshot
-from normserve.models.progress import Progress
 from normserve.models.refusals import CannotRewrite
+from normserve.pipeline import Progress
 
 INCONSISTENT = "the shapes or attributes around it do not fit together"
 """The reason given for a candidate whose neighbouring nodes are malformed."""

@@ -87,7 +87,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     if options.sample and verdict.verified != "model":
         warnings.append("The samples did not confirm the model's outputs.")
     nodes = _count_nodes(file.proto)
-    report = Report.of(
+    return Report.of(
         result.norms,
         verdict,
         warnings + int8.warnings(_scaled_layers(editor)),
@@ -99,7 +99,6 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
         bytes_before=file.nbytes,
         bytes_after=sum(path.stat().st_size for path in workspace.staged.parent.iterdir()),
     )
-    return report.enforce(workspace)
 
 
 def _rewrite(

@@ -16,9 +16,9 @@ from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import NORM, REARRANGING, op, readers
 from normserve.models.onnx.inputs import inferred_input_types, input_types
-from normserve.models.option_names import option
 from normserve.models.refusals import listed, unknown_name
 from normserve.models.samples import InputType
+from normserve.pipeline.options import option
 
 _MAX_PIXEL = 255
 _MAX_LISTED_INPUTS = 8

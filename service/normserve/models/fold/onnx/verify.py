@@ -12,10 +12,10 @@ from functools import partial
 
 import onnx_ir as ir
 
+from normserve import child
+from normserve.child import ChildLimits
 from normserve.errors import quoted
-from normserve.models import child
 from normserve.models.accuracy import default_tolerance
-from normserve.models.child import ChildLimits
 from normserve.models.fold.onnx.layer_check import FoldRecord, LayerResult, check_layers
 from normserve.models.fold.onnx.output_check import (
     Compared,
@@ -34,8 +34,8 @@ from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.graph import REARRANGING, op, operand
 from normserve.models.onnx.runtime import RunnableModel
-from normserve.models.option_names import option
 from normserve.models.refusals import CannotRewrite
+from normserve.pipeline.options import option
 
 _HANG_FACTOR = 10
 """A folded model that times out counts as hung if it had this many times as long as the original took."""

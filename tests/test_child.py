@@ -3,29 +3,40 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 
 import psutil
 import pytest
 
+from normserve import child
+from normserve.child import ChildLimits
 from normserve.errors import Malformed
-from normserve.models import child
-from normserve.models.child import ChildLimits
 from normserve.models.formats import format_of
+from tests.servers import wait_for
+
+
+def alone(work):
+    return [work()]
+
+
+def call(work, limits=ChildLimits()):  # noqa: B008 (frozen)
+    [result] = child.stream(partial(alone, work), limits, 0)
+    return result
 
 
 def test_the_result_comes_from_another_process():
-    assert child.call(os.getpid, ChildLimits(), 0) not in (None, os.getpid())
+    assert call(os.getpid) not in (None, os.getpid())
 
 
 def test_what_the_work_prints_does_not_spoil_the_answer():
-    assert child.call(partial(os.write, 1, b"noise\n"), ChildLimits(), 0) == 6
+    assert call(partial(os.write, 1, b"noise\n")) == 6
 
 
 def test_our_errors_are_raised_in_the_parent(tmp_path):
     (tmp_path / "empty").touch()
     with pytest.raises(Malformed, match="empty"):
-        child.call(partial(format_of, tmp_path / "empty"), ChildLimits(), 0)
+        call(partial(format_of, tmp_path / "empty"))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +47,7 @@ def test_our_errors_are_raised_in_the_parent(tmp_path):
         pytest.param(
             partial(bytearray, 2**31),
             ChildLimits(memory=2**30),
-            "more than 1.0 GiB",
+            "may use 1.0 GiB at most",
             marks=pytest.mark.skipif(sys.platform != "linux", reason="memory is limited on Linux only"),
         ),
     ],
@@ -44,14 +55,35 @@ def test_our_errors_are_raised_in_the_parent(tmp_path):
 def test_a_child_that_misbehaves_is_stopped(work, limits, message):
     before = psutil.Process().children()
     with pytest.raises(child.Stopped, match=message):
-        child.call(work, limits, 0)
+        call(work, limits)
     assert psutil.Process().children() == before
+
+
+def fork_and_crash(parent):
+    if forked := os.fork():
+        parent.send(forked)
+        signal.raise_signal(signal.SIGSEGV)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_crash_is_seen_and_cleaned_up_although_a_grandchild_holds_the_pipes(fork):
+    with child.ChildProcess(fork_and_crash, fork=fork) as process:
+        grandchild = process.receive(60)
+        with pytest.raises(child.Stopped, match="crashed"):
+            process.receive(60)
+    with suppress(psutil.NoSuchProcess):
+        wait_for(lambda: psutil.Process(grandchild).status() == psutil.STATUS_ZOMBIE)
+
+
+def test_the_work_reads_nothing_from_its_standard_input():
+    assert call(partial(os.read, 0, 1)) == b""
 
 
 def test_a_child_ends_when_its_parent_is_killed():
     work = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
-    imports = "from functools import partial; from normserve.models import child"
-    script = f"{imports}; child.call(partial(exec, {work!r}), child.ChildLimits(), 0)"
+    imports = "from functools import partial; from normserve import child"
+    script = f"{imports}; list(child.stream(partial(exec, {work!r}), child.ChildLimits(), 0))"
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as parent:
         assert psutil.pid_exists(int(parent.stderr.readline()))
         parent.kill()
@@ -61,7 +93,7 @@ def test_a_child_ends_when_its_parent_is_killed():
 INTERRUPTED_INSIDE_POPEN = """
 import subprocess, sys, time
 from functools import partial
-from normserve.models import child
+from normserve import child
 
 class Interrupted(subprocess.Popen):
     def __init__(self, *arguments, **options):
@@ -70,7 +102,7 @@ class Interrupted(subprocess.Popen):
 
 subprocess.Popen = Interrupted
 try:
-    child.call(partial(time.sleep, 60), child.ChildLimits(), 0)
+    list(child.stream(partial(time.sleep, 60), child.ChildLimits(), 0))
 except KeyboardInterrupt:
     sys.exit(130)
 """
