@@ -1,7 +1,7 @@
 # docker build -t normserve .                    every back end
 # docker build -t normserve:cpu --target cpu .   the CPU back end alone
 # hadolint global ignore=DL3008
-# DL3008 asks for pinned Debian packages, but Debian keeps only the newest version of each.
+# Rule DL3008 asks for pinned versions of Debian packages, but Debian keeps only the newest version of each.
 
 FROM debian:bookworm-slim AS base
 RUN apt-get update \
@@ -20,21 +20,23 @@ RUN apt-get update \
     && python3 -m venv /opt/pip \
     && python3 -m venv --without-pip /opt/normserve
 WORKDIR /src
-# The dependencies come first, with an empty package, so that a change of the source reuses their layer.
+# Install the dependencies first, with an empty package, so that Docker reuses their layer when only the source changes.
 COPY pyproject.toml constraints.txt ./
 RUN mkdir service \
     && /opt/pip/bin/pip --python /opt/normserve install --no-cache-dir -c constraints.txt ".[gles,onnx,s3]"
 COPY README.md ./
 COPY service service
-# Listing the devices compiles the usual CPU kernels. Each is filed under the processor's model and features, so
-# another processor compiles its own and never loads these.
+# `normserve devices` compiles the common CPU kernels into the image, so that the server starts faster. The cache is
+# keyed by the processor's model and features. On a different processor, the server ignores it and compiles its own.
 RUN /opt/pip/bin/pip --python /opt/normserve install --no-cache-dir --no-deps --force-reinstall . \
     && NORMSERVE_BACKENDS=cpu normserve devices
 
 
 FROM base AS server
-# Uploaded models go to /scratch and the drivers' caches to /cache, so that a large upload cannot crowd out a compile.
-# PoCL loads libraries from its cache, which therefore cannot be in /tmp: Docker mounts a tmpfs noexec.
+# Uploaded models go to /scratch and the drivers' caches to /cache, so that a large upload cannot fill the disk that
+# a driver needs to compile. The cache cannot be in /tmp, because PoCL loads libraries from it and Docker mounts a tmpfs
+# with noexec.
+#
 # A published port reaches only a server that listens on every address. With no API key, the server still refuses a
 # request whose Host is a domain name that NORMSERVE_ALLOWED_HOSTS does not list, which keeps web pages out.
 ENV NORMSERVE_HOST=0.0.0.0 \
@@ -60,7 +62,8 @@ USER 10001:10001
 
 
 FROM server AS full
-# NVIDIA's runtime brings its libraries along with the GPU. The two files tell the OpenCL and EGL loaders of them.
+# NVIDIA's container runtime mounts its driver libraries when the container gets a GPU. The two files that are written
+# here register those libraries with the OpenCL and EGL loaders.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
         libegl-mesa0 libegl1 libgl1-mesa-dri libgles2 libxext6 ocl-icd-libopencl1 pocl-opencl-icd \

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds both images and runs them as a strict cluster would: read-only, with no capability, as an arbitrary user.
+# Builds the full and the CPU image, and tests them under a strict cluster's rules: a read-only root, no Linux
+# capabilities, and an arbitrary user id.
 # ENGINE names docker or podman. BUILD_FLAGS and RUN_FLAGS are added to its build and run commands.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,6 +27,7 @@ trap clean_up EXIT
 
 call() { curl --silent --show-error --noproxy '*' --max-time 120 "$url$1" "${@:2}"; }
 
+# expect TEXT PATH [CURL_FLAG...] fails unless the reply contains TEXT.
 expect() {
     local reply
     if ! reply=$(call "${@:2}") || [[ $reply != *"$1"* ]]; then
@@ -33,7 +35,8 @@ expect() {
     fi
 }
 
-# start IMAGE [FLAG...]. Kubernetes sets NORMSERVE_PORT like this beside a Service called normserve.
+# start IMAGE [FLAG...] runs a container and waits until it is ready. NORMSERVE_PORT gets the kind of value that
+# Kubernetes sets beside a Service called normserve, which the server must ignore.
 start() {
     local patience=${patience:-10}
     "$engine" run --detach --name "$name" --read-only --cap-drop ALL --security-opt no-new-privileges \
@@ -54,7 +57,7 @@ stop() {
     "$engine" rm --volumes "$name" >/dev/null
 }
 
-# The README's example. Every step of it is exact, so each device must give the same text.
+# The README's example. Its arithmetic is exact in floating point, so every device must return the same text.
 input='"input": [[[1, 2, 3], [4, 6, 8]]]'
 open='"input": {"shape": [-1, 2, 3]}'
 parameters='"mean": [2, 6], "var": [1, 4], "epsilon": 0, "activation": "relu"'
@@ -68,7 +71,7 @@ runs_on() {
     done
 }
 
-# Model jobs need the onnx extra, room for the upload, and a child process.
+# Inspecting a model shows that the image has the onnx extra, room for an upload, and a working child process.
 works_on_a_model() {
     local graph='<ir_version: 8, opset_import: ["": 17]> g (float[2, 2] x) => (float[2, 2] y) <float[2] s = {1, 2}>
         { y = LayerNormalization(x, s) }'
@@ -95,7 +98,8 @@ done
 [[ $("$engine" inspect --format '{{json .State}}' "$name") == *'"Status":"healthy"'* ]] || fail "it is not healthy"
 stop
 
-# The plan outlives the container and its user. With the shipped kernels hidden, as on another processor, it compiles.
+# The stored plan must survive a new container with a different user. The image's compiled kernels are hidden here, as
+# they would be on another processor, so the server must compile its own.
 patience=60 start normserve:latest --user 12345:0 --env NUMBA_CACHE_DIR=/nowhere
 runs_on cpu opencl gles
 stop
@@ -113,7 +117,7 @@ expect '"memory_budget":402653184,' /v1/info
 call /v1/plans/kept --request DELETE --fail
 stop
 
-# A disk with room for one plan.
+# A store with room for only one plan must refuse the second with 507.
 start normserve:cpu --tmpfs /small:size=1,mode=777 --env NORMSERVE_STORE=/small
 expect '"id":"kept"' /v1/operators/batch_normalization/configure --data "{\"name\": \"kept\", $open, $parameters}"
 expect '"status":507' /v1/operators/batch_normalization/configure --data "{$open, $parameters}"

@@ -1,4 +1,5 @@
-# KServe advertises /v2/models/{the service's name}/infer, so the plan has the service's name.
+# Serves one plan as a KServe InferenceService. KServe advertises the path /v2/models/NAME/infer, where NAME is the
+# service's name, so the plan's file must have that name too.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,13 +25,13 @@ spec:
     maxReplicas: 10
     containers:
       - name: kserve-container
-        image: normserve:cpu # where you pushed it
+        image: normserve:cpu # change this to the name under which you pushed the image
         env:
           - name: PROTOCOL
             value: v2
           - name: NORMSERVE_PLANS
             value: /etc/normserve/plans
-          - name: NORMSERVE_READ_ONLY # the replicas share no store
+          - name: NORMSERVE_READ_ONLY # the replicas share no store, so a change would reach only one of them
             value: "true"
           # With no API key, the server refuses domain names that it was not given, and the ingress calls it by a name in
           # your cluster's domain. Narrow this to that domain, as in "*.default.example.com", once you know it.

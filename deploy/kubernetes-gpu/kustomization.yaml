@@ -1,4 +1,4 @@
-# One NVIDIA GPU for each replica. The cluster needs NVIDIA's device plugin.
+# A variant of ../kubernetes that gives each replica one NVIDIA GPU. The cluster needs NVIDIA's device plugin.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -6,7 +6,7 @@ resources:
   - ../kubernetes # or ../kubernetes-s3
 
 images:
-  - name: normserve # the newName of ../kubernetes
+  - name: normserve # must match the newName in ../kubernetes/kustomization.yaml
     newTag: latest
 
 patches:
@@ -17,7 +17,7 @@ patches:
         name: normserve
       spec:
         strategy:
-          rollingUpdate: # a cluster seldom has a GPU to spare for a surge
+          rollingUpdate: # stop an old pod first, since a cluster seldom has a spare GPU for an extra one
             maxUnavailable: 1
             maxSurge: 0
         template:

@@ -1,4 +1,5 @@
-# Plans in a bucket in place of a shared volume. The Secret normserve-s3 holds NORMSERVE_STORE and the AWS_* variables.
+# A variant of ../kubernetes that stores plans in an S3 bucket instead of a shared volume. Create the Secret
+# normserve-s3 first, with NORMSERVE_STORE and the AWS_* variables.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -23,7 +24,8 @@ patches:
             containers:
               - name: normserve
                 env:
-                  - name: NORMSERVE_STORE # named, so that no pod starts on a store of its own
+                  # Naming this key makes it required. Without it, each pod would use a private store.
+                  - name: NORMSERVE_STORE
                     valueFrom:
                       secretKeyRef: {name: normserve-s3, key: NORMSERVE_STORE}
                 envFrom:

@@ -10,7 +10,8 @@ spec:
   minReplicas: 2
   maxReplicas: 10
   metrics:
-    # One thread moves all of a replica's bytes, so the target is a share of one core: the CPU request.
+    # A replica does all its network I/O on one thread, so it is saturated at about one core. The target is a percentage
+    # of the CPU request, which is one core.
     - type: Resource
       resource:
         name: cpu

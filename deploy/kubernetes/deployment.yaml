@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: normserve
 spec:
-  # The autoscaler owns the number of replicas.
+  # `replicas` is left out because autoscaler.yaml sets it.
   strategy:
     rollingUpdate:
       maxUnavailable: 0
@@ -16,7 +16,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 45 # longer than the drain
+      terminationGracePeriodSeconds: 45 # must be longer than NORMSERVE_DRAIN_SECONDS
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -44,9 +44,9 @@ spec:
               value: /etc/normserve/plans
             - name: NORMSERVE_LOG_FORMAT
               value: json
-            - name: NORMSERVE_DRAIN_DELAY_SECONDS # for every node to learn that the pod is going
+            - name: NORMSERVE_DRAIN_DELAY_SECONDS # keep serving until every node has stopped routing to this pod
               value: "5"
-            - name: NORMSERVE_DRAIN_SECONDS # the delay, and a request's whole deadline
+            - name: NORMSERVE_DRAIN_SECONDS # the delay above, plus the 30 s that a request may take
               value: "35"
           ports:
             - name: http
@@ -66,7 +66,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 3
-          # The thread count and the memory budget follow the limits.
+          # The server derives its thread count and memory budget from these limits.
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {cpu: "2", memory: 2Gi}
@@ -87,7 +87,7 @@ spec:
             claimName: normserve-store
         - name: scratch
           emptyDir: {}
-        - name: cache # for the drivers, off the disk that takes uploaded models
+        - name: cache # the drivers' caches are in memory, where uploaded models cannot fill their disk
           emptyDir: {medium: Memory, sizeLimit: 256Mi}
         - name: keys
           secret:

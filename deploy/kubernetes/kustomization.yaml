@@ -1,5 +1,6 @@
-# kubectl create secret generic normserve-keys --from-literal=keys="$(openssl rand -hex 24)"
-# kubectl apply -k deploy/kubernetes
+# Runs two to ten replicas of the CPU image, which share their plans through a volume. To deploy:
+#   kubectl create secret generic normserve-keys --from-literal=keys="$(openssl rand -hex 24)"
+#   kubectl apply -k deploy/kubernetes
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
@@ -17,10 +18,11 @@ labels:
 
 images:
   - name: normserve
-    newName: normserve # where you pushed it
+    newName: normserve # change this to the name under which you pushed the image
     newTag: cpu
 
-# The ConfigMap's name holds a hash of the files, so an edit restarts the replicas.
+# These plans are declared at start (--plans). The ConfigMap's name includes a hash of the files, so editing one
+# restarts the replicas.
 configMapGenerator:
   - name: normserve-plans
     files:

@@ -1,5 +1,5 @@
-# All replicas mount this, so it needs a storage class with ReadWriteMany and hard links, such as NFS or CephFS.
-# Without one, use ../kubernetes-s3.
+# The plan store. All replicas mount it, so it needs a storage class with ReadWriteMany and hard links, such as NFS or
+# CephFS. If your cluster has none, use ../kubernetes-s3.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

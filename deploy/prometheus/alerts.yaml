@@ -1,4 +1,5 @@
-# Only NormserveDown needs the scrape job to be called normserve.
+# Prometheus alert rules for normserve. NormserveDown assumes that the scrape job is called normserve. The other rules
+# work with any job name.
 groups:
   - name: normserve
     rules:
@@ -9,7 +10,7 @@ groups:
         annotations:
           summary: No replica of normserve can be scraped.
 
-      # A replica that starts or drains answers its readiness probes with 503, which is no error.
+      # Probes are left out, because a 503 from a replica that is starting or draining is not an error.
       - alert: NormserveErrors
         expr: |
           sum by (job) (rate(normserve_requests_total{route!~"/healthz|/readyz|/metrics|/v2/health/.*", status=~"5.."}[5m]))
@@ -59,7 +60,8 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot use the plan store, and runs only the plans in its cache."
 
-      # A status has no series until its first use, so the first 507 is no increase.
+      # The series for status 507 does not exist before the first such reply, so increase() misses that reply. The
+      # second term catches a series that is new.
       - alert: NormserveStoreFull
         expr: |
           sum by (job) (

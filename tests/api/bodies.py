@@ -1,4 +1,4 @@
-"""Bodies as other people's libraries write and read them."""
+"""Request and reply bodies, written and read with libraries that we did not write."""
 
 import io
 import json

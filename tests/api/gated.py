@@ -1,4 +1,7 @@
-"""The server with no cycle collector. While the file $GATE exists, each queued run adds a byte to it and waits."""
+"""Runs the server with the garbage collector off, and with a gate that lets a test hold runs back.
+
+While the file named by $GATE exists, each queued run appends a byte to it and then waits.
+"""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""Loaded by the schemathesis command."""
+"""Hooks that the schemathesis command loads for test_schemathesis.py."""
 
 import os
 

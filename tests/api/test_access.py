@@ -1,3 +1,5 @@
+"""Who may call the server: API keys, and the checks of the Origin and Host headers."""
+
 from contextlib import suppress
 
 import pytest
@@ -35,7 +37,7 @@ def test_each_key_opens_the_server(http, given):
 @pytest.mark.parametrize(
     "given", ["", "Bearer", "Bearer first", f"Bearer {KEYS[0]}x", f"Basic {KEYS[0]}", KEYS[0], "Bearer \xff"]
 )
-def test_anything_else_gets_401(http, given):
+def test_a_wrong_or_malformed_key_gets_401(http, given):
     reply = http.get("/v1/plans", headers={"authorization": given.encode("latin-1")})
     assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer")
     assert "first" not in reply.text
@@ -194,7 +196,7 @@ def test_keys_come_from_a_file_as_editors_save_it(tmp_path):
 
 @pytest.mark.slow
 def test_listening_beyond_loopback_with_no_key_is_warned_of(server):
-    # Not known for loopback, which it is: this test opens no port to others.
+    # 127.1 is a loopback address that the server does not recognize as one, so no port is opened to other machines.
     with Server("--host", "127.1") as unguarded:
         assert "no API key is set" in unguarded.log
     assert "no API key is set" not in server.log

@@ -1,3 +1,5 @@
+"""Invalid requests get a clear error, and never a 500."""
+
 import json
 import re
 
@@ -65,7 +67,7 @@ def test_a_schema_error_is_422_on_every_route(http, step, change, code, field, s
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_broken_rule_is_a_verdict_of_validate_and_422_elsewhere(http, change, code, field):
+def test_a_broken_rule_gets_200_from_validate_and_422_from_other_routes(http, change, code, field):
     assert problems(http.post(f"{BN}/validate", json=RUN | change), 200) == {(code, field)}
     for step in ("configure", "run"):
         assert problems(http.post(f"{BN}/{step}", json=RUN | change)) == {(code, field)}
@@ -122,7 +124,7 @@ def test_npy_holds_neither_two_outputs_nor_bfloat16(http):
 
 
 @pytest.mark.parametrize("device", ["opencl", "gles:0", "cpu:1"])
-def test_a_named_device_is_never_swapped(http, device):
+def test_a_named_device_is_never_replaced_by_another(http, device):
     assert http.post(f"{BN}/validate", json=RUN | {"device": device}).json()["valid"]
     for reply in (
         http.post(f"{BN}/run", json=RUN | {"device": device}),
@@ -172,7 +174,7 @@ def test_the_bias_of_tensorflows_lrn_is_kappa(http):
     assert "'kappa'" in http.post("/v1/operators/local_response_normalization/run", json=body).json()["detail"]
 
 
-def test_what_does_not_exist_is_named(http):
+def test_a_404_names_what_is_missing(http):
     assert "did you mean 'batch_normalization'" in http.post("/v1/operators/batchnorm/run").json()["detail"]
     problems(http.get("/v1/plans/..%2F..%2Fetc"), 404)
     problems(http.get("/v1/plans/a%00b"), 404)
@@ -203,7 +205,7 @@ def spoiled(draw, value):
 @pytest.mark.slow
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.sampled_from([*REQUESTS, *[("/v1/graphs", examples.GRAPH_RUN)] * 4]), st.data())
-def test_nothing_gives_a_500_and_validate_speaks_for_configure(http, target, data):
+def test_no_request_gives_a_500_and_validate_agrees_with_configure(http, target, data):
     route, body = target
     body = spoiled(data.draw, body)
     if route != "/v1/graphs":

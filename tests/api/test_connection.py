@@ -1,3 +1,5 @@
+"""The server's HTTP/1.1 protocol, tested on raw sockets."""
+
 import http.client
 import io
 import shutil
@@ -97,7 +99,7 @@ def test_empty_lines_inside_a_chunk_are_data(connection):
     assert read_reply(connection).json() == {"status": "alive"}
 
 
-def test_a_line_break_after_a_body_is_passed_over(connection):
+def test_a_line_break_after_a_body_is_ignored(connection):
     for _ in range(2):
         connection.sendall(request(array := tensor(16)) + b"\r\n")
         assert_halved(read_reply(connection), array)
@@ -120,7 +122,7 @@ def test_the_connection_ends_when_the_client_asks(connection, message):
 
 
 @pytest.mark.parametrize("nbytes", SIZES)
-def test_an_offer_to_upgrade_is_passed_over(connection, nbytes):
+def test_an_upgrade_header_is_ignored(connection, nbytes):
     body = npy(array := tensor(nbytes))
     for message in (head(len(body), NPY | H2C) + body, chunked(array, 2**16, NPY | H2C)):
         connection.sendall(message)
@@ -215,7 +217,7 @@ def test_what_is_not_http_gets_400_and_the_connection_ends(server, connection, m
     assert_serves(server)
 
 
-def test_a_fault_in_the_head_under_v2_has_its_form(connection):
+def test_a_malformed_head_under_v2_gets_the_v2_error_format(connection):
     connection.sendall(head("many", path="/v2/models/halve/infer"))
     assert list(read_reply(connection).json()) == ["error"]
 

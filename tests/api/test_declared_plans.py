@@ -107,7 +107,7 @@ def test_a_run_during_the_start_gets_the_declared_plan_and_not_the_stored_one(pl
 
 
 def failed_start(*flags):
-    """The one line that it ends with."""
+    """Start a server that must fail, and return its one line of error output."""
     command = [sys.executable, "-m", "normserve", "serve", "--port=0", "--backends=cpu", "--log-level=error", *flags]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("NORMSERVE_")}
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=variables)

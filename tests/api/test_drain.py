@@ -1,3 +1,5 @@
+"""How the server finishes its requests and exits after SIGTERM or Ctrl-C."""
+
 import json
 import signal
 import subprocess
@@ -52,7 +54,7 @@ def test_a_request_under_way_finishes_while_new_ones_get_503(number, any_workers
     with Server("--stall-seconds", 60) as server, under_way(server) as connection:
         server.process.send_signal(number)
         wait_for(lambda: server.http.post(PATH, content=BODY).status_code == 503)
-        server.process.terminate()  # a second SIGTERM hurries nothing
+        server.process.terminate()  # a second SIGTERM does not shorten the drain
         statuses = [server.http.get(path).status_code for path in ("/readyz", "/v2/health/ready", "/healthz")]
         assert statuses == [503, 503, 200]
         assert finishes(connection)
@@ -71,7 +73,7 @@ def test_during_the_delay_requests_are_served_and_then_connections_are_refused(a
         assert ends_well(server)
 
 
-def test_a_request_that_outlasts_the_drain_is_told_so(any_workers):
+def test_a_request_that_outlasts_the_drain_gets_503(any_workers):
     with Server("--drain-seconds", 0.5, "--stall-seconds", 60) as server, under_way(server) as connection:
         server.process.terminate()
         status, problem = reply_on(connection)
@@ -118,8 +120,8 @@ main()
 
 
 @pytest.mark.parametrize("module", ["typer", "numpy", "uvicorn"])
-def test_a_signal_before_the_server_has_loaded_ends_it_well(module):
-    """Exit code 0 shows that a handler was in place, without which process 1 would ignore the signal."""
+def test_a_signal_before_the_server_has_loaded_gives_exit_code_0(module):
+    """Exit code 0 shows that a handler was installed. Without one, a container's process 1 ignores the signal."""
     command = [sys.executable, "-c", STALLED_START.format(module=module), "serve", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"importing\n"

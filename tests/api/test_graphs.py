@@ -1,3 +1,5 @@
+"""The routes under /v1/graphs."""
+
 import json
 import shutil
 import subprocess
@@ -65,7 +67,7 @@ def test_a_file_that_nothing_reads_is_not_ignored(http):
 
 
 @pytest.mark.parametrize(("step", "status"), [("validate", 200), ("configure", 422), ("run", 422)])
-def test_a_constant_that_a_node_computes_is_held_to_the_rules(http, step, status):
+def test_a_constant_that_a_node_computes_is_validated_too(http, step, status):
     request = graph(act("v", [-1, 1], "identity"), bn("a", "x", var="v"), inputs={"x": X.tolist()})
     assert problems(http.post(f"/v1/graphs/{step}", json=request), status) == {
         ("variance_not_positive", "nodes[1].var")
@@ -73,14 +75,14 @@ def test_a_constant_that_a_node_computes_is_held_to_the_rules(http, step, status
 
 
 @pytest.mark.parametrize("step", ["validate", "run"])
-def test_a_constant_that_many_nodes_share_is_reserved_for_before_each_checks_it(http, step):
+def test_memory_is_reserved_before_each_node_checks_a_shared_constant(http, step):
     nodes = (bn(f"n{n}", "x", mean="v", var="v") for n in range(200))
     request = graph(*nodes, inputs={"x": {"shape": [0, 2**18], "data": []}}, constants={"v": {}})
     files = {"v": npy(np.full(2**18, -1, np.float32))}
     problems(http.post(f"/v1/graphs/{step}", data={"request": json.dumps(request)}, files=files), 413)
 
 
-def test_a_plan_is_not_refused_for_extents_that_it_leaves_open(http):
+def test_a_plan_is_not_refused_for_the_size_of_its_dynamic_dimensions(http):
     grouped = {"name": "g", "operator": "group_normalization", "input": "x", "groups": 2, "epsilon": 1}
     nodes = [LRN | {"name": f"n{index}", "input": "g"} for index in range(3)]
     request = graph(grouped, *nodes, outputs=["n0", "n1", "n2"], inputs={"x": {"shape": [2**22, -1, -1]}})

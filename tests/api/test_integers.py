@@ -39,7 +39,7 @@ def test_integers_go_and_come_back_in_every_format(http, dtype, highest, body, r
     assert reply.headers["normserve-within-tolerance"] == "true"
 
 
-def test_a_json_reply_has_whole_numbers_and_says_what_they_stand_for(http):
+def test_a_json_reply_has_integers_and_their_quantization(http):
     reply = http.post(absolute(http, "uint8"), json={"input": [[0, 3]]})
     assert b'"data":[[106,100]]' in reply.content
     assert reply.json()["outputs"]["output"]["quantization"] == ABS["output_quantization"]
@@ -75,7 +75,7 @@ def test_an_image_file_becomes_a_networks_input_in_one_call(http):
     np.testing.assert_array_equal(result, expected.transpose(0, 3, 1, 2).astype(np.float16), strict=True)
 
 
-def test_a_residual_is_open_or_bound_and_must_match_at_each_run(http):
+def test_a_residual_is_an_input_or_a_constant_and_must_match_at_each_run(http):
     rows, expected = {"shape": [-1, 2]}, {"output": [[1, -1]], "sum": [[3, -3]]}
     both = configure(http, {"input": rows, "residual": rows, "epsilon": 0}, RMS)
     bound = configure(http, {"input": rows, "residual": [[2, 2]], "epsilon": 0}, RMS)

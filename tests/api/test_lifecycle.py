@@ -1,3 +1,5 @@
+"""Validate, configure, run and compare under /v1, with valid requests."""
+
 import json
 import re
 
@@ -68,7 +70,7 @@ def test_the_digest_follows_the_meaning_and_not_the_name(http, change):
     assert digest() == digest(name="any-name") != digest(**change)
 
 
-def test_a_name_is_swapped_only_on_request(http):
+def test_a_named_plan_is_replaced_only_on_request(http):
     path = configure(http, batch_norm(name="Swapped"))
     other = batch_norm(name="Swapped", beta=[1, 1])
     assert problems(http.post(f"{BN}/configure", json=other), 409) == {("name_taken", "name")}

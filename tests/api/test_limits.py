@@ -1,3 +1,5 @@
+"""The limits on the size of requests and replies, including compressed ones."""
+
 import gzip
 import io
 import json
@@ -36,7 +38,7 @@ def running():
 
 @pytest.fixture
 def server(running):
-    """Whatever a test was refused, all memory comes back and the next request succeeds."""
+    """After each test, all memory must have been released, and the next request must succeed."""
     yield running
     wait_until_idle(running)
     assert_serves(running)
@@ -199,7 +201,7 @@ def test_a_safetensors_header_counts_against_the_budget(server):
 
 
 @pytest.mark.parametrize(("first", "status"), [("a", 422), ("😀", 413)])
-def test_wide_text_counts_for_what_it_takes_in_memory(server, first, status):
+def test_non_ascii_json_reserves_what_it_takes_in_memory(server, first, status):
     assert server.http.post(RUN, content=f'{{"input": "{first}{"a" * (MIB - 20)}"}}').status_code == status
 
 

@@ -1,3 +1,5 @@
+"""The metrics and the request log."""
+
 import json
 import re
 

@@ -1,3 +1,5 @@
+"""How the server behaves when its memory budget or its queues are full."""
+
 import gzip
 import http.client
 import json
@@ -188,7 +190,7 @@ def test_a_request_reserves_before_its_upload_what_the_last_of_its_kind_needed(s
 
 
 @pytest.mark.slow
-def test_a_crowd_gets_only_right_answers_and_429(server):
+def test_many_clients_at_once_get_only_right_answers_and_429(server):
     def call(seed):
         array = tensor([1024, 3 * MIB, 12 * MIB][seed % 3], seed)
         with httpx.Client(base_url=server.url, timeout=60, trust_env=False, verify=False) as client:

@@ -1,3 +1,5 @@
+"""How flags and variables become the server's settings."""
+
 import socket
 import sys
 from importlib.metadata import version
@@ -5,7 +7,7 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
-from normserve.api.listener import listen
+from normserve.api.process import listen
 from normserve.cli import main
 from normserve.cli.commands import app
 from normserve.cli.serve import load_settings
@@ -43,7 +45,7 @@ def test_on_windows_serve_says_what_to_use(monkeypatch):
 
 
 def test_a_mistyped_host_is_one_line():
-    with pytest.raises(Unavailable, match=r"127\.0\.\.1:0: it is no host name"):
+    with pytest.raises(Unavailable, match=r"127\.0\.\.1:0: it is not a valid host name"):
         listen(load_settings({"host": "127.0..1", "port": "0"}))
 
 

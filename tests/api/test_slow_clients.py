@@ -1,3 +1,5 @@
+"""Clients that send or read too slowly must not hold the server's resources."""
+
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +38,7 @@ def server(impatient):
 
 
 def narrow_connection(server):
-    """Its small window leaves most of a large reply in the server's memory."""
+    """A client with a small receive buffer, so that most of a large reply stays in the server's memory."""
     connection = socket.socket()
     connection.settimeout(60)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
@@ -62,7 +64,7 @@ def test_a_connection_that_sends_nothing_is_closed(server):
         assert is_closed(connection)
 
 
-def test_a_connection_between_requests_outlasts_both_clocks(server):
+def test_an_idle_connection_outlasts_the_stall_and_request_limits(server):
     with server.connect() as connection:
         for pause in (2.5, 0):
             connection.sendall(request(array := tensor(16)))

@@ -1,4 +1,4 @@
-"""Requests as bytes on a socket, for what a well-behaved client will not send."""
+"""Helpers that write requests as raw bytes, to send what a well-behaved HTTP client would not."""
 
 import http.client
 import io
@@ -21,7 +21,10 @@ MIB = 2**20
 
 @contextmanager
 def serving(*flags, gate=None, env=None):
-    """A server with the plan `halve`. It has no cycle collector, so what it gives back it gives back at once."""
+    """A server with the plan `halve`.
+
+    Its garbage collector is off, so a test notices memory that only a collection would free.
+    """
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "GATE": str(gate or "")} | (env or {})
     with Server(*flags, env=env, command=(sys.executable, "-m", "tests.api.gated")) as server:
@@ -62,7 +65,7 @@ def wait_until_idle(server):
 
 
 def head(length, headers=NPY, path=RUN, method="POST"):
-    """With no length, the body is chunked."""
+    """A request's line and headers. If `length` is None, the body is declared as chunked."""
     framing = {"transfer-encoding": "chunked"} if length is None else {"content-length": length}
     lines = [f"{name}: {value}\r\n" for name, value in {"host": "localhost", **framing, **headers}.items()]
     return f"{method} {path} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
@@ -77,7 +80,7 @@ def chunk(data):
 
 
 def read_reply(connection, method="POST"):
-    """Parsed by http.client, which is given no byte past the reply."""
+    """Read one reply with http.client, without consuming any byte of the next."""
 
     class Unbuffered:
         def makefile(self, mode):
@@ -91,7 +94,7 @@ def read_reply(connection, method="POST"):
 
 
 def is_closed(connection):
-    """Waits for the end, and says whether it came with nothing before it."""
+    """Wait for the connection's next event, and return whether the server closed it without sending anything."""
     try:
         return connection.recv(1) == b""
     except ConnectionError:

@@ -20,7 +20,7 @@ def program(name):
 
 
 def output_of(name, *arguments, **options):
-    """Fails on a warning too."""
+    """Run a program and return its output. A warning counts as a failure."""
     command = [program(name), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr

@@ -1,4 +1,4 @@
-"""The files of deploy/, each before the program that reads it."""
+"""Checks each file in deploy/ with the real program that reads it."""
 
 import json
 import os
@@ -98,7 +98,7 @@ def test_kubernetes_accepts_it_with_no_warning(kubectl, name):
     assert "created" in admit_pod(kubectl, objects["Deployment"]["spec"]["template"]["spec"])
 
 
-def test_the_api_server_does_warn(kubectl):
+def test_the_api_server_warns_of_a_pod_that_is_not_restricted(kubectl):
     deployment = rendered("kubernetes")["Deployment"]
     del deployment["spec"]["template"]["spec"]["securityContext"]["seccompProfile"]
     with pytest.raises(AssertionError, match="would violate PodSecurity"):

@@ -1,4 +1,4 @@
-"""Real servers on one store, a folder and a bucket alike."""
+"""Several real servers that share one store. The store is a folder or an S3 bucket."""
 
 import itertools
 import resource

@@ -1,4 +1,4 @@
-"""The ASGI application, put together."""
+"""Assembles the ASGI application from the routes, the docs page and the gateway."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -28,12 +28,16 @@ _ALL_ROUTES = (*_ROUTES, v2.shared_memory_routes)
 
 
 def _allowed_methods(path: str, found: str) -> str:
-    """Starlette has `found` the methods of only the first route with this path."""
+    """The value of a 405 reply's Allow header.
+
+    `found` is Starlette's value, which lists the methods of only the first route that matches the path.
+    """
     methods = {*found.split(", "), *(method for routes in _ALL_ROUTES for method in routes.methods(path))} - {""}
     return ", ".join(sorted(methods | {"HEAD"} if "GET" in methods else methods))
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
+    """Answer Starlette's 404 and 405 in our error format, with a hint at what the caller may have meant."""
     assert isinstance(error, HTTPException)
     path, detail, headers = request.scope["path"], error.detail, dict(error.headers or {})
     if error.status_code == 405:
@@ -49,7 +53,11 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 
 def create_app(service: Service | None = None) -> ASGIApp:
-    """Any ASGI server can run it: `uvicorn --factory normserve.api.app:create_app` reads the NORMSERVE_* variables."""
+    """Build the application, for our own server or for any other ASGI server.
+
+    Without `service`, the settings come from the NORMSERVE_* variables, as in `uvicorn --factory
+    normserve.api.app:create_app`.
+    """
     service = service or Service(Settings())
 
     @asynccontextmanager
@@ -64,7 +72,7 @@ def create_app(service: Service | None = None) -> ASGIApp:
         app.include_router(routes.router)
     app.include_router(v2.shared_memory_routes.router, include_in_schema=service.settings.shared_memory)
     add_docs(app, service)
-    # FastAPI's outermost layer would answer our errors with a 500 before the gateway saw them.
+    # Leave out FastAPI's outermost middleware, which would turn our errors into a 500 before the gateway saw them.
     app.middleware_stack = ExceptionMiddleware(AsyncExitStackMiddleware(app.router), {HTTPException: _no_route})
     gateway = Gateway(service, app, [route for routes in _ROUTES for route in routes.direct])
     if origins := service.settings.allowed_origins:

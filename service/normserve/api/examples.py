@@ -1,4 +1,4 @@
-"""The requests that the docs page offers."""
+"""The example requests that the docs page shows, built from each operator's own `example`."""
 
 from typing import Any
 
@@ -9,16 +9,17 @@ from normserve.operators.batch_normalization import BatchNormalization
 from normserve.tensors import Layout
 
 PLAN = "example"
-"""The plan that the examples of the plan routes use."""
+"""The name of the plan that the examples of the plan routes use."""
 INPUT = BatchNormalization.example["input"]
 
 
 def _tensor(given: object) -> dict[str, Any]:
-    """A tensor of an example in its long form."""
+    """An example's tensor as an object, even if the example gives it as a bare list."""
     return given if isinstance(given, dict) else {"data": given}
 
 
 def configuration(kind: type[Operator]) -> dict[str, Any]:
+    """An example body for configure: the operator's example, with a shape in place of its main tensor's data."""
     data = kind.slots[0].name
     stated = dict(_tensor(kind.example[data]))
     _, *rest = shape = np.shape(stated.pop("data"))
@@ -28,6 +29,7 @@ def configuration(kind: type[Operator]) -> dict[str, Any]:
 
 
 def comparison(kind: type[Operator]) -> dict[str, Any]:
+    """An example body for compare: the operator's example, with the correct results added."""
     slots = {slot.name for slot in kind.slots}
     operator = kind.model_validate({name: value for name, value in kind.example.items() if name not in slots})
     tensors = {name: _tensor(value) for name, value in kind.example.items() if name in slots}

@@ -1,4 +1,4 @@
-"""Log lines, as text or JSON."""
+"""Writes the server's log to standard error, as text or as JSON."""
 
 import asyncio
 import logging
@@ -10,17 +10,17 @@ from functools import lru_cache
 import orjson
 
 _ATOMIC_BYTES = 4096
-"""A write of up to this much to a pipe is atomic, so the lines of several workers do not mix."""
+"""A write of up to this size to a pipe is atomic, so the lines of several workers do not get mixed."""
 
 
 @lru_cache(1)
-def _second(seconds: int) -> str:
+def _format_second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def _now() -> str:
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
-    return f"{_second(seconds)}.{milliseconds:03}Z"
+    return f"{_format_second(seconds)}.{milliseconds:03}Z"
 
 
 def _json_line(level: str, message: str, **fields: object) -> str:
@@ -28,9 +28,10 @@ def _json_line(level: str, message: str, **fields: object) -> str:
 
 
 class RequestLog:
-    """A line for each request. It does without `logging`, whose records would take a fifth of a small run's time.
+    """Writes one line for each request.
 
-    The lines of one round of the event loop are written together, at the start of the next.
+    It bypasses the `logging` module, whose records would cost a fifth of the time of a small run. The lines from one
+    iteration of the event loop are written together, at the start of the next.
     """
 
     def __init__(self, log_format: str) -> None:
@@ -54,11 +55,13 @@ class RequestLog:
 
     def _write(self) -> None:
         text, self._unwritten = self._unwritten, ""
-        with suppress(OSError):  # a full disk fails no request
+        with suppress(OSError):  # a log that cannot be written must not fail the request
             sys.stderr.write(text)
 
 
 class _Formatter(logging.Formatter):
+    """Formats the records of `logging` in the same style as the request lines."""
+
     def __init__(self, log_format: str) -> None:
         super().__init__()
         self._format = log_format

@@ -1,4 +1,8 @@
-"""Prometheus metrics. Labels come from our own routes and devices, never from a request's text."""
+"""Collects the Prometheus metrics of one process.
+
+Label values come only from route templates and device names. Text from a request never becomes a label, so a client
+cannot create new series.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -11,43 +15,49 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from normserve.engine.lifecycle import Engine
 
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-_BOUNDS = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+_BUCKET_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_BUCKET_LABELS = [*(str(float(bound)) for bound in _BUCKET_SECONDS), "+Inf"]
 
 
 def exposition(families: list[Metric]) -> bytes:
+    """The metrics in Prometheus's text format."""
     return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 class _Durations:
+    """A histogram of durations in seconds."""
+
     def __init__(self) -> None:
-        self.counts, self.total = [0] * len(_BOUNDS), 0.0
+        self.counts, self.total = [0] * len(_BUCKET_LABELS), 0.0
 
     def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_SECONDS, seconds)] += 1
+        self.counts[bisect_left(_BUCKET_SECONDS, seconds)] += 1
         self.total += seconds
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
-        family.add_metric(labels, list(zip(_BOUNDS, accumulate(self.counts), strict=True)), self.total)
+        family.add_metric(labels, list(zip(_BUCKET_LABELS, accumulate(self.counts), strict=True)), self.total)
 
 
 class Metrics:
-    """Only the event loop counts, so plain numbers do: the library's locked ones took a tenth of a small run."""
+    """Counts with plain numbers, which is safe because only the event loop updates them.
+
+    prometheus_client's own counters take a lock, which cost a tenth of the time of a small run.
+    """
 
     def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
         self._engine, self._in_flight = engine, in_flight
         self._requests: Counter[tuple[str, str, int]] = Counter()
-        self._data: Counter[str] = Counter()
+        self._run_bytes: Counter[str] = Counter()
         self._latency: defaultdict[str, _Durations] = defaultdict(_Durations)
         self._stages: defaultdict[tuple[str, str], _Durations] = defaultdict(_Durations)
         self._process = ProcessCollector(registry=None)
 
-    def answered(self, route: str, method: str, status: int, seconds: float) -> None:
+    def record_request(self, route: str, method: str, status: int, seconds: float) -> None:
         self._requests[route, method if method in ("GET", "POST", "DELETE") else "other", status] += 1
         self._latency[route].add(seconds)
 
-    def ran(self, device: str, nbytes: int, seconds: Mapping[str, float]) -> None:
-        self._data[device] += nbytes
+    def record_run(self, device: str, nbytes: int, seconds: Mapping[str, float]) -> None:
+        self._run_bytes[device] += nbytes
         for stage, duration in seconds.items():
             self._stages[device, stage].add(duration)
 
@@ -60,14 +70,20 @@ class Metrics:
         requests = CounterMetricFamily("normserve_requests", "Requests answered.", labels=["route", "method", "status"])
         for (route, method, status), count in self._requests.items():
             requests.add_metric([route, method, str(status)], count)
-        latency = HistogramMetricFamily("normserve_request_seconds", "From first byte to last.", labels=["route"])
+        latency = HistogramMetricFamily(
+            "normserve_request_seconds",
+            "Time from the first byte of a request to the last of its reply.",
+            labels=["route"],
+        )
         for route, durations in self._latency.items():
             durations.add_to(latency, route)
-        stages = HistogramMetricFamily("normserve_stage_seconds", "A run's stages.", labels=["device", "stage"])
+        stages = HistogramMetricFamily(
+            "normserve_stage_seconds", "Time in each stage of a run.", labels=["device", "stage"]
+        )
         for labels, durations in self._stages.items():
             durations.add_to(stages, *labels)
         data = CounterMetricFamily("normserve_run_bytes", "Tensor bytes given to runs.", labels=["device"])
-        for device, nbytes in self._data.items():
+        for device, nbytes in self._run_bytes.items():
             data.add_metric([device], nbytes)
         yield from (requests, latency, stages, data)
 
@@ -75,24 +91,32 @@ class Metrics:
         memory, plans = self._engine.memory, self._engine.registry
         memory.tidy()
         for name, about, value in (
-            ("in_flight_requests", "Requests under way, the scrape among them.", self._in_flight()),
+            ("in_flight_requests", "Requests being served, including this scrape.", self._in_flight()),
             ("memory_budget_bytes", "The memory budget.", memory.budget),
-            ("memory_reserved_bytes", "What requests under way hold of it.", memory.reserved),
+            ("memory_reserved_bytes", "The part of the memory budget that requests and plans hold.", memory.reserved),
             ("memory_leased_bytes", "Large buffers in use.", memory.leased),
             ("memory_pooled_bytes", "Idle buffers kept for reuse.", memory.pooled),
             ("plan_cache_plans", "Plans in the cache.", len(plans.cache)),
-            ("plan_cache_bytes", "Their size.", plans.cache.currsize),
+            ("plan_cache_bytes", "The size of the plans in the cache.", plans.cache.currsize),
             ("store_up", "Whether the last use of the plan store worked.", plans.store_up),
         ):
             yield GaugeMetricFamily(f"normserve_{name}", about, value)
-        host = GaugeMetricFamily("normserve_host_jobs", "Work on the host, queued or running.", labels=["lane"])
+        host = GaugeMetricFamily(
+            "normserve_host_jobs", "Jobs queued or running on the host's helper threads.", labels=["lane"]
+        )
         for executor in self._engine.threads.executors:
             host.add_metric([executor.name], executor.jobs)
-        up = GaugeMetricFamily("normserve_device_up", "Whether the device serves.", labels=["device"])
-        faults = CounterMetricFamily("normserve_device_faults", "Faults and failed probes.", labels=["device"])
+        up = GaugeMetricFamily("normserve_device_up", "Whether the device can run jobs.", labels=["device"])
+        faults = CounterMetricFamily(
+            "normserve_device_faults", "Device faults and failed health checks.", labels=["device"]
+        )
         jobs = GaugeMetricFamily("normserve_queue_jobs", "Jobs queued or running.", labels=["device"])
-        queued = GaugeMetricFamily("normserve_queue_bytes", "Their size.", labels=["device"])
-        kernels = GaugeMetricFamily("normserve_kernel_cache_kernels", "Kernels ready to launch.", labels=["device"])
+        queued = GaugeMetricFamily(
+            "normserve_queue_bytes", "The size of the jobs queued or running.", labels=["device"]
+        )
+        kernels = GaugeMetricFamily(
+            "normserve_kernel_cache_kernels", "Compiled kernels in the cache.", labels=["device"]
+        )
         for device in self._engine.pool.devices:
             session, label = device.session, [device.name]
             up.add_metric(label, session is not None)

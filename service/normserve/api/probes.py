@@ -1,4 +1,4 @@
-"""Routes for orchestrators and monitors. They need no key."""
+"""The liveness, readiness and metrics routes, for orchestrators and monitors. They need no API key."""
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -12,13 +12,17 @@ routes = Routes()
 _HEALTH = json_content(messages.Health)
 
 
-@routes.add("GET", "/healthz", "service", "Is the process alive?", replies={200: ("It is.", _HEALTH)})
+@routes.add("GET", "/healthz", "service", "Is the process alive?", replies={200: ("The process is alive.", _HEALTH)})
 async def alive(request: HttpRequest) -> Reply:
     return json_reply(messages.Health(status="alive"))
 
 
 @routes.add(
-    "GET", "/readyz", "service", "Should it get traffic?", replies={200: ("Yes.", _HEALTH), 503: ("No.", _HEALTH)}
+    "GET",
+    "/readyz",
+    "service",
+    "Is the server ready for traffic?",
+    replies={200: ("The server is ready.", _HEALTH), 503: ("It is starting, draining or has no device.", _HEALTH)},
 )
 async def ready(request: HttpRequest) -> Reply:
     status = request.service.status
@@ -30,7 +34,7 @@ async def ready(request: HttpRequest) -> Reply:
     "/metrics",
     "service",
     "Prometheus metrics",
-    replies={200: ("Text.", {"text/plain": {"schema": {"type": "string"}}})},
+    replies={200: ("The metrics, in Prometheus's text format.", {"text/plain": {"schema": {"type": "string"}}})},
 )
 async def metrics(request: HttpRequest) -> Reply:
     return Reply([exposition(await request.service.scrape())], CONTENT_TYPE_PLAIN_0_0_4)

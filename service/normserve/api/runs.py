@@ -1,4 +1,4 @@
-"""What a run has in common under /v1 and /v2: its query parameters, and the headers of its reply."""
+"""The parts of a run that /v1 and /v2 share: its query parameters, its metrics, and the headers of its reply."""
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from normserve.errors import Invalid
 from normserve.runtime.devices.execution import Job
 
 RUN_PARAMETERS = [
-    parameter("device", "query", "In place of the plan's device.", {"type": "string", "pattern": DEVICE_PATTERN}),
+    parameter(
+        "device", "query", "Run on this device instead of the plan's.", {"type": "string", "pattern": DEVICE_PATTERN}
+    ),
     parameter("verify", "query", "Check the result against the float64 definition.", {"type": "boolean"}),
 ]
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -19,6 +21,7 @@ _TIMING = "queue;dur=%.3f, upload;dur=%.3f, kernel;dur=%.3f, download;dur=%.3f"
 
 
 def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
+    """Read `?device=` and `?verify=`. If `strict`, any other query parameter is an error."""
     if not (query := request.query("device", "verify", strict=strict)):
         return _DEFAULTS
     if (verify := _FLAGS.get(query.get("verify", "false").lower())) is None:
@@ -27,10 +30,10 @@ def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
 
 
 async def run(request: HttpRequest, job: Job, options: RunOptions) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The outputs, and the headers that describe the run."""
+    """Run the job and record it in the metrics. Return its outputs, and the reply headers that describe the run."""
     outcome = await request.engine.run(request.context, job, options)
     request.device = outcome.device
-    request.service.metrics.ran(outcome.device, job.schedule.upload_bytes, outcome.seconds)
+    request.service.metrics.record_run(outcome.device, job.schedule.upload_bytes, outcome.seconds)
     queue, upload, kernel, download = outcome.seconds.values()
     headers = {
         "normserve-device": outcome.device,

@@ -1,4 +1,4 @@
-"""The server of one process: starting up and draining."""
+"""Runs the application in one process with uvicorn, and drains its requests when a signal tells it to stop."""
 
 import asyncio
 import gc
@@ -25,6 +25,8 @@ _TICK_SECONDS = 0.1
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, with our own `Connection` as its HTTP protocol and our own sequence for shutting down."""
+
     def __init__(self, service: Service) -> None:
         settings = service.settings
         protocol: Any = partial(Connection, settings)
@@ -47,6 +49,7 @@ class Server(uvicorn.Server):
         self._signalled_at = self._refuse_at = self._stop_at = math.inf
 
     def run_until_stopped(self, listeners: list[socket.socket]) -> None:
+        """Serve until the drain has ended. If the engine cannot start, raise its error."""
         try:
             self.run(listeners)
         finally:
@@ -56,23 +59,27 @@ class Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         async with self._service.running() as start, asyncio.TaskGroup() as group:
-            chores = group.create_task(self._await_start(start)), group.create_task(self._drain())
+            tasks = group.create_task(self._await_start(start)), group.create_task(self._drain())
             await super().main_loop()
-            for chore in chores:
-                chore.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def _await_start(self, start: asyncio.Task[None]) -> None:
         try:
             await start
         except Exception as error:
             self._failure, self.should_exit = error, True
-            for connection in self._serving():  # these requests are waiting for a start that will never end
+            for connection in self._busy_connections():  # these requests are waiting for a start that will never end
                 connection.stop(Unavailable("The server could not start; its log has the cause"))
-        # What is alive now stays alive, so the collector need not walk it whenever JSON makes many lists.
+        # The objects that exist after startup live until exit. Freezing them saves the garbage collector from scanning
+        # them each time that parsing JSON triggers a collection.
         gc.freeze()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        # uvicorn's own would raise the signal again afterwards, and the exit code would not be 0.
+        """Begin the drain. A second Ctrl-C ends it at once.
+
+        This replaces uvicorn's handler, which raises the signal again afterwards and so gives a nonzero exit code.
+        """
         service, now = self._service, time.monotonic()
         if not service.draining:
             self._signalled_at, self._stop_at = now, now + service.settings.drain_seconds
@@ -82,39 +89,42 @@ class Server(uvicorn.Server):
             self._stop_at = now
 
     async def _drain(self) -> None:
+        """Wait for a signal, serve on for the drain delay, let the open requests finish, and then exit."""
         service = self._service
-        await self._until(lambda: service.draining)
+        await self._wait_until(lambda: service.draining)
         log.info("Draining, with %d requests under way", service.in_flight)
-        await self._until(lambda: time.monotonic() >= self._refuse_at)
+        await self._wait_until(lambda: time.monotonic() >= self._refuse_at)
         if self._serves_earlier_requests():
-            # While they last, the port stays open, so that readiness can say 503.
+            # Keep the port open while those requests finish, so that the readiness probe can answer 503.
             service.refusing = True
-            await self._until(lambda: not self._serves_earlier_requests())
-        # Every load balancer retries a refused connection, but few a 503, or a POST whose connection was dropped.
+            await self._wait_until(lambda: not self._serves_earlier_requests())
+        # Close the port before exiting. Every load balancer retries a refused connection, but few retry a 503, or a
+        # POST whose connection was dropped.
         await self.stop_accepting()
-        await asyncio.sleep(_TICK_SECONDS)  # for the requests of connections that were just accepted
-        await self._until(lambda: not service.in_flight)
-        self._cut_short()
+        await asyncio.sleep(_TICK_SECONDS)  # let the connections that were just accepted send their requests
+        await self._wait_until(lambda: not service.in_flight)
+        self._abort_overdue_requests()
         self.should_exit = True
 
     async def stop_accepting(self) -> None:
         for listener in self.servers:
             listener.close()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        """Waits no longer than the drain may take."""
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait until `condition` holds, or until --drain-seconds have passed since the signal."""
         while not condition() and time.monotonic() < self._stop_at:
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _serving(self) -> list[Connection]:
+    def _busy_connections(self) -> list[Connection]:
         connections: Any = self.server_state.connections
         return [connection for connection in connections if connection.serving]
 
     def _serves_earlier_requests(self) -> bool:
-        return any(connection.began <= self._signalled_at for connection in self._serving())
+        """Whether a request that began before the signal is still being served."""
+        return any(connection.began <= self._signalled_at for connection in self._busy_connections())
 
-    def _cut_short(self) -> None:
-        if overdue := self._serving():
+    def _abort_overdue_requests(self) -> None:
+        if overdue := self._busy_connections():
             log.warning("%d requests are cut short; --drain-seconds gives them longer", len(overdue))
         for connection in overdue:
             connection.stop(Unavailable("The server stopped before this request ended; try another replica"))

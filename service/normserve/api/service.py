@@ -1,4 +1,4 @@
-"""What one server holds beside its engine."""
+"""The state of one server process that the routes share: its engine, metrics, job queue and readiness."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -19,19 +19,22 @@ from normserve.runtime.shared_counters import SharedCounters
 
 
 class Service:
+    """Handlers reach this object as `request.service`. A worker process uses a subclass; see `workers/worker.py`."""
+
     def __init__(
         self, settings: Settings, counters: SharedCounters | None = None, declared: DeclaredFiles | None = None
     ) -> None:
-        """One worker of several gets `counters` and `declared` from the supervisor."""
+        """The supervisor gives each worker `counters` and `declared`. A server of one process has neither."""
         self.settings, self.engine = settings, Engine(settings, counters)
         self.regions = Regions(enabled=settings.shared_memory)
         self.metrics = Metrics(self.engine, lambda: self.in_flight)
         self.model_jobs = JobQueue(settings.max_model_bytes, counters)
         self.in_flight = 0
+        """The number of requests that are being served."""
         self.draining = False
-        """Whether it has been told to stop. Readiness then says 503."""
+        """True once the server has been told to stop. The readiness probes then answer 503."""
         self.refusing = False
-        """Whether the drain has reached the point where new work gets 503."""
+        """True once the drain delay has passed. New requests under /v1 and /v2 then get 503."""
         self._declared = declared
 
     @property
@@ -51,7 +54,7 @@ class Service:
     def ready(self) -> bool:
         return self.status == "ready"
 
-    # These are coroutines because one worker of several has to ask the supervisor.
+    # The next methods are asynchronous because a worker process overrides them to call the supervisor.
 
     async def scrape(self) -> list[Metric]:
         return list(self.metrics.collect())
@@ -69,7 +72,7 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
-        """Gives the task that starts the engine. Probes can be answered before that has ended."""
+        """Start the engine in the background, and yield that task. Probes are answered while it runs."""
         tasks = asyncio.create_task(self._start()), asyncio.create_task(self.engine.registry.watch())
         try:
             yield tasks[0]

@@ -1,4 +1,8 @@
-"""The server's settings. Each is a `NORMSERVE_*` variable and, but for the keys themselves, a flag of `serve`."""
+"""The server's settings.
+
+Each one is a `NORMSERVE_*` environment variable and a flag of `normserve serve`. The API keys have no flag, because
+other users of the machine can read a command line.
+"""
 
 import ipaddress
 import re
@@ -37,11 +41,12 @@ MAX_WORKERS = 128
 
 
 def _without_brackets(host: object) -> object:
-    """An IPv6 address may be written as in a URL."""
+    """Accept an IPv6 address as it is written in a URL, such as [::1]."""
     return host.strip().removeprefix("[").removesuffix("]") if isinstance(host, str) else host
 
 
 def is_loopback(name: str) -> bool:
+    """Whether a host name or an IP address always means this machine."""
     try:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:
@@ -49,14 +54,16 @@ def is_loopback(name: str) -> bool:
 
 
 class Settings(BaseSettings, EngineSettings):
+    """The engine's settings, and those of HTTP. A field's description is the help text of its flag."""
+
     model_config = SettingsConfigDict(env_prefix="NORMSERVE_", env_ignore_empty=True, hide_input_in_errors=True)
 
     host: Annotated[str, BeforeValidator(_without_brackets)] = setting(
         "127.0.0.1", "The address to listen on; :: is every address, IPv4 and IPv6."
     )
-    port: Annotated[int, Field(ge=0, lt=2**16)] = setting(8000, "The port; 0 takes a free one.")
+    port: Annotated[int, Field(ge=0, lt=2**16)] = setting(8000, "The port to listen on; 0 picks a free one.")
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = setting(
-        1, "Processes that answer requests, or auto for as many as the CPU and memory limits allow."
+        1, "The number of worker processes, or auto for as many as the CPU and memory limits allow."
     )
     store: str = setting(
         lambda: str(platformdirs.user_data_path("normserve") / "plans"),
@@ -64,49 +71,61 @@ class Settings(BaseSettings, EngineSettings):
     )
 
     api_keys: Words = Field(default=[], repr=False)
-    api_keys_file: Path | None = setting(None, "A file of keys, one a line. NORMSERVE_API_KEYS may list them too.")
-    allowed_origins: LowerWords = setting("", "Origins of web pages that may call, such as https://app.example.")
+    api_keys_file: Path | None = setting(
+        None, "A file of API keys, one on each line. NORMSERVE_API_KEYS may list them too."
+    )
+    allowed_origins: LowerWords = setting(
+        "", "Origins of web pages that may call the server, such as https://app.example."
+    )
     allowed_hosts: LowerWords = setting(
         "", "More names to accept in the Host header, such as norm.example or *.example; * accepts every name."
     )
     shared_memory: bool = setting(False, "Serve the system shared memory extension of /v2.")
 
-    max_header_bytes: Size = setting("64KiB", "The limit on a request's line and headers.")
-    max_body_bytes: Size = setting("256MiB", "The limit on a binary or multipart body.")
-    max_json_bytes: Size = setting("32MiB", "The limit on JSON, in a request or a reply.")
-    max_json_values: PositiveInt = setting(4_000_000, "The limit on values in JSON.")
-    max_json_lists: PositiveInt = setting(1_000_000, "The limit on lists and objects in JSON.")
-    max_model_bytes: Size = setting("2GiB", "The limit on a model file to fold.")
+    max_header_bytes: Size = setting("64KiB", "The largest size of a request's line and headers.")
+    max_body_bytes: Size = setting("256MiB", "The largest size of a binary or multipart body.")
+    max_json_bytes: Size = setting("32MiB", "The largest size of the JSON in a request or a reply.")
+    max_json_values: PositiveInt = setting(4_000_000, "The most values that the JSON of a request or a reply may have.")
+    max_json_lists: PositiveInt = setting(
+        1_000_000, "The most lists and objects that the JSON of a request or a reply may have."
+    )
+    max_model_bytes: Size = setting("2GiB", "The largest size of a model that is uploaded to fold, inspect or repair.")
 
-    fold_seconds: PositiveFloat = setting(600, "The deadline of a fold.")
-    stall_seconds: PositiveFloat = setting(10, "How long an upload or a reply may make no progress.")
+    fold_seconds: PositiveFloat = setting(600, "The time limit of a fold, inspect or repair request.")
+    stall_seconds: PositiveFloat = setting(10, "How long an upload or a reply may stall before it is cut off.")
     keep_alive_seconds: PositiveFloat = setting(
-        75, "How long an idle connection stays open. Make it longer than the load balancer's."
+        75, "How long an idle connection stays open. Set it above the load balancer's idle timeout."
     )
     drain_seconds: Annotated[float, Field(ge=0)] = setting(25, "After SIGTERM, how long requests have to finish.")
     drain_delay_seconds: Annotated[float, Field(ge=0)] = setting(
-        1, "After SIGTERM, how long new requests are still served while a load balancer learns of it."
+        1, "After SIGTERM, how long new requests are still served, so that a load balancer has time to notice."
     )
-    log_format: Annotated[Literal["text", "json"], BeforeValidator(lower_case)] = setting("text", "text or json.")
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(lower_case)] = setting(
+        "text", "The format of log lines: text or json."
+    )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lower_case)] = setting(
-        "info", "debug, info, warning or error. Above info, requests are not logged."
+        "info", "debug, info, warning or error. At warning and error, requests are not logged."
     )
 
     @field_validator("port", mode="before")
     @classmethod
     def _ignore_service_link(cls, value: object) -> object:
-        """Kubernetes sets NORMSERVE_PORT=tcp://… in every pod beside a Service called normserve."""
+        """Use the default port if Kubernetes has set NORMSERVE_PORT to a tcp:// URL.
+
+        Kubernetes does that in every pod of a namespace that has a Service called normserve.
+        """
         return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
 
     @field_validator("workers", mode="before")
     @classmethod
     def _choose_workers(cls, value: object, info: ValidationInfo) -> object:
+        """Turn `auto` into one worker for each CPU thread, or fewer if the memory limit requires it."""
         if (word := lower_case(value)) != "auto":
             if isinstance(word, str) and not word.lstrip("+-").isdigit():
                 raise ValueError("give a whole number, or auto")
             return value
         threads, budget = info.data.get("threads", 1), info.data.get("memory_budget", 0)
-        # A plan cache of a quarter of the budget lies beside it.
+        # The plan cache takes 25% on top of the memory budget. What is left must hold the worker processes.
         room = min(memory_limit() - 1.25 * budget, MAX_WORKERS * PROCESS_BYTES)
         return max(1, min(threads, int(room // PROCESS_BYTES))) if sys.platform == "linux" else 1
 
@@ -120,7 +139,7 @@ class Settings(BaseSettings, EngineSettings):
 
     @field_validator("allowed_origins")
     @classmethod
-    def _origins(cls, origins: list[str]) -> list[str]:
+    def _check_origins(cls, origins: list[str]) -> list[str]:
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/]+/?", origin) for origin in origins):
             raise ValueError("an origin is a scheme and a host, such as https://app.example, or *")
         return [origin.rstrip("/") for origin in origins]
@@ -142,7 +161,7 @@ class Settings(BaseSettings, EngineSettings):
             try:
                 keys: Any = split_list(self.api_keys_file.read_text("utf-8-sig"))
             except (OSError, UnicodeError) as error:
-                raise ValueError(f"the keys' file cannot be read as UTF-8 text: {error}") from None
+                raise ValueError(f"the file of API keys cannot be read as UTF-8 text: {error}") from None
             if not keys:
                 raise ValueError(f"{self.api_keys_file} holds no key, which would leave the server open")
             self.api_keys = [*self.api_keys, *keys]

@@ -1,4 +1,8 @@
-"""System shared memory. It is read and written, never mapped: touching a mapping that a client shrank is SIGBUS."""
+"""Triton's system shared memory extension, in which tensors pass through /dev/shm and not through the socket.
+
+The server reads and writes the shared objects with system calls, and never maps them. If a client shrank a mapped
+object, touching the mapping would kill the server with SIGBUS.
+"""
 
 import os
 import re
@@ -17,7 +21,7 @@ from normserve.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge, q
 from normserve.operators.fields import Integer
 
 MAX_REGIONS = 256
-"""Each holds a file descriptor, of which a process often has only 1,024."""
+"""Each region holds a file descriptor, and a process is often limited to 1,024 of those."""
 _MAX_NAME = 255
 _KEY = re.compile(r"/?([^/\0]+)")
 
@@ -55,12 +59,13 @@ class Region:
         self.offset, self.nbytes = registration.offset, registration.byte_size
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.identity = os.fstat(descriptor).st_ino
+        """The object's inode, which shows whether two regions lie in the same object."""
 
     @classmethod
     def open(cls, name: str, registration: Registration) -> Self:
         key = quoted(registration.key)
         if not (match := _KEY.fullmatch(registration.key)):
-            raise Invalid(f"key {key} must be a POSIX shared memory name, with no slash but one at its start")
+            raise Invalid(f"key {key} must be a POSIX shared memory name, with no slash except at its start")
         try:
             descriptor = os.open(f"/dev/shm/{match[1]}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
@@ -81,7 +86,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Span:
-    """A tensor's place in a region's object."""
+    """The range of bytes that one tensor occupies in a region's shared memory object."""
 
     region: Region
     start: int
@@ -98,7 +103,7 @@ class Span:
         end = position + len(rest)
         try:
             while rest:
-                # A write past the end would not fail, but grow the object.
+                # Check the size first, because a write past the end would grow the object instead of failing.
                 if (size := os.fstat(region.descriptor).st_size) < end:
                     raise Invalid(
                         f"The object of the region {quoted(region.name)} has shrunk to {size:,} bytes, "
@@ -119,6 +124,7 @@ class Regions:
 
     @property
     def registered(self) -> dict[str, Region]:
+        """The regions by name. Raises `Forbidden` if the extension is turned off."""
         if not self._enabled:
             raise Forbidden("System shared memory is off; start the server with --shared-memory")
         return self._regions
@@ -129,11 +135,13 @@ class Regions:
         if len(name) > _MAX_NAME:
             raise Invalid(f"The region's name has {len(name):,} characters; the limit is {_MAX_NAME}")
         if len(self.registered) >= MAX_REGIONS:
-            raise TooLarge(f"The limit of {MAX_REGIONS} regions is reached; unregister some, or share one by offsets")
+            raise TooLarge(
+                f"The limit of {MAX_REGIONS} regions is reached; unregister some, or put several tensors in one region"
+            )
         self.registered[name] = Region.open(name, registration)
 
     def remove(self, name: str | None) -> None:
-        """None removes all. An unknown name is no error."""
+        """Unregister a region, or all of them if `name` is None. An unknown name is not an error."""
         if name is None:
             self.registered.clear()
         else:
@@ -148,7 +156,10 @@ class Regions:
         return region
 
     def span(self, tensor: str, parameters: SharedMemoryParameters | None) -> Span | None:
-        """Where a tensor's parameters say that it lies, if that is in shared memory."""
+        """The place in shared memory that a tensor's parameters name, or None if they name none.
+
+        `tensor` is how error messages refer to the tensor.
+        """
         if parameters is None:
             return None
         name, nbytes = parameters.shared_memory_region, parameters.shared_memory_byte_size

@@ -8,7 +8,6 @@ from typing import Any
 import typer
 
 from normserve.api import process
-from normserve.api.listener import listen
 from normserve.api.settings import Settings
 from normserve.errors import Invalid, NormserveError
 from normserve.validation import Wording, validated
@@ -57,13 +56,13 @@ def _serve_alone(settings: Settings) -> None:
     from normserve.api.server import Server
     from normserve.api.service import Service
 
-    Server(Service(settings)).run_until_stopped([listen(settings)])
+    Server(Service(settings)).run_until_stopped([process.listen(settings)])
 
 
 def _supervise(settings: Settings) -> None:
     from normserve.api.workers.supervisor import Supervisor
 
-    asyncio.run(Supervisor(settings, listen(settings)).run())
+    asyncio.run(Supervisor(settings, process.listen(settings)).run())
 
 
 def _flag(name: str, field: Any) -> inspect.Parameter:

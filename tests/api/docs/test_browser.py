@@ -22,9 +22,9 @@ FORM, JSON = "multipart/form-data", "application/json"
 RUN_ONCE, CONFIGURE = "post_v1_operators_batch_normalization_run", "post_v1_operators_batch_normalization_configure"
 RUN_PLAN, FOLD = "post_v1_plans_id_run", "post_v1_models_fold"
 X = np.random.default_rng(0).normal(4, 3, (60_000, 2, 3)).astype(np.float32)
-"""1.4 MB, which as JSON would freeze the tab."""
+"""A tensor of 1.4 MB, which would freeze the browser's tab if it were shown as JSON."""
 Y = np.maximum(0, (X - [[2], [6]]) / np.sqrt(np.array([[1], [4]]) + 1e-5) * [[1], [2]] + [[0], [0.5]])
-"""What the page's example of batch_normalization makes of it."""
+"""The expected output of the page's batch_normalization example for that tensor."""
 
 
 class Route:
@@ -129,7 +129,7 @@ def test_a_browser_executes_examples_with_a_key_and_no_internet(browser):
             assert "2.49999" in route.answer.inner_text()
 
 
-def test_the_opening_leads_to_a_formula_and_a_first_result(page):
+def test_the_introduction_links_to_a_formula_and_a_working_example(page):
     page.get_by_role("link", name="Run batch_normalization").click()
     block = page.locator(f".opblock[id$='-{RUN_ONCE}']")
     expect(block.get_by_text("sqrt(var[c] + epsilon)")).to_be_in_viewport()
@@ -217,7 +217,7 @@ def test_after_reset_a_form_sends_its_example_and_no_file(page, x_npy):
 
 
 @pytest.mark.parametrize(("operation", "other", "field"), [(RUN_PLAN, NPY, None), (RUN_ONCE, FORM, "input")])
-def test_back_from_a_file_to_json_the_body_that_is_shown_is_sent(page, x_npy, operation, other, field):
+def test_after_switching_from_a_file_to_json_the_body_that_is_shown_is_sent(page, x_npy, operation, other, field):
     route = Route(page, operation)
     for edited in (False, True):
         if edited:

@@ -16,7 +16,7 @@ from tests.apps import App
 
 JSON = "application/json"
 OF_THIS_SERVER = ("/v1/devices", "/v1/info", "/metrics")
-"""Their replies differ from one machine to the next."""
+"""The routes whose replies differ from one machine to the next."""
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def paths(http):
 
 
 def operations(paths):
-    """In the page's order, but with deleting last."""
+    """The routes in the page's order, except that delete comes last."""
     found = [(method, path, about) for path, methods in paths.items() for method, about in methods.items()]
     return sorted(found, key=lambda operation: operation[0] == "delete")
 
@@ -102,7 +102,7 @@ def test_the_example_cases_can_be_checked_and_zeros_are_wrong(http, paths, name)
     assert report.json()["verdict"] == "wrong"
 
 
-def test_no_reply_is_left_for_the_page_to_invent(paths):
+def test_every_reply_has_an_example(paths):
     """Without an example, Swagger UI fills the schema with "string" and 0."""
     for _, path, about in operations(paths):
         for status, reply in about["responses"].items():

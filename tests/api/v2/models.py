@@ -1,4 +1,4 @@
-"""Plans for the protocol's tests, what they must return, and the wire format written out by hand."""
+"""The plans that the /v2 tests use, their expected outputs, and an independent encoder of the binary format."""
 
 import json
 
@@ -39,7 +39,7 @@ def configure(http):
 
 
 def sample(datatype="FP32", batch=2, seed=0):
-    """Quarters, for which `normalized` is exact in every dtype."""
+    """Multiples of 0.25, for which `normalized` is exact in every dtype."""
     return (np.random.default_rng(seed).integers(-16, 16, (batch, 3, 5)) / 4).astype(NUMPY[datatype])
 
 

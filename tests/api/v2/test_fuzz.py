@@ -40,7 +40,7 @@ def read(head, binary, reservation=None):
 
 
 def assert_faithful(head, tail):
-    """Refused with an error of ours, or else just what the JSON says, and made of the body's bytes alone."""
+    """The parser must raise one of our errors, or return the tensors that the JSON describes from the body's bytes."""
     with suppress(NormserveError):
         arrays = read(head, body(tail))
         stated = json.loads(head)["inputs"]

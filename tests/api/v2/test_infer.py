@@ -29,7 +29,7 @@ X = sample()
 @pytest.mark.parametrize("binary_out", [False, True])
 @pytest.mark.parametrize("binary_in", [False, True])
 @pytest.mark.parametrize("datatype", NUMPY)
-def test_every_datatype_goes_either_way(v2, datatype, binary_in, binary_out, batch):
+def test_every_datatype_works_as_json_and_as_binary(v2, datatype, binary_in, binary_out, batch):
     x = sample(datatype, batch if binary_in else min(batch, 500))
     request = {"inputs": [(as_binary if binary_in else as_json)("input", x)]}
     request["parameters"] = {"binary_data_output": binary_out}
@@ -58,7 +58,7 @@ def test_a_reply_has_an_id_and_the_headers_of_a_run(v2):
     assert "kernel;dur=" in one.headers["server-timing"]
 
 
-def test_non_finite_numbers_come_in_any_spelling_and_go_quoted(v2):
+def test_non_finite_numbers_are_read_in_any_spelling_and_written_as_strings(v2):
     data = '[NaN, null, "NaN", Infinity, "Infinity", -Infinity]'
     body = f'{{"inputs": [{{"name": "input", "shape": [2, 3], "datatype": "fp32", "data": {data}}}]}}'
     reply = v2.post("/v2/models/v2-copy/infer", content=body)

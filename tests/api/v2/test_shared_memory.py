@@ -84,7 +84,7 @@ def test_wrong_registrations(v2, shared_object, tmp_path):
     assert v2.get(f"{SHARED}/status").json() == []
 
 
-def test_wrong_places(v2, shared_object):
+def test_invalid_shared_memory_parameters_are_refused(v2, shared_object):
     shared_object.write_bytes(bytes(1000))
     register(v2, "r", shared_object, byte_size=240).raise_for_status()
     assert_refused(infer(v2, X, place(120, region="s")), 404, "'s'")

@@ -90,7 +90,7 @@ def test_connections_are_spread_evenly(server):
     assert sorted(map(owners.count, set(owners))) in ([6, 6], [5, 7])  # the fixture's own client has one open
 
 
-def test_two_connections_go_to_two_workers_whichever_has_an_idle_one(server):
+def test_two_new_connections_go_to_different_workers_even_if_one_has_an_idle_connection(server):
     hang_up(server)
     for keeper in workers_of(server):
         with sockets(server) as found, ExitStack() as stack:
@@ -100,7 +100,7 @@ def test_two_connections_go_to_two_workers_whichever_has_an_idle_one(server):
 
 
 def test_a_burst_of_connections_loses_none_while_the_workers_are_busy(server):
-    """More than the sockets to the workers can hold."""
+    """The burst is larger than the backlog that the supervisor's sockets to the workers can hold."""
     with ExitStack() as stack:
         for worker in workers_of(server):
             worker.suspend()
@@ -146,7 +146,7 @@ def test_replacements_that_race_leave_every_worker_with_the_same_plan(server):
             assert shift >= first
 
 
-def test_the_memory_budget_is_one(server):
+def test_the_workers_share_one_memory_budget(server):
     body = npy(array := tensor(80 * MIB))
     with sockets(server) as found:
         first, second = found.values()
@@ -220,7 +220,7 @@ def test_every_worker_knows_a_region(server):
             assert first.get("/v2/systemsharedmemory/status").json() == []
 
 
-def test_a_region_that_one_worker_has_no_room_for_is_refused_and_ends_none(server):
+def test_a_region_that_one_worker_cannot_open_is_refused_and_no_worker_dies(server):
     with clients(server) as found:
         (full, theirs), (_, http) = found.items()
         limits = full.rlimit(psutil.RLIMIT_NOFILE)
@@ -235,7 +235,7 @@ def test_a_region_that_one_worker_has_no_room_for_is_refused_and_ends_none(serve
             assert halves_in(theirs, memory, "refused")
 
 
-def test_the_queue_of_model_jobs_is_one(server):
+def test_the_workers_share_one_queue_of_model_jobs(server):
     form = {"content-type": "multipart/form-data; boundary=x", "expect": "100-continue"}
     with ExitStack() as stack:
         for _ in range(16):
@@ -407,7 +407,7 @@ def test_a_read_only_replacement_has_the_plans_of_the_others(tmp_path):
             (victim, _), (_, spared) = found.items()
             server.http.close()
             server.http = spared
-            victim.send_signal(signal.SIGRTMIN + 1)  # it has no name
+            victim.send_signal(signal.SIGRTMIN + 1)  # a signal that has no name in Python
             await_replacement(server, victim)
             with clients(server) as renewed:
                 assert {http.get("/v1/plans/halve").json()["digest"] for http in renewed.values()} == {before}

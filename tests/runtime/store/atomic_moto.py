@@ -1,4 +1,7 @@
-"""moto's server on a port of loopback. It checks If-None-Match and then writes, so puts take turns here, as in S3."""
+"""Runs moto's S3 server on loopback, with one put at a time.
+
+moto checks If-None-Match and writes in two steps. Real S3 does both atomically, which the stores rely on.
+"""
 
 import sys
 import threading

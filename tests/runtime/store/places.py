@@ -1,4 +1,4 @@
-"""A folder and a bucket, with the same handles for a test to reach behind a store."""
+"""Fixtures for a folder and a bucket, with one interface that lets a test change a store's files or take it down."""
 
 import http.server
 import os
@@ -34,7 +34,7 @@ def use_endpoint(monkeypatch, endpoint):
 
 @contextmanager
 def fake_endpoint(status, body=b"", tls=None):
-    """Gives every request one answer. `tls` is a server's SSL context."""
+    """An endpoint that gives every request the same answer. `tls` is a server's SSL context."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -94,7 +94,7 @@ class Bucket:
 
     @contextmanager
     def down(self):
-        """The worst way: it takes connections, and says nothing."""
+        """The worst kind of outage: the endpoint accepts connections and never answers."""
         self._process.send_signal(signal.SIGSTOP)
         try:
             yield

@@ -60,7 +60,7 @@ def test_a_file_that_cannot_be_read_is_damage_and_not_an_outage(tmp_path, spoil)
         open_store(str(tmp_path)).read("a")
 
 
-def test_a_read_only_store_needs_no_folder_but_misses_one_that_it_had(tmp_path):
+def test_a_read_only_store_needs_no_folder_but_is_down_if_its_folder_vanishes(tmp_path):
     store = open_store(str(folder := tmp_path / "plans"), read_only=True)
     assert (store.names(), store.read("a"), folder.exists()) == ([], None, False)
     folder.mkdir()

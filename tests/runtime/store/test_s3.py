@@ -132,7 +132,7 @@ def error_body(code, more=""):
         (400, b"<h1>Bad Request</h1>", "answers 400 Bad Request, with no S3 error code"),
     ],
 )
-def test_every_use_names_the_real_cause_though_head_has_no_body(monkeypatch, status, body, message):
+def test_every_operation_names_the_cause_even_though_a_head_reply_has_no_body(monkeypatch, status, body, message):
     pytest.importorskip("obstore")
     with fake_endpoint(status, body) as endpoint:
         use_endpoint(monkeypatch, endpoint)

@@ -68,7 +68,7 @@ def test_create_leaves_a_taken_name_alone(store):
     assert store.read("a") == (b"first", version)
 
 
-def test_contents_of_one_size_have_versions_of_their_own(store):
+def test_different_contents_of_the_same_size_have_different_versions(store):
     assert len({store.replace("a", [b"%02d" % n]) for n in range(30)}) == 30
 
 

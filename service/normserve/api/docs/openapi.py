@@ -1,4 +1,4 @@
-"""The OpenAPI document: what the routes declare, with the text, schemas and example replies around it."""
+"""Builds the OpenAPI document from the routes' declarations, and adds the introduction, schemas and example replies."""
 
 from collections.abc import Iterator
 from importlib.resources import files
@@ -29,12 +29,12 @@ def _introduction() -> str:
 
 
 def _sections() -> list[Json]:
-    """The page's sections, in its order."""
+    """The sections of the docs page, in the order in which it shows them."""
     sections = {
         "models": "Whole model files: ONNX models and safetensors checkpoints.",
         **{name: operator_text.summary(kind) for name, kind in OPERATORS.items()},
         "graphs": "Several operators in one plan, on one device, with one upload and one download.",
-        "plans": "What configure has stored. A plan is run on the tensors that it left open.",
+        "plans": "The plans that configure has stored. A run supplies the tensors that were configured without data.",
         "service": "This server's operators, devices, limits and health.",
         "open inference protocol": "The same plans, for Triton's and KServe's clients.",
     }
@@ -42,7 +42,7 @@ def _sections() -> list[Json]:
 
 
 def _objects(value: object) -> Iterator[Json]:
-    """Every JSON object within a value."""
+    """Yield every JSON object that is nested in `value`."""
     if isinstance(value, dict):
         yield value
     if isinstance(value, dict | list):
@@ -58,8 +58,9 @@ def _adapter(model: Any) -> TypeAdapter:
 
 
 def _schemas() -> Json:
+    """The JSON schemas of all the types that routes refer to."""
     nodes = [ref(request_model(kind, NodeOptions)) for kind in OPERATORS.values()]
-    # A report's computed fields are only in the schema of what it writes.
+    # pydantic includes a report's computed fields only in the schema of the serialization mode.
     modes = {name: "serialization" if issubclass(model, JobReport) else "validation" for name, model in MODELS.items()}
     adapters: Any = [(name, modes[name], _adapter(model)) for name, model in MODELS.items()]
     schemas = TypeAdapter.json_schemas(adapters, ref_template=_SCHEMAS + "{model}")[1]["$defs"]
@@ -69,21 +70,22 @@ def _schemas() -> Json:
         "layout": {"$ref": _SCHEMAS + "Layout"},
     }
     for schema in _objects(schemas):
-        # Every whole number has these bounds, which say nothing about the field and hide its real range.
+        # Every integer field has the bounds ±2**53. Showing them would hide the field's real range.
         for bound in ("exclusiveMinimum", "exclusiveMaximum"):
             if schema.get(bound) in (-(2**53), 2**53):
                 del schema[bound]
     return schemas
 
 
-def _complete(path: str, operation: Json, *, keys: bool) -> None:
+def _add_common_parts(path: str, operation: Json, *, keys: bool) -> None:
+    """Add to a route its error reply, its need for an API key, and its operator's reference text."""
     error = (
         {JSON: {"schema": ref(messages.ProtocolError)}}
         if path.startswith("/v2")
         else {PROBLEM: {"schema": ref(messages.Error)}}
     )
     operation["responses"].pop("422", None)
-    operation["responses"]["default"] = {"description": "An error, with what to change.", "content": error}
+    operation["responses"]["default"] = {"description": "An error. Its message says what to change.", "content": error}
     if keys and needs_key(path):
         operation["security"] = [{"key": []}]
     kind = OPERATORS.get(operation["tags"][0])
@@ -98,13 +100,14 @@ def _add_example(reply: Json, example: object) -> None:
 
 
 def build(app: FastAPI, *, keys: bool) -> Json:
+    """Build the document. `keys` says whether the server requires API keys."""
     document = get_openapi(
         title="normserve", version=VERSION, description=_introduction(), routes=app.routes, tags=_sections()
     )
     examples = reply_examples.ReplyExamples()
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            _complete(path, operation, keys=keys)
+            _add_common_parts(path, operation, keys=keys)
             for status, reply in operation["responses"].items():
                 _add_example(reply, examples.find(path, status))
     components = document.setdefault("components", {})

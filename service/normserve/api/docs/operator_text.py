@@ -1,4 +1,4 @@
-"""An operator's formula, tensors and attributes as Markdown, made from its declaration."""
+"""Generates the Markdown that describes an operator on the docs page: its formula, tensors and attributes."""
 
 import json
 import sys
@@ -42,7 +42,7 @@ def _literal(value: object) -> str:
 
 
 def summary(kind: type[Operator]) -> str:
-    """What the operator is for, and its formula, which is the docstring of the operator's module."""
+    """The operator's purpose, from its class's docstring, and its formula, from its module's docstring."""
     return f"{getdoc(kind)}\n\n```\n{getdoc(sys.modules[kind.__module__])}\n```"
 
 
@@ -80,7 +80,7 @@ def _activation_table() -> str:
 
 
 def reference(kind: type[Operator]) -> str:
-    """The formula, and a table each of the tensors and the attributes."""
+    """The operator's summary, a table of its tensors, and a table of its attributes."""
     schema = kind.model_json_schema()
     required, attributes = schema.get("required", []), schema["properties"]
 

@@ -1,4 +1,4 @@
-// The docs page is Swagger UI. This script mends how it handles files, and looks after the example plan.
+// The docs page is Swagger UI. This script fixes its handling of files, and creates the plan that the examples use.
 "use strict";
 
 const JSON_TYPE = "application/json";
@@ -28,12 +28,12 @@ function notify(text, action) {
 
 function adaptFormField(field) {
   if (field.contentMediaType === JSON_TYPE) {
-    // An object gets an editor of several lines, where a string gets one line.
+    // Swagger UI gives an object a multi-line editor, but gives a string only one line.
     return {type: "object", description: field.description, examples: field.examples?.map(text => JSON.parse(text))};
   }
   // Without an example, Swagger UI invents a value such as "string" or 0, and sends it.
   if (field.type === "array") {
-    const shown = field.items?.format === "binary" ? [""] : field.default ?? []; // one file input is there at once
+    const shown = field.items?.format === "binary" ? [""] : field.default ?? []; // show one file input from the start
     return {...field, examples: [shown], items: adaptFormField(field.items ?? {})};
   }
   return {...field, examples: [field.default ?? ""]};
@@ -61,7 +61,7 @@ function adaptOperation(operation) {
 // ---- JSON as people write it. Swagger UI gives each number a line of its own, which hides a tensor's shape.
 
 function formatJson(value, indent = "") {
-  // A line break in JSON text is never inside a string.
+  // JSON escapes line breaks inside strings, so these replacements cannot change a value.
   const line = JSON.stringify(value, null, 1).replace(/,\n */g, ", ").replace(/\n */g, "");
   const isArray = Array.isArray(value);
   const isNested = item => item !== null && typeof item === "object";
@@ -92,7 +92,7 @@ function jsonPlugin({React}) {
   };
 }
 
-// ---- Request bodies: what is sent is what is shown
+// ---- Request bodies: make sure that the page sends exactly what it shows
 
 function requestBodyPlugin({React}) {
   const resets = new Map();
@@ -103,7 +103,7 @@ function requestBodyPlugin({React}) {
       ParameterIncludeEmpty: () => null, // a field that is left empty is not sent
     },
     wrapComponents: {
-      // A file input cannot be set from a script, so a new key replaces it with an empty one.
+      // A script cannot clear a file input through React, so a new key makes React replace it with an empty one.
       RequestBody: (Original, system) => props => {
         const pathMethod = props.specPath.slice(1, 3).toArray();
         React.useEffect(() => () => {
@@ -124,7 +124,7 @@ function requestBodyPlugin({React}) {
       Button: Original => props => React.createElement(
         Original, props, props.className?.includes("json-schema-form-item-add") ? "Add" : props.children,
       ),
-      // Every form is always live, so there is no "Try it out" to cancel.
+      // The forms are always editable, so only Reset is shown, without Swagger UI's "Try it out" and Cancel.
       TryItOutButton: () => props => props.hasUserEditedBody && React.createElement(
         "div", {className: "try-out"},
         React.createElement("button", {className: "btn try-out__btn reset", onClick: props.onResetClick}, "Reset"),
@@ -133,7 +133,7 @@ function requestBodyPlugin({React}) {
     statePlugins: {
       oas3: {
         wrapActions: {
-          // Swagger UI keeps one value for all content types.
+          // Swagger UI keeps one body for all content types. Keep a separate draft for each type.
           setRequestContentType: (original, system) => ({value: type, pathMethod}) => {
             const before = system.oas3Selectors.requestContentType(...pathMethod);
             if (before && before !== type) {
@@ -143,7 +143,7 @@ function requestBodyPlugin({React}) {
             }
             return original({value: type, pathMethod});
           },
-          // Swagger UI refuses to send, and does not say why.
+          // Swagger UI does not send a request that lacks a required field, and does not say why. Tell the user.
           setRequestBodyValidateError: (original, system) => refusal => {
             const missing = refusal.validationErrors.missingRequiredKeys;
             const type = system.oas3Selectors.requestContentType(refusal.path, refusal.method);
@@ -175,7 +175,8 @@ async function configureExamplePlan(authorization) {
   return reply;
 }
 
-// A newcomer's first try must work. Once this browser has seen the plan, its absence means that it was deleted.
+// Create the example plan on first use, so that a newcomer's first request works. If this browser has seen the plan
+// before, a missing plan was deleted on purpose, and is not created again without asking.
 async function ensureExamplePlan(request) {
   if (EXAMPLE_URL.test(request.url) && request.method !== "DELETE" && !localStorage.getItem(EXAMPLE_SEEN)) {
     await configureExamplePlan(request.headers.Authorization);
@@ -229,8 +230,8 @@ function followLink(event) {
   requestAnimationFrame(() => document.getElementById(id)?.scrollIntoView());
 }
 
-// The resolver for OpenAPI 3.1 walks the whole document whenever a route is opened. Ours has only plain references,
-// which that for 3.0 follows as well.
+// Swagger UI's resolver for OpenAPI 3.1 walks the whole document each time that a route is opened. Our document has
+// only plain references, which the faster resolver for 3.0 can also follow.
 function quickResolverPlugin({fn: {resolveSubtree}}) {
   return {fn: {resolveSubtree: (spec, ...rest) => resolveSubtree({...spec, openapi: "3.0.3"}, ...rest)}};
 }

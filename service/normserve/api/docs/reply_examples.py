@@ -1,8 +1,8 @@
-"""The example replies of the docs page: for each example request, what the server answers.
+"""The example replies that the docs page shows, one for each example request.
 
-Those of operators and graphs are computed from the requests, by the float64 references and with no device or store.
-The others are in recorded_replies.json.
-The tests hold each to a server's reply or, if its request is a file, to its type.
+The replies for operators and graphs are computed here with the float64 references, so they need no device or store. The
+others come from recorded_replies.json. The tests compare each example with a real server's reply. If the request is a
+file upload, they check the example against the reply's type instead.
 """
 
 from collections.abc import Iterator
@@ -46,6 +46,7 @@ def _outputs(parsed: ParsedRequest) -> dict[str, messages.OutputTensor]:
 
 
 def _lifecycle(base: str, kind: type[Operator] | None, configuration: Json, run: Json) -> Iterator[tuple[str, object]]:
+    """Yield the path and the example reply of validate, configure and run."""
     plan = Plan(_parse(kind, configuration).graph, "auto")
     described, passes = plan.describe(configuration["name"]), plan.describe_passes()
     devices = [messages.Support(id=_DEVICE, supported=True, reason=None)]
@@ -85,7 +86,7 @@ class ReplyExamples:
         }
 
     def find(self, path: str, status: str) -> object:
-        """The example for a route's reply, or None. `status` is "default" for its errors."""
+        """The example for one reply of a route, or None. The `status` of error replies is "default"."""
         if status == "default":
             return self._recorded["/v2 error" if path.startswith("/v2") else "/v1 error"]
         path = path.replace("/versions/{version}", "")

@@ -1,4 +1,4 @@
-"""The routes of the docs page."""
+"""Serves the docs page, its script and style sheet, and the OpenAPI document."""
 
 from functools import cache
 from importlib.resources import files
@@ -23,7 +23,8 @@ def add_docs(app: FastAPI, service: Service) -> None:
 
     async def page(request: Request) -> Response:
         text = files(__package__).joinpath("page.html").read_text("utf-8")
-        # The page's links are relative, so that it works behind a proxy's prefix. At /docs/ they start a level deeper.
+        # The page's links are relative, so that it works behind a proxy that adds a path prefix. At /docs/, with its
+        # final slash, they would resolve one level too deep, which the <base> element corrects.
         has_slash = (request.scope.get("raw_path") or b"").endswith(b"/")
         return HTMLResponse(text.replace("<head>", '<head><base href="../">', 1) if has_slash else text)
 

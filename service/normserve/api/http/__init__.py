@@ -1,1 +1,1 @@
-"""HTTP itself: connections, bodies, routing, access and replies. No route is defined here."""
+"""The HTTP code that all routes share: connections, request bodies, routing, access checks and replies."""

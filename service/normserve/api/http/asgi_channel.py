@@ -1,4 +1,7 @@
-"""A `Channel` on plain ASGI, for any server but our own. It copies each body once more than `Connection` does."""
+"""Implements `Channel` on plain ASGI, so that the application also runs under servers other than our own.
+
+It copies each body once more than `Connection` does.
+"""
 
 import asyncio
 import time
@@ -55,5 +58,5 @@ class AsgiChannel:
             raise Malformed("The body's length differs from its Content-Length")
 
     async def send(self, message: Message) -> None:
-        """Our replies are views of pooled buffers, and ASGI promises a server bytes."""
+        """Convert the body to bytes, as ASGI requires. Our replies hold views of pooled buffers."""
         await self._send({**message, "body": bytes(message["body"])} if "body" in message else message)

@@ -1,9 +1,9 @@
-"""Reading a request's body within its limit and the memory budget."""
+"""Reads a request's body, within its size limit and the memory budget, and decompresses it."""
 
 from collections.abc import AsyncIterator
 
 import numpy as np
-from zlib_ng import zlib_ng  # zlib takes 0.8 s to inflate a gzip bomb as far as the limit, and this 0.2 s
+from zlib_ng import zlib_ng  # it decompresses a gzip bomb up to the limit in 0.2 s, where zlib takes 0.8 s
 
 from normserve.api.http.request import ClientLeft, HttpRequest
 from normserve.engine.admission import ADMITTED_FROM
@@ -15,7 +15,7 @@ _ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _ALIGNMENT = 64
 _GZIP_OR_ZLIB = 32 + zlib_ng.MAX_WBITS
 _DEFLATED_PIECE = 2**14
-"""Small, because zlib copies the rest of the piece at the end of each gzip member."""
+"""This is small because zlib copies the rest of its input each time that a gzip member ends."""
 _INFLATED_PIECE = 2**18
 
 
@@ -25,7 +25,10 @@ def _check_size(nbytes: int, limit: int, advice: str) -> None:
 
 
 async def stream_body(request: HttpRequest, limit: int, advice: str = "") -> AsyncIterator[bytes]:
-    """The body as it arrives. It counts against `limit`, but not against the budget. `advice` ends a refusal."""
+    """Yield the body's pieces as they arrive, without reserving memory for them.
+
+    A body of more than `limit` bytes is refused, and `advice` is added to the end of that message.
+    """
     _check_size(request.length or 0, limit, advice)
     received = 0
     while chunk := await request.channel.read():
@@ -35,7 +38,11 @@ async def stream_body(request: HttpRequest, limit: int, advice: str = "") -> Asy
 
 
 async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align_at: int = 0) -> np.ndarray:
-    """The whole body, inflated, as writeable uint8 in which the byte at `align_at` is aligned."""
+    """Return the whole body, decompressed, as a writable uint8 array.
+
+    The byte at offset `align_at` is aligned to 64 bytes, so that a tensor that starts there can be used in place.
+    `limit` and `advice` are as in `stream_body`.
+    """
     engine, context, length = request.engine, request.context, request.length
     encoding = request.headers.get("content-encoding", "").lower() or "identity"
     if encoding not in _ENCODINGS:
@@ -64,10 +71,11 @@ async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align
         threads = engine.threads
         return await threads.run_on(threads.bulk, context, lambda: _inflate(context, body, limit, padding), body.size)
     except zlib_ng.error as error:  # type: ignore[misc]  # its stub declares an instance
-        raise Malformed(f"The body is not the {encoding} it claims: {error}") from None
+        raise Malformed(f"The body is not valid {encoding}, which its Content-Encoding says it is: {error}") from None
 
 
 def _inflate(context: Context, body: np.ndarray, limit: int, padding: int) -> np.ndarray:
+    """Decompress in small pieces, and check the limit and reserve memory before keeping each one."""
     inflater, buffer = zlib_ng.decompressobj(_GZIP_OR_ZLIB), bytearray(padding)
     for start in range(0, len(body), _DEFLATED_PIECE):
         pending: bytes | memoryview = body.data[start : start + _DEFLATED_PIECE]

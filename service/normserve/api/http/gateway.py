@@ -1,4 +1,8 @@
-"""What every request passes through: the access check, its memory reservation, errors, metrics and the log."""
+"""The outermost ASGI layer, which every request passes through.
+
+It checks access, opens the request's memory reservation, turns exceptions into error replies, and records the request
+in the metrics and the log.
+"""
 
 import asyncio
 import itertools
@@ -27,12 +31,12 @@ log = logging.getLogger("normserve.requests")
 _REQUEST_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 _PROBES = ("/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready")
 _LONGEST_DIRECT_PATH = 256
-"""It bounds the cache of paths. FastAPI finds the same handler for a longer one."""
-_printable = lru_cache(256)(partial(quote_from_bytes, safe="/%:"))
+"""This limits the size of the cache of paths. A longer path reaches the same handler through FastAPI."""
+_quote_path = lru_cache(256)(partial(quote_from_bytes, safe="/%:"))
 
 
 def _find_direct(routes: Sequence[DirectRoute], path: str) -> tuple[str, dict[str, str], Handler] | None:
-    """The path's template, its variable parts and its handler."""
+    """The path template, path parameters and handler of the direct route that matches `path`, if any."""
     for pattern, template, handler in routes:
         if match := pattern.match(path):
             return template, match.groupdict(), handler
@@ -40,7 +44,7 @@ def _find_direct(routes: Sequence[DirectRoute], path: str) -> tuple[str, dict[st
 
 
 class _Sender:
-    """ASGI's `send` for one reply. It adds the headers that every reply has, and remembers the status."""
+    """Wraps ASGI's `send` for one reply, to add the headers that every reply has and to remember the status."""
 
     def __init__(self, service: Service, send: Send, request_id: str) -> None:
         self._service, self._send, self.request_id = service, send, request_id
@@ -69,7 +73,7 @@ class Gateway:
             await self._serve(scope, connection, receive, send)
         else:
             with closing(AsgiChannel(self._service.settings, scope, receive, send)) as channel:
-                # A copy, since the server reads the method that `_serve` changes.
+                # Copy the scope, because `_serve` changes HEAD to GET, and the server needs the original method.
                 await self._serve(dict(scope), channel, receive, channel.send)
 
     async def _serve(self, scope: Scope, channel: Channel, receive: Receive, send: Send) -> None:
@@ -83,10 +87,10 @@ class Gateway:
         service.in_flight += 1
         try:
             with request.context.reservation:
-                refusal = await self._attempt(request, receive, sender)
-            if refusal:
-                with suppress(NormserveError):  # the client does not read
-                    await refusal(scope, receive, sender)
+                error_response = await self._dispatch(request, receive, sender)
+            if error_response:
+                with suppress(NormserveError):  # the client may have left or stopped reading
+                    await error_response(scope, receive, sender)
         except asyncio.CancelledError:
             if not channel.stopped:
                 raise
@@ -96,15 +100,15 @@ class Gateway:
             service.in_flight -= 1
             self._record(request, method, sender)
 
-    async def _attempt(self, request: HttpRequest, receive: Receive, sender: _Sender) -> ASGIApp | None:
-        """Serve the request, or give the error reply that is yet to be sent."""
+    async def _dispatch(self, request: HttpRequest, receive: Receive, sender: _Sender) -> ASGIApp | None:
+        """Run the request's handler. If it fails, return the error reply, which the caller must send."""
         scope, path = request.scope, request.scope["path"]
         if fault := request.channel.stopped:
-            return _refusal(fault, path, sender)
+            return _error_reply_for(fault, path, sender)
         try:
             self._access.check(path, request.headers)
             if self._service.refusing and needs_key(path):
-                raise Unavailable("The server is draining; try another replica")
+                raise Unavailable("The server is draining before it stops; try another replica")
             if scope["method"] == "POST" and len(path) <= _LONGEST_DIRECT_PATH and (found := self._find_direct(path)):
                 request.route, scope["path_params"], handler = found
                 await (await handler(request))(scope, receive, sender)
@@ -115,15 +119,19 @@ class Gateway:
             if not ((reason := request.channel.stopped) and (task := asyncio.current_task())):
                 raise
             task.uncancel()
-            return _refusal(reason, path, sender)
+            return _error_reply_for(reason, path, sender)
         except NormserveError as error:
-            return _refusal(error, path, sender)
+            return _error_reply_for(error, path, sender)
         except MemoryError:
             log.error("request %s found the host out of memory; lower --memory-budget", sender.request_id)
-            return _refusal(Busy("The host is out of memory just now; try again shortly"), path, sender)
+            return _error_reply_for(Busy("The host is out of memory just now; try again shortly"), path, sender)
         except Exception:
             log.exception("request %s failed", sender.request_id)
-            return _refusal(NormserveError(f"A fault in the server; its log has {sender.request_id}"), path, sender)
+            return _error_reply_for(
+                NormserveError(f"Internal error; look for request {sender.request_id} in the server's log"),
+                path,
+                sender,
+            )
 
     def _record(self, request: HttpRequest, method: str, sender: _Sender) -> None:
         scope, status, seconds = request.scope, sender.status, time.monotonic() - request.context.began
@@ -131,14 +139,17 @@ class Gateway:
             refused = status == Busy.status
             request.engine.admission.record(request.context, request.admitted_as, request.length, refused=refused)
         route = getattr(scope.get("route"), "path", request.route)
-        self._service.metrics.answered(route, method, status, seconds)
+        self._service.metrics.record_request(route, method, status, seconds)
         level, level_name = (logging.DEBUG, "DEBUG") if route in _PROBES else (logging.INFO, "INFO")
         if log.isEnabledFor(level):
-            path = _printable((scope.get("raw_path") or scope["path"].encode())[:256])
+            path = _quote_path((scope.get("raw_path") or scope["path"].encode())[:256])
             self._log.add(level_name, sender.request_id, method, path, status, seconds * 1e3, request.device)
 
 
-def _refusal(error: NormserveError, path: str, sender: _Sender) -> ASGIApp | None:
-    """A reply that has begun can only be cut off. It is recorded under the status of what went wrong."""
+def _error_reply_for(error: NormserveError, path: str, sender: _Sender) -> ASGIApp | None:
+    """The reply for an error, or None if the client has left or another reply has already begun.
+
+    A reply that has begun can only be cut off. In each case the request is recorded under the error's status.
+    """
     begun, sender.status = sender.status, error.status
     return None if begun or isinstance(error, ClientLeft) else error_reply(error, path)

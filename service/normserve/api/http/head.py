@@ -1,4 +1,4 @@
-"""A request's line and headers, parsed by httptools."""
+"""Parses a request's head, which is its request line and headers, with httptools."""
 
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -11,20 +11,21 @@ from normserve.errors import Malformed, TooLarge
 
 @dataclass
 class Head:
-    """Several requests may share one, so nobody changes it."""
+    """A parsed head. Do not modify it, because a connection reuses it for identical requests."""
 
     method: str
     raw_path: bytes
     lines: list[tuple[bytes, bytes]]
+    """The headers as ASGI wants them: a pair of bytes for each line, with the name in lower case."""
     headers: dict[str, str] = field(default_factory=dict)
     query: bytes = b""
     length: int | None = 0
-    """That of the body, or None if it is chunked."""
+    """The length of the body, or None if the body is chunked."""
     keep_alive: bool = False
     awaits_continue: bool = False
     """Whether the client waits for a 100 Continue before it sends the body."""
     text: bytes = b""
-    """The bytes that it was parsed from."""
+    """The bytes that the head was parsed from."""
 
     def __post_init__(self) -> None:
         self.path = unquote(self.raw_path.decode(errors="replace"))
@@ -35,6 +36,8 @@ def _not_http(error: httptools.HttpParserError) -> Malformed:
 
 
 class _Callbacks:
+    """Collects what httptools finds in a head."""
+
     def __init__(self) -> None:
         self.url, self.complete = b"", False
         self.lines: list[tuple[bytes, bytes]] = []
@@ -50,7 +53,7 @@ class _Callbacks:
 
 
 class HeadParser:
-    """For one head of at most `limit` bytes."""
+    """Parses one head, and refuses it if it has more than `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._text = limit, bytearray()
@@ -74,7 +77,7 @@ class HeadParser:
             raise TooLarge(f"The request's line and headers pass the limit of {self._limit:,} bytes")
 
     def head(self) -> Head:
-        """Once it is complete."""
+        """Validate and return the head. Call this once `complete` is true."""
         lines = self._found.lines
         self._method = self._parser.get_method().decode()
         self._headers = headers = join_headers(lines)
@@ -83,7 +86,9 @@ class HeadParser:
         elif coding.lower() == "chunked" and "content-length" not in headers:
             length = None
         else:
-            raise Malformed("Transfer-Encoding must be chunked, with no Content-Length; compress by Content-Encoding")
+            raise Malformed(
+                "Transfer-Encoding must be chunked, with no Content-Length; to compress, use Content-Encoding"
+            )
         is_http_11 = self._parser.get_http_version() == "1.1"
         if (hosts := [name for name, _ in lines].count(b"host")) > 1 or (is_http_11 and not hosts):
             raise Malformed(f"A request must have one Host header, and this has {hosts}")
@@ -97,5 +102,5 @@ class HeadParser:
         return Head(self._method, path, lines, headers, query, length, keep_alive, awaits_continue, bytes(self._text))
 
     def refused_head(self) -> Head:
-        """As much as is known of a head that cannot be served, for the reply and the log."""
+        """The part of an invalid head that could be parsed, for the error reply and the log."""
         return Head(self._method, self._found.url.partition(b"?")[0], self._found.lines, self._headers)

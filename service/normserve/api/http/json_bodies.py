@@ -1,4 +1,7 @@
-"""JSON in requests and replies, with its memory reserved first: it takes about ten times the size of its text."""
+"""Parses JSON requests and writes JSON replies within the memory budget.
+
+Parsed JSON takes about ten times the size of its text, so the memory is reserved before the work begins.
+"""
 
 import math
 from codecs import BOM_UTF8
@@ -16,11 +19,11 @@ from normserve.runtime.memory import mebibytes
 from normserve.tensors import Descriptor
 
 _COUNTED_PIECE = 2**18
-"""Counting in pieces keeps NumPy's temporaries in the cache."""
+"""Text is scanned in pieces of this size, so that NumPy's temporary arrays stay in the CPU cache."""
 
 
 def parse_json(request: HttpRequest, text: np.ndarray) -> object:
-    """Blocks, so call it through `HostThreads.compute`."""
+    """Reserve memory for the parsed text, and parse it. This blocks, so call it through `HostThreads.compute`."""
     context, limits, size = request.context, request.engine.limits, len(text)
     if size <= INLINE_BYTES:
         context.reserve(estimates.any_json_bytes(size))
@@ -46,7 +49,10 @@ def parse_json(request: HttpRequest, text: np.ndarray) -> object:
 
 
 def reserve_json_reply(request: HttpRequest, outputs: Mapping[str, Descriptor], *, flat: bool = False) -> None:
-    """Refuse these tensors as JSON, or reserve for them, before any work is done."""
+    """Reserve memory to write these tensors as JSON, or refuse them if they are too large for JSON.
+
+    Call this before the run, so that no work is wasted.
+    """
     shapes = [output.shape for output in outputs.values()]
     json.check_reply(shapes, request.engine.limits, flat=flat)
     lists = 0 if flat else sum(math.prod(shape[:depth]) for shape in shapes for depth in range(len(shape)))

@@ -1,4 +1,4 @@
-"""The media types that are served, and the Accept header."""
+"""The media types that the server reads and writes, and a parser for the Accept header."""
 
 from functools import lru_cache
 
@@ -13,6 +13,7 @@ ZIP = "application/zip"
 
 @lru_cache(64)
 def accept_weights(accept: str) -> dict[str, float]:
+    """Map each media type in an Accept header to its `q` weight, which is 1 if it is missing or malformed."""
     weights = {}
     for item in accept.lower().split(","):
         media_type, *options = (word.strip() for word in item.split(";"))

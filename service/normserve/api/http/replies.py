@@ -1,4 +1,4 @@
-"""Replies, sent from the memory that holds them."""
+"""Builds replies, including error replies. A tensor is sent straight from its buffer, without a copy."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -15,6 +15,8 @@ from normserve.errors import Busy, NormserveError, Unauthorized, Unavailable
 
 
 class Reply(Response):
+    """A response whose body is a sequence of pieces. It can be sent only once, since sending releases the pieces."""
+
     def __init__(
         self,
         pieces: Sequence[bytes | np.ndarray],
@@ -22,7 +24,7 @@ class Reply(Response):
         status: int = 200,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        """An array among `pieces` is flat uint8."""
+        """Each piece is bytes or a flat uint8 array. `media_type` is None for a reply that has no body."""
         self.status_code, self.background = status, None
         self._pieces: list[Any] = [piece.data if isinstance(piece, np.ndarray) else piece for piece in pieces]
         self.raw_headers = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
@@ -39,7 +41,7 @@ class Reply(Response):
 
 
 def attachment(file_name: str) -> dict[str, str]:
-    """The header that makes a browser save a reply as it is. `file_name` must not come from a request."""
+    """The header that makes a browser save the reply as a file. `file_name` must not come from a request."""
     return {"content-disposition": f'attachment; filename="{file_name}"'}
 
 
@@ -48,7 +50,10 @@ def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | 
 
 
 def error_body(error: NormserveError, path: str, status: int | None = None) -> tuple[str, bytes]:
-    """RFC 9457, but under /v2 the form that its clients read."""
+    """The media type and body of an error reply.
+
+    The format is RFC 9457 problem details, except under /v2, whose clients expect `{"error": text}`.
+    """
     status = status or error.status
     if path == "/v2" or path.startswith("/v2/"):
         texts = [problem.message for problem in error.problems]

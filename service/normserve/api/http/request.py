@@ -1,4 +1,4 @@
-"""One HTTP request, as its handler sees it."""
+"""The request object that handlers receive, and the interface through which it reads from a server."""
 
 from collections.abc import Collection, Hashable
 from typing import Protocol
@@ -11,10 +11,12 @@ from normserve.errors import Invalid, NormserveError, quoted
 from normserve.suggestions import suggestion
 
 EXTENSION = "normserve"
-"""The ASGI extension under which our own server passes its connection as the `Channel`."""
+"""The name of the ASGI extension through which our own server passes its connection as the `Channel`."""
 
 
 class ClientLeft(NormserveError):
+    """The client closed the connection. No reply is sent, and the log shows nginx's status 499."""
+
     status = 499
 
     def __init__(self, detail: str = "The client left") -> None:
@@ -22,23 +24,27 @@ class ClientLeft(NormserveError):
 
 
 class Channel(Protocol):
-    """What the app needs of a server beyond ASGI: a body read with no copy, and a deadline that is enforced."""
+    """What the application needs beyond ASGI: a way to read a body without copying it, and an enforced deadline.
+
+    `Connection` implements this for our own server, and `AsgiChannel` for any other.
+    """
 
     headers: dict[str, str]
-    """By lower-case name, with repeated ones joined by commas."""
+    """The headers by their lower-case names. The values of a repeated header are joined by commas."""
     length: int | None
-    """The length of the body, unless it is chunked."""
+    """The length of the body, or None if the body is chunked."""
     began: float
+    """When the request's first byte arrived, by `time.monotonic`."""
     seconds: float
-    """The deadline, counted from `began`. When it passes, the request's task is cancelled."""
+    """The time limit, counted from `began`. When it passes, the channel cancels the request's task."""
     stopped: NormserveError | None
-    """Why the request cannot go on: its head is malformed, or the channel has cancelled its task."""
+    """The error that ended the request, if its head is malformed or the channel has cancelled its task."""
 
     async def read(self) -> bytes:
-        """The next piece of the body, which is empty at the body's end."""
+        """Return the next piece of the body, or b"" at its end."""
 
     async def read_into(self, target: memoryview) -> None:
-        """The whole of a body whose length is known."""
+        """Fill `target` with the whole body, whose length must be known."""
 
 
 class HttpRequest:
@@ -47,22 +53,28 @@ class HttpRequest:
         self.headers, self.length = channel.headers, channel.length
         self.context = service.engine.context(channel.began)
         self.route = "other"
-        """The template of its route, for the metrics."""
+        """The path template of the matched route, for the metrics."""
         self.device: str | None = None
-        """Where it ran, for the log."""
+        """The device that ran the request, for the log."""
         self.admitted_as: Hashable = None
-        """Its kind in `Admission`, set once a large body has arrived."""
+        """The key under which `Admission` records this request's memory use.
+
+        It is set once a large body has arrived.
+        """
 
     def extend_deadline(self, seconds: float) -> None:
-        """`seconds` counts from the request's first byte."""
+        """Change the time limit to `seconds`, counted from the request's first byte."""
         self.channel.seconds = self.context.seconds = seconds
 
     def parameter(self, name: str) -> str:
-        """A variable part of the path."""
+        """The value of a path parameter, such as `id` in /v1/plans/{id}."""
         return self.scope["path_params"][name]
 
     def query(self, *known: str, strict: bool = True) -> dict[str, str]:
-        """An unknown name is refused: ignoring `?devise=` would run the job on another device in silence."""
+        """The query parameters. If `strict`, a name that is not in `known` is an error.
+
+        Ignoring a typo such as `?devise=` would silently run the job on another device.
+        """
         if not (text := self.scope["query_string"]):
             return {}
         query = dict(parse_qsl(text.decode("latin-1"), keep_blank_values=True))

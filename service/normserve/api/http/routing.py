@@ -1,4 +1,7 @@
-"""Routes: a handler takes an `HttpRequest` and gives a reply. Adding one also describes it for the docs page."""
+"""Declares routes, each with its description for the docs page.
+
+A handler takes an `HttpRequest` and returns a reply.
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,40 +15,45 @@ from normserve.api.http.request import HttpRequest
 
 Handler = Callable[[HttpRequest], Awaitable[Response]]
 DirectRoute = tuple[re.Pattern[str], str, Handler]
-"""A path as a pattern and as a template, and its handler."""
+"""A route that bypasses FastAPI: its path as a regular expression, its path template, and its handler."""
 H = TypeVar("H", bound=Handler)
 
 REQUEST_KEY = "normserve.request"
-"""Where the gateway puts the `HttpRequest` in ASGI's scope."""
+"""The key under which the gateway stores the `HttpRequest` in the ASGI scope."""
 FILE = {"type": "string", "format": "binary"}
 MODELS: dict[str, type] = {}
-"""The models that routes refer to. Their schemas are made when the docs are first asked for, not at start."""
+"""The types that routes refer to, by name. To keep startup fast, their schemas are built on the first docs request."""
 
 
 def ref(model: type) -> dict[str, str]:
-    """A reference to the schema of a pydantic model or a TypedDict."""
+    """An OpenAPI reference to the schema of a pydantic model or a TypedDict."""
     if MODELS.setdefault(model.__name__, model) is not model:
         raise ValueError(f"OpenAPI cannot hold two schemas named {model.__name__}")
     return {"$ref": f"#/components/schemas/{model.__name__}"}
 
 
 def json_content(model: type, example: object = None) -> dict[str, Any]:
+    """The OpenAPI `content` of a JSON body that has the type `model`."""
     return {"application/json": {"schema": ref(model)} | ({} if example is None else {"example": example})}
 
 
 def parameter(name: str, place: str, about: str, schema: dict[str, Any], example: object = None) -> dict[str, Any]:
+    """The OpenAPI description of a parameter. `place` is "path", "query" or "header"."""
     described = {"name": name, "in": place, "required": place == "path", "description": about, "schema": schema}
     return described | ({} if example is None else {"example": example})
 
 
 class Routes:
+    """A group of routes, which `create_app` adds to the application."""
+
     def __init__(self) -> None:
         self.router = APIRouter()
         self.direct: list[DirectRoute] = []
-        """POST routes that the gateway calls itself: FastAPI's own layers take longer than a small run."""
+        """The POST routes that the gateway calls itself, because FastAPI's dispatch takes longer than a small run."""
         self._methods: list[tuple[re.Pattern[str], str]] = []
 
     def methods(self, path: str) -> list[str]:
+        """The HTTP methods that these routes accept at `path`."""
         return [method for pattern, method in self._methods if pattern.match(path)]
 
     def add(
@@ -61,7 +69,11 @@ class Routes:
         description: str | None = None,
         direct: bool = False,
     ) -> Callable[[H], H]:
-        """`replies` has each status of success, with its meaning and content. The docstring is the description."""
+        """Return a decorator that registers a handler.
+
+        `replies` maps each status to its meaning and its OpenAPI content; errors in the common format are left out.
+        `description` defaults to the handler's docstring, which users therefore read on the docs page.
+        """
 
         def register(handler: H) -> H:
             async def endpoint(request: Request) -> Response:

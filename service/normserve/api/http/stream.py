@@ -1,4 +1,4 @@
-"""A socket for one coroutine to read and write, with no copy of large data in either direction."""
+"""Reads and writes a socket from one coroutine, without copying large data in either direction."""
 
 import asyncio
 from collections.abc import Callable, Generator, Sequence
@@ -6,29 +6,36 @@ from contextlib import closing
 from typing import Any, ClassVar
 
 _READ_AHEAD = 2**13
-"""The most that a connection holds before a handler asks for more. No budget counts it."""
+"""The most bytes that a connection buffers before a handler asks for them. They are outside the memory budget."""
 _SCRATCH = memoryview(bytearray(2**18))
-_BYTES_A_ROUND, _LEAST_SLICE = 2**23, 2**18
-"""Large transfers share this many bytes in a round of the event loop, which bounds a small request's wait."""
+"""All connections receive into this buffer. That is safe, because each empties it before the next one reads."""
+_BYTES_PER_ITERATION, _MIN_SLICE = 2**23, 2**18
+"""Large transfers share 8 MiB in each iteration of the event loop, which limits how long a small request waits."""
 
 
 class Stream(asyncio.BufferedProtocol):
-    """Each wait gives False if it was given up, or the client is gone."""
+    """An asyncio protocol with coroutines that read and write.
+
+    A coroutine returns False or 0 if the client has gone, or if a timeout has ended its wait with `wake(False)`.
+    """
 
     transport: asyncio.Transport
     _transfers: ClassVar[int] = 0
+    """The number of large transfers that are in progress, on all connections."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.buffer = bytearray()
+        """The bytes that have been received and not yet consumed."""
         self.progress = 0
         """A count of the reads and writes so far. If it stands still, the client has stalled."""
         self.ended = False
         """Whether the client has sent its last byte."""
         self._bulk = False
         self._target: memoryview | None = None
+        """While `fill` waits, the part of its target that is yet to be received."""
         self._waiter: asyncio.Future[bool] | None = None
-        self._draining = False
+        self._awaiting_write = False
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -48,12 +55,12 @@ class Stream(asyncio.BufferedProtocol):
             self.buffer += _SCRATCH[:nbytes]
             if len(self.buffer) >= _READ_AHEAD:
                 self.transport.pause_reading()
-        if not self._draining:
+        if not self._awaiting_write:
             self.wake(True)
 
     def eof_received(self) -> bool:
         self.ended = True
-        if not self._draining:
+        if not self._awaiting_write:
             self.wake(False)
         return True  # keep our side open: the client may still read
 
@@ -62,7 +69,7 @@ class Stream(asyncio.BufferedProtocol):
         self.wake(False)
 
     def resume_writing(self) -> None:
-        if self._draining:
+        if self._awaiting_write:
             self.wake(True)
 
     @property
@@ -71,6 +78,7 @@ class Stream(asyncio.BufferedProtocol):
         return self._waiter is not None and not self._waiter.done()
 
     def wake(self, success: bool) -> None:
+        """End the current wait, if there is one, and make it return `success`."""
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(success)
 
@@ -78,8 +86,8 @@ class Stream(asyncio.BufferedProtocol):
         self._waiter = self.loop.create_future()
         return self._waiter
 
-    async def more(self, *, bulk: bool = False) -> bool:
-        """Wait until `buffer` has grown."""
+    async def receive_more(self, *, bulk: bool = False) -> bool:
+        """Wait until more bytes have arrived. With `bulk`, one read may exceed the read-ahead limit."""
         if self.ended:
             return False
         self._bulk = bulk
@@ -90,6 +98,7 @@ class Stream(asyncio.BufferedProtocol):
             self._bulk = False
 
     def take(self, nbytes: int) -> bytearray:
+        """Remove up to `nbytes` from the start of `buffer`, and return them."""
         taken = self.buffer[:nbytes]
         del self.buffer[:nbytes]
         if len(self.buffer) < _READ_AHEAD and not self.ended:
@@ -98,18 +107,19 @@ class Stream(asyncio.BufferedProtocol):
 
     @staticmethod
     def _slices(data: memoryview) -> Generator[memoryview, None, None]:
+        """Split a large transfer into slices, which get smaller when more transfers are in progress."""
         Stream._transfers += 1
         try:
             while data:
-                size = max(_LEAST_SLICE, _BYTES_A_ROUND // Stream._transfers)
+                size = max(_MIN_SLICE, _BYTES_PER_ITERATION // Stream._transfers)
                 yield data[:size]
                 data = data[size:]
         finally:
             Stream._transfers -= 1
 
     async def fill(self, target: memoryview) -> bool:
-        """What has not come yet, the kernel copies straight into `target`."""
-        if len(target) <= _LEAST_SLICE:
+        """Fill `target`. The operating system copies the bytes that are not yet buffered straight into it."""
+        if len(target) <= _MIN_SLICE:
             return await self._fill(target)
         with closing(self._slices(target)) as slices:
             for piece in slices:
@@ -124,19 +134,20 @@ class Stream(asyncio.BufferedProtocol):
             return True
         self._target = target[len(start) :]
         try:
-            return await self.more()
+            return await self.receive_more()
         finally:
             self._target = None
 
     async def discard(self) -> int:
-        """Drop some bytes, and give their count; 0 if no more will come."""
+        """Receive some bytes and drop them. Return their count, or 0 if no more will come."""
         self.buffer.clear()
         return len(_SCRATCH) if await self.fill(_SCRATCH) else 0
 
     async def parse(self, feed: Callable[[bytearray], None], *, bulk: bool = False) -> int:
-        """Feed a parser some bytes, and give their count; 0 if none will come.
+        """Pass some bytes to a parser's `feed`. Return their count, or 0 if no more will come.
 
-        A head and a chunked body both end with an empty line. Stopping at each keeps what follows from the parser.
+        Each call stops at the first empty line. A head and a chunked body both end with one, so the parser never
+        consumes bytes that belong to the body or to the next request.
         """
         while True:
             buffer = self.buffer
@@ -147,12 +158,15 @@ class Stream(asyncio.BufferedProtocol):
             if end:
                 feed(self.take(end))
                 return end
-            if not await self.more(bulk=bulk):
+            if not await self.receive_more(bulk=bulk):
                 return 0
 
     async def write(self, pieces: Sequence[bytes | memoryview]) -> bool:
-        """Returns when the kernel has taken all, so that the sender holds its share of the budget that long."""
-        if not pieces or len(pieces[-1]) <= _LEAST_SLICE:
+        """Send the pieces, and return once the operating system has accepted all of them.
+
+        The request therefore keeps its memory reservation for as long as the reply's buffers are in use.
+        """
+        if not pieces or len(pieces[-1]) <= _MIN_SLICE:
             return await self._write(pieces)
         *first, last = pieces
         with closing(self._slices(memoryview(last))) as slices:
@@ -170,8 +184,8 @@ class Stream(asyncio.BufferedProtocol):
         self.transport.writelines(pieces)
         if not self.transport.get_write_buffer_size():
             return True
-        self._draining = True
+        self._awaiting_write = True
         try:
             return await self._wait()
         finally:
-            self._draining = False
+            self._awaiting_write = False

@@ -1,1 +1,1 @@
-"""The routes of /v1."""
+"""The routes under /v1, which are normserve's own API."""

@@ -28,21 +28,29 @@ def describe_operators() -> messages.Operators:
 
 
 @routes.add(
-    "GET", "/v1/operators", "service", "List the operators", replies={200: ("All.", json_content(messages.Operators))}
+    "GET",
+    "/v1/operators",
+    "service",
+    "List the operators",
+    replies={200: ("All operators.", json_content(messages.Operators))},
 )
 async def list_operators(request: HttpRequest) -> Reply:
     return json_reply(describe_operators())
 
 
 @routes.add(
-    "GET", "/v1/devices", "service", "List the devices", replies={200: ("All.", json_content(messages.Devices))}
+    "GET", "/v1/devices", "service", "List the devices", replies={200: ("All devices.", json_content(messages.Devices))}
 )
 async def list_devices(request: HttpRequest) -> Reply:
     return json_reply(await request.engine.list_devices())
 
 
 @routes.add(
-    "GET", "/v1/info", "service", "Show the version and limits", replies={200: ("Both.", json_content(messages.Info))}
+    "GET",
+    "/v1/info",
+    "service",
+    "Show the version and limits",
+    replies={200: ("The version and limits.", json_content(messages.Info))},
 )
 async def show_info(request: HttpRequest) -> Reply:
     return json_reply(request.engine.info())

@@ -1,4 +1,8 @@
-"""Reading the bodies of /v1: a JSON object with optional files, or the tensors that a plan left open."""
+"""Reads the request bodies of /v1.
+
+A body is either a JSON object, perhaps with tensors as files beside it, or the input tensors for a run of a stored
+plan.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +24,10 @@ T = TypeVar("T")
 
 
 def request_format(request: HttpRequest, *others: str) -> str:
-    """The body's media type, which must be JSON or one of `others`. curl's default type counts as JSON."""
+    """The body's media type, which must be JSON or one of `others`.
+
+    A missing type counts as JSON, and so does the form type that `curl -d` sends by default.
+    """
     given = request.media_type
     if given in ("", JSON, "application/x-www-form-urlencoded") or given.endswith("+json"):
         return JSON
@@ -32,7 +39,7 @@ def request_format(request: HttpRequest, *others: str) -> str:
     return given
 
 
-async def _read(request: HttpRequest, media_type: str) -> np.ndarray:
+async def _read_within_limit(request: HttpRequest, media_type: str) -> np.ndarray:
     settings = request.service.settings
     if media_type == JSON:
         advice = f" for JSON; send large tensors as {MULTIPART} or {NPY}"
@@ -41,7 +48,7 @@ async def _read(request: HttpRequest, media_type: str) -> np.ndarray:
 
 
 def _decode(request: HttpRequest, body: np.ndarray, media_type: str, *, required: bool) -> tuple[object, Arrays]:
-    """The JSON object, and the tensors that came as files."""
+    """Return the body's JSON object and the tensors that came as files. If `required`, the JSON must be present."""
     if media_type == JSON:
         return parse_json(request, body) if body.size or required else {}, {}
     parts = multipart.read(body, request.headers["content-type"])
@@ -57,26 +64,31 @@ def _decode(request: HttpRequest, body: np.ndarray, media_type: str, *, required
 
 
 async def read_fields(request: HttpRequest, parse: Callable[[object, Arrays], T], effort: int = 1) -> T:
-    """What `parse` makes of the fields and files of a validate, configure, run or compare body.
+    """Read a validate, configure, run or compare body, and return `parse(fields, files)`.
 
-    `effort` is how many times as long as decoding the body that may take. Decoding and `parse` share one trip to a
-    thread, so that the event loop does not have to free the lists of a large JSON body either.
+    `effort` estimates the total work as a multiple of the work of decoding the body, and decides which thread does it.
+    Decoding and `parse` run in the same call on that thread, so that the many lists of a large JSON body are also freed
+    there and not on the event loop.
     """
     media_type = request_format(request, MULTIPART)
-    body = await _read(request, media_type)
+    body = await _read_within_limit(request, media_type)
     return await request.engine.threads.compute(
         request.context, lambda: parse(*_decode(request, body, media_type, required=True)), effort * body.size
     )
 
 
 async def read_inputs(request: HttpRequest, plan: Plan, media_type: str) -> Arrays:
+    """Read the input tensors for a run of `plan`, by name."""
     engine, context, names = request.engine, request.context, plan.graph.inputs
     if media_type == NPY and len(names) != 1:
         raise Invalid(
-            f"An npy body holds one tensor, but the plan has {len(names)} open; send {SAFETENSORS} or JSON",
-            [Problem("missing_field", name, f"{name} is open, and must come by name") for name in names],
+            f"An npy body holds one tensor, but the plan has {len(names)} open inputs; send {SAFETENSORS} or JSON",
+            [
+                Problem("missing_field", name, f"{name} is an input of the plan, and must be sent by name")
+                for name in names
+            ],
         )
-    body = await _read(request, media_type)
+    body = await _read_within_limit(request, media_type)
     if media_type == NPY:
         (name,) = names
         array = npy.view(body, engine.limits, name)

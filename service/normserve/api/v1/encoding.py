@@ -1,4 +1,4 @@
-"""The reply to a run under /v1: choosing its format, and writing it."""
+"""Runs a plan for a /v1 request, and writes the outputs in the format that the client wants."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -27,17 +27,17 @@ RUN_REPLIES: dict[int, tuple[str, dict[str, Any] | None]] = {
 }
 
 
-def _choose_format(request: HttpRequest, sent: str, outputs: Mapping[str, Descriptor]) -> str:
-    """The format that was `sent`, unless `Accept` names another."""
+def _choose_format(request: HttpRequest, request_type: str, outputs: Mapping[str, Descriptor]) -> str:
+    """The reply's media type. It is the same as the request's, unless the Accept header names another."""
     fits_npy = len(outputs) == 1 and next(iter(outputs.values())).dtype.npy is not None
-    return _negotiate(request.headers.get("accept") or "*/*", sent, len(outputs), fits_npy)
+    return _negotiate(request.headers.get("accept") or "*/*", request_type, len(outputs), fits_npy)
 
 
 @lru_cache(64)
-def _negotiate(accept: str, sent: str, output_count: int, fits_npy: bool) -> str:
-    usual = sent if sent != MULTIPART else NPY if fits_npy else SAFETENSORS
+def _negotiate(accept: str, request_type: str, output_count: int, fits_npy: bool) -> str:
+    default = request_type if request_type != MULTIPART else NPY if fits_npy else SAFETENSORS
     weights = accept_weights(accept)
-    served = dict.fromkeys([usual, JSON, SAFETENSORS, NPY])
+    served = dict.fromkeys([default, JSON, SAFETENSORS, NPY])
     wanted = sorted((name for name in served if weights.get(name, 0) > 0), key=lambda name: -weights[name])
     if not wanted and weights.get("application/*", weights.get("*/*", 0)) > 0:
         wanted = [name for name in served if name not in weights][:1]
@@ -49,11 +49,14 @@ def _negotiate(accept: str, sent: str, output_count: int, fits_npy: bool) -> str
     raise NotAcceptable(f"npy cannot hold {what}; send Accept: {SAFETENSORS} or {JSON}")
 
 
-async def run_and_reply(request: HttpRequest, plan: Plan, inputs: Arrays, sent: str, options: RunOptions) -> Reply:
+async def run_and_reply(
+    request: HttpRequest, plan: Plan, inputs: Arrays, request_type: str, options: RunOptions
+) -> Reply:
+    """Run the plan. The reply's format is chosen first, so that a request that cannot be answered does no work."""
     engine, context = request.engine, request.context
     job = await engine.schedule(context, plan, inputs, options)
     descriptors = job.schedule.outputs
-    media_type = _choose_format(request, sent, descriptors)
+    media_type = _choose_format(request, request_type, descriptors)
     if media_type == JSON:
         reserve_json_reply(request, descriptors)
     outputs, headers = await runs.run(request, job, options)

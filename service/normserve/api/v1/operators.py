@@ -1,4 +1,7 @@
-"""Validate, configure, run and compare, for each operator and for graphs. The routes come from their declarations."""
+"""The validate, configure, run and compare routes, which are generated from each operator's declaration.
+
+Graphs have the first three too. In this module, `kind` is an operator's class, or None for a graph.
+"""
 
 import json
 from collections.abc import Collection, Mapping
@@ -26,7 +29,10 @@ routes = Routes()
 
 
 def _effort(kind: Kind) -> int:
-    """Each hundred bytes of a graph are a node, which is checked, rewritten and perhaps computed."""
+    """The `effort` for `read_fields`. A graph costs more to process than a single operator does.
+
+    About every hundred bytes of a graph are a node, which is checked, optimized and perhaps evaluated.
+    """
     return 1 if kind else 8
 
 
@@ -59,7 +65,11 @@ async def compare(kind: type[Operator], request: HttpRequest) -> Reply:
 
 
 def _body(model: type[BaseModel], example: Json, files: Mapping[str, str], uploaded: Collection[str]) -> Json:
-    """JSON, or a form with `files`, by name and description. The form's example has no data for the `uploaded` ones."""
+    """The OpenAPI content of a request body, which is either JSON or a multipart form.
+
+    `files` maps the form's file fields to their descriptions. The form's example leaves out the data of the tensors in
+    `uploaded`, which the user is meant to attach as files.
+    """
     in_form = {name: value for name, value in example.items() if name not in uploaded}
     in_form |= {name: {"layout": example[name]["layout"]} for name in uploaded if "layout" in example.get(name, ())}
     request = {
@@ -75,24 +85,24 @@ def _body(model: type[BaseModel], example: Json, files: Mapping[str, str], uploa
 
 
 def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan: Json, run: Json) -> None:
-    """`plan` and `run` are the examples for the docs page."""
+    """Add validate, configure and run under the path `base`. `plan` and `run` are their example bodies."""
     if kind:
         files, data = {slot.name: slot.description for slot in kind.slots}, kind.slots[0].name
     else:
-        files, data = dict.fromkeys(run["inputs"], "The example's input: a part is named after its tensor."), "inputs"
+        files, data = dict.fromkeys(run["inputs"], "The example's input. Name each part after its tensor."), "inputs"
     add = partial(routes.add, "POST", tag=tag)
     add(
         f"{base}/validate",
-        summary="List every broken rule",
-        description="Checks a request, and stores and runs nothing. A tensor needs only its `shape`.",
+        summary="Validate a request, and list all its problems",
+        description="Checks a request without storing or running anything. A tensor needs only its `shape`.",
         body=_body(model, plan, files, ()),
-        replies={200: ("The verdict, valid or not.", json_content(messages.Verdict))},
+        replies={200: ("The verdict. An invalid request also gets status 200.", json_content(messages.Verdict))},
     )(partial(validate, kind))
     add(
         f"{base}/configure",
-        summary="Bind the tensors that have data, compile, and store a plan",
+        summary="Compile and store a plan that can be run many times",
         description="A tensor with data becomes a constant of the plan. One with only a `shape` comes with each "
-        "[run of the plan](#/plans/post_v1_plans_id_run), and an extent of -1 is chosen then. "
+        "[run of the plan](#/plans/post_v1_plans_id_run), and a dimension of -1 takes its size from that run. "
         'If `name` holds another plan, the answer is 409, unless you add `"replace": true`.',
         body=_body(model, plan, files, ()),
         replies={

@@ -33,7 +33,10 @@ PLAN_ID = parameter("id", "path", "The plan's id.", {"type": "string"}, examples
     direct=True,
 )
 async def run_plan(request: HttpRequest) -> Reply:
-    """The body holds the tensors that the plan left open: by name, or the only one as an npy file."""
+    """The body holds the plan's inputs, which are the tensors that were configured without data.
+
+    Send them by name. If the plan has one input, the body may be an npy file.
+    """
     options, media_type = runs.run_options(request), request_format(request, NPY, SAFETENSORS, MULTIPART)
     plan = await request.engine.registry.get(request.parameter("id"))
     return await run_and_reply(request, plan, await read_inputs(request, plan, media_type), media_type, options)
@@ -48,12 +51,12 @@ async def run_plan(request: HttpRequest) -> Reply:
         parameter(
             "limit",
             "query",
-            "The page's size.",
+            "The most plans to list.",
             {"type": "integer", "minimum": 1, "maximum": MAX_PAGE, "default": 100},
         ),
-        parameter("after", "query", "The last page's next.", {"type": "string"}),
+        parameter("after", "query", "The value of `next` in the previous page.", {"type": "string"}),
     ],
-    replies={200: ("A page, in the order of the ids.", json_content(messages.Plans))},
+    replies={200: ("One page of plans, sorted by id.", json_content(messages.Plans))},
 )
 async def list_plans(request: HttpRequest) -> Reply:
     query = request.query("limit", "after")
@@ -82,7 +85,9 @@ async def show_plan(request: HttpRequest) -> Reply:
     "plans",
     "Draw a plan",
     parameters=[PLAN_ID],
-    replies={200: ("The graph after its passes, for Graphviz.", {"text/vnd.graphviz": {"schema": {"type": "string"}}})},
+    replies={
+        200: ("The optimized graph, in Graphviz's DOT format.", {"text/vnd.graphviz": {"schema": {"type": "string"}}})
+    },
 )
 async def draw_plan(request: HttpRequest) -> Reply:
     plan = await request.engine.registry.get(name := request.parameter("id"))
@@ -91,7 +96,12 @@ async def draw_plan(request: HttpRequest) -> Reply:
 
 
 @routes.add(
-    "DELETE", "/v1/plans/{id}", "plans", "Delete a plan", parameters=[PLAN_ID], replies={204: ("Deleted.", None)}
+    "DELETE",
+    "/v1/plans/{id}",
+    "plans",
+    "Delete a plan",
+    parameters=[PLAN_ID],
+    replies={204: ("The plan was deleted.", None)},
 )
 async def delete_plan(request: HttpRequest) -> Reply:
     await request.engine.registry.delete(request.parameter("id"))

@@ -1,4 +1,4 @@
-"""Running a plan as a model."""
+"""Serves an infer request of the Open Inference Protocol: decodes its inputs, runs the plan, and writes the reply."""
 
 import random
 from functools import partial
@@ -15,7 +15,7 @@ from normserve.api.http.replies import Reply, attachment
 from normserve.api.http.request import HttpRequest
 from normserve.api.shared_memory import Span
 from normserve.api.v2 import inputs, outputs
-from normserve.api.v2.inputs import HEADER, Located
+from normserve.api.v2.inputs import JSON_LENGTH_HEADER, InputBytes
 from normserve.api.v2.messages import InferParameters, InferRequest, InferResponse
 from normserve.engine.planning import Arrays
 from normserve.engine.requests.schema import parse
@@ -24,37 +24,47 @@ from normserve.errors import Malformed, TooLarge, quoted
 from normserve.runtime.plan import Plan
 from normserve.tensors import Descriptor, Shape
 
-VERSION = "1"
+MODEL_VERSION = "1"
+"""The protocol's models have versions, and plans do not. Every plan reports this one."""
 
-_Wanted = dict[str, outputs.Destination]
-_Parsed = tuple[str | None, dict[str, Located], _Wanted]
-_SHORT_JSON = 1024
-_LENGTH_HEADER = HEADER.lower()
+_Destinations = dict[str, outputs.Destination]
+_Parsed = tuple[str | None, dict[str, InputBytes], _Destinations]
+"""A request's id, its inputs, and the destinations of its outputs."""
+_MAX_CACHED_JSON_BYTES = 1024
+_LOWER_CASE_HEADER = JSON_LENGTH_HEADER.lower()
 _ATTACHMENT = attachment("outputs.bin")
 
 
 class _BinaryRequest(NamedTuple):
-    """What a request's JSON says, if all its inputs follow it, aligned, and it names no shared memory."""
+    """The parsed JSON of a request whose inputs are all binary and aligned, and which uses no shared memory."""
 
     id: str | None
     inputs: list[tuple[str, Shape, np.dtype, int]]
-    """The name, shape, dtype and offset of each."""
-    wanted: _Wanted
+    """Each input's name, shape, dtype, and offset in the bytes after the JSON."""
+    wanted: _Destinations
 
 
 _binary_requests: FIFOCache[tuple[str, bytes, int], _BinaryRequest] = FIFOCache(256)
-"""By the plan's digest, the JSON, and the count of bytes after it. A client of binary tensors sends the same JSON each
-time, and parsing it anew makes a request of 4 KB cost 1.6 times the processor time."""
+"""A cache of parsed requests, keyed by the plan's digest, the JSON text, and the number of bytes after it.
+
+A client that sends binary tensors sends the same JSON each time. Without this cache, a request of 4 KB takes 1.6 times
+the CPU time.
+"""
 
 
-async def _read(request: HttpRequest) -> tuple[np.ndarray | None, np.ndarray]:
-    """The JSON, unless the body is raw, and the bytes after it. Content-Type is ignored: no two clients agree on it."""
+async def _split_body(request: HttpRequest) -> tuple[np.ndarray | None, np.ndarray]:
+    """Read the body, and return its JSON (or None if it has none) and the bytes after the JSON.
+
+    Content-Type is ignored, because each client sends a different one.
+    """
     settings = request.service.settings
-    if (stated := request.headers.get(_LENGTH_HEADER)) is None:
-        body = await read_body(request, settings.max_json_bytes, f" for JSON; send binary tensors, with {HEADER}")
+    if (stated := request.headers.get(_LOWER_CASE_HEADER)) is None:
+        body = await read_body(
+            request, settings.max_json_bytes, f" for JSON; send binary tensors, with {JSON_LENGTH_HEADER}"
+        )
         return body, body[:0]
     if not ((stated := stated.strip()).isascii() and stated.isdigit() and len(stated) < 20):
-        raise Malformed(f"{HEADER} must be the JSON's length in bytes, but is {quoted(stated)}")
+        raise Malformed(f"{JSON_LENGTH_HEADER} must be the JSON's length in bytes, but is {quoted(stated)}")
     length = int(stated)
     if length <= settings.max_json_bytes:
         body = await read_body(request, settings.max_body_bytes, "; split the batch", align_at=length)
@@ -62,7 +72,7 @@ async def _read(request: HttpRequest) -> tuple[np.ndarray | None, np.ndarray]:
             return body[:length] if length else None, body[length:]
     elif "content-encoding" in request.headers or request.length is None or length <= request.length:
         raise TooLarge(f"The JSON has {length:,} bytes, and the limit is {settings.max_json_bytes:,}; send binary")
-    raise Malformed(f"{HEADER} is {length:,}, which is more than the whole body has")
+    raise Malformed(f"{JSON_LENGTH_HEADER} is {length:,}, which is more than the whole body has")
 
 
 def _parse(request: HttpRequest, plan: Plan, text: np.ndarray | None, binary: np.ndarray) -> _Parsed:
@@ -78,6 +88,7 @@ def _parse(request: HttpRequest, plan: Plan, text: np.ndarray | None, binary: np
 
 
 def _as_binary_request(parsed: _Parsed, binary: np.ndarray) -> _BinaryRequest | None:
+    """The request in the form that `_binary_requests` caches, or None if it cannot be cached."""
     request_id, located, wanted = parsed
     places, offset = [], 0
     for name, found in located.items():
@@ -89,11 +100,13 @@ def _as_binary_request(parsed: _Parsed, binary: np.ndarray) -> _BinaryRequest | 
     return None if is_shared else _BinaryRequest(request_id, places, wanted)
 
 
-async def _decode(request: HttpRequest, plan: Plan) -> tuple[str | None, Arrays, _Wanted]:
-    """The request's id, its inputs, and where it wants the outputs."""
+async def _decode(request: HttpRequest, plan: Plan) -> tuple[str | None, Arrays, _Destinations]:
+    """Return the request's id, its input arrays, and the destinations of its outputs."""
     context, threads = request.context, request.engine.threads
-    text, binary = await _read(request)
-    key = (plan.digest, text.tobytes(), binary.size) if text is not None and text.size <= _SHORT_JSON else None
+    text, binary = await _split_body(request)
+    key = (
+        (plan.digest, text.tobytes(), binary.size) if text is not None and text.size <= _MAX_CACHED_JSON_BYTES else None
+    )
     if key and key in _binary_requests:
         request_id, places, wanted = _binary_requests[key]
         return request_id, {name: np.ndarray(shape, dtype, binary, at) for name, shape, dtype, at in places}, wanted
@@ -112,18 +125,19 @@ async def _decode(request: HttpRequest, plan: Plan) -> tuple[str | None, Arrays,
 
 
 async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
-    options = runs.run_options(request, strict=False)  # tritonclient's query_params are for proxies and plug-ins
+    # Ignore unknown query parameters, since tritonclient lets callers add their own for proxies and plug-ins.
+    options = runs.run_options(request, strict=False)
     context, threads = request.context, request.engine.threads
     request_id, arrays, wanted = await _decode(request, plan)
     job = await request.engine.schedule(context, plan, arrays, options)
     as_json: dict[str, Descriptor] = {}
-    shared = 0
+    shared_bytes = 0
     for key, place in wanted.items():
         if isinstance(place, Span):
-            shared += job.schedule.outputs[key].nbytes
+            shared_bytes += job.schedule.outputs[key].nbytes
         elif place == "json":
             as_json[key] = job.schedule.outputs[key]
-    if shared:
+    if shared_bytes:
         outputs.check_space(wanted, job.schedule.outputs)
     if as_json:
         reserve_json_reply(request, as_json, flat=True)
@@ -133,17 +147,17 @@ async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
         described, pieces = outputs.write(wanted, results)
         reply: InferResponse = {
             "model_name": name,
-            "model_version": VERSION,
+            "model_version": MODEL_VERSION,
             "id": f"{random.getrandbits(128):032x}" if request_id is None else request_id,
             "outputs": described,
         }
         head = dump_json(request, reply)
         if not pieces:
             return Reply([head], JSON, headers=headers)
-        return Reply([head, *pieces], BINARY, headers={**headers, **_ATTACHMENT, _LENGTH_HEADER: str(len(head))})
+        return Reply([head, *pieces], BINARY, headers={**headers, **_ATTACHMENT, _LOWER_CASE_HEADER: str(len(head))})
 
     if as_json:
         return await threads.compute(
-            context, write, sum(tensor.nbytes for tensor in as_json.values()) + shared // COPY_SPEED
+            context, write, sum(tensor.nbytes for tensor in as_json.values()) + shared_bytes // COPY_SPEED
         )
-    return await threads.copy(context, write, shared)
+    return await threads.copy(context, write, shared_bytes)

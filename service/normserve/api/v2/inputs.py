@@ -1,4 +1,4 @@
-"""An infer request's tensors: in its JSON, in the bytes that follow it, or in shared memory."""
+"""Finds the inputs of an infer request: in its JSON, in the bytes that follow the JSON, or in shared memory."""
 
 import math
 from collections.abc import Mapping
@@ -14,21 +14,27 @@ from normserve.errors import Invalid, Malformed, quoted
 from normserve.runtime.memory import Reservation
 from normserve.tensors import OPEN, Descriptor, DType, raw_bytes
 
-HEADER = "Inference-Header-Content-Length"
+JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
 
-class Located(NamedTuple):
+class InputBytes(NamedTuple):
+    """An input's descriptor and the location of its bytes."""
+
     tensor: Descriptor
     place: np.ndarray | Span
-    """Its bytes."""
+    """A flat uint8 array, or a range of shared memory."""
 
     @property
     def copied_bytes(self) -> int:
-        """Binary tensors are unpadded, so one that follows a narrower one may be unaligned."""
+        """How many bytes `load` must copy. This is 0 if the tensor can be used where it lies.
+
+        Binary tensors have no padding between them, so one that follows a tensor of a narrower dtype may be unaligned.
+        """
         usable = isinstance(self.place, np.ndarray) and self.place.view(self.tensor.dtype.numpy).flags.aligned
         return 0 if usable else self.place.nbytes
 
     def load(self, reservation: Reservation) -> np.ndarray:
+        """The input as an array. It is copied into a pooled buffer if it is unaligned or in shared memory."""
         place = self.place
         if isinstance(place, Span) or self.copied_bytes:
             reservation.grow(place.nbytes, leased=True)
@@ -41,9 +47,11 @@ class Located(NamedTuple):
         return place.view(self.tensor.dtype.numpy).reshape(self.tensor.shape)
 
 
-def locate(inputs: list[InferInput], binary: np.ndarray, regions: Regions, limits: TensorLimits) -> dict[str, Located]:
-    """`binary` is what follows the JSON. None of it is copied here."""
-    found: dict[str, Located] = {}
+def locate(
+    inputs: list[InferInput], binary: np.ndarray, regions: Regions, limits: TensorLimits
+) -> dict[str, InputBytes]:
+    """Check the inputs and find their bytes. `binary` is the part of the body after the JSON, and is not copied."""
+    found: dict[str, InputBytes] = {}
     position = 0
     for given in inputs:
         name, tensor = f"input {quoted(given.name)}", Descriptor(tuple(given.shape), DType(given.datatype))
@@ -56,37 +64,41 @@ def locate(inputs: list[InferInput], binary: np.ndarray, regions: Regions, limit
             raise Invalid(f"{name} needs one of data, binary_data_size and shared_memory_region, but has {ways}")
         if place is not None:
             if place.nbytes != tensor.nbytes:
-                raise Invalid(f"{name} has the shared_memory_byte_size {place.nbytes:,}, but {_needs(given, tensor)}")
+                raise Invalid(
+                    f"{name} has the shared_memory_byte_size {place.nbytes:,}, but {_describe_size(given, tensor)}"
+                )
         elif size is not None:
             if size != tensor.nbytes:
-                raise Malformed(f"{name} has the binary_data_size {size:,}, but {_needs(given, tensor)}")
+                raise Malformed(f"{name} has the binary_data_size {size:,}, but {_describe_size(given, tensor)}")
             place, position = binary[position : position + size], position + size
         else:
             place = raw_bytes(
                 json.read_elements(name, given.data, tensor.dtype, tensor.shape, limits, null_is_nan=True)
             )
-        found[given.name] = Located(tensor, place)
+        found[given.name] = InputBytes(tensor, place)
     if position != binary.size:
         raise Malformed(
             f"The inputs' binary_data_size add up to {position:,}, but {binary.size:,} bytes follow the JSON, "
-            f"whose length {HEADER} gives"
+            f"whose length {JSON_LENGTH_HEADER} gives"
         )
     return found
 
 
-def _needs(given: InferInput, tensor: Descriptor) -> str:
+def _describe_size(given: InferInput, tensor: Descriptor) -> str:
     return f"{given.datatype} {given.shape} needs {tensor.nbytes:,} bytes"
 
 
-def locate_raw(wanted: Mapping[str, Descriptor], binary: np.ndarray) -> dict[str, Located]:
-    """A body with no JSON is the only input, and its size settles an open extent."""
+def locate_raw(wanted: Mapping[str, Descriptor], binary: np.ndarray) -> dict[str, InputBytes]:
+    """Treat a body with no JSON as the plan's only input. Its size determines one dynamic dimension."""
     if len(wanted) != 1:
-        raise Invalid(f"With {HEADER}: 0 the body is one tensor, but the plan has {len(wanted)} open")
+        raise Invalid(
+            f"With {JSON_LENGTH_HEADER}: 0 the body is one tensor, but the plan has {len(wanted)} open inputs"
+        )
     ((name, tensor),) = wanted.items()
     if OPEN in tensor.shape and (tensor.shape.count(OPEN) > 1 or not tensor.nbytes):
-        raise Invalid(f"The body's size cannot settle {name}'s shape {list(tensor.shape)}; send JSON that states it")
+        raise Invalid(f"The body's size cannot determine {name}'s shape {list(tensor.shape)}; send JSON that states it")
     shape = tuple(binary.size // tensor.nbytes if extent == OPEN else extent for extent in tensor.shape)
     if math.prod(shape) * tensor.dtype.itemsize != binary.size:
         needs = f"{'a multiple of ' * (OPEN in tensor.shape)}{tensor.nbytes:,}"
         raise Malformed(f"The body has {binary.size:,} bytes, but {tensor.dtype} {list(tensor.shape)} needs {needs}")
-    return {name: Located(Descriptor(shape, tensor.dtype), binary)}
+    return {name: InputBytes(Descriptor(shape, tensor.dtype), binary)}

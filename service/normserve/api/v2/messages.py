@@ -1,4 +1,4 @@
-"""The protocol's messages. Requests are read by the models, and replies are written as the TypedDicts."""
+"""The JSON messages of the Open Inference Protocol. Requests are pydantic models, and replies are TypedDicts."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired
@@ -30,12 +30,12 @@ class _Request(BaseModel):
 
 
 class TensorParameters(SharedMemoryParameters):
-    binary_data_size: Count | None = Field(None, description="The tensor's bytes follow the JSON.")
+    binary_data_size: Count | None = Field(None, description="The tensor's size, if its bytes follow the JSON.")
 
 
 class InferInput(_Request):
     name: Text
-    shape: list[Count] = Field(max_length=64, fail_fast=True, description="Outermost first.")
+    shape: list[Count] = Field(max_length=64, fail_fast=True, description="The outermost dimension comes first.")
     datatype: Datatype
     data: Annotated[Any, WithJsonSchema(_ELEMENTS)] = None
     parameters: TensorParameters | None = None
@@ -51,17 +51,17 @@ class RequestedOutput(_Request):
 
 
 class InferParameters(_Request):
-    binary_data_output: Flag | None = Field(None, description="For the outputs that do not state binary_data.")
+    binary_data_output: Flag | None = Field(None, description="The default for each output's binary_data.")
 
 
 class InferRequest(_Request):
-    """Unknown fields and parameters are ignored, as clients add their own."""
+    """Unknown fields and parameters are ignored, because clients add their own."""
 
     id: Text | None = None
     parameters: InferParameters | None = None
-    inputs: list[InferInput] = Field(max_length=MAX_TENSORS, fail_fast=True, description="The plan's open tensors.")
+    inputs: list[InferInput] = Field(max_length=MAX_TENSORS, fail_fast=True, description="The plan's inputs.")
     outputs: Annotated[list[RequestedOutput], Field(max_length=MAX_TENSORS, fail_fast=True)] | None = Field(
-        None, description="By default, all."
+        None, description="The outputs to return. By default, all are returned."
     )
 
 
@@ -75,7 +75,7 @@ class InferOutput(TensorMetadata):
     data: NotRequired[Any]
     """A flat list. It is absent if the values are binary or in shared memory."""
     parameters: NotRequired[dict[str, str | int]]
-    """binary_data_size, or shared_memory_region and shared_memory_byte_size."""
+    """Holds binary_data_size for a binary output, or shared_memory_region and shared_memory_byte_size."""
 
 
 class InferResponse(TypedDict):
@@ -112,7 +112,7 @@ class ModelReady(TypedDict):
 class TensorConfig(TypedDict):
     name: str
     data_type: str
-    """TYPE_ and a datatype, as in TYPE_FP32."""
+    """The datatype with the prefix TYPE_, as in TYPE_FP32."""
     dims: Sequence[int]
 
 

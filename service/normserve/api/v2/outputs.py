@@ -1,4 +1,4 @@
-"""An infer reply's tensors: which are wanted, where each goes, and writing them there."""
+"""Writes the outputs of an infer request: into the reply's JSON, as bytes after the JSON, or into shared memory."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -18,6 +18,7 @@ _DATATYPES = {dtype.numpy: Datatype(dtype.v2) for dtype in DType}
 
 
 def destinations(request: InferRequest, outputs: Mapping[str, Descriptor], regions: Regions) -> dict[str, Destination]:
+    """Map each output that the request asks for to the place where it is to be written."""
     all_binary = request.parameters and request.parameters.binary_data_output
     found: dict[str, Destination] = {}
     for wanted in request.outputs or [RequestedOutput(name=name) for name in outputs]:
@@ -28,13 +29,13 @@ def destinations(request: InferRequest, outputs: Mapping[str, Descriptor], regio
         if wanted.name in found:
             raise Invalid(f"{name} is asked for twice")
         binary = wanted.parameters.binary_data if wanted.parameters else None
-        usual: Destination = "binary" if (all_binary if binary is None else binary) else "json"
-        found[wanted.name] = regions.span(name, wanted.parameters) or usual
+        in_reply: Destination = "binary" if (all_binary if binary is None else binary) else "json"
+        found[wanted.name] = regions.span(name, wanted.parameters) or in_reply
     return found
 
 
 def check_space(wanted: Mapping[str, Destination], outputs: Mapping[str, Descriptor]) -> None:
-    """Each output in shared memory must fit there, and overwrite no other."""
+    """Check that each output in shared memory fits its place, and that no two of them overlap."""
     written = []
     for name, span in wanted.items():
         if isinstance(span, Span) and (needed := outputs[name].nbytes):
@@ -49,7 +50,7 @@ def check_space(wanted: Mapping[str, Destination], outputs: Mapping[str, Descrip
 def write(
     wanted: Mapping[str, Destination], outputs: Mapping[str, np.ndarray]
 ) -> tuple[list[InferOutput], list[np.ndarray]]:
-    """The reply's `outputs`, and views of the binary ones."""
+    """Write the outputs that go to shared memory. Return the reply's `outputs` field, and the bytes that follow it."""
     described, binary = [], []
     for name, place in wanted.items():
         array = outputs[name]

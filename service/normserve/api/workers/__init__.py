@@ -1,5 +1,5 @@
-"""One server made of several processes: a supervisor that owns the port, and workers that answer requests.
+"""Runs one server as several processes: a supervisor that owns the port, and workers that answer requests.
 
-uvicorn's supervisor lets its workers race to accept, which leaves keep-alive connections piled on one of them. It also
-gives them no way to share anything, and they outlive it if it is killed.
+We do not use uvicorn's supervisor. Its workers race to accept connections, so keep-alive connections pile up on one of
+them. They also cannot share state, and they keep running if the supervisor is killed.
 """

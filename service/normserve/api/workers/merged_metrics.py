@@ -1,4 +1,4 @@
-"""One set of metrics for all the workers."""
+"""Merges the metrics of all workers, so that a scrape describes the whole server whichever worker answers it."""
 
 from collections.abc import Callable, Iterable
 from operator import add
@@ -16,10 +16,11 @@ _NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
     "process_max_fds": min,
     "process_open_fds": max,
 }
+"""How to combine the metrics for which a sum would be wrong."""
 
 
 def merge(families: Iterable[Metric]) -> list[Metric]:
-    """Samples with the same name and labels become one."""
+    """Combine the samples that have the same name and labels."""
     merged: dict[str, tuple[Metric, dict[object, Sample]]] = {}
     for family in families:
         _, samples = merged.setdefault(family.name, (Metric(family.name, family.documentation, family.type), {}))
@@ -33,22 +34,25 @@ def merge(families: Iterable[Metric]) -> list[Metric]:
 
 
 class MergedMetrics:
+    """The supervisor's record of the workers' metrics."""
+
     def __init__(self) -> None:
         self.latest: dict[int, list[Metric]] = {}
-        """What each living worker last reported, by its index."""
-        self._of_the_dead: list[Metric] = []
+        """The last report of each running worker, by the worker's index."""
+        self._from_dead_workers: list[Metric] = []
         self._deaths = 0
 
     def retire(self, index: int) -> None:
-        """Keep a dead worker's counters and start time. Without them, a monitor would conclude that the server had
-        restarted."""
+        """Keep a dead worker's counters and start time, or a monitor would conclude that the server had restarted."""
         kept = [family for family in self.latest.pop(index, []) if family.type != "gauge" or family.name == _START_TIME]
-        self._of_the_dead = merge([*self._of_the_dead, *kept])
+        self._from_dead_workers = merge([*self._from_dead_workers, *kept])
         self._deaths += 1
 
     def collect(self, ready_workers: int) -> list[Metric]:
         return [
-            *merge(family for families in (*self.latest.values(), self._of_the_dead) for family in families),
-            GaugeMetricFamily("normserve_workers_ready", "Worker processes that take requests.", ready_workers),
+            *merge(family for families in (*self.latest.values(), self._from_dead_workers) for family in families),
+            GaugeMetricFamily(
+                "normserve_workers_ready", "Worker processes that are ready for requests.", ready_workers
+            ),
             CounterMetricFamily("normserve_worker_deaths", "Worker processes that have ended.", self._deaths),
         ]

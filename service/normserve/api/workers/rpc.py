@@ -1,4 +1,7 @@
-"""Calls between the supervisor and one worker, in both directions, over a socket pair that only they hold."""
+"""Remote procedure calls between the supervisor and one worker, in both directions.
+
+Messages are pickled, which is safe because only those two processes hold the socket pair.
+"""
 
 import asyncio
 import itertools
@@ -17,12 +20,18 @@ _Kind = Literal["call", "release", "result", "error"]
 
 
 class PeerGone(Unavailable):
+    """The process at the other end has exited."""
+
     def __init__(self, detail: str = "A process of the server has ended; try again") -> None:
         super().__init__(detail)
 
 
 class Peer:
-    """The process at the other end. It may call `procedures` by name: coroutines, or async context managers."""
+    """The connection to the process at the other end.
+
+    That process may call our `procedures` by name. Each procedure returns a coroutine, for `call` and `notify`, or an
+    async context manager, for `hold`.
+    """
 
     def __init__(
         self, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter], procedures: Mapping[str, Callable[..., Any]]
@@ -31,30 +40,35 @@ class Peer:
         self._procedures = procedures
         self._ids = itertools.count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}
+        """The results that we are waiting for, by the id of our call."""
         self._answering: dict[int, asyncio.Task[None]] = {}
+        """The tasks that are running the other process's calls, by call id."""
         self._held: set[int] = set()
-        """Of the calls in `_answering`, those of context managers."""
+        """The ids in `_answering` whose procedures are context managers."""
 
     async def call(self, name: str, *arguments: object) -> Any:
-        """Once sent, the call runs to its end, even if this coroutine is cancelled."""
-        return await self._ask(next(self._ids), name, arguments)
+        """Call a procedure and return its result. The procedure runs to its end even if this coroutine is cancelled."""
+        return await self._call_and_wait(next(self._ids), name, arguments)
 
-    def tell(self, name: str, *arguments: object) -> None:
-        """A call whose end nobody waits for."""
+    def notify(self, name: str, *arguments: object) -> None:
+        """Call a procedure without waiting for it."""
         self._send("call", next(self._ids), (name, arguments))
 
     @asynccontextmanager
     async def hold(self, name: str, *arguments: object) -> AsyncIterator[None]:
-        """Stay inside one of the peer's context managers, until the block ends or this process does."""
+        """Enter a context manager, such as a lock, in the other process.
+
+        It is exited when this block ends or when this process dies.
+        """
         call = next(self._ids)
         try:
-            await self._ask(call, name, arguments)
+            await self._call_and_wait(call, name, arguments)
             yield
         finally:
             self._send("release", call, None)
 
     async def serve(self) -> None:
-        """Returns when the peer has gone."""
+        """Handle incoming messages until the other process has exited."""
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
@@ -73,7 +87,7 @@ class Peer:
             message = pickle.dumps((kind, call, content))
             self._writer.write(len(message).to_bytes(_LENGTH_BYTES) + message)
 
-    async def _ask(self, call: int, name: str, arguments: tuple[object, ...]) -> Any:
+    async def _call_and_wait(self, call: int, name: str, arguments: tuple[object, ...]) -> Any:
         if self._writer.is_closing():
             raise PeerGone
         self._awaited[call] = asyncio.get_running_loop().create_future()
@@ -106,11 +120,11 @@ class Peer:
             if call in self._held:
                 async with work:
                     self._send("result", call, None)
-                    await asyncio.Future()  # until it is cancelled
+                    await asyncio.Future()  # wait until a release message or the peer's exit cancels this task
             else:
                 self._send("result", call, await work)
         except NormserveError as error:
             self._send("error", call, error)
         except Exception:
             log.exception("a call between the server's processes failed")
-            self._send("error", call, NormserveError("A fault in the server; its log has the cause"))
+            self._send("error", call, NormserveError("Internal error; the server's log has the cause"))

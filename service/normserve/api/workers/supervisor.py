@@ -1,4 +1,9 @@
-"""The supervisor: it accepts connections for the workers, replaces those that die, and holds what they share."""
+"""The supervisor process of `--workers`.
+
+It accepts connections and hands them to the workers, and replaces workers that die or hang. It also holds what the
+workers must agree on: the shared memory regions, the merged metrics, and the locks for model jobs and for storing
+declared plans.
+"""
 
 import asyncio
 import logging
@@ -25,39 +30,45 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.005
 _SCRAPE_SECONDS = 2
-"""A scrape waits this long for a worker, and then takes what it last reported."""
+"""How long a scrape waits for a worker's metrics before it uses that worker's previous report."""
 _POLL_SECONDS = 2
 _SILENT_SECONDS = _POLL_SECONDS + 1
+"""A worker that has not answered for this long gets no new connections while another worker does answer."""
 _HUNG_SECONDS = 30
+"""A worker that has not answered for this long is killed."""
 _JOIN_SECONDS = 120
-"""What a worker has for its imports, which a slow disk can make long."""
+"""How long a new worker may take to import its modules, which can be slow on a slow disk."""
 _LONGEST_PAUSE_SECONDS = 30
+"""The limit on the delay before a worker is replaced. The delay doubles while replacements keep dying."""
 _EXIT_SECONDS = 4
-"""What a worker has to exit in, after the drain."""
+"""How long a worker may take to exit after --drain-seconds, before it is killed."""
 
 
 def _is_silent(worker: WorkerProcess) -> bool:
-    return time.monotonic() - worker.heard_at > _SILENT_SECONDS
+    return time.monotonic() - worker.last_heard_at > _SILENT_SECONDS
 
 
 class Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket) -> None:
         self._settings, self._listener = settings, listener
         self._declared = read_declared(settings.plans)
-        """Read once: if the folder changed, a replacement would have other plans than the other workers."""
+        """The files of `--plans`.
+
+        They are read once, so that a later edit cannot give a replacement different plans.
+        """
         self._counters = SharedCounters.create(settings.workers)
         self._workers: dict[int, WorkerProcess] = {}
         self._metrics = MergedMetrics()
         self._regions = Regions(enabled=settings.shared_memory)
         self._regions_lock = asyncio.Lock()
-        """Held until every worker knows of a change."""
+        """Held during a change to the regions, until every worker has been told of it."""
         self._model_job_lock = asyncio.Lock()
         self._declare_lock = asyncio.Lock()
         self._stopping = asyncio.Event()
         self._failure: str | None = None
 
     async def run(self) -> None:
-        """Returns when the workers have drained. Raises if one of the first cannot start."""
+        """Serve until all workers have drained. Raise an error if one of the initial workers cannot start."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, self._reap)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -75,12 +86,19 @@ class Supervisor:
         asyncio.get_running_loop().call_later(overdue, self._signal_all, signal.SIGKILL)
 
     def _signal_all(self, number: int) -> None:
-        """One that has not joined has nothing to drain, and Ctrl-C would make it print a traceback."""
+        """Send a signal to every worker.
+
+        A worker that has not joined yet is killed instead. It has no requests to drain, and Ctrl-C during its imports
+        would print a traceback.
+        """
         for worker in self._workers.values():
             worker.send_signal(number if worker.joined else signal.SIGKILL)
 
     def _reap(self) -> None:
-        """As a container's process 1, it also inherits the children of dead workers."""
+        """Collect every child that has exited.
+
+        As process 1 of a container, the supervisor also inherits the children of dead workers, and must collect those.
+        """
         with suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 for worker in self._workers.values():
@@ -100,25 +118,34 @@ class Supervisor:
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
                 with client:
-                    while not any(worker.hand_over(client) for worker in self._by_preference()):
+                    while not any(worker.hand_over(client) for worker in self._workers_by_preference()):
                         await asyncio.sleep(_RETRY_SECONDS)
                 await asyncio.sleep(0)  # `sock_accept` does not yield while connections are waiting
 
-    def _by_preference(self) -> list[WorkerProcess]:
-        """A silent worker gets connections only if all ready ones are silent. One that is not ready gets them only if
-        none is, so that probes are answered. Equals take turns: connections that come together are busy together."""
+    def _workers_by_preference(self) -> list[WorkerProcess]:
+        """The workers that should be offered the next connection, best first.
+
+        These are the workers that are ready and responsive. If there are none, ready but silent workers are used. If
+        there are none of those either, workers that are not ready are used, so that probes still get an answer.
+
+        The worker with the fewest open connections comes first. Ties go to the one that has waited longest for a
+        connection, because connections that are opened together tend to be busy together.
+        """
         accepting = [worker for worker in self._workers.values() if worker.accepting]
         ready = [worker for worker in accepting if self._counters.ready[worker.index]]
-        heard = [worker for worker in ready if not _is_silent(worker)]
-        return sorted(heard or ready or accepting, key=lambda worker: (worker.open_connections, worker.handed_at))
+        responsive = [worker for worker in ready if not _is_silent(worker)]
+        return sorted(
+            responsive or ready or accepting, key=lambda worker: (worker.open_connections, worker.last_connection_at)
+        )
 
     def _close_port_if_unused(self) -> None:
-        if self._stopping.is_set() and not self._by_preference():
+        if self._stopping.is_set() and not self._workers_by_preference():
             self._dispatcher.cancel()
 
-    # The life of a worker
+    # Starting and replacing workers
 
     async def _keep_running(self, index: int) -> None:
+        """Run worker number `index`, and replace it each time that it ends, until the server stops."""
         declared, pause = self._declared, 0.0
         while not self._stopping.is_set():
             began = time.monotonic()
@@ -133,13 +160,13 @@ class Supervisor:
                 declared = {}  # They are in the store by now, so a replacement need not compile them.
             if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
                 pause = 0.0
-            log.error("%s; it is replaced in %g s", reason, pause)
+            log.error("%s; it will be replaced in %g s", reason, pause)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pause)
             pause = min(max(0.25, 2 * pause), _LONGEST_PAUSE_SECONDS)
 
     async def _run_worker(self, declared: DeclaredFiles, index: int) -> str:
-        """Gives the reason why it ended."""
+        """Start a worker and serve its calls until it ends. Return a message that says why it ended."""
         try:
             worker = self._workers[index] = WorkerProcess(self._settings, declared, index, self._counters)
         except OSError as error:
@@ -156,7 +183,7 @@ class Supervisor:
             "unregister_region": self._unregister_region,
         }
         worker.peer = Peer(await asyncio.open_unix_connection(sock=worker.calls), procedures)
-        watchdog = asyncio.create_task(self._watch(worker))
+        watchdog = asyncio.create_task(self._kill_if_hung(worker))
         await worker.peer.serve()
         watchdog.cancel()
         reason = await worker.end()
@@ -166,33 +193,34 @@ class Supervisor:
         self._close_port_if_unused()
         return reason
 
-    async def _watch(self, worker: WorkerProcess) -> None:
-        """A liveness probe reaches one worker only, so it is for the supervisor to find one that hangs."""
+    async def _kill_if_hung(self, worker: WorkerProcess) -> None:
+        """Kill the worker if it stops answering. A liveness probe reaches only one worker, so it cannot detect this."""
         with suppress(TimeoutError):
-            while worker.joined or time.monotonic() - worker.heard_at < _JOIN_SECONDS:
+            while worker.joined or time.monotonic() - worker.last_heard_at < _JOIN_SECONDS:
                 await asyncio.sleep(_POLL_SECONDS)
                 if worker.joined:
                     await asyncio.wait_for(self._poll(worker), _HUNG_SECONDS)
-        silence = time.monotonic() - worker.heard_at
+        silence = time.monotonic() - worker.last_heard_at
         log.error("Worker %d has not answered for %d s, and is killed", worker.index, silence)
         worker.send_signal(signal.SIGKILL)
 
     async def _poll(self, worker: WorkerProcess) -> None:
         with suppress(PeerGone):
             self._metrics.latest[worker.index] = await worker.peer.call("report_metrics")
-            worker.heard_at = time.monotonic()
+            worker.last_heard_at = time.monotonic()
 
-    def _joined(self) -> list[WorkerProcess]:
+    def _joined_workers(self) -> list[WorkerProcess]:
         return [worker for worker in self._workers.values() if worker.joined]
 
-    # What the workers call
+    # Procedures that the workers call
 
     async def _join(self, worker: WorkerProcess) -> None:
+        """A new worker calls this when it can serve. It gets the registered regions before any connection."""
         async with self._regions_lock:
             for region in self._regions.all():
-                await self._share(region, worker)
+                await self._send_region(region, worker)
             worker.joined = worker.accepting = True
-            worker.heard_at = time.monotonic()
+            worker.last_heard_at = time.monotonic()
 
     async def _stop_accepting(self, worker: WorkerProcess) -> None:
         worker.accepting = False
@@ -200,23 +228,23 @@ class Supervisor:
 
     async def _scrape(self) -> list[Metric]:
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*map(self._poll, self._joined())), _SCRAPE_SECONDS)
-        heard = [worker for worker in self._joined() if not _is_silent(worker)]
-        return self._metrics.collect(sum(self._counters.ready[worker.index] for worker in heard))
+            await asyncio.wait_for(asyncio.gather(*map(self._poll, self._joined_workers())), _SCRAPE_SECONDS)
+        responsive = [worker for worker in self._joined_workers() if not _is_silent(worker)]
+        return self._metrics.collect(sum(self._counters.ready[worker.index] for worker in responsive))
 
     async def _broadcast(self, procedure: str, *arguments: object) -> None:
-        for worker in self._joined():
-            worker.peer.tell(procedure, *arguments)
+        for worker in self._joined_workers():
+            worker.peer.notify(procedure, *arguments)
 
     async def _register_region(self, name: str, registration: Registration) -> None:
         async with self._regions_lock:
             self._regions.add(name, registration)
-            calls = (self._share(self._regions.get(name), worker) for worker in self._joined())
+            calls = (self._send_region(self._regions.get(name), worker) for worker in self._joined_workers())
             if failure := next(filter(None, await asyncio.gather(*calls, return_exceptions=True)), None):
-                await self._drop_region(name)  # every worker has it, or none
+                await self._drop_region(name)  # either every worker has the region, or none has
                 raise failure
 
-    async def _share(self, region: Region, worker: WorkerProcess) -> None:
+    async def _send_region(self, region: Region, worker: WorkerProcess) -> None:
         with suppress(PeerGone, ConnectionError):
             worker.send_region(region.descriptor)
             await worker.peer.call("add_region", region.name, region.registration)
@@ -227,5 +255,5 @@ class Supervisor:
 
     async def _drop_region(self, name: str | None) -> None:
         self._regions.remove(name)
-        calls = (worker.peer.call("drop_region", name) for worker in self._joined())
-        await asyncio.gather(*calls, return_exceptions=True)  # a worker that has died holds nothing
+        calls = (worker.peer.call("drop_region", name) for worker in self._joined_workers())
+        await asyncio.gather(*calls, return_exceptions=True)  # a call to a dead worker fails, which is harmless

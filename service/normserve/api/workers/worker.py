@@ -1,4 +1,4 @@
-"""A worker process: the usual server, with connections that the supervisor hands to it."""
+"""The program that runs in a worker process. It is the usual server, but gets its connections from the supervisor."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ from normserve.runtime.shared_counters import SharedCounters
 
 def main() -> NoReturn:
     config: WorkerConfig = pickle.load(sys.stdin.buffer)
-    os.ftruncate(sys.stdin.fileno(), 0)  # the file lies in memory
+    os.ftruncate(sys.stdin.fileno(), 0)  # the file is in memory, so this frees it
     for descriptor in (config.calls, config.connections, config.regions, *config.counters):
         os.set_inheritable(descriptor, False)
     process.prepare(config.settings)
@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
 
 def _receive_descriptor(source: int) -> int | None:
-    """None if this process has as many files open as it may."""
+    """Receive a file descriptor from the supervisor. Return None if this process is at its limit of open files."""
     channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=source)
     try:
         descriptors = socket.recv_fds(channel, 1, 1)[1]
@@ -52,7 +52,7 @@ def _receive_descriptor(source: int) -> int | None:
 
 
 class _WorkerService(Service):
-    """What the workers must agree on goes through the supervisor."""
+    """The `Service` of a worker. It asks the supervisor for everything that the workers must agree on."""
 
     supervisor: Peer
 
@@ -63,10 +63,12 @@ class _WorkerService(Service):
 
     @property
     def status(self) -> messages.Status:
+        """The server as a whole is still starting until every worker has started once."""
         own = super().status
         return "starting" if own == "ready" and not all(self.counters.started) else own
 
     def publish_status(self) -> None:
+        """Write this worker's own status to the shared counters, for the supervisor and the other workers."""
         counters, own = self.counters, super().status
         counters.ready[counters.index] = own == "ready"
         counters.started[counters.index] |= self.plans_declared and own != "starting"
@@ -91,6 +93,7 @@ class _WorkerService(Service):
             self.counters.declared_plans_stored.set()
 
     async def connect(self, calls: socket.socket) -> None:
+        """Begin to exchange calls with the supervisor, and tell it that this worker can take connections."""
         procedures: dict[str, Callable[..., object]] = {
             "report_metrics": super().scrape,
             "preload": self._preload,
@@ -100,8 +103,8 @@ class _WorkerService(Service):
         }
         self.supervisor = Peer(await asyncio.open_unix_connection(sock=calls), procedures)
         self.model_jobs.turn = partial(self.supervisor.hold, "model_job_turn")
-        self.engine.registry.on_cached = partial(self.supervisor.tell, "broadcast", "preload")
-        self.engine.registry.on_deleted = partial(self.supervisor.tell, "broadcast", "drop_plan")
+        self.engine.registry.on_cached = partial(self.supervisor.notify, "broadcast", "preload")
+        self.engine.registry.on_deleted = partial(self.supervisor.notify, "broadcast", "drop_plan")
         self._serving = asyncio.create_task(self.supervisor.serve())
         self._serving.add_done_callback(lambda done: done.cancelled() or process.leave(1))  # the supervisor has died
         await self.supervisor.call("join")
@@ -119,7 +122,7 @@ class _WorkerService(Service):
 
 
 class _CountedConnection(Connection):
-    """The supervisor gives each new connection to the worker that has the fewest open."""
+    """Counts itself when it closes, since the supervisor gives new connections to the worker with the fewest open."""
 
     counters: SharedCounters
 
@@ -140,8 +143,9 @@ class _WorkerServer(Server):
         await super().startup(sockets)
         loop = asyncio.get_running_loop()
         loop.add_reader(self._config.connections, self._adopt_connection)
-        loop.add_reader(self._counters.wake_up, self._give_up_buffers)
-        # A copy, because the supervisor takes the end of this stream for the end of the process.
+        loop.add_reader(self._counters.wake_up, self._release_idle_buffers)
+        # Use a duplicate of the descriptor. The original then stays open until this process exits, which matters
+        # because the supervisor kills a worker as soon as this socket closes.
         await self._service.connect(socket.socket(fileno=os.dup(self._config.calls)))
 
     async def on_tick(self, counter: int) -> bool:
@@ -150,7 +154,7 @@ class _WorkerServer(Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
-        self._service.publish_status()  # if it alone was told to stop, the next connection must go to another
+        self._service.publish_status()  # if only this worker got the signal, new connections must go to the others
 
     async def stop_accepting(self) -> None:
         await self._service.supervisor.call("stop_accepting")
@@ -167,6 +171,11 @@ class _WorkerServer(Server):
         self._adoptions.add(task)  # the loop holds its tasks only weakly
         task.add_done_callback(self._adoptions.discard)
 
-    def _give_up_buffers(self) -> None:
+    def _release_idle_buffers(self) -> None:
+        """Called when another worker needs the room in the memory budget."""
         os.eventfd_read(self._counters.wake_up)
         self._service.engine.memory.tidy()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Where plan files are kept. Every change is atomic, and durable once it has returned."""
+"""The interface of a plan store, and the mapping between plan names and file names."""
 
 import re
 from abc import ABC, abstractmethod
@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 Pieces = Sequence[bytes | np.ndarray]
-"""A file's contents, to be written one after another."""
+"""A file's contents, as pieces that are written one after another."""
 Contents = bytearray | memoryview
 Allocate = Callable[[int], Contents]
-"""Gives a buffer of a file's size to read it into, or raises if there is no memory for one."""
+"""Takes a file's size and returns a buffer to read the file into. It raises an error if there is no memory."""
 
 
 class FileStart(NamedTuple):
@@ -25,7 +25,11 @@ _FILE = re.compile(r"([a-z0-9][a-z0-9._-]*?)(?:~([0-9a-f]+))?\.safetensors")
 
 
 def file_name(name: str) -> str:
-    """The name in lower case, then a bit mask of its capitals: some disks take `Conv` and `conv` for one file."""
+    """The name of a plan's file. Some file systems ignore case, so `Conv` and `conv` must differ in another way.
+
+    The name is put in lower case, and followed by a hexadecimal bit mask of the positions of its capitals. `Conv`
+    becomes `conv~1.safetensors`.
+    """
     capitals = sum(1 << at for at, letter in enumerate(name) if letter.isupper())
     return name.lower() + (f"~{capitals:x}" if capitals else "") + ".safetensors"
 
@@ -40,18 +44,22 @@ def plan_name(file: str) -> str | None:
 
 
 class Store(ABC):
-    """Methods block, and raise `Unavailable` while the store is down and `StoreFull` when it has no room.
+    """Keeps one file for each plan name. Every change is atomic, and is durable once its method has returned.
 
-    `read`, `read_start` and `version` raise `DamagedPlan` for a file that cannot be read while the others can.
+    All methods block. They raise `Unavailable` while the store is down, and `StoreFull` when it has no room. `read`,
+    `read_start` and `version` raise `DamagedPlan` if one file is unreadable while the store itself works.
     """
 
     @abstractmethod
     def create(self, name: str, pieces: Pieces) -> str | None:
-        """Write a new file. Gives its version, or None if the name is taken: of racing writers, exactly one wins."""
+        """Write a new file and return its version, or return None if the name is taken.
+
+        If several writers create the same name at once, exactly one succeeds.
+        """
 
     @abstractmethod
     def replace(self, name: str, pieces: Pieces) -> str:
-        """Write a file, whether or not the name is taken. Gives its version."""
+        """Write a file, whether or not the name is taken, and return its version."""
 
     @abstractmethod
     def read(self, name: str, allocate: Allocate = bytearray) -> tuple[Contents, str] | None:
@@ -59,7 +67,7 @@ class Store(ABC):
 
     @abstractmethod
     def read_start(self, name: str, nbytes: int) -> FileStart | None:
-        """At most the first `nbytes` of the file. The rest is not transferred."""
+        """Read at most the first `nbytes` of the file, without transferring the rest. Return None if it is missing."""
 
     @abstractmethod
     def version(self, name: str) -> str | None:
@@ -67,7 +75,7 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, name: str) -> bool:
-        """Remove the file. Gives whether it existed."""
+        """Remove the file, and return whether it existed."""
 
     @abstractmethod
     def names(self) -> list[str]: ...

@@ -1,4 +1,4 @@
-"""Plans in a folder, which several replicas may share."""
+"""A plan store in a folder, which several replicas may share."""
 
 import errno
 import os
@@ -16,7 +16,8 @@ from normserve.runtime.store.base import Allocate, Contents, FileStart, Pieces, 
 
 _TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _ABANDONED_SECONDS = 3600
-_FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EISDIR, errno.ELOOP)
+_ERRORS_OF_ONE_FILE = (errno.EACCES, errno.EISDIR, errno.ELOOP)
+"""These errors mean that one plan's file is damaged, and not that the store is down."""
 
 
 def _version(status: os.stat_result) -> str:
@@ -39,7 +40,7 @@ class FolderStore(Store):
         elif not read_only:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                _sync(folder.parent)
+                _sync_folder(folder.parent)
             except OSError as error:
                 raise Unavailable(
                     f"Cannot make the folder {folder}: {error.strerror}. Choose another --store"
@@ -47,7 +48,7 @@ class FolderStore(Store):
             self._seen.set()
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -56,9 +57,9 @@ class FolderStore(Store):
             raise Unavailable(f"The plan store's folder cannot be used: {error.strerror}") from None
 
     @contextmanager
-    def _unless_missing(self) -> Iterator[None]:
-        """Leave the block quietly if a file is missing. If the whole folder is, the store is down."""
-        with self._translated():
+    def _suppress_missing_file(self) -> Iterator[None]:
+        """End the block quietly if a file is missing. If the whole folder is missing, raise `Unavailable`."""
+        with self._translate_errors():
             try:
                 yield
                 self._seen.set()
@@ -70,33 +71,38 @@ class FolderStore(Store):
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
+        """Yield the path of a plan's file, and tell a damaged file from a missing one and from an outage."""
         path = self._folder / file_name(name)
-        with self._unless_missing():
+        with self._suppress_missing_file():
             try:
                 yield path
             except OSError as error:
                 # If we lack permission for the folder itself, `is_symlink` raises, and the store counts as down.
-                if path.is_symlink() or error.errno in _FAULTS_OF_ONE_FILE:
+                if path.is_symlink() or error.errno in _ERRORS_OF_ONE_FILE:
                     raise DamagedPlan(f"its file cannot be read ({error.strerror})") from None
                 raise
 
     @contextmanager
     def _staged(self, pieces: Pieces) -> Iterator[tuple[Path, str]]:
-        """A temporary file with these contents, synced to the disk, and its version. The block gives it its name."""
+        """Write a temporary file and sync it to the disk. Yield its path and version.
+
+        The caller's block links or renames it to its final name, and the folder is synced after that.
+        """
         temporary = self._folder / f".{uuid.uuid4().hex}.tmp"
-        with self._translated():
+        with self._translate_errors():
             try:
                 with temporary.open("xb") as file:
                     file.writelines(pieces)  # type: ignore[arg-type]
                     file.flush()
-                    # Inodes are reused and the disk's own clock is coarse, so two files could share a version.
+                    # Set a precise modification time. Inodes are reused and the file system's own timestamps are
+                    # coarse, so two files could otherwise get the same version.
                     os.utime(temporary, ns=(time.time_ns(),) * 2)
                     os.fsync(file.fileno())
                     version = _version(os.fstat(file.fileno()))
                 yield temporary, version
             finally:
                 temporary.unlink(missing_ok=True)
-            _sync(self._folder)
+            _sync_folder(self._folder)
 
     def create(self, name: str, pieces: Pieces) -> str | None:
         with self._staged(pieces) as (temporary, version):
@@ -113,7 +119,8 @@ class FolderStore(Store):
 
     def read(self, name: str, allocate: Allocate = bytearray) -> tuple[Contents, str] | None:
         with self._reading(name) as path, path.open("rb") as file:
-            status = os.fstat(file.fileno())  # before reading, so that an edit in place meanwhile is a new version
+            # Take the version first, so that an edit during the read counts as a newer version.
+            status = os.fstat(file.fileno())
             contents = allocate(status.st_size)
             if file.readinto(contents) != status.st_size:
                 raise DamagedPlan("its file was cut short while it was read")
@@ -127,27 +134,27 @@ class FolderStore(Store):
         return None
 
     def version(self, name: str) -> str | None:
-        # Opening makes an NFS client check with its server, where a bare stat may be answered from its cache.
+        # Opening the file makes an NFS client ask its server, while a plain stat may be answered from its cache.
         with self._reading(name) as path, path.open("rb", buffering=0) as file:
             return _version(os.fstat(file.fileno()))
         return None
 
     def delete(self, name: str) -> bool:
-        with self._unless_missing():
+        with self._suppress_missing_file():
             (self._folder / file_name(name)).unlink()
-            _sync(self._folder)
+            _sync_folder(self._folder)
             return True
         return False
 
     def names(self) -> list[str]:
         files = []
-        with self._unless_missing():
+        with self._suppress_missing_file():
             files = os.listdir(self._folder)
         if not self._read_only:
-            self._sweep(files)
+            self._remove_abandoned_files(files)
         return [name for file in files if (name := plan_name(file))]
 
-    def _sweep(self, files: list[str]) -> None:
+    def _remove_abandoned_files(self, files: list[str]) -> None:
         """Remove the temporary files of writers that were killed."""
         for leftover in (self._folder / file for file in files if _TEMPORARY.fullmatch(file)):
             with suppress(OSError):
@@ -155,7 +162,7 @@ class FolderStore(Store):
                     leftover.unlink()
 
 
-def _sync(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Plans in this process's memory, for an engine that was given no store. They end with the process."""
+"""A plan store in this process's memory, for an engine that was given no store. Its plans are lost at exit."""
 
 import itertools
 import threading

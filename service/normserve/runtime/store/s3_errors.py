@@ -1,7 +1,7 @@
-"""From obstore's errors to messages that name the cause.
+"""Translates obstore's exceptions into errors that name the cause and the remedy.
 
-obstore gives a reply's status and body only within the text of its exception. That text also holds the store's
-address, so it goes to the log, and a caller is told only what is picked out here.
+obstore reports an S3 reply's status and body only inside the text of its exception. That text also holds the store's
+address, so the whole text goes only to the log. A client is told only what this module picks out of it.
 """
 
 import re
@@ -53,6 +53,7 @@ def status_of(error: Exception) -> int | None:
 
 
 def explain(text: str) -> NormserveError:
+    """The error to report for an obstore exception that has this text."""
     if _FULL.search(text):
         return StoreFull("The plan store is full; delete plans, or raise the bucket's quota")
     if code := _CODE.search(text):
@@ -69,7 +70,7 @@ def explain(text: str) -> NormserveError:
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
