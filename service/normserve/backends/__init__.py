@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from normserve.backends.base import Adapter
+from normserve.backends.forks import loading_driver
 from normserve.kernels import BACKENDS
 
 __all__ = ["BACKENDS", "discover"]
@@ -14,5 +15,7 @@ def discover(backend: str, threads: int, threads_now: Callable[[], int] | None =
 
     `threads` is how many of the host's processors one may use. `threads_now` is for `CpuDevice` alone.
     """
-    module = import_module(f"{__name__}.{backend}")
-    return module.discover(threads, threads_now) if backend == "cpu" else module.discover(threads)
+    if backend == "cpu":
+        return import_module(f"{__name__}.cpu").discover(threads, threads_now)
+    with loading_driver(backend):
+        return import_module(f"{__name__}.{backend}").discover(threads)

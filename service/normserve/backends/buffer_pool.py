@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 Block = TypeVar("Block")
@@ -11,6 +12,7 @@ MAX_IDLE_HOST_BYTES = 64 * 2**20
 """The cap for a device that takes its memory from the host, where the server's budget does not count it."""
 
 _MAX_BLOCKS = 256
+_SIZE = attrgetter("size")
 
 
 def size_class(nbytes: int, spare: int = 0) -> int:
@@ -33,12 +35,16 @@ class BufferPool(Generic[Block]):
 
     def __init__(self, cap: int, free: Callable[[Block], object] | None = None) -> None:
         self.cap = cap
-        self.idle_bytes = 0
         self._free = free
         self._idle: list[_Idle[Block]] = []
         """The longest idle first."""
         self._returned: deque[_Idle[Block]] = deque()
         self._lock = threading.Lock()
+
+    @property
+    def idle_bytes(self) -> int:
+        """Computed from the list, so that an interrupt cannot make the two disagree."""
+        return sum(map(_SIZE, self._idle))
 
     def take(self, size: int, kind: Hashable = None) -> Block | None:
         """The most recently used idle block of exactly this size and kind."""
@@ -46,18 +52,15 @@ class BufferPool(Generic[Block]):
             self._collect(self.cap)
             for at in reversed(range(len(self._idle))):
                 if self._idle[at][:2] == (size, kind):
-                    self.idle_bytes -= size
                     return self._idle.pop(at).block
         return None
 
     def give(self, block: Block, size: int, kind: Hashable = None) -> None:
-        """Never waits, since a finalizer may call it on a thread that holds the lock. The next call then collects."""
+        """A finalizer may call this on a thread that holds the lock. The block then joins the pool at the next call."""
         self._returned.append(_Idle(size, kind, block))
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():
+            with self._lock:
                 self._collect(self.cap)
-            finally:
-                self._lock.release()
 
     def shrink(self, nbytes: int = 0) -> None:
         with self._lock:
@@ -68,9 +71,9 @@ class BufferPool(Generic[Block]):
             entry = self._returned.popleft()
             # A block that is over the cap by itself goes first, so that it does not push the others out.
             self._idle.insert(0 if entry.size > cap else len(self._idle), entry)
-            self.idle_bytes += entry.size
-        while self._idle and (self.idle_bytes > cap or len(self._idle) > _MAX_BLOCKS):
+        idle_bytes = self.idle_bytes
+        while self._idle and (idle_bytes > cap or len(self._idle) > _MAX_BLOCKS):
             entry = self._idle.pop(0)
-            self.idle_bytes -= entry.size
+            idle_bytes -= entry.size
             if self._free:
                 self._free(entry.block)

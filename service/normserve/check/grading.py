@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Self
 
 import ml_dtypes
@@ -12,6 +12,7 @@ from normserve import messages
 from normserve.check.bound import element_bounds, residual_terms
 from normserve.check.records import record_for
 from normserve.check.records.base import OperatorRecord
+from normserve.interrupt_safe import cached_property
 from normserve.operators.base import Arrays, Descriptors, Operator, widen
 from normserve.tensors import Descriptor, DType, Layout
 

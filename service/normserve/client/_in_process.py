@@ -1,34 +1,34 @@
 """The transport to an engine in the caller's process.
 
-Runs and the parsing of requests happen on the caller's thread. All else goes to an event loop on a thread of its own.
+Requests are parsed on the caller's thread, and CPU runs happen there too. Everything else goes to the engine's own
+threads, where Ctrl-C cannot leave it half done.
 """
 
 import asyncio
+import contextvars
 import math
-import os
 import threading
 import time
-import weakref
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import CancelledError
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import orjson
 
 from normserve.client import _fields
+from normserve.client._engine_thread import EngineThread
 from normserve.client._fields import Request
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import json
-from normserve.engine import startup
-from normserve.engine.context import Context, deadline_passed
-from normserve.engine.lifecycle import MAX_PAGE, Engine, RunOptions
+from normserve.engine.context import Context
+from normserve.engine.lifecycle import MAX_PAGE, RunOptions
 from normserve.engine.planning import Arrays
 from normserve.engine.requests.schema import no_such_operator, parse_selector
 from normserve.engine.settings import EngineSettings
-from normserve.errors import Busy, Unavailable
+from normserve.errors import Busy
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
+from normserve.runtime.devices.execution import Job
 from normserve.runtime.plan import Plan
 from normserve.tensors import as_contiguous
 from normserve.validation import Wording, validated
@@ -39,58 +39,42 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BUSY_PAUSE = 0.005
-_START_SECONDS = 600
 
 
 class InProcessTransport:
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._engine = engine = Engine(_parse_settings(settings))
-        self._process, self._loop = os.getpid(), asyncio.new_event_loop()
-        self._model_turn = threading.Lock()
-        threading.Thread(target=_run_loop, args=(self._loop, engine), name="normserve", daemon=True).start()
-        # This also runs at exit, so that no driver is unloaded while a thread still compiles in it.
-        self._close = weakref.finalize(self, _shut_down, engine, self._loop, self._process)
-        try:
-            self._wait(lambda: startup.start(engine), _START_SECONDS)
-        except BaseException:
-            self.close()
-            raise
+        self._thread = EngineThread(_parse_settings(settings))
+        self._thread.start(owner=self)
+        self._engine, self._model_turn = self._thread.engine, threading.Lock()
 
     def close(self) -> None:
-        self._close()
+        self._thread.close()
 
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise Unavailable("This client is closed")
-        if os.getpid() != self._process:
-            raise Unavailable("An engine's threads do not survive a fork; call Client.in_process in the child")
+    def _on_loop(self, context: Context, start: Callable[[], Awaitable[T]], changes_plans: bool = False) -> T:
+        """Run a coroutine on the engine's loop. It holds the reservation too, since it may outlast the wait."""
 
-    def _wait(self, start: Callable[[], Coroutine[Any, Any, T]], seconds: float | None = None) -> T:
-        """Run a coroutine on the engine's loop."""
-        self._check_open()
-        seconds = seconds or self._engine.settings.request_seconds
-        future = asyncio.run_coroutine_threadsafe(start(), self._loop)
-        try:
-            return future.result(min(seconds, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            raise deadline_passed(seconds) from None
-        except CancelledError:
-            raise Unavailable("This client is closed") from None
-        finally:
-            future.cancel()
+        async def reserved() -> T:
+            with context.reservation:
+                return await start()
+
+        return self._thread.call(reserved, changes_plans=changes_plans)
 
     def _attempt(self, work: Callable[[Context], T]) -> T:
         """While other threads fill the memory budget, try again until the deadline, as the HTTP client does."""
-        self._check_open()
+        self._thread.check_open()
         context = self._engine.context()
         while True:
             try:
-                with context.reservation:
-                    return work(context)
+                # In a copy of the context variables, so that an interrupt cannot leave `np.errstate` changed.
+                return contextvars.copy_context().run(context.reservation.hold_during, work, context)
             except Busy:
                 if time.monotonic() + _BUSY_PAUSE > context.deadline:
                     raise
-            time.sleep(_BUSY_PAUSE)
+            self._thread.call(self._pause)
+
+    async def _pause(self) -> None:
+        self._engine.registry.cache.settle()  # in case an interrupt stopped a plan that died from asking for this
+        await asyncio.sleep(_BUSY_PAUSE)
 
     def _borrow(self, context: Context, arrays: Arrays) -> Arrays:
         """The caller's arrays as the engine may use them. It writes to none that is read-only."""
@@ -111,14 +95,16 @@ class InProcessTransport:
         def work(context: Context) -> Mapping[str, object]:
             if step == "compare":
                 parsed = engine.planner.parse_comparison(context, _operator(operator), *self._unpack(context, request))
-                return self._wait(lambda: engine.compare(context, parsed))
+                return self._on_loop(context, lambda: engine.compare(context, parsed))
             kind = None if operator == "graph" else _operator(operator)
             if step == "configure":
                 engine.registry.check_writable()
             proposal = engine.planner.propose(context, kind, *self._unpack(context, request))
             if step == "validate":
-                return self._wait(lambda: engine.validate(context, proposal))
-            return self._wait(lambda: engine.configure(context, proposal))[0]
+                return self._on_loop(context, lambda: engine.validate(context, proposal))
+            # Compiling is a step of its own, so that an interrupt during that long wait stores nothing.
+            self._on_loop(context, lambda: engine.compile(proposal))
+            return self._on_loop(context, lambda: engine.configure(context, proposal), changes_plans=True)[0]
 
         return _as_json(self._attempt(work))
 
@@ -127,7 +113,7 @@ class InProcessTransport:
 
         def work(context: Context) -> Outputs:
             name = plan_id(plan)
-            found = registry.peek(name) or self._wait(lambda: registry.get(name))
+            found = registry.peek(name) or self._thread.call(lambda: registry.get(name))
             named = inputs if isinstance(inputs, Mapping) else {_fields.only_name(found.graph.inputs): inputs}
             named = _fields.for_plan(named, lambda: {key: tensor.dtype for key, tensor in found.graph.inputs.items()})
             if (arrays := _fields.bare_arrays(named)) is not None:
@@ -147,7 +133,11 @@ class InProcessTransport:
         return self._attempt(work)
 
     def _run(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Outputs:
-        outcome = self._engine.run_blocking(context, plan, inputs, options)
+        engine, job = self._engine, Job(plan, plan.schedule(inputs, keep_all=options.verify), inputs)
+        # No body was reserved, and an output that would have taken a read-only input's memory needs its own.
+        context.reserve(job.schedule.upload_bytes, leased=True)
+        outcome = engine.run_on_this_thread(context, job, options, self._thread.call)
+        outcome = outcome or self._on_loop(context, lambda: engine.run(context, job, options))
         outputs, graph = Outputs(), plan.optimized
         taken = set(graph.sources)
         for name, value in graph.outputs.items():
@@ -162,29 +152,33 @@ class InProcessTransport:
     def model_job(self, request: "JobRequest", timeout: float | None) -> Json:
         from normserve.models.job import UploadLimits
 
-        self._check_open()
+        self._thread.check_open()
         options = request.job.options.from_form(request.fields, request.files)
-        limits = UploadLimits(timeout or math.inf, self._engine.settings.memory_budget, lambda: not self._close.alive)
+        limits = UploadLimits(timeout or math.inf, self._engine.settings.memory_budget, lambda: self._thread.closed)
         with self._model_turn:
             try:
                 report = request.job.serve(request.model, request.output, options, limits)
             finally:
-                self._check_open()
+                self._thread.check_open()
         return orjson.loads(report.to_json())
 
     def plans(self, after: str) -> Json:
-        return _as_json(self._wait(lambda: self._engine.list_plans(MAX_PAGE, after)))
+        return _as_json(self._thread.call(lambda: self._engine.list_plans(MAX_PAGE, after)))
 
     def plan(self, name: str) -> Json:
         engine = self._engine
-        plan = self._wait(lambda: engine.registry.get(name))
-        return _as_json(self._attempt(lambda context: self._wait(lambda: engine.describe(context, plan, name))))
+        plan = self._thread.call(lambda: engine.registry.get(name))
+
+        def work(context: Context) -> Mapping[str, object]:
+            return self._on_loop(context, lambda: engine.describe(context, plan, name))
+
+        return _as_json(self._attempt(work))
 
     def delete(self, name: str) -> None:
-        self._wait(lambda: self._engine.registry.delete(name))
+        self._thread.call(lambda: self._engine.registry.delete(name), changes_plans=True)
 
     def devices(self) -> Json:
-        return _as_json(self._wait(self._engine.list_devices))
+        return _as_json(self._thread.call(self._engine.list_devices))
 
     def info(self) -> Json:
         return _as_json(self._engine.info())
@@ -204,16 +198,3 @@ def _operator(name: str) -> type[Operator]:
 def _as_json(description: Mapping[str, object]) -> Json:
     """Plain lists, dicts and strings, as a server's reply has, and none that the engine still holds."""
     return orjson.loads(orjson.dumps(description))
-
-
-def _run_loop(loop: asyncio.AbstractEventLoop, engine: Engine) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):  # leaving it cancels what is under way, and closes the loop
-        watch = loop.create_task(engine.registry.watch())
-        loop.run_forever()
-        watch.cancel()
-
-
-def _shut_down(engine: Engine, loop: asyncio.AbstractEventLoop, process: int) -> None:
-    if os.getpid() == process:
-        engine.close()
-        loop.call_soon_threadsafe(loop.stop)

@@ -18,7 +18,7 @@ from normserve.errors import Invalid, Problem, TooLarge, Unavailable, Unsupporte
 from normserve.graph import reference
 from normserve.runtime import estimates
 from normserve.runtime.devices.execution import Job
-from normserve.runtime.devices.pool import Pool
+from normserve.runtime.devices.pool import OnLoop, Pool
 from normserve.runtime.devices.session import Result
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
@@ -54,7 +54,7 @@ class Outcome:
 
 
 class Engine:
-    """Its coroutines run on one event loop. `planner` and `run_blocking` may be used from any thread."""
+    """Its coroutines run on one event loop. `planner` and `run_on_this_thread` may be used from any thread."""
 
     def __init__(self, settings: EngineSettings, counters: SharedCounters | None = None) -> None:
         """`counters` are given if it is one of a server's several workers."""
@@ -142,13 +142,10 @@ class Engine:
         verified = partial(_outcome, job, result, verify=True)
         return await self.threads.run_on(self.threads.references, context, verified, job.schedule.upload_bytes)
 
-    def run_blocking(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Outcome:
-        """`schedule` and `run` on the caller's thread, since a trip to the event loop costs more than a small run."""
-        job = Job(plan, plan.schedule(inputs, keep_all=options.verify), inputs)
-        # No body was reserved, and an output that would have taken a read-only input's memory needs its own.
-        context.reserve(job.schedule.upload_bytes, leased=True)
-        result = self.pool.run_sync(options.device or plan.device, job, context.reservation, context.deadline)
-        return _outcome(job, result, verify=options.verify)
+    def run_on_this_thread(self, context: Context, job: Job, options: RunOptions, on_loop: OnLoop) -> Outcome | None:
+        """Like `run`, but without a trip to the event loop. It returns None if the job does not go to the CPU."""
+        result = self.pool.run_on_this_thread(options.device or job.plan.device, job, context.reservation, on_loop)
+        return _outcome(job, result, verify=options.verify) if result else None
 
     async def compare(self, context: Context, parsed: ParsedRequest) -> messages.Comparison:
         graph, node = parsed.graph, parsed.graph.nodes[0]

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
 from normserve.errors import Problem
+from normserve.interrupt_safe import cached_property
 from normserve.operators.base import Operator
 from normserve.tensors import Descriptor, Layout, Shape, shapes_agree
 

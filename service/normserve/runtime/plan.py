@@ -3,17 +3,16 @@
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from cachetools import FIFOCache
 
 from normserve import messages
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.graph.passes import optimize
+from normserve.interrupt_safe import cached_property, put_bounded
 from normserve.runtime.document import digest_of
 from normserve.runtime.estimates import NODE_BYTES
 from normserve.runtime.plan_summary import PlanSummary
@@ -32,8 +31,8 @@ class Plan(PlanSummary):
             if all(value in self.optimized.constants for value in node.parameters.values())
         }
         """By node, the coefficients that depend on constants alone and so are derived only once."""
-        self._schedules: FIFOCache[Any, Schedule] = FIFOCache(max(2, 16 // max(1, len(graph.nodes))))
-        """Reading this kind of cache changes nothing, so only writing takes the lock."""
+        self._schedules: dict[Any, Schedule] = {}
+        """The latest schedules, by the inputs' shapes and dtypes. Only writing takes the lock."""
         self._lock = threading.Lock()
 
     def problems(self) -> list[Problem]:
@@ -69,7 +68,7 @@ class Plan(PlanSummary):
             raise Invalid.of(problems)
         schedule = self._schedule({name: array.shape for name, array in inputs.items()}, keep_all)
         with self._lock:
-            self._schedules[key] = schedule
+            put_bounded(self._schedules, key, schedule, capacity=max(2, 16 // max(1, len(self.graph.nodes))))
         return schedule
 
     def _schedule(self, shapes: Mapping[str, Shape], keep_all: bool = False) -> Schedule:

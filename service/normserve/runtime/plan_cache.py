@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from cachetools import Cache, LRUCache
@@ -28,8 +29,12 @@ class Entry:
     """The name's stamp in `SharedCounters` before that."""
 
 
-class _Lifetime:
-    """Kept alive by each of a plan's holders, so that it dies with the last of them."""
+@dataclass
+class _PlanMemory:
+    """The bytes of one plan. They are in use until the last of the objects that hold them has died."""
+
+    nbytes: int
+    holders: int
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
@@ -51,7 +56,9 @@ class PlanCache(LRUCache[str, Entry]):
         """By name and version."""
         self._live_bytes = 0
         self._charged_bytes = 0
-        self._freed: deque[int] = deque()
+        self._holders: dict[int, tuple[_PlanMemory, weakref.ref, weakref.ref]] = {}
+        """For each live holder of a plan's memory, its two weak references, by the id of the one for `_died`."""
+        self._died: deque[weakref.ref] = deque()
 
     def peek(self, name: str) -> Entry | None:
         """Unlike `get`, this leaves the order of use alone, so any thread may call it."""
@@ -71,27 +78,32 @@ class PlanCache(LRUCache[str, Entry]):
         self._alive[name, entry.version] = entry.plan
         if entry.plan not in self._counted:
             self._count(entry.plan)
-        self._settle()
+        self.settle()
 
     def _count(self, plan: Plan) -> None:
         self._counted.add(plan)
         self._live_bytes += plan.nbytes
-        lifetime, graph = _Lifetime(), plan.optimized
+        graph, wake = plan.optimized, partial(self._settle_soon, asyncio.get_running_loop())
         # An output that is a constant goes into the reply uncopied, and a slow client may read it after the plan's end.
         replies = [_owner(graph.constants[value]) for value in graph.outputs.values() if value in graph.constants]
+        memory = _PlanMemory(plan.nbytes, 1 + len(replies))
         for holder in (plan, *replies):
-            weakref.finalize(holder, lambda _: None, lifetime).atexit = False
-        weakref.finalize(lifetime, self._on_freed, plan.nbytes, asyncio.get_running_loop()).atexit = False
+            # The newer reference's callback runs first. It is a built-in method, so Ctrl-C cannot lose the death.
+            waker, reporter = weakref.ref(holder, wake), weakref.ref(holder, self._died.append)
+            self._holders[id(reporter)] = memory, reporter, waker
 
-    def _on_freed(self, nbytes: int, loop: asyncio.AbstractEventLoop) -> None:
-        # A finalizer runs on any thread, even under the lock of Memory, so the event loop does the accounting.
-        self._freed.append(nbytes)
+    def _settle_soon(self, loop: asyncio.AbstractEventLoop, _: object) -> None:
+        # A callback runs on any thread, even under the lock of Memory, so the event loop does the accounting.
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(self._settle)
+            loop.call_soon_threadsafe(self.settle)
 
-    def _settle(self) -> None:
-        while self._freed:
-            self._live_bytes -= self._freed.popleft()
+    def settle(self) -> None:
+        """Stop counting the plans that have died, and charge the budget for what live ones take over the allowance."""
+        while self._died:
+            memory = self._holders.pop(id(self._died.popleft()))[0]
+            memory.holders -= 1
+            if not memory.holders:
+                self._live_bytes -= memory.nbytes
         excess = max(0, self._live_bytes - self._allowance)
         self._memory.charge(excess - self._charged_bytes)
         self._charged_bytes = excess

@@ -1,9 +1,8 @@
 """What can be said about a plan without the values of its constants, and so from its file's header alone."""
 
-from functools import cached_property
-
 from normserve import messages
 from normserve.graph.model import Graph, Node
+from normserve.interrupt_safe import cached_property
 from normserve.kernels import Affine
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import pytest
 
 from normserve import backends
 from normserve.backends.base import CompileError, DeviceFault, OutOfDeviceMemory
-from normserve.errors import Busy, DeadlinePassed, Unavailable, Unsupported
+from normserve.errors import Busy, Unavailable, Unsupported
 from normserve.runtime.devices.costs import Costs
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import Timeouts
@@ -288,9 +287,17 @@ def test_a_self_test_that_ends_after_it_was_given_up_does_not_displace_the_next_
     assert managed(pool, "opencl:0").state == "ready"
 
 
-def run_sync(pool, selector, x=X, deadline=math.inf):
+def run_sync(pool, selector, x=X, seconds=None):
+    """Runs a job as an in-process client does."""
+
+    def on_loop(start):
+        return asyncio.run(asyncio.wait_for(start(), seconds))
+
+    job = Job(PLAN, PLAN.schedule({"x": x}), {"x": x.copy()})
     with Reservation(MEMORY) as reservation:
-        return pool.run_sync(selector, Job(PLAN, PLAN.schedule({"x": x}), {"x": x.copy()}), reservation, deadline)
+        result = pool.run_on_this_thread(selector, job, reservation, on_loop)
+        assert (result is not None) == (selector == "cpu") or selector == "auto"
+        return result or on_loop(lambda: pool.run(selector, job, reservation))
 
 
 def test_plain_threads_run_jobs_side_by_side_and_move_them_after_a_fault(make_pool):
@@ -307,13 +314,13 @@ def test_plain_threads_run_jobs_side_by_side_and_move_them_after_a_fault(make_po
     assert "launch" not in script.actions
 
 
-def test_a_plain_thread_gives_up_at_its_deadline_and_its_queued_job_is_dropped(make_pool):
+def test_a_queued_job_is_dropped_when_its_request_gives_up(make_pool):
     pool = make_pool(script := Script())
     run_sync(pool, "opencl")
     script.hang("launch")
     for _ in range(2):
-        with pytest.raises(DeadlinePassed):
-            run_sync(pool, "opencl", deadline=time.monotonic() + 0.05)
+        with pytest.raises(TimeoutError):
+            run_sync(pool, "opencl", seconds=0.05)
     assert managed(pool, "opencl:0").session.runner.jobs <= 1
 
 

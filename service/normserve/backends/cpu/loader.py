@@ -12,7 +12,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -23,6 +22,7 @@ import platformdirs
 
 from normserve.backends.cpu import processor
 from normserve.backends.cpu.abi import ENTRY, Structure
+from normserve.backends.forks import fork_safe_lock
 
 MAX_FILES = 4096
 MAX_COMPILES_IN_PROCESS = 128
@@ -31,7 +31,7 @@ MAX_COMPILES_IN_PROCESS = 128
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _addresses: dict[Structure, int] = {}
 _compiles = itertools.count()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def load(structure: Structure) -> int:

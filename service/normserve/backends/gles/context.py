@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -40,7 +41,9 @@ class Context:
     """Runs jobs in order. The thread is a daemon, so that a driver that hangs cannot keep the process alive."""
 
     def __init__(self, display: Display, shares: "Context | None" = None) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future | None] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future] | weakref.ref | None] = SimpleQueue()
+        self._cleanups: dict[int, tuple[weakref.ref, Callable[[], object]]] = {}
+        """The jobs of `post_when_dropped` that have yet to run, by the id of the reference that is queued for each."""
         self._closing = threading.Lock()
         self._closed = False
         self._display, self._handle = display, None
@@ -71,9 +74,10 @@ class Context:
 
     def post_when_dropped(self, owner: object, job: Callable[[], object]) -> Callable[[], None]:
         """Queue `job` once, without waiting: when `owner` is collected, or sooner if the result is called."""
-        finalizer = weakref.finalize(owner, self._post, job)
-        finalizer.atexit = False  # the thread must not be inside the driver while that is unloaded
-        return finalizer
+        # The callback is a built-in method, so it takes no lock and Ctrl-C cannot interrupt it.
+        reference = weakref.ref(owner, self._jobs.put)
+        self._cleanups[id(reference)] = reference, job
+        return partial(self._jobs.put, reference)
 
     def require_alive(self) -> None:
         """Call this within a job: after a reset, waits return and reads succeed as if the work were done."""
@@ -85,11 +89,6 @@ class Context:
             self._closed = True
             self._jobs.put(None)
         self._thread.join(CLOSE_SECONDS)
-
-    def _post(self, job: Callable[[], object]) -> None:
-        """Takes no lock: a finalizer may interrupt a thread that holds it."""
-        if not self._closed:
-            self._jobs.put((job, None))
 
     def _serve(self) -> None:
         while self._run_next():
@@ -105,16 +104,19 @@ class Context:
         """A function of its own, so that an idle thread holds nothing of the last job, such as a pooled host array."""
         if (item := self._jobs.get()) is None:
             return False
+        if isinstance(item, weakref.ref):
+            if cleanup := self._cleanups.pop(id(item), None):
+                with suppress(Exception):  # nobody waits for it, and the next job reports a driver that has failed
+                    cleanup[1]()
+            return True
         job, result = item
         try:
             value = job()
         except Exception as error:
-            if result:
-                result.set_exception(error)
+            result.set_exception(error)
         else:
             del item, job
-            if result:
-                result.set_result(value)
+            result.set_result(value)
         return True
 
     def _create(self, shared: Any) -> Driver:

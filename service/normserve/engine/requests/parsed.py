@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -13,6 +12,7 @@ from normserve.codecs.limits import TensorLimits
 from normserve.engine.requests.schema import Options, Tensor
 from normserve.errors import MAX_PROBLEMS, Invalid, NormserveError, Problem, quoted
 from normserve.graph.model import Graph, Node
+from normserve.interrupt_safe import cached_property
 from normserve.operators.rules import check_quantization
 from normserve.tensors import OPEN, Descriptor, DType, Shape, shapes_agree
 

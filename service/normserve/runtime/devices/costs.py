@@ -4,11 +4,11 @@ import threading
 import time
 from collections import deque
 
-from cachetools import LRUCache
-
+from normserve.interrupt_safe import put_bounded
 from normserve.runtime.schedule import Schedule
 
 _MIN_SAMPLES = 3
+_MAX_COST_CLASSES = 1024
 _STALE_SECONDS = 120
 
 
@@ -20,16 +20,23 @@ class Costs:
 
     def __init__(self, fixed: float = 0, per_byte: float = 0) -> None:
         self.fixed, self.per_byte = fixed, per_byte
-        self.backlog = 0.0
-        """The estimated seconds of the device's unfinished jobs."""
-        self._samples: LRUCache[int, deque[tuple[float, float]]] = LRUCache(1024)
+        self.unfinished: dict[object, float] = {}
+        """The estimated seconds of each job that is queued or running on the device."""
+        self._samples: dict[int, deque[tuple[float, float]]] = {}
         """By a schedule's cost class: when a run ended, and its seconds per unit of work."""
         self._lock = threading.Lock()
+
+    @property
+    def backlog(self) -> float:
+        """The estimated seconds until the device has finished the jobs that it has now."""
+        return sum(self.unfinished.values())
 
     def record(self, schedule: Schedule, seconds: float) -> None:
         if schedule.work:
             with self._lock:
-                samples = self._samples.setdefault(schedule.cost_class, deque(maxlen=5))
+                if (samples := self._samples.get(schedule.cost_class)) is None:
+                    samples = deque(maxlen=5)
+                    put_bounded(self._samples, schedule.cost_class, samples, _MAX_COST_CLASSES)
                 samples.append((time.monotonic(), seconds / schedule.work))
 
     def estimate(self, schedule: Schedule) -> float:
@@ -39,7 +46,3 @@ class Costs:
         if len(rates) >= _MIN_SAMPLES:
             return min(rates) * schedule.work  # the minimum, since noise only ever adds time
         return self.fixed + self.per_byte * (schedule.upload_bytes + schedule.download_bytes)
-
-    def add_backlog(self, seconds: float) -> None:
-        with self._lock:
-            self.backlog = max(0.0, self.backlog + seconds)

@@ -1,6 +1,5 @@
 """One attempt to run a schedule on a device: upload, launch, download."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from normserve.runtime.schedule import Output, Schedule
 from normserve.tensors import raw_bytes
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     plan: Plan
     schedule: Schedule
@@ -38,11 +37,20 @@ def _release(buffers: dict[str, Buffer]) -> None:
 
 
 class Resident:
-    """A plan's constants on a device. They are released with the last reference, which a running job also holds."""
+    """A plan's constants on a device. They live as long as this object, which a running job also holds."""
 
     def __init__(self) -> None:
         self.buffers: dict[str, Buffer] = {}
-        weakref.finalize(self, _release, self.buffers).atexit = False
+
+
+class DriverResident(Resident):
+    """Constants in a driver's memory, which go back to the driver's pool when this object dies.
+
+    If Ctrl-C interrupts that, the remaining buffers are freed with their last reference, and nothing leaks.
+    """
+
+    def __del__(self) -> None:
+        _release(self.buffers)
 
 
 @dataclass

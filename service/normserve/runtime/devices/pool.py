@@ -1,6 +1,7 @@
 """Every device that was found, and the choice of one for each job.
 
-A device selector is a device's id, a back end's name or `auto`. Any thread may call any method.
+A device selector is a device's id, a back end's name or `auto`. Any thread may call any method, but on a thread that
+Ctrl-C can interrupt, only `run_on_this_thread` is a safe way to run a job.
 """
 
 import asyncio
@@ -8,17 +9,17 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 
 from normserve import backends, messages
 from normserve.backends.base import Adapter, BackendAbsent, CompileError, DeviceFault, Launch, OutOfDeviceMemory
-from normserve.errors import Busy, DeadlinePassed, Unavailable, Unsupported
+from normserve.errors import Busy, Unavailable, Unsupported
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import ManagedDevice, Timeouts
 from normserve.runtime.devices.session import Result, Session
-from normserve.runtime.devices.waiting import Waiting, on_event_loop, on_this_thread
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan
 from normserve.runtime.plan_summary import PlanSummary
@@ -26,6 +27,9 @@ from normserve.runtime.schedule import Schedule
 from normserve.runtime.shared_counters import SMALL_REQUEST
 
 log = logging.getLogger(__name__)
+
+OnLoop = Callable[[Callable[[], Awaitable[Any]]], Any]
+"""Starts a coroutine on the event loop from another thread, waits for it, and returns its result."""
 
 INLINE_WORK = 2**20
 """A CPU job of up to this much work takes about as long as handing it to a thread and back."""
@@ -110,12 +114,6 @@ class Pool:
         while self._is_starting(selector):
             await asyncio.sleep(_POLL_SECONDS)
 
-    def settled_sync(self, selector: str | None = None, deadline: float = math.inf) -> None:
-        while self._is_starting(selector):
-            if time.monotonic() > deadline:
-                raise DeadlinePassed("The deadline passed while the device was starting")
-            time.sleep(_POLL_SECONDS)
-
     def support(self, plan: Plan, schedule: Schedule | None) -> list[messages.Support]:
         reasons = {device.name: device.why_cannot_run(plan, schedule) for device in self.devices}
         return [{"id": name, "supported": reason is None, "reason": reason} for name, reason in reasons.items()]
@@ -151,27 +149,11 @@ class Pool:
     async def prepare(self, selector: str, plan: Plan, schedule: Schedule | None) -> None:
         """Compile on the device that would be chosen, so that the first run need not."""
         await self.settled(selector)
-        await on_event_loop(self._prepare(selector, plan, schedule))
-
-    async def run(self, selector: str, job: Job, reservation: Reservation) -> Result:
-        """Run on a selected device. After a fault the job moves to another selected device, if it can."""
-        await self.settled(selector)
-        return await on_event_loop(self._run(selector, job, reservation, INLINE_WORK, _INLINE_STEPS))
-
-    def run_sync(self, selector: str, job: Job, reservation: Reservation, deadline: float = math.inf) -> Result:
-        """As `run`, on a thread that has nothing else to do, and so runs a CPU job of any size itself.
-
-        `deadline` is a value of `time.monotonic`.
-        """
-        self.settled_sync(selector, deadline)
-        return on_this_thread(self._run(selector, job, reservation, math.inf, math.inf), deadline)
-
-    def _prepare(self, selector: str, plan: Plan, schedule: Schedule | None) -> Waiting[None]:
         while True:
             device = self.candidates(selector, plan, schedule)[0]
             try:
                 if schedule and (session := device.session):
-                    yield from self._launches(session, schedule)
+                    await self._launches(session, schedule)
             except CompileError:
                 continue  # The device now refuses this schedule, so it is no candidate the next time round.
             except (DeviceFault, OutOfDeviceMemory) as fault:
@@ -179,26 +161,40 @@ class Pool:
                     raise Unavailable.at("device", "device_down", f"{device.name} failed: {fault}") from None
             return
 
-    def _launches(self, session: Session, schedule: Schedule) -> Waiting[list[Launch]]:
+    async def _launches(self, session: Session, schedule: Schedule) -> list[Launch]:
         """Only a structure that is not compiled yet waits in the compiler's queue."""
         launches = session.cached(schedule)
         if launches is None and len(schedule.steps) <= _INLINE_STEPS:
             launches = session.bind(schedule)
         elif launches is None:
-            launches = yield session.runner.submit(lambda: session.bind(schedule), timeout=self._timeouts.compile)
+            launches = await session.runner.run(lambda: session.bind(schedule), timeout=self._timeouts.compile)
         if launches is None:
             timeout = self._timeouts.compile + len(schedule.steps)
-            launches = yield session.compiler.submit(lambda: session.compile(schedule), timeout=timeout)
+            launches = await session.compiler.run(lambda: session.compile(schedule), timeout=timeout)
         return launches
 
     def _choose(self, selector: str, job: Job, failed: Collection[ManagedDevice]) -> ManagedDevice:
-        if selector == "auto" and (fastest := self._fastest(job, failed)):
-            return fastest
-        devices = self.candidates(selector, job.plan, job.schedule, failed)
-        return min(devices, key=lambda device: device.session.runner.nbytes if device.session else 0)
+        best, fallback = self._rank(selector, job, failed)
+        if best is not fallback and (session := best.session) and not self._is_compiled(session, job.schedule):
+            # The estimate may be wrong, so the job does not wait for this compile. A later job gains from it.
+            if not session.compiler.jobs:
+                with suppress(DeviceFault):
+                    session.compiler.submit(lambda: session.compile(job.schedule), timeout=self._timeouts.compile)
+            return fallback
+        return best
 
-    def _fastest(self, job: Job, failed: Collection[ManagedDevice]) -> ManagedDevice | None:
-        """Of the devices that are not emulated and can run the job, the one that should finish it first."""
+    def _rank(self, selector: str, job: Job, failed: Collection[ManagedDevice]) -> tuple[ManagedDevice, ManagedDevice]:
+        """The best device for the job, and the one to use until the best one has compiled it. It changes nothing."""
+        if selector == "auto" and (ranked := self._fastest_and_first(job, failed)):
+            return ranked
+        devices = self.candidates(selector, job.plan, job.schedule, failed)
+        least_busy = min(devices, key=lambda device: device.session.runner.nbytes if device.session else 0)
+        return least_busy, least_busy
+
+    def _fastest_and_first(
+        self, job: Job, failed: Collection[ManagedDevice]
+    ) -> tuple[ManagedDevice, ManagedDevice] | None:
+        """Of the real devices that can run the job, the one that should finish it soonest, and the first listed."""
         first = best = None
         least = math.inf
         for device in self.devices:
@@ -208,13 +204,7 @@ class Pool:
             seconds = device.costs.backlog + device.costs.estimate(job.schedule) if self._has_choice else 0
             if seconds < least and device.why_cannot_run(job.plan, job.schedule) is None:
                 first, best, least = first or device, device, seconds
-        if best is not first and best and (session := best.session) and not self._is_compiled(session, job.schedule):
-            # The estimate may be wrong, so the job does not wait for this compile. A later job gains from it.
-            if not session.compiler.jobs:
-                with suppress(DeviceFault):
-                    session.compiler.submit(lambda: session.compile(job.schedule), timeout=self._timeouts.compile)
-            return first
-        return best
+        return (best, first) if best and first else None
 
     @staticmethod
     def _is_compiled(session: Session, schedule: Schedule) -> bool:
@@ -222,10 +212,9 @@ class Pool:
             return (session.bind if len(schedule.steps) <= _INLINE_STEPS else session.cached)(schedule) is not None
         return False
 
-    def _run(
-        self, selector: str, job: Job, reservation: Reservation, inline_work: float, inline_steps: float
-    ) -> Waiting[Result]:
-        inline = job.schedule.work <= inline_work and len(job.schedule.steps) <= inline_steps
+    async def run(self, selector: str, job: Job, reservation: Reservation) -> Result:
+        """Run on a selected device. After a fault the job moves to another selected device, if it can."""
+        await self.settled(selector)
         failed: list[ManagedDevice] = []
         short_of_memory = ""
         while True:
@@ -236,46 +225,73 @@ class Pool:
                     raise Busy(f"{short_of_memory} is out of memory just now; try again, or split the batch") from None
                 raise
             try:
-                return (yield from self._run_on(device, job, reservation, inline))
+                return await self._run_on(device, job, reservation)
             except CompileError:
-                continue  # as in `_prepare`
+                continue  # as in `prepare`
             except OutOfDeviceMemory:
                 short_of_memory, failure = device.name, "it is out of memory"
             except DeviceFault as fault:
                 failure = str(fault)
             failed.append(device)
             if job.input_overwritten:
-                message = f"{device.name} failed: {failure}. Send the request again"
-                raise Unavailable.at("device", "device_down", message)
+                raise _send_again(device, failure)
 
-    def _run_on(self, device: ManagedDevice, job: Job, reservation: Reservation, inline: bool) -> Waiting[Result]:
+    def run_on_this_thread(self, selector: str, job: Job, reservation: Reservation, on_loop: OnLoop) -> Result | None:
+        """Runs the job here, whatever its size, if it goes to the CPU. Otherwise returns None, and `run` must run it.
+
+        An exception at any point leaves the pool intact; see `normserve.interrupt_safe`. Binding and compiling kernels
+        are not safe in that way, so they are passed to `on_loop`.
+        """
+        if self._is_starting(selector):
+            on_loop(lambda: self.settled(selector))
+        device = self._rank(selector, job, ())[0]
+        if (session := device.session) is None or not session.device.is_host:
+            return None
+        try:
+            if (launches := session.cached(job.schedule)) is None:
+                launches = on_loop(lambda: self._launches(session, job.schedule))
+        except (CompileError, DeviceFault, OutOfDeviceMemory):
+            return None
+        reserved, queued = _reserve(device, session, job.schedule, reservation), time.perf_counter()
+        try:
+            self._add_to_backlog(device, session, job)
+            result = session.run(job, launches, on_callers_thread=True)
+        except (DeviceFault, OutOfDeviceMemory) as fault:
+            reservation.shrink(reserved)
+            if job.input_overwritten:
+                raise _send_again(device, str(fault)) from None
+            return None
+        finally:
+            device.costs.unfinished.pop(job, None)
+        return self._record_times(device, job, result, queued)
+
+    async def _run_on(self, device: ManagedDevice, job: Job, reservation: Reservation) -> Result:
         if (session := device.session) is None:
             raise DeviceFault(device.last_fault)
-        schedule, costs = job.schedule, device.costs
-        moved = schedule.upload_bytes + schedule.download_bytes
-        if session.device.is_host:
-            needed = schedule.scratch_bytes
-        else:
-            needed = moved + schedule.scratch_bytes if device.adapter.emulated else schedule.download_bytes
-        reservation.grow(needed + schedule.host_bytes, leased=not schedule.host_bytes)
-        queued = time.perf_counter()
-        if estimate := costs.estimate(schedule) / session.device.concurrent_jobs if self._has_choice else 0:
-            costs.add_backlog(estimate)
+        schedule = job.schedule
+        reserved, queued = _reserve(device, session, schedule, reservation), time.perf_counter()
         try:
-            launches = session.schedule_launches.get(schedule) or (yield from self._launches(session, schedule))
-            if inline and session.device.is_host:
+            self._add_to_backlog(device, session, job)
+            launches = session.schedule_launches.get(schedule) or await self._launches(session, schedule)
+            if session.device.is_host and schedule.work <= INLINE_WORK and len(schedule.steps) <= _INLINE_STEPS:
                 result = session.run(job, launches)
             else:
-                result = yield self._enqueue(session, job, launches, reservation)
+                result = await asyncio.wrap_future(self._enqueue(session, job, launches, reservation))
         except (CompileError, DeviceFault, OutOfDeviceMemory):
-            reservation.shrink(needed + schedule.host_bytes)
+            reservation.shrink(reserved)
             raise
         finally:
-            if estimate:
-                costs.add_backlog(-estimate)
+            device.costs.unfinished.pop(job, None)
+        return self._record_times(device, job, result, queued)
+
+    def _add_to_backlog(self, device: ManagedDevice, session: Session, job: Job) -> None:
+        if self._has_choice:
+            device.costs.unfinished[job] = device.costs.estimate(job.schedule) / session.device.concurrent_jobs
+
+    def _record_times(self, device: ManagedDevice, job: Job, result: Result, queued: float) -> Result:
         seconds = sum(result.seconds.values())
         if self._has_choice:
-            costs.record(schedule, seconds)
+            device.costs.record(job.schedule, seconds)
         result.seconds["queue"] = max(0.0, time.perf_counter() - queued - seconds)
         return result
 
@@ -291,3 +307,20 @@ class Pool:
             raise Busy(f"{session.name}'s queue of {mebibytes(self._queue_bytes)} is full just now; try again shortly")
         timeout = self._timeouts.job + job.schedule.work / _SLOWEST_WORK_PER_SECOND
         return session.runner.submit(work, nbytes, timeout)
+
+
+def _reserve(device: ManagedDevice, session: Session, schedule: Schedule, reservation: Reservation) -> int:
+    """Reserves the host memory that a run on this device needs beyond its inputs, and returns how much that is."""
+    if session.device.is_host:
+        buffers = schedule.scratch_bytes
+    elif device.adapter.emulated:  # its device memory is the host's too
+        buffers = schedule.upload_bytes + schedule.download_bytes + schedule.scratch_bytes
+    else:
+        buffers = schedule.download_bytes
+    reservation.grow(buffers + schedule.host_bytes, leased=not schedule.host_bytes)
+    return buffers + schedule.host_bytes
+
+
+def _send_again(device: ManagedDevice, failure: str) -> Unavailable:
+    """The error for a job that cannot move to another device, because it has overwritten its input."""
+    return Unavailable.at("device", "device_down", f"{device.name} failed: {failure}. Send the request again")

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,8 +13,9 @@ from cachetools import LRUCache
 
 from normserve.backends.base import CompileError, Device, DeviceFault, Launch, OutOfDeviceMemory
 from normserve.errors import NormserveError
+from normserve.interrupt_safe import WeakKeyMap
 from normserve.kernels import Kernel
-from normserve.runtime.devices.execution import Execution, Job, Resident
+from normserve.runtime.devices.execution import DriverResident, Execution, Job, Resident
 from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
@@ -47,11 +47,11 @@ class Session:
         self.ended = threading.Event()
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
-        self.schedule_launches: weakref.WeakKeyDictionary[Schedule, list[Launch]] = weakref.WeakKeyDictionary()
+        self.schedule_launches: WeakKeyMap[Schedule, list[Launch]] = WeakKeyMap()
         """The launches of schedules that have run here, so that the next run need not check or look up a kernel."""
         self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
         self._refused_dtypes: dict[DType, str] = {}
-        self._residents: weakref.WeakKeyDictionary[Plan, Resident] = weakref.WeakKeyDictionary()
+        self._residents: WeakKeyMap[Plan, Resident] = WeakKeyMap()
         self._lock = threading.Lock()
 
     def end(self, fault: str) -> None:
@@ -111,7 +111,8 @@ class Session:
                 self.launches[kernel] = launch
         return launch
 
-    def run(self, job: Job, launches: list[Launch]) -> Result:
+    def run(self, job: Job, launches: list[Launch], *, on_callers_thread: bool = False) -> Result:
+        """On the caller's thread any exception may come from a signal's handler, so none is blamed on the device."""
         start = perf_counter()
         # Unguarded, because a failure on the host is no fault of the device's.
         values, coefficients = job.compute_on_host()
@@ -119,7 +120,8 @@ class Session:
 
         def attempt() -> Result:
             start = perf_counter()
-            resident = self._residents.get(job.plan) or self._residents.setdefault(job.plan, Resident())
+            if (resident := self._residents.get(job.plan)) is None:
+                resident = self._residents.setdefault(job.plan, Resident() if self.device.is_host else DriverResident())
             execution = Execution(job, self.device, self._memory, resident, dict(values))
             try:
                 execution.upload(coefficients)
@@ -137,6 +139,8 @@ class Session:
             }
             return Result(kept, self.name, seconds)
 
+        if on_callers_thread:
+            return attempt()
         return self._guarded(attempt, may_repeat=lambda: not job.input_overwritten)
 
     def _guarded(self, work: Callable[[], T], may_repeat: Callable[[], bool] = lambda: True) -> T:

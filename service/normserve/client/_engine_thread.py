@@ -1,0 +1,197 @@
+"""Runs an engine on threads of its own, where Ctrl-C cannot interrupt it, and hands the caller's work to them.
+
+Starting and closing the engine, changes to plans, compiles and GPU runs all happen there. The caller only posts a
+request and waits on a lock of its own, so an interrupt can at worst abandon the wait. See `normserve.interrupt_safe`.
+"""
+
+import _thread
+import asyncio
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from normserve.engine import startup
+from normserve.engine.context import deadline_passed
+from normserve.engine.lifecycle import Engine
+from normserve.engine.settings import EngineSettings
+from normserve.errors import Unavailable
+
+T = TypeVar("T")
+
+_START_SECONDS = 600
+_CLOSE_SECONDS = 10
+_POLL_SECONDS = 0.1
+"""A waiting caller wakes this often to see if the engine has closed. On Windows that also lets Ctrl-C through."""
+
+
+def _locked() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
+def _closed() -> Unavailable:
+    return Unavailable("This client is closed")
+
+
+@dataclass(eq=False)
+class _Call:
+    """One coroutine that a caller has posted to the event loop."""
+
+    start: Callable[[], Awaitable[Any]]
+    changes_plans: bool
+    done: threading.Lock = field(default_factory=_locked)
+    """The loop releases it when the task has ended."""
+    task: asyncio.Task[Any] | None = None
+    result: Any = None
+    error: BaseException | None = None
+    abandoned: bool = False
+    """Whether the caller has stopped waiting."""
+
+
+class EngineThread:
+    engine: Engine
+    _loop: asyncio.AbstractEventLoop
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._process = settings, os.getpid()
+        self.closed = False
+        self._stop_requests: SimpleQueue[object] = SimpleQueue()
+        self._created, self._stopped = _locked(), False
+        self._start_error: BaseException | None = None
+        self._changes: set[_Call] = set()
+        """The calls that are changing a plan now. Only the event loop uses it."""
+
+    def start(self, owner: object) -> None:
+        """Returns when the engine is ready. It closes with `close`, when `owner` is collected, or at exit."""
+        self._owner = weakref.ref(owner, self._stop_requests.put)
+        thread = threading.Thread(target=self._own_engine, name="normserve-owner", daemon=True)
+        try:
+            # `Thread.start` waits on an Event, so it is called from a short-lived thread that no signal interrupts.
+            _thread.start_new_thread(self._start_owner, (thread,))
+            while not self._created.acquire(timeout=_POLL_SECONDS):
+                pass
+            if self._start_error:
+                raise self._start_error
+            self.call(lambda: startup.start(self.engine), _START_SECONDS)
+        except BaseException as error:
+            self._stop_requests.put(None)
+            if isinstance(error, Exception):
+                self.close()
+            raise
+
+    def close(self) -> None:
+        """Once the first two statements have run, the engine closes even if the wait for that is interrupted."""
+        self.closed = True
+        self._stop_requests.put(None)
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while os.getpid() == self._process and not self._stopped and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise _closed()
+        if os.getpid() != self._process:
+            raise Unavailable("An engine's threads do not survive a fork; call Client.in_process in the child")
+
+    def call(self, start: Callable[[], Awaitable[T]], seconds: float | None = None, changes_plans: bool = False) -> T:
+        """Runs the coroutine `start()` on the event loop, and waits up to `seconds` for its result.
+
+        If the wait is interrupted, the coroutine is cancelled. But one that `changes_plans` goes on to its end, since a
+        write to the store cannot be called back, and later changes wait for it so that they cannot be overwritten.
+        """
+        self.check_open()
+        seconds = seconds or self._settings.request_seconds
+        deadline, call = time.monotonic() + seconds, _Call(start, changes_plans)
+        try:
+            self._post(self._begin, call)
+            while not call.done.acquire(timeout=max(0, min(_POLL_SECONDS, deadline - time.monotonic()))):
+                if self._loop.is_closed():
+                    raise _closed()
+                if time.monotonic() >= deadline:
+                    call.changes_plans = False  # A call that is too late is cancelled, as a server would cancel it.
+                    raise deadline_passed(seconds)
+        except BaseException:
+            call.abandoned = True
+            self._post(self._cancel, call)
+            raise
+        try:
+            if call.error:
+                raise call.error
+            return call.result
+        finally:
+            call.error = call.result = None  # The error refers to this frame, and the cycle would keep arrays alive.
+
+    def _post(self, callback: Callable[[_Call], None], call: _Call) -> None:
+        with suppress(RuntimeError):  # the loop has closed, which `call` notices
+            self._loop.call_soon_threadsafe(callback, call)
+
+    # The methods below run on the engine's threads.
+
+    def _begin(self, call: _Call) -> None:
+        if not call.abandoned:
+            call.task = self._loop.create_task(self._run(call))
+
+    def _cancel(self, call: _Call) -> None:
+        if call.task and not call.changes_plans:
+            call.task.cancel()
+            call.task = None  # A task that never started would keep the call alive through its exception.
+
+    async def _run(self, call: _Call) -> None:
+        try:
+            if call.changes_plans:
+                unfinished = [earlier.task for earlier in self._changes if earlier.abandoned and earlier.task]
+                self._changes.add(call)
+                if unfinished:
+                    await asyncio.wait(unfinished)
+            call.result = await call.start()
+        except asyncio.CancelledError:
+            call.error = _closed()
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            call.error = None if call.abandoned else error
+        finally:
+            self._changes.discard(call)
+            call.task = None
+            call.done.release()
+
+    def _start_owner(self, thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        except RuntimeError as error:  # the system allows no more threads
+            self._start_error = error
+            self._created.release()
+            self._stopped = True
+
+    def _own_engine(self) -> None:
+        """Creates the engine and its event loop, waits for a request to stop, and closes both."""
+        # Closing at exit keeps a driver from being unloaded while a thread still compiles in it.
+        atexit.register(self.close)
+        try:
+            try:
+                self.engine, self._loop = Engine(self._settings), asyncio.new_event_loop()
+                threading.Thread(target=self._run_loop, name="normserve", daemon=True).start()
+            except BaseException as error:
+                self._start_error = error
+                return
+            finally:
+                self._created.release()
+            self._stop_requests.get()
+            self.closed = True
+            self.engine.close()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        finally:
+            atexit.unregister(self.close)
+            self._stopped = True
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # leaving it cancels all tasks, and closes the loop
+            watch = self._loop.create_task(self.engine.registry.watch())
+            self._loop.run_forever()
+            watch.cancel()
