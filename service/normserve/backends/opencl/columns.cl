@@ -1,6 +1,8 @@
 // Statistics down the middle axis of [outer, rows, line], where `line` counts vectors and each lane has moments of
 // its own. A work-group holds a tile in registers: 2^order vectors wide, and DEPTH rows for each work-item.
 // `columns` neighbouring lanes share a statistic; if that is more than one, merge.cl joins them.
+// Work-groups never wait for each other. That would allow wider and faster tiles, but OpenCL does not promise that
+// they run at the same time, so the kernel could hang.
 
 // A tile may be narrower than a cache line. Its neighbours want the rest of that, so NVIDIA's cache fetches it at once.
 INLINE packed load_with_line(global const packed *source) {
