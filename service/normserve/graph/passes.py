@@ -54,6 +54,10 @@ def constant_nodes(graph: Graph) -> dict[Node, bool]:
 
 
 def compute_constants(graph: Graph, report: Report) -> Graph:
+    """Replace nodes that read only constants by their results.
+
+    Nodes beyond `MAX_FOLDED_ELEMENTS` in total stay in the graph, and the device computes them at each run.
+    """
     sources, constants, kept = dict(graph.sources), dict(graph.constants), []
     small_enough = constant_nodes(graph)
     for visit in graph.walk:
@@ -108,7 +112,11 @@ def _with_output(operator: Operator, graph: Graph, data: str, result: str) -> An
 
 
 def merge_batch_norms(graph: Graph, report: Report) -> Graph:
-    """((x − m₁) · s₁ + b₁ − m₂) · s₂ + b₂ = (x − m₁) · s₁s₂ + ((b₁ − m₂) · s₂ + b₂)"""
+    """((x − m₁) · s₁ + b₁ − m₂) · s₂ + b₂ = (x − m₁) · s₁s₂ + ((b₁ − m₂) · s₂ + b₂)
+
+    Two batch norms stay apart if either has a residual, if an activation or a rounding to a narrower type lies between
+    them, if their parameters are not constants, or if the merged node would miss the promised accuracy.
+    """
     sources, constants = dict(graph.sources), dict(graph.constants)
 
     def line(node: Node) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -151,6 +159,12 @@ def merge_batch_norms(graph: Graph, report: Report) -> Graph:
 
 
 def fuse_activations(graph: Graph, report: Report) -> Graph:
+    """Move each activation into the node that produces its input.
+
+    An activation stays if that node already has one or accepts none. It also stays if the tensor between them is an
+    integer type, or a half type other than the result's, because that rounding is part of the result.
+    """
+
     def join(producer: Node, node: Node) -> Node | str:
         assert isinstance(node.operator, ActivationLayer)
         if not isinstance(producer.operator, Activated):
