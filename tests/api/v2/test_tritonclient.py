@@ -106,10 +106,11 @@ def test_shared_memory(call, shared_object):
         shared_memory.destroy_shared_memory_region(handle)
 
 
-def test_the_manuals_example(v2_server):
+def test_the_manuals_example(v2_server, capsys):
     page = Path(__file__).parents[3].joinpath("docs/protocol.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(example.replace(":8000", f":{v2_server.port}"), {})
+    assert [capsys.readouterr().out] == re.findall(r"```text\n(.*?)```", page, re.DOTALL)
     (request,) = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
     assert v2_server.http.post("/v2/models/unit/infer", content=request).json()["outputs"][0]["data"] == [0.6, 0.8]
 
