@@ -1,6 +1,15 @@
 """The server under traffic that does not behave: python -m benchmarks.load [--workers N] [SECTION ...]
 
 Each row says whether its promise holds, and the exit code is 1 if one does not. Linux only.
+
+overload  The memory budget holds 4 to 8 requests, and ten times as many clients send without pause, ignoring
+          Retry-After. They check each reply by its CRC-32. The rate is compared with that of as many clients as fit
+          in the budget, or of 2 clients if that rate is higher. Rates are medians of nine rounds.
+health    /healthz is timed every 10 ms beside 16 binary clients, and then beside 2 that send the largest JSON.
+runs      100,000 runs mix formats, sizes and faults. Resident memory, without the pages of files, is watched over the
+          second half.
+plans     Memory is watched in the same way over 2,000 rounds of configure, run and delete.
+limits    Each limit is exceeded in turn, with the data segment of the server's processes capped.
 """
 
 import argparse
@@ -306,7 +315,7 @@ SECTIONS = {section.__name__: section for section in (overload, health, runs, pl
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workers", default="1", metavar="N")
     arguments = parse(parser, SECTIONS)
     DEFAULTS["NORMSERVE_WORKERS"] = arguments.workers
