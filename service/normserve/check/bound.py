@@ -1,4 +1,4 @@
-"""How far a sound kernel may be from the float64 reference, element by element. docs/bound.md has the derivation.
+"""How far a sound kernel may be from the float64 reference, element by element. docs/bound.md has the formulas.
 
 An operator's record gives its `ErrorTerms`, and `element_bounds` adds what all operators share: roundings to a half
 type, the activation, and the final rounding. `u` is the unit roundoff of the type that the kernel computes in, and `v`
@@ -85,7 +85,13 @@ def residual_terms(
 
 
 def sum_error(rows: np.ndarray, compute: DType) -> np.ndarray:
-    """The largest error of summing each row in order: a random walk, plus the drift of roundings that go one way."""
+    """The largest error of summing each row in order: a random walk, plus the drift of roundings that go one way.
+
+    The worst case, n · u · Σ|t|, is too loose for float32: at n = 100,000 it is 0.6%, which would hide 600 missing
+    terms. Each addition rounds by at most u times its partial sum, with a standard deviation of at most 1/√3 of that,
+    and independent roundings add up as a random walk. When small terms are added to a large sum, the roundings drift
+    one way instead. No formula predicts that, so it is measured. Pairwise, blocked and vectorized sums lose less.
+    """
     u, length = roundoff(compute), rows.shape[1]
     if compute is DType.FLOAT64:  # No wider type can measure the drift, but the worst case is tight enough.
         return u * length * np.abs(rows).sum(axis=1, keepdims=True)

@@ -92,6 +92,7 @@ class StatisticalRecord(OperatorRecord[StatisticalT]):
 
         if self.statistic is Statistic.VARIANCE:
             mean = rows.mean(axis=1, keepdims=True)
+            # The term 2u · |mean| allows the sum to be multiplied by a rounded 1 / n.
             mean_error = sum_error(rows, compute) / length + 2 * u * np.abs(mean) + input_error
             centring_error = mean_error + ADDEND_ERROR * u * (np.abs(rows) + np.abs(mean))
             rows -= mean
