@@ -22,6 +22,12 @@ _MAX_INTEGER_EPSILON = 2.0**60
 
 
 class Statistical(Activated):
+    """A norm that computes its statistics from the input.
+
+    A subclass sets `statistic` and implements `_check_shapes` and `view`. This class derives `_check`, `_reference` and
+    `lower` from those.
+    """
+
     family = Statistics
     statistic: ClassVar[Statistic] = Statistic.VARIANCE
 

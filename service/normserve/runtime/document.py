@@ -3,8 +3,10 @@
 The file is safetensors. Its tensors are the plan's constants, and its metadata holds a JSON document of the graph
 before its passes. Every field of that document is written here and nowhere else, so the API's JSON can change freely.
 
-To add a field, leave it out whenever it has the value that older plans imply: their digests then stay as they are.
-Any other change needs a new FORMAT, and a migration in `_read_graph`.
+To add a field, leave it out whenever it has the value that older plans imply: their digests then stay as they are. So a
+new attribute of an operator needs a default that keeps the present behaviour and, unless that default is None, an entry
+in IMPLIED_ATTRIBUTES. Any other change needs a new FORMAT, a migration in `_read_graph`, and a stored sample in
+tests/runtime/samples/.
 """
 
 import hashlib
