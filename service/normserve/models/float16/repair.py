@@ -23,7 +23,7 @@ from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import HALVES
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
-from normserve.models.onnx.runtime import Unrunnable
+from normserve.models.onnx.runtime import Unrunnable, utf8_path
 from normserve.models.refusals import unknown_name
 from normserve.models.workspace import Workspace
 from normserve.pipeline.options import option
@@ -188,7 +188,7 @@ def _with_fewer_calls_inlined(file: ModelFile, rewriter: Rewriter, outcomes: Out
 
 def _checker_error(path: Path) -> str | None:
     try:
-        onnx.checker.check_model(path)
+        onnx.checker.check_model(utf8_path(path))
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return " ".join(str(error).split())
     return None

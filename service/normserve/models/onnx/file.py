@@ -16,7 +16,7 @@ from onnx.external_data_helper import uses_external_data
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.models.onnx import external_data
 from normserve.models.onnx.graph import operands
-from normserve.models.onnx.runtime import RunnableModel
+from normserve.models.onnx.runtime import RunnableModel, is_utf8
 from normserve.models.onnx.stand_ins import StandIns
 from normserve.models.workspace import DATA_SUFFIX, Workspace
 
@@ -122,6 +122,9 @@ class ModelFile:
         if self.workspace.self_contained:
             raise TooLarge("the new model passes the 2 GiB that one ONNX file can hold; use the normserve command")
         staged = self.workspace.staged
+        if not is_utf8(staged.name):
+            message = "the new model must name its data file, which ONNX can do only in UTF-8; choose another name"
+            raise Invalid.at("output", "bad_path", message)
         ir.external_data.unload_from_model(
             model,
             staged.parent,

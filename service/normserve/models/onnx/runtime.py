@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -81,15 +82,15 @@ class OrtRunner:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         model, folder = source
         if folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", utf8_path(folder))
         if folder or values:
             model = model.read_bytes() if isinstance(model, Path) else model
             model = _with_outputs(model, values) if values else model
-        providers = provider(options)
+        providers, model_or_path = provider(options), utf8_path(model) if isinstance(model, Path) else model
         try:
-            self.session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+            self.session = onnxruntime.InferenceSession(model_or_path, options, providers, enable_fallback=False)
         except Exception as error:  # its errors have no other common base class
-            raise _unrunnable(error, model if isinstance(model, Path) else None) from None
+            raise _unrunnable(error, model_or_path if isinstance(model_or_path, str) else None) from None
         self._names = list(values) or [output.name for output in self.session.get_outputs()]
 
     def run(self, feed: Feed) -> RunOutputs:
@@ -100,6 +101,23 @@ class OrtRunner:
         return {name: list(_arrays(output)) for name, output in zip(self._names, outputs, strict=True)}
 
 
+def is_utf8(path: Path | str) -> bool:
+    """Whether the operating system's bytes for a path are its text in UTF-8, which is all that ONNX can name."""
+    return os.fsencode(path) == str(path).encode(errors="replace")
+
+
+def utf8_path(path: Path) -> str:
+    """A name for the file that ONNX and ONNX Runtime can open, even if a part of its path is in Latin-1 or the like.
+
+    Such a part is reached through a descriptor in Linux's /proc, which stays open until this child process ends.
+    """
+    if is_utf8(path) or sys.platform != "linux":
+        return str(path)
+    if is_utf8(path.name):  # The folder stands in, so that the external data beside the model is still found.
+        return f"/proc/self/fd/{os.open(path.parent, os.O_RDONLY)}/{path.name}"
+    return f"/proc/self/fd/{os.open(path, os.O_RDONLY)}"
+
+
 def _with_outputs(model: bytes, names: Sequence[str]) -> bytes:
     proto = onnx.ModelProto.FromString(model)
     present = {info.name for info in proto.graph.output}
@@ -107,7 +125,7 @@ def _with_outputs(model: bytes, names: Sequence[str]) -> bytes:
     return proto.SerializeToString()
 
 
-def _unrunnable(error: Exception, path: Path | None = None) -> Unrunnable:
+def _unrunnable(error: Exception, path: str | None = None) -> Unrunnable:
     message = " ".join(str(error).replace(f"Load model from {path} failed:", "").split())
     message = re.sub(r"\S+\.(cc|h):\d+ [^(]*\(.*?\) ", "", message)  # a C++ signature, which would fill the line
     return Unrunnable(f"ONNX Runtime says: {message.removeprefix('[ONNXRuntimeError] : ')[:300]}")
