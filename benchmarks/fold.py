@@ -22,9 +22,9 @@ from tests.models.onnx.models import NORM, Net, count, error_between, network, o
 
 
 def normserve(source, target):
-    from normserve.models.fold import FOLD, Options
+    from normserve.models.fold import FOLD, FoldOptions
 
-    FOLD.run(source, target, Options(no_verify=True))
+    FOLD.run(source, target, FoldOptions(no_verify=True))
 
 
 def onnxscript(source, target):
@@ -135,12 +135,12 @@ def resnet(folder):
 
 
 def growth(folder):
-    from normserve.models.fold import FOLD, Options
+    from normserve.models.fold import FOLD, FoldOptions
 
     def seconds(**options):
         """Of the processor, with the children's, so that a busy machine does not bend the line."""
         start = sum(os.times()[:4])
-        report = FOLD.run(f"{folder}/tower.onnx", f"{folder}/folded.onnx", Options(**options))
+        report = FOLD.run(f"{folder}/tower.onnx", f"{folder}/folded.onnx", FoldOptions(**options))
         assert options or report.verified == "model"
         return sum(os.times()[:4]) - start
 

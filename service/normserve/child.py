@@ -23,7 +23,7 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any, NamedTuple, NoReturn, Self, TypeVar
 
 from normserve.errors import NormserveError
-from normserve.memory_errors import is_out_of_memory
+from normserve.memory_errors import is_out_of_memory, process_memory_limit
 
 T = TypeVar("T")
 
@@ -255,15 +255,13 @@ def _serve(incoming: int, outgoing: int, inherited: Work | None) -> NoReturn:
 
     try:
         parent = Channel(os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb"), end_with_parent)
-        memory = None
         try:
-            memory = None if inherited else parent.receive()
-            _limit_resources(memory)
+            _limit_resources(None if inherited else parent.receive())
             (inherited or parent.receive())(parent)
         except (EOFError, BrokenPipeError):
             pass  # The parent has ended.
         except Exception as error:
-            parent.send(_Raised(_for_parent(error, memory)))
+            parent.send(_Raised(_for_parent(error)))
         os._exit(0)
     finally:
         os._exit(1)  # A fork must never return into its parent's code.
@@ -280,9 +278,10 @@ def _limit_resources(memory: int | None) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (memory, hard))
 
 
-def _for_parent(error: Exception, memory: int | None) -> Exception:
+def _for_parent(error: Exception) -> Exception:
     """The exception that the parent should raise for one that ended the work."""
     if is_out_of_memory(error):
+        memory = process_memory_limit()
         return OutOfMemory("ran out of memory" + (f" (it may use {memory / 2**30:.1f} GiB at most)" if memory else ""))
     if isinstance(error, NormserveError | OSError):
         return error

@@ -1,12 +1,17 @@
 """Recognizes the many ways in which Python and native libraries report that memory has run out."""
 
 import errno
+import mmap
+import os
 import re
-import sys
+from importlib.util import find_spec
 
-if sys.platform != "win32":
+_HAS_LIMITS = find_spec("resource") is not None  # Windows has none.
+if _HAS_LIMITS:
     import resource  # Imported now, since there may be no room for it once memory has run out.
 
+_BYTES_TO_START = 160 * 2**20
+"""About what the libraries that every command imports need."""
 _SYMPTOMS = re.compile(
     r"failed to map segment|cannot map zero-fill|can't start new thread|bad_alloc|pthread_create|alloc failed"
     r"|(cannot|can't|could not|failed to|unable to) allocate|without (setting an )?exception",
@@ -27,8 +32,24 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def memory_is_limited() -> bool:
-    """Whether this process runs under a limit such as `ulimit -v` or `ulimit -d`."""
-    if sys.platform == "win32":
-        return False
+    return process_memory_limit() is not None
+
+
+def process_memory_limit() -> int | None:
+    """The bytes that a limit such as `ulimit -v` or `ulimit -d` allows this process, or None if there is no limit."""
+    if not _HAS_LIMITS:
+        return None
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    return any(limit != resource.RLIM_INFINITY for limit in limits)
+    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
+def prepare_for_memory_limit() -> None:
+    """Call this before NumPy is imported. It raises OSError if the process's memory limit leaves too little room.
+
+    OpenBLAS reserves a buffer for each thread when it loads, and if that fails, it ends the process with status 1.
+    The C library also reserves 64 MiB of address space for each thread that allocates, in our child processes too.
+    """
+    if memory_is_limited():
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("MALLOC_ARENA_MAX", "1")
+        mmap.mmap(-1, _BYTES_TO_START, flags=mmap.MAP_PRIVATE).close()

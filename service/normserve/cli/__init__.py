@@ -5,14 +5,14 @@ import signal
 import sys
 import traceback
 
-from normserve.memory_errors import is_out_of_memory
+from normserve.memory_errors import is_out_of_memory, prepare_for_memory_limit
 from normserve.pipeline import ExitCode
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"]:
+    if serves := sys.argv[1:2] == ["serve"]:
         if sys.platform == "win32":
             sys.exit("normserve: the server does not run on Windows; start it in Docker or in WSL")
         # Until the server takes these over there is nothing to drain. Process 1 would ignore them by default.
@@ -24,6 +24,8 @@ def main() -> None:
                 signal.signal(number, _unwind)
 
     try:
+        if not serves:
+            prepare_for_memory_limit()
         from normserve.cli.commands import run
 
         run()

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from normserve.cli.terminal import print_lines, print_table
-from normserve.models.fold.report import BakedInput, FoldOutcome, Report
+from normserve.models.fold.report import BakedInput, FoldOutcome, FoldReport
 
 _HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", "none": "Not verified"}
 _MAX_KEPT_CHAINS = 10
 """Every constant Add or Mul of an activation function is a chain, and their rows would bury the others."""
 
 
-def show(report: Report, what_was_written: str) -> None:
+def show(report: FoldReport, what_was_written: str) -> None:
     print_table(("Batch norm", "Result", "Into, or why not"), map(_row, report.batch_norms))
     chains = report.chains or []
     kept = sum(not chain.into for chain in chains)

@@ -12,7 +12,7 @@ from normserve.cli.terminal import print_error, progress_bar
 from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.float16.options import InspectOptions, RepairOptions
 from normserve.models.fold import FOLD
-from normserve.models.fold.options import Options
+from normserve.models.fold.options import FoldOptions
 from normserve.models.job import Job, OptionsT, ReportT
 from normserve.pipeline import ExitCode
 
@@ -21,9 +21,9 @@ OutputFile = Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT"
 ReportFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report to this file, as JSON.")]
 
 
-@with_flags(Options)
+@with_flags(FoldOptions)
 def fold(
-    options: Options,
+    options: FoldOptions,
     documents: list[Path],
     model: Annotated[
         Path, typer.Argument(metavar="IN", help="An ONNX model, a safetensors checkpoint, or a checkpoint's folder.")

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from normserve import child
 from normserve.child import ChildLimits
 from normserve.errors import DeadlinePassed, Invalid, TooLarge
+from normserve.models.accuracy import default_tolerance
 from normserve.models.workspace import Workspace, open_workspace
 from normserve.pipeline import ExitCode, Progress, no_progress
 from normserve.pipeline.options import CommandOptions, Option, are_flags, options_as_flags
@@ -55,6 +56,9 @@ class RewriteOptions(JobOptions):
             "E",
         ),
     ] = None
+
+    def tolerance(self, has_half_types: bool) -> float:
+        return default_tolerance(has_half_types) if self.max_error is None else self.max_error
 
 
 class JobReport(BaseModel):

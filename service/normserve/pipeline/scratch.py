@@ -7,7 +7,6 @@ any number of processes may share a parent folder, even from containers in which
 import errno
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -72,8 +71,8 @@ def _was_swept(folder: Path, lock: BinaryIO) -> bool:
 
 
 def _lock(file: BinaryIO) -> None:
-    if sys.platform == "win32":
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-    import fcntl
-
+    try:
+        import fcntl
+    except ModuleNotFoundError:  # Windows has no such locks.
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK)) from None
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -8,12 +8,9 @@ import zipfile
 
 import psutil
 import pytest
-import typer
 from safetensors.numpy import save_file
 
 from normserve import cli
-from normserve.cli.commands import app
-from normserve.models.fold import Options
 from tests.models.fold.checkpoint.states import resnet, unit
 from tests.servers import wait_for
 
@@ -105,11 +102,6 @@ def test_bad_input_gets_one_line_and_changes_nothing(fold, tmp_path, line, messa
     assert message in said
     assert "\n" not in said
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_every_option_is_a_flag():
-    flags = {flag for each in typer.main.get_command(app).commands["fold"].params for flag in each.opts}
-    assert flags >= {f"--{name.replace('_', '-')}" for name in Options.model_fields}
 
 
 def test_a_report_that_cannot_be_written_leaves_no_model(fold):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from normserve.models.fold import Options
+from normserve.models.fold import FoldOptions
 from normserve.models.fold.preprocessor_config import preprocessing_of
 from tests.models.fold.jobs import fold_file
 
@@ -57,7 +57,7 @@ PROCESSORS = [
     ],
 )
 def test_the_processors_name_says_what_its_keys_do_not(config, mean, rescale, wants_bgr):
-    found = preprocessing_of(Options(preprocessor_config=json.dumps(NUMBERS | config).encode()))
+    found = preprocessing_of(FoldOptions(preprocessor_config=json.dumps(NUMBERS | config).encode()))
     assert (found.mean.tolist(), found.rescale, found.wants_bgr) == (mean, rescale, wants_bgr)
 
 
@@ -80,7 +80,7 @@ def test_the_baked_model_matches_the_real_processor(tmp_path, name, arguments, w
     [expected] = models.session(original).run(None, {"x1": centre})
     config = (tmp_path / "preprocessor_config.json").read_bytes()
     for reverse in (False, True):
-        options = Options(preprocessor_config=config, input_dtype="uint8", reverse_channels=reverse, no_verify=True)
+        options = FoldOptions(preprocessor_config=config, input_dtype="uint8", reverse_channels=reverse, no_verify=True)
         report = fold_file(tmp_path / "in.onnx", tmp_path / "out.onnx", options)
         raw = RGB[::-1] if wants_bgr != reverse else RGB
         [actual] = models.session(onnx.load(tmp_path / "out.onnx")).run(None, {"x1": raw.reshape(1, 3, 1, 1).copy()})

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
-from normserve.models.accuracy import default_tolerance, row_errors
+from normserve.models.accuracy import row_errors
 from normserve.models.float16.inspection import Inspection, inputs_for, measure, open_model, reported_error
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
@@ -89,7 +89,7 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
     if before is None:
         before = measure(findings, inputs_for(findings, options.sample), workspace.progress)
     halves = not HALVES.isdisjoint(findings.facts.dtypes.values())
-    tolerance = default_tolerance(halves) if options.max_error is None else options.max_error
+    tolerance = options.tolerance(halves)
 
     workspace.progress("Rewriting", 0, None)
     rewriter, outcomes = _rewrite(findings, options, before, exact)

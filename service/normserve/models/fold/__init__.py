@@ -1,7 +1,7 @@
 """Folding batch normalization out of ONNX models and safetensors checkpoints."""
 
 from normserve.models.fold.job import FOLD
-from normserve.models.fold.options import Options
-from normserve.models.fold.report import Report
+from normserve.models.fold.options import FoldOptions
+from normserve.models.fold.report import FoldReport
 
-__all__ = ["FOLD", "Options", "Report"]
+__all__ = ["FOLD", "FoldOptions", "FoldReport"]

@@ -1,13 +1,13 @@
 """The fold job, which chooses between the ONNX fold and the checkpoint fold."""
 
-from normserve.models.fold.options import Options
-from normserve.models.fold.report import Report
+from normserve.models.fold.options import FoldOptions
+from normserve.models.fold.report import FoldReport
 from normserve.models.formats import Format
 from normserve.models.job import Job
 from normserve.models.workspace import Workspace
 
 
-def _fold(workspace: Workspace, options: Options) -> Report:
+def _fold(workspace: Workspace, options: FoldOptions) -> FoldReport:
     # Each is imported only when it is needed, since ONNX is an extra and takes long to load.
     if workspace.format is Format.ONNX:
         from normserve.models.fold.onnx.folding import fold_onnx
@@ -18,4 +18,4 @@ def _fold(workspace: Workspace, options: Options) -> Report:
     return fold_checkpoint(workspace, options)
 
 
-FOLD = Job("fold", Options, Report, _fold, isolated=False)  # Its check starts child processes of its own.
+FOLD = Job("fold", FoldOptions, FoldReport, _fold, isolated=False)  # Its check starts child processes of its own.

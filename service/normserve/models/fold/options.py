@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from normserve.errors import quoted
-from normserve.models.accuracy import default_tolerance
 from normserve.models.job import RewriteOptions
 from normserve.operators.fuse_batch_normalization import WeightsFormat
 from normserve.pipeline.options import Option, option
@@ -57,7 +56,7 @@ _ONNX, _CHECKPOINTS = "ONNX models", "Checkpoints"
 _INPUT = "Input normalization of an ONNX model"
 
 
-class Options(RewriteOptions):
+class FoldOptions(RewriteOptions):
     exclude: Annotated[
         list[str], Option("The name of a batch norm or a chain to leave as it is.", "NAME", repeatable=True)
     ] = []
@@ -183,12 +182,9 @@ class Options(RewriteOptions):
         """Those that were given, and ask for input normalization."""
         return [name for name in _INPUT_OPTIONS if getattr(self, name) not in (None, False)]
 
-    def bar(self, half: bool) -> float:
-        return default_tolerance(half) if self.max_error is None else self.max_error
-
     def unused(self, kind: str, *names: str) -> list[str]:
         """A warning for each of the named options that was set, though it means nothing for this kind of file."""
-        given = (name for name in names if getattr(self, name) != Options.model_fields[name].default)
+        given = (name for name in names if getattr(self, name) != FoldOptions.model_fields[name].default)
         return [f"{option(name)} was ignored: it does not apply to {kind}." for name in given]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from normserve.errors import Invalid
-from normserve.models.fold.options import Options
+from normserve.models.fold.options import FoldOptions
 from normserve.pipeline.options import option
 
 _DEFAULT_RESCALE = 1 / 255
@@ -54,7 +54,7 @@ class Preprocessing:
     """Whether the image processor reverses the channels of an RGB image before it gives them to the model."""
 
 
-def preprocessing_of(options: Options) -> Preprocessing:
+def preprocessing_of(options: FoldOptions) -> Preprocessing:
     """The preprocessing that the options describe. A number given as an option overrides the one in the file."""
     if options.preprocessor_config is None:
         return Preprocessing(

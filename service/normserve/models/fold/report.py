@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from normserve.errors import Invalid, Problem, quoted
-from normserve.models.fold.options import Options, Pair
+from normserve.models.fold.options import FoldOptions, Pair
 from normserve.models.job import RewriteReport
 from normserve.models.refusals import listed, not_verified
 from normserve.pipeline import ExitCode
@@ -72,11 +72,11 @@ class FoldVerdict:
 VERIFICATION_SKIPPED = FoldVerdict("none", reason="the check was switched off")
 
 
-def past_the_bar(error: float, bar: float) -> str:
-    return f"its error is {error:.2g}, and the bar is {bar:g}"
+def past_the_tolerance(error: float, tolerance: float) -> str:
+    return f"its error is {error:.2g}, and the tolerance is {tolerance:g}"
 
 
-class Report(RewriteReport):
+class FoldReport(RewriteReport):
     folded: int = Field(description="The number of batch norms that were folded. Chains are not counted.")
     kept: int = Field(description="The number of batch norms that remain. Chains are not counted.")
     verified: Literal["model", "layers", "none"] = Field(
@@ -124,14 +124,14 @@ class Report(RewriteReport):
             **{key: value for key, value in others.items() if value is not None},
         )
 
-    def exit_code(self, options: Options) -> ExitCode:
+    def exit_code(self, options: FoldOptions) -> ExitCode:
         if self.failure:
             return ExitCode.FAILED
         # A dry run that proposes pairs has no layers to check yet. It has done what was asked of it.
         is_enough = self.verified != "none" or options.no_verify or bool(self.pairs)
         return ExitCode.PASSED if is_enough else ExitCode.INCOMPLETE
 
-    def refusal(self, options: Options) -> Invalid | None:
+    def refusal(self, options: FoldOptions) -> Invalid | None:
         if self.exit_code(options) is ExitCode.INCOMPLETE:
             return not_verified(self.reason or "")
         if self.failure is None:

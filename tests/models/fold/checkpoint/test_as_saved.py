@@ -7,11 +7,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from normserve.errors import NormserveError
-from normserve.models.fold import Options
+from normserve.models.fold import FoldOptions
 from tests.models.fold.checkpoint.states import resnet, unit
 from tests.models.fold.jobs import fold_file
 
-OPTIONS = Options(epsilon=1e-5, batch_norm="remove")
+OPTIONS = FoldOptions(epsilon=1e-5, batch_norm="remove")
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def fold(tmp_path):
     def fold(state, metadata=None, **options):
         save_file(state, tmp_path / "in", metadata)
         options = {"epsilon": 1e-5, "batch_norm": "remove", **options}
-        report = fold_file(tmp_path / "in", tmp_path / "out", Options.parse(options))
+        report = fold_file(tmp_path / "in", tmp_path / "out", FoldOptions.parse(options))
         return report, load_file(tmp_path / "out") if report.written else None
 
     return fold

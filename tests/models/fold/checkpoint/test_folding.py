@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from normserve.errors import Invalid, Malformed
 from normserve.models import rounding
-from normserve.models.fold import Options
+from normserve.models.fold import FoldOptions
 from tests.models.fold.checkpoint.states import resnet, unit
 from tests.models.fold.jobs import fold_file
 
@@ -21,7 +21,7 @@ PAIR = {"layer": "a", "norm": "b"}
 def fold(tmp_path):
     def fold(state, epsilon=1e-5, metadata=None, **options):
         save_file(state, tmp_path / "in", metadata)
-        return fold_file(tmp_path / "in", tmp_path / "out", Options.parse({"epsilon": epsilon, **options}))
+        return fold_file(tmp_path / "in", tmp_path / "out", FoldOptions.parse({"epsilon": epsilon, **options}))
 
     return fold
 
@@ -174,4 +174,4 @@ def test_a_truncated_checkpoint_is_refused(tmp_path, length):
     save_file(resnet(), tmp_path / "in")
     (tmp_path / "in").write_bytes((tmp_path / "in").read_bytes()[:length])
     with pytest.raises(Malformed, match="truncated"):
-        fold_file(tmp_path / "in", tmp_path / "out", Options(epsilon=1e-5))
+        fold_file(tmp_path / "in", tmp_path / "out", FoldOptions(epsilon=1e-5))

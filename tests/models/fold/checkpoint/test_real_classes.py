@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from normserve.errors import Invalid
-from normserve.models.fold import Options
+from normserve.models.fold import FoldOptions
 from tests.models.fold.jobs import fold_file
 
 torch = pytest.importorskip("torch")
@@ -35,12 +35,12 @@ def norms(model):
 
 def check_both_treatments(model, source, tmp_path):
     expected, count = run(model), len(norms(model))
-    report = fold_file(source, tmp_path / "neutral", Options(epsilon=1e-5))
+    report = fold_file(source, tmp_path / "neutral", FoldOptions(epsilon=1e-5))
     assert (report.folded, report.kept) == (count, 0)
     model.load_state_dict(tensors.load_file(tmp_path / "neutral"), strict=True)
     assert_close(run(model), expected)
 
-    fold_file(source, tmp_path / "removed", Options(epsilon=1e-5, batch_norm="remove"))
+    fold_file(source, tmp_path / "removed", FoldOptions(epsilon=1e-5, batch_norm="remove"))
     for name in norms(model):
         model.set_submodule(name, torch.nn.Identity())
     for module in model.modules():
@@ -75,7 +75,7 @@ def test_trained_resnet18_from_timm(tmp_path):
 def test_trained_model_loads_into_its_unchanged_class(tmp_path, repository, kind, needs):
     pytest.importorskip(needs)
     kind = getattr(pytest.importorskip("transformers"), kind)
-    options = Options(epsilon=1e-5)
+    options = FoldOptions(epsilon=1e-5)
     report = fold_file(download(repository), tmp_path / "model.safetensors", options)
     assert (report.folded, report.kept) == (53, 0)
     shutil.copyfile(download(repository, "config.json"), tmp_path / "config.json")
@@ -108,7 +108,7 @@ def test_transformers_variants(tmp_path, layer_type):
 def test_networks_whose_norms_come_first_are_refused(tmp_path, name):
     source = save_untrained(pytest.importorskip("timm").create_model(name), tmp_path / "in")
     with pytest.raises(Invalid, match="not one that we know"):
-        fold_file(source, tmp_path / "out", Options(epsilon=1e-5))
+        fold_file(source, tmp_path / "out", FoldOptions(epsilon=1e-5))
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "4KB"])

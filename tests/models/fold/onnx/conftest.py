@@ -1,7 +1,7 @@
 import pytest
 
 from normserve import child
-from normserve.models.fold import Options
+from normserve.models.fold import FoldOptions
 from tests.models.fold.jobs import fold_file
 
 onnx = pytest.importorskip("onnx")
@@ -15,7 +15,7 @@ def fold(tmp_path):
         source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
         source.write_bytes(model.SerializeToString())
         extra = ({"limits": limits} if limits else {}) | {"report": report}
-        result = fold_file(source, target, Options.parse({"no_verify": not verify, **options}), **extra)
+        result = fold_file(source, target, FoldOptions.parse({"no_verify": not verify, **options}), **extra)
         return result, onnx.load(target)
 
     return fold

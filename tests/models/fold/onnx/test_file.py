@@ -7,14 +7,14 @@ import onnx
 import pytest
 
 from normserve.errors import Invalid, Malformed, NormserveError, TooLarge
-from normserve.models.fold import FOLD, Options
+from normserve.models.fold import FOLD, FoldOptions
 from normserve.models.onnx import file
 from normserve.models.workspace import open_workspace
 from tests.models.fold.jobs import fold_file
 from tests.models.fold.onnx.cases import CASES
 from tests.models.onnx.models import Net, assert_equivalent, error_between
 
-UNCHECKED = Options(no_verify=True)
+UNCHECKED = FoldOptions(no_verify=True)
 
 
 def wide_model():

@@ -64,7 +64,7 @@ def test_every_fold_passes_by_layers(tmp_path):
 @pytest.mark.usefixtures("in_process", "wrong_epsilon")
 def test_a_wrong_fold_is_not_written(fold, tmp_path, build):
     model = build(CASES["conv_opset_9"])
-    with pytest.raises(Invalid, match=r"the bar is 0\.0001\. At fault: 'bn1'") as caught:
+    with pytest.raises(Invalid, match=r"the tolerance is 0\.0001\. At fault: 'bn1'") as caught:
         fold(model, verify=True)
     assert caught.value.problems[0].code == "verification_failed"
     assert [path.name for path in tmp_path.iterdir()] == ["in.onnx"]
@@ -81,13 +81,13 @@ def test_a_branch_that_no_run_takes_is_checked_too(fold):
         fold(net.model(y), verify=True)
 
 
-@pytest.mark.parametrize(("dtype", "bar"), [(np.float64, 1e-6), (ml_dtypes.bfloat16, 1e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-6), (ml_dtypes.bfloat16, 1e-2)])
 @pytest.mark.usefixtures("in_process")
-def test_types_that_the_runtime_lacks_are_checked_by_layers(fold, dtype, bar):
+def test_types_that_the_runtime_lacks_are_checked_by_layers(fold, dtype, tolerance):
     net = Net(dtype=dtype, opset=22, ir_version=10)
     report, _ = fold(net.model(net.bn(net.stem(), 4)), verify=True)
     assert report.verified == "layers"
-    assert report.max_error < bar
+    assert report.max_error < tolerance
 
 
 @pytest.mark.usefixtures("in_process")

@@ -13,8 +13,8 @@ from normserve.models.fold.checkpoint import copies
 from normserve.models.fold.checkpoint.architectures import NORM_KEYS, propose, recognize
 from normserve.models.fold.checkpoint.keys import KeyNames, key, split
 from normserve.models.fold.checkpoint.pairs import Entries, ResolvedPair, no_epsilon, prefixes
-from normserve.models.fold.options import ONNX_OPTIONS, Options, Pair, Treatment
-from normserve.models.fold.report import VERIFICATION_SKIPPED, FoldOutcome, FoldVerdict, Report, past_the_bar
+from normserve.models.fold.options import ONNX_OPTIONS, FoldOptions, Pair, Treatment
+from normserve.models.fold.report import VERIFICATION_SKIPPED, FoldOutcome, FoldReport, FoldVerdict, past_the_tolerance
 from normserve.models.refusals import CannotRewrite, unknown_name
 from normserve.models.workspace import Workspace
 from normserve.operators.fuse_batch_normalization import WeightsFormat
@@ -42,7 +42,7 @@ _PROFILER_KEYS = ("total_ops", "total_params")
 _SHARD_NAME = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
 
 
-def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
+def fold_checkpoint(workspace: Workspace, options: FoldOptions) -> FoldReport:
     for name in options.input_options[:1]:
         message = f"{option(name)}: a checkpoint has no input to normalize; export the model to ONNX, and fold that"
         raise Invalid.at(name, "invalid_value", message)
@@ -91,7 +91,7 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
         else FoldOutcome(name=norm, folded=False, reason=reasons[norm])
         for norm in norms
     ]
-    return Report.of(
+    return FoldReport.of(
         outcomes,
         VERIFICATION_SKIPPED if options.no_verify else _verify(workspace, options, original, written.entries, folded),
         warnings,
@@ -104,7 +104,11 @@ def fold_checkpoint(workspace: Workspace, options: Options) -> Report:
 
 
 def _compute_changes(
-    workspace: Workspace, options: Options, entries: Entries, norms: list[str], resolved_pairs: dict[str, ResolvedPair]
+    workspace: Workspace,
+    options: FoldOptions,
+    entries: Entries,
+    norms: list[str],
+    resolved_pairs: dict[str, ResolvedPair],
 ) -> tuple[dict[str, dict[str, file.CheckpointEntry | None]], dict[str, str]]:
     """Returns the changed tensors for each batch norm that can be folded, and the reason for each one that cannot."""
     changes, reasons = {}, {}
@@ -130,7 +134,7 @@ def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
-def _known_pairs(entries: Entries, keys: KeyNames, norms: list[str], options: Options) -> dict[str, ResolvedPair]:
+def _known_pairs(entries: Entries, keys: KeyNames, norms: list[str], options: FoldOptions) -> dict[str, ResolvedPair]:
     """The validated pairs by batch norm name: those that the user gave, or else those of a recognized architecture."""
     pairs = options.pairs
     if pairs is None:
@@ -158,7 +162,7 @@ def _known_pairs(entries: Entries, keys: KeyNames, norms: list[str], options: Op
     return {pair.norm: pair for pair in resolved_pairs}
 
 
-def _resolve(pair: Pair, entries: Entries, keys: KeyNames, options: Options) -> ResolvedPair:
+def _resolve(pair: Pair, entries: Entries, keys: KeyNames, options: FoldOptions) -> ResolvedPair:
     """Fills in a pair's defaults. If it gives no weights format, the framework's tensor names determine it."""
     weights, variance = key(pair.layer, "weight"), key(pair.norm, "running_var")
     form = WeightsFormat.OIHW
@@ -171,7 +175,7 @@ def _resolve(pair: Pair, entries: Entries, keys: KeyNames, options: Options) -> 
     return ResolvedPair.of(pair, options.epsilon, form)
 
 
-def _guessed_pairs(entries: Entries, keys: KeyNames, norms: list[str], options: Options) -> list[ResolvedPair]:
+def _guessed_pairs(entries: Entries, keys: KeyNames, norms: list[str], options: FoldOptions) -> list[ResolvedPair]:
     """The pairs that a dry run proposes for batch norms outside any known architecture."""
 
     def resolve(layer: str, norm: str) -> ResolvedPair:
@@ -205,7 +209,7 @@ def _format_warnings(entries: Entries, resolved_pairs: dict[str, ResolvedPair], 
 
 
 def _verify(
-    workspace: Workspace, options: Options, original: Entries, stored: Entries, resolved_pairs: list[ResolvedPair]
+    workspace: Workspace, options: FoldOptions, original: Entries, stored: Entries, resolved_pairs: list[ResolvedPair]
 ) -> FoldVerdict:
     """Compares each folded pair, as read back from the new file in `stored`, with the original pair."""
     written = {canonical: stored[name] for canonical, name in KeyNames.of(stored).stored.items()}
@@ -213,12 +217,14 @@ def _verify(
     faults: dict[str, tuple[float, float]] = {}
     for done, pair in enumerate(resolved_pairs):
         workspace.progress("Verifying", done, len(resolved_pairs))
-        bar = options.bar(any(original[name].dtype in ("F16", "BF16") for name in pair.keys(original).values()))
+        tolerance = options.tolerance(
+            any(original[name].dtype in ("F16", "BF16") for name in pair.keys(original).values())
+        )
         if (error := pair.error(original, written)) is not None:
             errors.append(error)
-            faults |= {pair.norm: (error, bar)} if error > bar else {}
+            faults |= {pair.norm: (error, tolerance)} if error > tolerance else {}
     if not errors:
         return FoldVerdict("none", reason="nothing was folded")
     reason = "a checkpoint has no graph to run, so the pairing and the epsilon themselves are not checked"
     verdict = FoldVerdict("layers", max(errors), reason)
-    return verdict.failed(past_the_bar(*max(faults.values())), list(faults)) if faults else verdict
+    return verdict.failed(past_the_tolerance(*max(faults.values())), list(faults)) if faults else verdict

@@ -17,8 +17,8 @@ from normserve.models.fold.onnx.driver import FoldDriver, names_of
 from normserve.models.fold.onnx.model_input import new_input_types, normalization_of
 from normserve.models.fold.onnx.output_check import FoldInputs
 from normserve.models.fold.onnx.verify import FoldVerifier
-from normserve.models.fold.options import CHECKPOINT_OPTIONS, Options
-from normserve.models.fold.report import VERIFICATION_SKIPPED, BakedInput, FoldOutcome, FoldVerdict, Report
+from normserve.models.fold.options import CHECKPOINT_OPTIONS, FoldOptions
+from normserve.models.fold.report import VERIFICATION_SKIPPED, BakedInput, FoldOutcome, FoldReport, FoldVerdict
 from normserve.models.onnx import inlining
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
@@ -43,7 +43,7 @@ class _RewrittenModel:
     baked: BakedInput | None
 
 
-def fold_onnx(workspace: Workspace, options: Options) -> Report:
+def fold_onnx(workspace: Workspace, options: FoldOptions) -> FoldReport:
     workspace.progress("Reading", 0, None)
     file = ModelFile.read(workspace)
     editor = open_editor(file, freeze=options.freeze_initializers)
@@ -87,7 +87,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
     if options.sample and verdict.verified != "model":
         warnings.append("The samples did not confirm the model's outputs.")
     nodes = _count_nodes(file.proto)
-    return Report.of(
+    return FoldReport.of(
         result.norms,
         verdict,
         warnings + int8.warnings(_scaled_layers(editor)),
@@ -102,7 +102,7 @@ def fold_onnx(workspace: Workspace, options: Options) -> Report:
 
 
 def _rewrite(
-    editor: Editor, file: ModelFile, options: Options, normalization: Normalization | None, lossy: dict[str, str]
+    editor: Editor, file: ModelFile, options: FoldOptions, normalization: Normalization | None, lossy: dict[str, str]
 ) -> _RewrittenModel:
     """Folds the editor's model in memory. `lossy` gives the folds to leave out, each with the reason to report."""
     driver = FoldDriver(editor, _excluded(editor, options.exclude), lossy, file.workspace.progress)
@@ -124,7 +124,7 @@ def _excluded(editor: Editor, names: list[str]) -> set[ir.Node]:
 
 
 def _with_fewer_calls_inlined(
-    result: _RewrittenModel, file: ModelFile, options: Options, normalization: Normalization | None
+    result: _RewrittenModel, file: ModelFile, options: FoldOptions, normalization: Normalization | None
 ) -> _RewrittenModel:
     """Folds the model again, inlining only the function calls that the first pass changed.
 

@@ -10,7 +10,7 @@ from normserve.errors import Invalid, quoted
 from normserve.models.fold.normalization import Normalization
 from normserve.models.fold.onnx.chains import ARITHMETIC
 from normserve.models.fold.onnx.channel_axis import UnknownAxis, find_channel_axis, first_layers
-from normserve.models.fold.options import Options
+from normserve.models.fold.options import FoldOptions
 from normserve.models.fold.preprocessor_config import Preprocessing, preprocessing_of
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.editor import Editor
@@ -28,8 +28,8 @@ def input_value(editor: Editor, name: str) -> ir.Value:
     return next(value for value in editor.model.graph.inputs if value.name == name)
 
 
-def normalization_of(editor: Editor, options: Options) -> tuple[Normalization, list[str]]:
-    """The normalization to bake into the model, and warnings about it. Options that do not fit it are refused."""
+def normalization_of(editor: Editor, options: FoldOptions) -> tuple[Normalization, list[str]]:
+    """The normalization to bake into the model, and warnings about it. FoldOptions that do not fit it are refused."""
     given, value = preprocessing_of(options), _selected_input(editor, options.input)
     _check_can_be_normalized(editor, value)
     assert value.dtype is not None
@@ -119,7 +119,7 @@ def _check_can_be_normalized(editor: Editor, value: ir.Value) -> None:
 
 
 def _channel_axis(
-    editor: Editor, value: ir.Value, options: Options, given: Preprocessing, count: int | None
+    editor: Editor, value: ir.Value, options: FoldOptions, given: Preprocessing, count: int | None
 ) -> tuple[int | None, list[str]]:
     """The input's channel axis, and warnings about it. The axis is None if it is unknown and makes no difference."""
     name, shape, layers = quoted(value.name, 200), editor.shapes[value], first_layers(editor, value)

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from normserve import child
 from normserve.child import ChildLimits
 from normserve.errors import quoted
+from normserve.memory_errors import memory_is_limited
 from normserve.models.accuracy import default_tolerance
 from normserve.models.fold.onnx.layer_check import FoldRecord, LayerResult, check_layers
 from normserve.models.fold.onnx.output_check import (
@@ -26,8 +27,8 @@ from normserve.models.fold.onnx.output_check import (
     OutputResult,
     check_outputs,
 )
-from normserve.models.fold.options import Options
-from normserve.models.fold.report import FoldVerdict, past_the_bar
+from normserve.models.fold.options import FoldOptions
+from normserve.models.fold.report import FoldVerdict, past_the_tolerance
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import FLOATS, HALVES
 from normserve.models.onnx.editor import Editor
@@ -50,7 +51,7 @@ class FoldVerifier:
     editor: Editor
     records: list[FoldRecord]
     inputs: RunInputs
-    options: Options
+    options: FoldOptions
     deadline: float
     lossy: dict[str, str] = field(default_factory=dict)
     """Filled by `run`: the folds that are algebraically right but lose too many digits, with the reason for each."""
@@ -68,15 +69,15 @@ class FoldVerifier:
         if faults := self._faults(results):
             error, tolerance = max(faults.values())
             why = (
-                past_the_bar(error, tolerance)
+                past_the_tolerance(error, tolerance)
                 if error > tolerance
                 else f"an error of {error:.2g} is more than rounding explains"
             )
             return verdict.failed(f"where a fold happens, {why}", list(faults))
         if isinstance(whole, FoldedModelFails):
             return verdict.failed(f"the original runs and the folded model does not ({whole.reason})", [])
-        if isinstance(whole, Compared) and whole.error > self.options.bar(half):
-            why = f"at the output {quoted(whole.output, 200)}, {past_the_bar(whole.error, self.options.bar(half))}"
+        if isinstance(whole, Compared) and whole.error > (tolerance := self.options.tolerance(half)):
+            why = f"at the output {quoted(whole.output, 200)}, {past_the_tolerance(whole.error, tolerance)}"
             if whole.first_at_fault:
                 return verdict.failed(why, [whole.first_at_fault])
             ranked = sorted(zip(self.records, results, strict=True), key=lambda pair: -(pair[1].error or 0))
@@ -98,7 +99,7 @@ class FoldVerifier:
             original,
             self.file.workspace.staged,
             self.inputs,
-            self.options.bar(half),
+            self.options.tolerance(half),
             frozenset(value.name or "" for value in graph.outputs if _comes_from_sigmoid(value)),
             new_weights=[value.name or "" for value in floats if self.options.max_error is None],
             half=half,
@@ -174,6 +175,8 @@ class FoldVerifier:
                     results[index] = results[index].merged(result)
                 break
             except child.Stopped as stopped:
+                if isinstance(stopped, child.OutOfMemory) and not inputs and memory_is_limited():
+                    raise MemoryError from None  # The user's own limit leaves no room even for the smallest check.
                 results = [result.merged(LayerResult(reason=f"it {stopped}")) for result in results]
         path.unlink()
         return results
@@ -187,7 +190,7 @@ class FoldVerifier:
         faults = {}
         for record, result in zip(self.records, results, strict=True):
             half = any(dtype.itemsize == 2 for dtype in record.dtypes)
-            error, tolerance = result.error or 0, self.options.bar(half)
+            error, tolerance = result.error or 0, self.options.tolerance(half)
             if error > tolerance or (result.wrong and tolerance <= default_tolerance(half)):
                 faults[record.name] = error, tolerance
                 if not result.wrong and error > default_tolerance(half):
