@@ -5,13 +5,18 @@
 //   GATHER    each lane looks up its own
 // In the last two, `stride` is a whole number of periods, so that one look-up serves all DEPTH vectors.
 
+#ifdef CHANNELS
+typedef table_vector table_item;
+#else
+typedef float table_item;
+#endif
 typedef struct { lanes centre, scale, shift; } coefficients;
 
 INLINE uint entry(uint i, divisor inner, divisor channels, divisor group) {
     return quotient(i, group) * channels.x + modulo(quotient(i, inner), channels);
 }
 
-INLINE coefficients look_up(global const float *restrict table, uint entries, uint i, uint size,
+INLINE coefficients look_up(global const table_item *restrict table, uint entries, uint i, uint size,
                             divisor inner, divisor channels, divisor group) {
     coefficients c;
 #if defined(PLANES)
@@ -29,10 +34,10 @@ INLINE coefficients look_up(global const float *restrict table, uint entries, ui
         }
     }
 #elif defined(CHANNELS)
-    table += entry(i, inner, channels, group);
-    c.centre.all = *(global const table_vector *)table;
-    c.scale.all = *(global const table_vector *)(table + entries);
-    c.shift.all = *(global const table_vector *)(table + 2 * entries);
+    table += entry(i, inner, channels, group) / LANES;
+    c.centre.all = table[0];
+    c.scale.all = table[entries / LANES];
+    c.shift.all = table[entries / LANES * 2];
 #elif defined(GATHER)
     EACH(l, LANES) {
         uint k = entry(min(i + l, size - 1), inner, channels, group);
@@ -44,8 +49,8 @@ INLINE coefficients look_up(global const float *restrict table, uint entries, ui
     return c;
 }
 
-KERNEL affine(global const packed *source, global const packed *residual, global packed_output *target,
-              global packed *sums, global const float *restrict table, uint size, uint entries,
+KERNEL affine(global const input_vector *source, global const input_vector *residual, global output_vector *target,
+              global input_vector *sums, global const table_item *restrict table, uint size, uint entries,
               divisor inner, divisor channels, divisor group, divisor stride, float a, float b, quantization q) {
     uint id = get_global_id(0), vectors = (size + LANES - 1) / LANES;
     uint first = id + quotient(id, stride) * stride.x * (DEPTH - 1);

@@ -8,6 +8,12 @@
 #define EDGES 0
 #endif
 
+#ifdef PER_LANE  // Such a row is never RAGGED.
+typedef table_vector table_item;
+#else
+typedef float table_item;
+#endif
+
 INLINE float lane_sum(floatn x) {
     lanes in = {x};
     float sum = in.lane[0];
@@ -15,13 +21,18 @@ INLINE float lane_sum(floatn x) {
     return sum;
 }
 
-// Scales and shifts the vector at `i` in the row at `origin`, both counted in elements from the first kept row.
-INLINE floatn weighted(floatn x, global const float *table, uint entries, uint origin, uint i, divisor repeat) {
+// Scales and shifts vector `at` of a tile. The tile's vectors start `body` elements into its row, and the row starts
+// `origin` elements into the first kept row.
+INLINE floatn weighted(floatn x, global const table_item *table, uint entries, uint origin, uint body, uint at,
+                       divisor repeat) {
 #if defined(PER_LANE)
-    return x * *(global const table_vector *)(table + i) + *(global const table_vector *)(table + entries + i);
+    table += (origin + body) / LANES;
+    return x * table[at] + (table + entries / LANES)[at];
 #else
 #ifdef PER_ROW
-    i = origin;
+    uint i = origin;
+#else
+    uint i = origin + body + at * LANES;
 #endif
     uint j = quotient(i, repeat);
 #ifdef PER_RUN
@@ -53,8 +64,8 @@ INLINE int add_products(int sum, uint a, uint b) {
 }
 #endif
 
-KERNEL rows(global const element *source, global const element *residual, global output_element *target,
-            global element *sums, global const float *restrict table, global float4 *restrict scratch,
+KERNEL rows(global const input_vector *source, global const input_vector *residual, global output_vector *target,
+            global input_vector *sums, global const table_item *restrict table, global float4 *restrict scratch,
             divisor count, uint columns, uint order, uint tiles, divisor kept, divisor repeat, uint entries,
             float epsilon, float tiny, float zero_point, float a, float b, quantization q) {
     uint id = group_in_turn() * GROUP + get_local_id(0), team = 1 << order, member = id & (team - 1);
@@ -68,17 +79,21 @@ KERNEL rows(global const element *source, global const element *residual, global
 #endif
     // A team past the end holds nothing, but must still reach the barriers.
     if (row >= count.x || tile >= tiles) columns = 0;
-    source += row * columns;
-    target += row * columns;
+    // The row starts `lead` elements into the vector that the pointers are moved to.
+    uint start = row * columns / LANES, lead = EDGES ? row * columns % LANES : 0;
+    source += start;
+    target += start;
 
     // The tile is columns `begin` to `end`, and its `held` vectors start at column `body`.
-    uint body = (EDGES ? -(row * columns) % LANES : 0) + tile * team * DEPTH * LANES;
+    uint body = -lead % LANES + tile * team * DEPTH * LANES;
     uint begin = tile ? body : 0, end = last || !columns ? max(columns, body) : body + team * DEPTH * LANES;
     uint held = (end - body) / LANES, place[2] = {begin + member, body + held * LANES + member}, stop[2] = {body, end};
 #define EACH_HELD(d) EACH(d, DEPTH) if (member + d * team < held)
 #define EACH_EDGE(e) EACH(e, EDGES) if (place[e] < stop[e])
-#define LOAD(tensor, d) (member + d * team < held ? ((global const packed *)(tensor + body) + member)[d * team] : (packed)0)
-#define LOAD_ONE(tensor, inside, at) unpack_one(inside ? tensor[at] : 0)
+#define VECTOR(tensor, d) (tensor + (lead + body) / LANES + member)[d * team].all
+#define ELEMENT(tensor, column) tensor[(lead + column) / LANES].lane[(lead + column) % LANES]
+#define LOAD(tensor, d) (member + d * team < held ? VECTOR(tensor, d) : (packed)0)
+#define LOAD_ONE(tensor, inside, at) unpack_one(inside ? ELEMENT(tensor, at) : 0)
 #define RESCALE(factor) EACH(d, DEPTH) x[d] = pack(unpack(x[d]) * factor); EACH(e, EDGES) edge[e] *= factor
 
     packed x[DEPTH];
@@ -90,8 +105,8 @@ KERNEL rows(global const element *source, global const element *residual, global
 #endif
 
 #ifdef RESIDUAL
-    residual += row * columns;
-    sums += row * columns;
+    residual += start;
+    sums += start;
     packed addend[DEPTH];
     EACH(d, DEPTH) addend[d] = LOAD(residual, d);
     EACH(e, EDGES) edge[e] = unpack_one(pack_one(edge[e] + LOAD_ONE(residual, place[e] < stop[e], place[e])));
@@ -100,8 +115,8 @@ KERNEL rows(global const element *source, global const element *residual, global
     barrier(CLK_GLOBAL_MEM_FENCE);  // The sums may overwrite the residual, whose first element every member reads.
 #endif
     EACH(d, DEPTH) x[d] = pack(unpack(x[d]) + unpack(addend[d]));
-    EACH_HELD(d) ((global packed *)(sums + body) + member)[d * team] = x[d];
-    EACH_EDGE(e) sums[place[e]] = pack_one(edge[e]);
+    EACH_HELD(d) VECTOR(sums, d) = x[d];
+    EACH_EDGE(e) ELEMENT(sums, place[e]) = pack_one(edge[e]);
 #endif
 
 #ifdef APPLY
@@ -171,14 +186,16 @@ KERNEL rows(global const element *source, global const element *residual, global
 #else
     uint origin = modulo(row, kept) * columns;
     EACH_HELD(d) {
-        uint i = origin + body + (member + d * team) * LANES;
-        floatn y = weighted(NORMALIZED(unpack(x[d]), s.x, s.y, s.z, 1.0f), table, entries, origin, i, repeat);
-        ((global packed_output *)(target + body))[member + d * team] = pack_output(epilogue(y, a, b), q);
+        floatn y = NORMALIZED(unpack(x[d]), s.x, s.y, s.z, 1.0f);
+        y = weighted(y, table, entries, origin, body, member + d * team, repeat);
+        VECTOR(target, d) = pack_output(epilogue(y, a, b), q);
     }
+#ifdef RAGGED
     EACH_EDGE(e) {
         uint j = quotient(origin + place[e], repeat);
         float y = NORMALIZED(edge[e], s.x, s.y, s.z, 1.0f) * table[j] + table[entries + j];
-        target[place[e]] = narrow(activate(y, a, b), OUTPUT, q);
+        ELEMENT(target, place[e]) = narrow(activate(y, a, b), OUTPUT, q);
     }
+#endif
 #endif
 }

@@ -3,6 +3,16 @@
 // A vector is `packed` as it lies in the input, `packed_output` as it lies in the output, and `floatn` in between.
 // programs.py defines INPUT and OUTPUT as two of the types below, their sizes, and PTX: the compute capability on
 // NVIDIA's own driver, and 0 on any other. BORROWS is 1 if a buffer may be an array of the host.
+//
+// No kernel casts a pointer. A compiler may assume that pointers to different types never reach the same memory, and
+// PoCL then drops stores. Bits change their type through `as_type` or a union, which OpenCL C defines for that purpose.
+
+#if defined(cl_khr_fp16) && !PTX
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define HAS_HALF 1
+#else
+#define HAS_HALF 0
+#endif
 
 #define FLOAT32 1
 #define FLOAT16 2
@@ -40,6 +50,10 @@ typedef JOIN(bytes, OUTPUT_VECTOR_BYTES) packed_output;
 typedef union { uint word[INPUT_WORDS]; packed all; } input_words;
 typedef union { uint word[OUTPUT_WORDS]; packed_output all; } output_words;
 
+// A vector in a tensor that is accessed both in whole vectors and, at ragged edges, in single elements.
+typedef union { packed all; element lane[LANES]; } input_vector;
+typedef union { packed_output all; output_element lane[LANES]; } output_vector;
+
 // (1 / scale, zero point) of an integer output.
 typedef float2 quantization;
 
@@ -59,8 +73,14 @@ INLINE float4 widen(uint word) {
     asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
         : "=f"(low), "=f"(high) : "r"(word));
     return (float4)(low, high, 0.0f, 0.0f);
+#elif INPUT == FLOAT16 && HAS_HALF
+    return convert_float2(as_half2(word)).xyxy;
 #elif INPUT == FLOAT16
-    return vload_half2(0, (const half *)&word).xyxy;
+    uint2 halves = (uint2)(word, word >> 16), size = halves & 0x7fffu;
+    // A float32's exponent is biased by 112 more. That of an infinity or a NaN rises by twice as much, to all ones.
+    uint2 bits = (size << 13) + (size < 0x7c00u ? (uint2)(112u << 23) : (uint2)(224u << 23));
+    bits = size < 0x400u ? as_uint2(convert_float2(as_int2(size)) * 0x1p-24f) : bits;  // subnormal
+    return as_float2(bits | (halves & 0x8000u) << 16).xyxy;
 #elif PTX
     // NVIDIA converts integers at an eighth of the usual rate. A byte put in the last place of 2^23 adds its value.
     four_lanes x;
@@ -82,8 +102,18 @@ INLINE uint to_float16(float low, float high) {
     uint word;
 #if PTX >= 80
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#elif PTX
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(word) : "f"(low), "f"(high));
+#elif HAS_HALF
+    word = as_uint(convert_half2_rte((float2)(low, high)));
 #else
-    vstore_half2_rte((float2)(low, high), 0, (half *)&word);
+    uint2 bits = as_uint2((float2)(low, high)), size = bits & 0x7fffffffu;
+    uint2 halves = min((size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13, 0x7c00u);
+    // The last place of 0.5 in float32 is 2^-24, as is that of a subnormal half, so the addition rounds.
+    halves = size < (113u << 23) ? as_uint2(as_float2(size) + 0.5f) - as_uint(0.5f) : halves;
+    halves = (size > 0x7f800000u ? (uint2)0x7e00u : halves) | (bits >> 16 & 0x8000u);
+    word = halves.x | halves.y << 16;
 #endif
     return word;
 }
@@ -190,18 +220,18 @@ INLINE element pack_one(float y) { return narrow(y, INPUT, 0.0f); }
 // Vector `at` of a tensor of `size` elements. The device's own buffers are padded to whole vectors, but a borrowed one
 // may end inside its last.
 #if BORROWS
-__attribute__((noinline)) packed load_start(global const element *source, uint count) {
-    union { packed all; element lane[LANES]; } loaded = {(packed)0};
-    for (uint l = 0; l < count; l++) loaded.lane[l] = source[l];
+__attribute__((noinline)) packed load_start(global const input_vector *source, uint count) {
+    input_vector loaded = {(packed)0};
+    for (uint l = 0; l < count; l++) loaded.lane[l] = source->lane[l];
     return loaded.all;
 }
 #endif
 
-INLINE packed load_within(global const packed *source, uint at, uint size) {
+INLINE packed load_within(global const input_vector *source, uint at, uint size) {
 #if BORROWS
-    if (at == size / LANES) return load_start((global const element *)(source + at), size % LANES);
+    if (at == size / LANES) return load_start(source + at, size % LANES);
 #endif
-    return source[at];
+    return source[at].all;
 }
 
 // A store that tells NVIDIA's cache to drop it first, and so to keep the input that is still to be read.
@@ -214,20 +244,19 @@ INLINE void store_streaming(global packed_output *target, packed_output y) {
 }
 
 // Stores those lanes of vector `at` that lie from element `begin` up to `end`.
-#define STORE_WITHIN(vector_type, element_type, target, at, begin, end, value) do { \
-    union { vector_type all; element_type lane[LANES]; } stored = {value}; \
+#define STORE_WITHIN(vector_type, target, at, begin, end, value) do { \
+    vector_type stored = {value}; \
     if ((at) * LANES >= (begin) && ((at) + 1) * LANES <= (end)) { \
-        (target)[at] = stored.all; \
+        (target)[at].all = stored.all; \
     } else { \
-        global element_type *each = (global element_type *)((target) + (at)); \
-        EACH(l, LANES) if ((at) * LANES + l - (begin) < (end) - (begin)) each[l] = stored.lane[l]; \
+        EACH(l, LANES) if ((at) * LANES + l - (begin) < (end) - (begin)) (target)[at].lane[l] = stored.lane[l]; \
     } \
 } while (0)
 
-INLINE void store_within(global packed *target, uint at, uint begin, uint end, packed value) {
-    STORE_WITHIN(packed, element, target, at, begin, end, value);
+INLINE void store_within(global input_vector *target, uint at, uint begin, uint end, packed value) {
+    STORE_WITHIN(input_vector, target, at, begin, end, value);
 }
 
-INLINE void store_output_within(global packed_output *target, uint at, uint end, packed_output value) {
-    STORE_WITHIN(packed_output, output_element, target, at, 0, end, value);
+INLINE void store_output_within(global output_vector *target, uint at, uint end, packed_output value) {
+    STORE_WITHIN(output_vector, target, at, 0, end, value);
 }

@@ -23,7 +23,7 @@ INLINE uint4 leading(uint count) {
     return (as_uint4(low < bytes) & 0xffffu) | (as_uint4(low + 2 < bytes) & 0xffff0000u);
 }
 
-KERNEL window_strips(global const packed *restrict source, global packed *restrict target,
+KERNEL window_strips(global const input_vector *restrict source, global input_vector *restrict target,
                      uint outer, uint block, divisor strips, divisor pitch, divisor inner, float4 power) {
     uint id = get_global_id(0), strip = quotient(id, pitch);
     // The block is elements `begin` to `end`, which lie in `vectors` vectors from `origin` on.
@@ -34,10 +34,10 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
 
     union { packed all; uint4 bits; } x[LINES][2 * SIDE + 1];
     EACH(r, LINES) {
-        global const packed *line = source + (int)(origin + PLACE(r, SIDE));
+        global const input_vector *line = source + (int)(origin + PLACE(r, SIDE));
         EACH(v, 2 * SIDE + 1) {
             if (PLACE(r, v) >= vectors) x[r][v].all = 0;
-            else x[r][v].all = BORROWS && SKEW ? load_within(source, origin + PLACE(r, v), end) : line[v - SIDE];
+            else x[r][v].all = BORROWS && SKEW ? load_within(source, origin + PLACE(r, v), end) : line[v - SIDE].all;
         }
     }
     // With a SKEW, the block shares its first and last vectors with its neighbours.
@@ -83,6 +83,6 @@ KERNEL window_strips(global const packed *restrict source, global packed *restri
         floatn y = divide_by_power(unpack(x[line][SIDE].all), sum.all, power);
         if (PLACE(line, SIDE) >= vectors) return;
         if (SKEW) store_within(target, origin + PLACE(line, SIDE), begin, end, pack(y));
-        else target[origin + PLACE(line, SIDE)] = pack(y);
+        else target[origin + PLACE(line, SIDE)].all = pack(y);
     }
 }
