@@ -32,10 +32,15 @@ from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from normserve.tensors import DType, Layout
 
 BACKENDS = ("cpu", "opencl", "gles")
 """The packages in `backends/`, each of which implements every family."""
+
+NEGLIGIBLE = 1e-6
+"""A Window's result of this size is within the error bound even if its divisor is off by a factor of several."""
 
 
 class Function(StrEnum):
@@ -158,6 +163,7 @@ class Window(Family):
     The data is of a float type. There are no coefficients, no residual and no conversion.
 
     A divisor that overflows makes the result 0. Where that could be wrong, it must be NaN: see `largest_zeroed`.
+    Likewise a divisor that underflows must give NaN, unless the result is negligible: see `least_base`.
     """
 
     in_place: ClassVar[bool] = False
@@ -191,6 +197,25 @@ class Window(Family):
         if logarithm >= (math.log(least / weight) / 2 if self.beta >= 0.5 else math.log(highest)):
             return math.inf
         return math.exp(logarithm)
+
+    def least_base(self, *, subnormals: bool, power_dtype: DType | None = None) -> float:
+        """The |base| below which underflow may have spoiled the divisor. It is 0 if kappa keeps the base above that.
+
+        Below it, the result must be NaN unless both it and `x` are within NEGLIGIBLE of 0. `subnormals` says whether
+        the device keeps subnormal numbers. `power_dtype` is what it takes the power in, by default the compute type.
+        """
+        if not self.beta:
+            return 0.0
+        info, least = np.finfo(self.dtype.compute.numpy), 0.0
+        if self.coeff:
+            # Each square can lose `loss`, and so can the product with coeff. All that must stay below 2^-18 of the
+            # base, even after beta has magnified it.
+            loss = float(info.smallest_subnormal if subnormals else info.tiny)
+            terms = (self.before + self.after + 1) ** (1 if self.height == 1 else 2)
+            least = 2**18 * loss * (abs(self.coeff) * terms + 1) * max(1, abs(self.beta))
+        if self.beta > 1:  # The power can underflow where the base does not.
+            least = max(least, float(np.finfo((power_dtype or self.dtype.compute).numpy).tiny) ** (1 / self.beta))
+        return least if abs(self.kappa) < least else 0.0
 
 
 class Statistic(StrEnum):

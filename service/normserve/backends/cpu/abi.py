@@ -91,6 +91,7 @@ class Windows(NamedTuple):
     least: float  # The range of bases for which the polynomial power is accurate.
     most: float
     largest_zeroed: float
+    least_base: float
 
 
 MEASURE, APPLY = 1, 2

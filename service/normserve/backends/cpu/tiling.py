@@ -143,10 +143,19 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
 
     # The rounding error of β·log2(base) grows with its size, so the polynomial power is used for results within 2^±32.
     reach = 2.0 ** min(100, 32 / max(abs(kernel.beta), 0.25))
+    least_base = kernel.least_base(subnormals=True, power_dtype=DType.FLOAT64)
     arguments = abi.Windows(
         *(lines, kernel.height, width, inner, kernel.before, kernel.after, left, right),
         *(block, batch, span, spans, depth, depths),
-        *(kernel.kappa, kernel.coeff, kernel.beta, 1 / reach, reach, kernel.largest_zeroed),
+        *(
+            kernel.kappa,
+            kernel.coeff,
+            kernel.beta,
+            max(1 / reach, least_base),
+            reach,
+            kernel.largest_zeroed,
+            least_base,
+        ),
     )
     power = "three_quarters" if kernel.beta == 0.75 else "any"
     length = "short" if kernel.before + kernel.after < TAPS else "long"

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from normserve.backends.gles.commands import (
     Command,
     DriverLimits,
@@ -20,10 +22,11 @@ from normserve.backends.gles.commands import (
     storage_flags,
     tiles,
 )
-from normserve.kernels import Window
+from normserve.kernels import NEGLIGIBLE, Window
 
 MOST_PLANAR_TAPS = 25
 _HEIGHT, _WIDTH = 1, 2
+_LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 def window_commands(kernel: Window, limits: DriverLimits) -> Iterator[Command]:
@@ -31,14 +34,14 @@ def window_commands(kernel: Window, limits: DriverLimits) -> Iterator[Command]:
     along_height = replace(kernel, height=1, width=kernel.height, inner=kernel.width * kernel.inner)
     size = kernel.before + kernel.after + 1
     if kernel.width == 1:
-        yield from _pass(along_height, limits)
+        yield from _pass(kernel, along_height, limits)
     elif kernel.height == 1 or (
         size**2 <= MOST_PLANAR_TAPS and (size - 1) * (kernel.width + 1) * kernel.inner <= _reach(limits)
     ):
-        yield from _pass(kernel, limits)
+        yield from _pass(kernel, kernel, limits)
     else:
-        yield from _pass(along_width, limits, sums="lines", finish=False)
-        yield from _pass(along_height, limits, terms="lines")
+        yield from _pass(kernel, along_width, limits, sums="lines", finish=False)
+        yield from _pass(kernel, along_height, limits, terms="lines")
 
 
 def _reach(limits: DriverLimits) -> int:
@@ -47,8 +50,15 @@ def _reach(limits: DriverLimits) -> int:
 
 
 def _pass(
-    kernel: Window, limits: DriverLimits, *, terms: str = "source", sums: str = "sums", finish: bool = True
+    whole: Window,
+    kernel: Window,
+    limits: DriverLimits,
+    *,
+    terms: str = "source",
+    sums: str = "sums",
+    finish: bool = True,
 ) -> Iterator[Command]:
+    """`kernel` is the part of the `whole` kernel's window that this pass sums."""
     view = (kernel.outer, kernel.height, kernel.width, kernel.inner)
     line = kernel.width * kernel.inner
     storage = storage_flags(kernel.dtype, kernel.dtype)
@@ -65,6 +75,7 @@ def _pass(
                 "PLANAR": kernel.height > 1,
                 "GUARDED": kernel.largest_zeroed < math.inf,
             }
+            switches["TINY"] = switches["FINISH"] and whole.least_base(subnormals=False) > 0
             shader = Shader("window", (*storage, *(flag for flag, on in switches.items() if on)))
 
             lowest = rows[0] * line + columns[0] * kernel.inner
@@ -80,6 +91,7 @@ def _pass(
                 **_axis_uniforms("width", view, tile, _WIDTH, columns),
                 **(_axis_uniforms("height", view, tile, _HEIGHT, rows) if switches["PLANAR"] else {}),
                 **_power_uniforms(kernel),
+                **(_underflow_uniforms(whole, terms == "source" and not begin) if switches["TINY"] else {}),
             }
             yield over_tile(shader, tile, kernel, limits, ranges, uniforms)
 
@@ -102,6 +114,13 @@ def _axis_uniforms(name: str, view: tuple[int, ...], tile: Tile, axis: int, taps
         f"{name}.taps": len(taps),
         f"{name}.stride": math.prod(view[axis + 1 :]) if len(taps) > 1 else 0,
     }
+
+
+def _underflow_uniforms(kernel: Window, rescales: bool) -> dict[str, Uniform]:
+    """A pass that `rescales` loses no square, but its base must still be a normal number."""
+    unscaled = kernel.least_base(subnormals=False)
+    least = max(kernel.least_base(subnormals=True), _LEAST_NORMAL) if rescales else unscaled
+    return {"least_unscaled_base": single(unscaled), "least_base": single(least), "negligible": NEGLIGIBLE}
 
 
 def _power_uniforms(kernel: Window) -> dict[str, Uniform]:

@@ -76,7 +76,8 @@ class OpenCLDevice(Device):
         with translated("open the device"):
             context = self._context = cl.Context([device])
             group = min(device.max_work_group_size, device.max_work_item_sizes[0])
-            self.limits = GroupLimits(power_of_two_within(group), device.local_mem_size)
+            subnormals = bool(device.single_fp_config & cl.device_fp_config.DENORM)
+            self.limits = GroupLimits(power_of_two_within(group), device.local_mem_size, subnormals)
             self._largest = device.max_mem_alloc_size // VECTOR_BYTES * VECTOR_BYTES
             shared = self._shares_memory = emulated or bool(device.host_unified_memory)
             cap = min(device.global_mem_size // 4, MAX_IDLE_HOST_BYTES if shared else MAX_IDLE_BYTES)

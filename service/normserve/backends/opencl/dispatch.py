@@ -35,6 +35,8 @@ class GroupLimits:
     group: int
     """The most work-items in a group: a power of two."""
     local_bytes: int
+    subnormals: bool = True
+    """Whether float32 arithmetic keeps subnormal numbers, which OpenCL leaves optional."""
 
     def group_for(self, local_bytes_each: int) -> int:
         """Some local memory is left over, because a driver may keep the arguments there."""

@@ -9,26 +9,41 @@ INLINE float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); 
 #define quick_exp2 exp2
 #endif
 
+// The numbers of kernels.Window, in the order in which window.py packs them.
+typedef float8 power_numbers;
+#define KAPPA s0
+#define COEFF s1
+#define BETA s2
+#define LARGEST_ZEROED s3
+#define LEAST_BASE s4
+#define NEGLIGIBLE s5
+#define QUICK_RANGE s6
+
 #ifdef CAREFUL
-__attribute__((noinline)) float over_power(float x, float base, float beta, float largest_zeroed) {
-    return isinf(base) && fabs(x) > largest_zeroed ? NAN : x / pow(base, beta);
+__attribute__((noinline)) float over_power(float x, float base, float beta, float largest_zeroed, float least_base,
+                                           float negligible) {
+    float y = x / pow(base, beta);
+    bool overflowed = isinf(base) && fabs(x) > largest_zeroed;
+    bool underflowed = fabs(base) < least_base && fmax(fabs(x), fabs(y)) > negligible;
+    return overflowed || underflowed ? NAN : y;
 }
 #endif
 
-// `power` is (kappa, coeff, beta, largest_zeroed). The error of 2^t grows with |t|, so CAREFUL code calls pow from that
-// |t| on, and wherever t is not finite: for a base that is negative, zero, infinite or NaN.
-INLINE floatn divide_by_power(floatn x, floatn sum, float4 power) {
-    lanes in = {x}, base = {power.x + power.y * sum}, t, y;
+// The error of 2^t grows with |t|, so CAREFUL code calls pow from a |t| of QUICK_RANGE on, and wherever t is not finite:
+// for a base that is negative, zero, infinite or NaN.
+INLINE floatn divide_by_power(floatn x, floatn sum, power_numbers power) {
+    lanes in = {x}, base = {power.KAPPA + power.COEFF * sum}, t, y;
     EACH(l, LANES) {
-        t.lane[l] = -power.z * quick_log2(base.lane[l]);
+        t.lane[l] = -power.BETA * quick_log2(base.lane[l]);
         y.lane[l] = in.lane[l] * quick_exp2(t.lane[l]);
     }
 #ifdef CAREFUL
     bool quick = true;
-    EACH(l, LANES) quick &= fabs(t.lane[l]) < CAREFUL;
+    EACH(l, LANES) quick &= fabs(t.lane[l]) < power.QUICK_RANGE;
     if (!quick) {
-        EACH(l, LANES) if (!(fabs(t.lane[l]) < CAREFUL)) {
-            y.lane[l] = over_power(in.lane[l], base.lane[l], power.z, power.w);
+        EACH(l, LANES) if (!(fabs(t.lane[l]) < power.QUICK_RANGE)) {
+            y.lane[l] = over_power(in.lane[l], base.lane[l], power.BETA, power.LARGEST_ZEROED, power.LEAST_BASE,
+                                   power.NEGLIGIBLE);
         }
     }
 #endif

@@ -1,5 +1,8 @@
 """The dispatches of the window_*.cl kernels."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from normserve.backends.opencl.dispatch import (
@@ -14,7 +17,7 @@ from normserve.backends.opencl.dispatch import (
     uint,
     vector_lanes,
 )
-from normserve.kernels import Window
+from normserve.kernels import NEGLIGIBLE, Window
 from normserve.tensors import DType, ceil_div
 
 GROUP = 128
@@ -30,12 +33,36 @@ CHANNEL_LANES, CHANNEL_SPAN = 4, 2
 """Where channels are last, a work-item takes this many of them, in this many columns of a plane."""
 ITEMS_PER_SLAB = 16
 """A work-group spans at least this many work-items along a row of a plane, so that two overlap by little."""
+QUICK_RANGE = 16
+"""2^t is within 4e-6 while |t| is below this."""
 GENTLE_BETA = 8
 """A larger one magnifies the logarithm's error near base 1 past the tolerance."""
 TINY = float(np.finfo(np.float32).tiny)
 
 
 def dispatches(kernel: Window, limits: GroupLimits) -> list[Dispatch]:
+    """The passes, each with the numbers of the power as its last argument."""
+    least_base = kernel.least_base(subnormals=limits.subnormals)
+    quick_range = QUICK_RANGE if abs(kernel.beta) <= GENTLE_BETA else 0
+    if least_base:  # A smaller base must take the careful path. The margin covers the logarithm's error.
+        quick_range = min(quick_range, abs(kernel.beta) * (-math.log2(least_base) - 1))
+    guards = kernel.largest_zeroed, least_base, NEGLIGIBLE, quick_range
+    power = floats(kernel.kappa, kernel.coeff, kernel.beta, *guards, 0)
+
+    # With a positive base, the error of 2^t stays far below the last place of a half type.
+    ordinary = kernel.kappa >= TINY and kernel.coeff >= 0 and TINY <= kernel.beta <= GENTLE_BETA
+    careful = kernel.dtype is DType.FLOAT32 or not ordinary or kernel.largest_zeroed < math.inf or least_base > 0
+    return [
+        replace(
+            each,
+            structure=replace(each.structure, macros=(*each.structure.macros, *["CAREFUL"] * careful)),
+            arguments=(*each.arguments, power),
+        )
+        for each in _passes(kernel, limits)
+    ]
+
+
+def _passes(kernel: Window, limits: GroupLimits) -> list[Dispatch]:
     group, small = min(limits.group, GROUP), max(kernel.before, kernel.after) <= SMALL_REACH
     if kernel.height == 1:
         if not small:
@@ -58,7 +85,7 @@ def _lines(kernel: Window, group: int) -> Dispatch:
     if width % lanes == 0:
         macros.append("ALIGNED")
         width //= lanes
-    arguments = Role.SOURCE, Role.TARGET, uint(kernel.size), divisor(width), _power(kernel)
+    arguments = Role.SOURCE, Role.TARGET, uint(kernel.size), divisor(width)
     return Dispatch(_structure(kernel, "lines", macros, lanes, group), ceil_div(kernel.size, lanes), arguments)
 
 
@@ -72,7 +99,7 @@ def _strips(kernel: Window, group: int) -> Dispatch:
     shape = uint(kernel.outer), uint(block), *map(divisor, (strips, pitch, inner))
     macros = [*_reach(kernel), f"SKEW=({skew})", *["ACROSS"] * across]
     structure = _structure(kernel, "strips", macros, lanes, group, depth)
-    return Dispatch(structure, kernel.outer * strips * pitch, (Role.SOURCE, Role.TARGET, *shape, _power(kernel)))
+    return Dispatch(structure, kernel.outer * strips * pitch, (Role.SOURCE, Role.TARGET, *shape))
 
 
 def _planes(kernel: Window, limits: GroupLimits) -> Dispatch | None:
@@ -98,7 +125,6 @@ def _planes(kernel: Window, limits: GroupLimits) -> Dispatch | None:
         *(Role.SOURCE, Role.TARGET),
         *map(uint, (items, kernel.height, kernel.width, inner)),
         *map(divisor, (strips, spans, slabs, slab)),
-        _power(kernel),
     )
     groups = ceil_div(items, group - 2 * side * slab)
     structure = _structure(kernel, "planes", [*macros, f"SPAN={span}"], lanes, group, depth)
@@ -110,7 +136,7 @@ def _loop(kernel: Window, group: int, length: int, line: int, *stage: str) -> Di
     vectors = kernel.size // lanes
     arguments = (
         *(Role.SOURCE, Role.TARGET, Role.SCRATCH, uint(vectors), divisor(length), divisor(line // lanes)),
-        *(uint(kernel.before), uint(kernel.after), _power(kernel)),
+        *(uint(kernel.before), uint(kernel.after)),
     )
     scratch_bytes = kernel.size * kernel.dtype.compute.itemsize if stage else 0
     return Dispatch(_structure(kernel, "loop", [*stage], lanes, group), vectors, arguments, scratch_bytes)
@@ -120,14 +146,5 @@ def _reach(kernel: Window) -> list[str]:
     return [f"BEFORE={kernel.before}", f"AFTER={kernel.after}"]
 
 
-def _power(kernel: Window) -> np.ndarray:
-    return floats(kernel.kappa, kernel.coeff, kernel.beta, kernel.largest_zeroed)
-
-
 def _structure(kernel: Window, name: str, macros: list[str], lanes: int, group: int, depth: int = 1) -> Structure:
-    # With a positive base, the error of 2^t stays far below the last place of a half type.
-    ordinary = kernel.kappa >= TINY and kernel.coeff >= 0 and TINY <= kernel.beta <= GENTLE_BETA
-    if kernel.dtype is DType.FLOAT32 or not ordinary or kernel.largest_zeroed < np.inf:
-        # 2^t is within 4e-6 while |t| is below 16.
-        macros = [*macros, "CAREFUL=16" if abs(kernel.beta) <= GENTLE_BETA else "CAREFUL=0"]
     return Structure(("window", f"window_{name}"), tuple(macros), kernel.dtype, kernel.dtype, lanes, group, depth)

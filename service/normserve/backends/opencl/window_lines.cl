@@ -5,7 +5,7 @@
 #define SIDE HALO(REACH * INNER)
 
 KERNEL window_lines(global const input_vector *restrict source, global input_vector *restrict target,
-                    uint size, divisor width, float4 power) {
+                    uint size, divisor width, power_numbers power) {
     uint at = get_global_id(0), vectors = (size + LANES - 1) / LANES;
     if (at >= vectors) return;
 #ifdef ALIGNED

@@ -4,7 +4,7 @@
 #define TAPS 16  // Terms are added in blocks, or the rounding of 255 equal ones would add up.
 
 KERNEL window_loop(global const packed *restrict source, global packed *restrict target, global floatn *restrict sums,
-                   uint vectors, divisor length, divisor line, uint before, uint after, float4 power) {
+                   uint vectors, divisor length, divisor line, uint before, uint after, power_numbers power) {
     uint at = get_global_id(0);
     if (at >= vectors) return;
     uint position = modulo(quotient(at, line), length);

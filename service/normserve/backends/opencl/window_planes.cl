@@ -22,7 +22,8 @@
 #define CHUNKS (DEPTH * CHANNELS / 4)
 
 KERNEL window_planes(global const packed *restrict source, global packed *restrict target, uint items, uint height,
-                     uint width, uint inner, divisor strips, divisor spans, divisor slabs, divisor slab, float4 power) {
+                     uint width, uint inner, divisor strips, divisor spans, divisor slabs, divisor slab,
+                     power_numbers power) {
 #ifdef ADJACENT
     inner = 1;
     slab = slabs = (divisor)(1, 0, 0, 0);

@@ -24,7 +24,7 @@ INLINE uint4 leading(uint count) {
 }
 
 KERNEL window_strips(global const input_vector *restrict source, global input_vector *restrict target,
-                     uint outer, uint block, divisor strips, divisor pitch, divisor inner, float4 power) {
+                     uint outer, uint block, divisor strips, divisor pitch, divisor inner, power_numbers power) {
     uint id = get_global_id(0), strip = quotient(id, pitch);
     // The block is elements `begin` to `end`, which lie in `vectors` vectors from `origin` on.
     uint begin = quotient(strip, strips) * block, end = begin + block;

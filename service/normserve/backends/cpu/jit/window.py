@@ -18,6 +18,7 @@ from normserve.backends.cpu.jit.memory import Cursor
 from normserve.backends.cpu.jit.simd import DOUBLE, INT64, Lanes, Variable, loop
 from normserve.backends.cpu.jit.vector_loops import vector_loop
 from normserve.backends.cpu.jit.vector_math import POWERS
+from normserve.kernels import NEGLIGIBLE
 from normserve.tensors import DType
 
 
@@ -56,7 +57,9 @@ def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
 
         def by_libm() -> Lanes:
             y = x.like(x.to(DOUBLE) / base.to(DOUBLE).each("pow", n.beta))
-            return y.unless((abs(base) >= math.inf) & (abs(x) > n.largest_zeroed), math.nan)
+            overflowed = (abs(base) >= math.inf) & (abs(x) > n.largest_zeroed)
+            underflowed = (abs(base) < n.least_base) & ((abs(x) > NEGLIGIBLE) | (abs(y) > NEGLIGIBLE))
+            return y.unless(overflowed | underflowed, math.nan)
 
         target.store((x * POWERS[power](base, n.beta)).only_if((base > n.least) & (base < n.most), by_libm))
 

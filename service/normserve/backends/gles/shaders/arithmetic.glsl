@@ -2,6 +2,7 @@
 
 #define INFINITY uintBitsToFloat(0x7F800000u)
 #define NAN uintBitsToFloat(0x7FC00000u)
+#define TWO_TO(power) intBitsToFloat(127 + (power) << 23)
 
 // Never set, so 0, which the compiler cannot know.
 uniform uint unknown_zero;

@@ -13,7 +13,6 @@
 #if INPUT == FLOAT32 || INPUT == BFLOAT16
 #define RESCALES
 #endif
-#define TWO_TO(power) intBitsToFloat(127 + (power) << 23)
 #define SHRINK TWO_TO(-82)
 #define GROW TWO_TO(90)
 

@@ -5,6 +5,7 @@
 // FINISH   write x / (kappa + coeff · sum)^beta; otherwise write the sums
 // ALIGNED  a quad's elements have the same width and height, so each tap is a whole quad
 // GUARDED  write NaN where the base has overflowed and |x| passes `largest_zeroed`
+// TINY     kappa is so small that the base may underflow: write NaN where it is below `least_base`
 
 #include "arithmetic.glsl"
 #include "storage.glsl"
@@ -24,6 +25,15 @@ uniform int last_term_quad;
 uniform float kappa;
 uniform float coeff;
 uniform float largest_zeroed;
+uniform float least_base;
+uniform float negligible;
+
+// A driver may take a subnormal square for 0, which spoils bases far above the subnormal ones. A pass that sees the
+// whole window therefore sums it again, with the elements scaled up, if the base is below `least_unscaled_base`.
+#if defined(TINY) && defined(SQUARES) && !defined(RESUME)
+#define RESCALES
+uniform float least_unscaled_base;
+#endif
 
 struct Axis {
     ivec3 tile_stride;
@@ -54,7 +64,7 @@ vec4 term_quad(int quad) {
 #endif
 }
 
-vec4 terms_at(int quad, int offset) {
+vec4 terms_at(int quad, int offset, float factor) {
     quad += offset >> 2;
     vec4 x = term_quad(quad);
 #ifndef ALIGNED
@@ -68,22 +78,39 @@ vec4 terms_at(int quad, int offset) {
     }
 #endif
 #ifdef SQUARES
+    if (factor != 1.0) x = opaque(x * factor);
     x *= x;
 #endif
     return x;
 }
 
 // In blocks, or the rounding of 255 equal terms would add up.
-vec4 sum_along_width(int quad, int offset, ivec4 place) {
+vec4 sum_along_width(int quad, int offset, ivec4 place, float factor) {
     vec4 sum = vec4(0.0);
     for (int begin = 0; begin < width.taps; begin += 16) {
         vec4 block = vec4(0.0);
         for (int tap = begin; tap < min(begin + 16, width.taps); tap++) {
-            block += mix(vec4(0.0), terms_at(quad, offset + tap * width.stride), on_axis(width, place + tap));
+            vec4 term = terms_at(quad, offset + tap * width.stride, factor);
+            block += mix(vec4(0.0), term, on_axis(width, place + tap));
         }
         sum += block;
     }
     return sum;
+}
+
+vec4 window_sum(int quad, float factor) {
+    ivec4 position = positions(quad), column = first_tap(width, position);
+#ifdef PLANAR
+    ivec4 row = first_tap(height, position);
+    vec4 sum = vec4(0.0);
+    for (int tap = 0; tap < height.taps; tap++) {
+        vec4 line = sum_along_width(quad, terms_offset + tap * height.stride, column, factor);
+        sum += mix(vec4(0.0), line, on_axis(height, row + tap));
+    }
+    return sum;
+#else
+    return sum_along_width(quad, terms_offset, column, factor);
+#endif
 }
 
 void main() {
@@ -93,23 +120,25 @@ void main() {
     vec4 x = decode(source[quad]);
 #endif
 
-    ivec4 position = positions(quad), column = first_tap(width, position);
-#ifdef PLANAR
-    ivec4 row = first_tap(height, position);
-    vec4 sum = vec4(0.0);
-    for (int tap = 0; tap < height.taps; tap++) {
-        vec4 line = sum_along_width(quad, terms_offset + tap * height.stride, column);
-        sum += mix(vec4(0.0), line, on_axis(height, row + tap));
-    }
-#else
-    vec4 sum = sum_along_width(quad, terms_offset, column);
-#endif
+    vec4 sum = window_sum(quad, 1.0);
 #ifdef RESUME
     sum += sums[quad];
 #endif
 
 #ifdef FINISH
-    vec4 base = kappa + coeff * sum, y = x * opaque(inverse_power(base));
+    vec4 base = kappa + coeff * sum;
+#ifdef RESCALES
+    bvec4 small = lessThan(abs(base), mix(vec4(least_unscaled_base), vec4(0.0), equal(x, vec4(0.0))));
+    if (any(small)) {
+        vec4 scaled = opaque(opaque(kappa * TWO_TO(64)) + coeff * window_sum(quad, TWO_TO(32)));
+        base = mix(base, scaled * TWO_TO(-64), small);
+    }
+#endif
+    vec4 y = x * opaque(inverse_power(base));
+#ifdef TINY
+    vec4 size = mix(vec4(0.0), max(abs(x), abs(y)), lessThan(abs(base), vec4(least_base)));
+    y = mix(y, vec4(NAN), greaterThan(size, vec4(negligible)));
+#endif
 #ifdef GUARDED
     vec4 at_stake = mix(vec4(0.0), abs(x), equal(magnitude(base), uvec4(0x7F800000u)));
     y = mix(y, vec4(NAN), greaterThan(at_stake, vec4(largest_zeroed)));
