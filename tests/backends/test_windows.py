@@ -65,7 +65,18 @@ def result_and_errors(device, case):
 @pytest.mark.parametrize("kappa", [0, 2e-38, 1e-33])
 @pytest.mark.parametrize(
     ("beta", "alpha"),
-    [(0.5, 1), (0.75, 1e-4), (0.25, 1), (1, 1), (1.5, 1), (3, 1), (0.5, 1e30), (0.5, 1e-30), (0.1, 2e-36), (-0.05, 1e-35)],
+    [
+        (0.5, 1),
+        (0.75, 1e-4),
+        (0.25, 1),
+        (1, 1),
+        (1.5, 1),
+        (3, 1),
+        (0.5, 1e30),
+        (0.5, 1e-30),
+        (0.1, 2e-36),
+        (-0.05, 1e-35),
+    ],
 )
 def test_squares_that_underflow_give_no_wrong_number(device, dtype, kind, size, kappa, beta, alpha):
     """Each item of the batch has a size of its own, from 1 down to where every square vanishes."""

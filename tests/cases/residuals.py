@@ -16,7 +16,14 @@ def _each(label, dtype=F32, shape=(5, 77), **rest):
         yield statistical(label, operator, shape, dtype, **rest)
 
 
+def short_rows():
+    """Rows of less than four vectors, of each length that GPU kernels take in vectors of another width."""
+    for dtype, operator, width in [*product([F16], (LAYER, RMS), (5, 6, 12, 13, 31)), (BF16, RMS, 5), (F32, LAYER, 5)]:
+        yield statistical("short", operator, (3, width), dtype).with_residual()
+
+
 def cases():
+    yield from short_rows()
     for dtype in FLOATS:
         for shape, layout in product(SHAPES, Layout):
             yield batch_norm("shape", shape, dtype, layout).with_residual()

@@ -1,7 +1,7 @@
 """What a back end provides. Every method may be called from any thread, and translates its driver's errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +18,7 @@ class DeviceFault(Exception):
 
 
 class CompileError(Exception):
-    """One structure does not compile on this device. The device goes on serving the others."""
+    """One structure does not compile on this device, or compiles to wrong code. The device serves the others still."""
 
 
 class OutOfDeviceMemory(Exception):
@@ -45,11 +45,26 @@ Launch = Callable[[Sequence[Buffer], Sequence[Buffer]], None]
 """Queues a kernel on (inputs, outputs): a buffer for each of `kernel.inputs` and `kernel.outputs`."""
 
 
+@dataclass(frozen=True)
+class DriverLaunch:
+    """A launch of programs that a driver compiled. The runtime checks them on known answers before their first use."""
+
+    programs: frozenset[Hashable]
+    """A key for each program that it runs. Equal keys mean the same source and the same defines."""
+    enqueue: Launch
+
+    def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        self.enqueue(inputs, outputs)
+
+
 class Device(ABC):
     """An open device. It runs launches in order."""
 
     concurrent_jobs: int = 1
-    """How many jobs it can usefully run at once. No more threads than that are given jobs to launch on it."""
+    """How many jobs it can usefully run at once. No more threads than that are given jobs to launch on it.
+
+    Beside them, a thread that has compiled a `DriverLaunch` runs small trials of it.
+    """
     is_host: bool = False
     """Whether no driver stands between: it borrows every array, and a launch runs on the thread that calls it."""
 
@@ -66,6 +81,13 @@ class Device(ABC):
 
     def bind(self, kernel: Kernel) -> Launch | None:
         """As `compile` if the kernel's structure is compiled already, and None if not. It never waits for a compile."""
+        return None
+
+    def bind_in_pieces(self, kernel: Kernel, elements: int) -> Launch | None:
+        """As `bind`, but as if the driver's limits allowed only about so many elements at a time.
+
+        This lets a small tensor reach the code that is there for huge ones. It is None if the device never cuts one up.
+        """
         return None
 
     @abstractmethod

@@ -147,15 +147,6 @@ def test_a_device_that_gives_wrong_answers_never_serves(make_pool):
         runs_on(make_pool(script), "opencl")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_half_type_that_gives_wrong_answers_is_refused(make_pool, dtype):
-    script = Script()
-    script.wrong = [dtype]
-    pool, halves = make_pool(script), plan_of(graph(bn("y", "x"), inputs={"x": {"shape": [-1, 2], "dtype": dtype}}))
-    assert f"{dtype} is turned off here, since it failed its known-answer" in pool.why_unavailable("opencl", halves)
-    assert runs_on(pool, "opencl") == "opencl:0"
-
-
 @pytest.mark.parametrize(("failures", "state"), [(1, "ready"), (3, "down")])
 def test_a_device_serves_unless_none_of_its_self_test_compiles(make_pool, failures, state):
     script = Script()

@@ -7,7 +7,7 @@ No shader loops more than a few hundred times whatever the extents, as llvmpipe 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,10 @@ class DriverLimits:
         is an invocation for each, and an index 16 times as large fits an int.
         """
         return (min(self.block_bytes // 16, self.groups * WIDTH, 1 << 27) - 2 * self.granule) // 4 * 4
+
+    def with_tile(self, elements: int) -> "DriverLimits":
+        """These limits, lowered so that a tile has at most so many elements, but at least a quad."""
+        return replace(self, block_bytes=min(self.block_bytes, 16 * (max(elements, 4) + 2 * self.granule)))
 
     def lead(self, start: int) -> int:
         """How far into its range the element `start` lies."""

@@ -8,7 +8,7 @@ import numpy as np
 from OpenGL import GLES3 as gl
 from OpenGL.error import Error
 
-from normserve.backends.base import Buffer, Device, DeviceFault, Launch
+from normserve.backends.base import Buffer, Device, DeviceFault, DriverLaunch, Launch
 from normserve.backends.compiled import CompiledCode
 from normserve.backends.gles.affine import affine_commands
 from normserve.backends.gles.buffers import Block, Buffers, copy, create
@@ -88,15 +88,22 @@ class GlesDevice(Device):
         return None
 
     def compile(self, kernel: Kernel) -> Launch:
-        launch = self._launch_of(kernel, lambda shader: self._programs.get(shader, partial(self._build, shader)))
+        launch = self._launch_of(
+            kernel, self.limits, lambda shader: self._programs.get(shader, partial(self._build, shader))
+        )
         assert launch is not None
         return launch
 
     def bind(self, kernel: Kernel) -> Launch | None:
-        return self._launch_of(kernel, self._programs.find)
+        return self._launch_of(kernel, self.limits, self._programs.find)
 
-    def _launch_of(self, kernel: Kernel, program_of: Callable[[Shader], Program | None]) -> Launch | None:
-        commands = commands_of(kernel, self.limits)
+    def bind_in_pieces(self, kernel: Kernel, elements: int) -> Launch | None:
+        return self._launch_of(kernel, self.limits.with_tile(elements), self._programs.find)
+
+    def _launch_of(
+        self, kernel: Kernel, limits: DriverLimits, program_of: Callable[[Shader], Program | None]
+    ) -> Launch | None:
+        commands = commands_of(kernel, limits)
         scratch = scratch_sizes(commands)
         shaders = {command.shader for command in commands if isinstance(command, Dispatch)}
         programs = {shader: program for shader in shaders if (program := program_of(shader))}
@@ -110,7 +117,7 @@ class GlesDevice(Device):
             blocks = {role: cast(GlesBuffer, buffer).block for role, buffer in given.items() if buffer}
             self._context.call(partial(self._run, commands, programs, blocks, scratch))
 
-        return launch
+        return DriverLaunch(frozenset(shaders), launch)
 
     def allocate(self, nbytes: int) -> Buffer:
         return GlesBuffer(self._context, self._buffers, nbytes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
+from normserve.backends.base import Buffer, CompileError, Device, DriverLaunch, Launch, OutOfDeviceMemory
 from normserve.backends.buffer_pool import MAX_IDLE_HOST_BYTES, BufferPool, size_class
 from normserve.backends.opencl import affine, image, lookup, statistics, window
 from normserve.backends.opencl.dispatch import (
@@ -138,7 +138,7 @@ class OpenCLDevice(Device):
                 if any(_own(buffer).borrowed for buffer in (*inputs, *outputs)):
                     self.finish()  # The caller may free its arrays as soon as this returns.
 
-        return launch
+        return DriverLaunch(frozenset(dispatch.structure for dispatch, _ in prepared), launch)
 
     def _show_to_host(self, memory: cl.Buffer) -> None:
         """Only a mapping is sure to update a borrowed array. It copies nothing if the kernel wrote there."""

@@ -33,7 +33,7 @@ CHANNEL_LANES, CHANNEL_SPAN = 4, 2
 """Where channels are last, a work-item takes this many of them, in this many columns of a plane."""
 ITEMS_PER_SLAB = 16
 """A work-group spans at least this many work-items along a row of a plane, so that two overlap by little."""
-QUICK_RANGE = 16
+QUICK_RANGE = 16.0
 """2^t is within 4e-6 while |t| is below this."""
 GENTLE_BETA = 8
 """A larger one magnifies the logarithm's error near base 1 past the tolerance."""

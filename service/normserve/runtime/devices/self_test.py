@@ -1,4 +1,4 @@
-"""Before a device serves, its results are checked against the reference, and its least cost is measured."""
+"""Before a device serves, a whole job on it is checked against the reference, and its least cost is measured."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from normserve.operators import OPERATORS
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.session import Session
 from normserve.runtime.plan import Plan
-from normserve.tensors import Descriptor, DType, Layout
+from normserve.tensors import Descriptor, Layout
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,13 @@ class _Case:
         plan = Plan(Graph(sources, constants, (node,), node.outputs), "auto")
         return Job(plan, plan.schedule({"input": x}, keep_all=keep_all), {"input": x})
 
-    def failure(self, session: Session, dtype: DType) -> str | None:
+    def check(self, session: Session) -> None:
         x = np.sin(np.arange(np.prod(_SHAPE), dtype=np.float32)).reshape(_SHAPE) * 4
-        job = self.job(dtype.round(x), keep_all=True)
+        job = self.job(x, keep_all=True)
         values = session.run(job, session.compile(job.schedule)).values
         error, passed = verify(job.schedule.asked, job.schedule.graph, values)
-        return None if passed else f"it failed its known-answer check: {self.operator} is off by {error:.3g}"
+        if not passed:
+            raise DeviceFault(f"it failed its known-answer check: {self.operator} is off by {error:.3g}")
 
 
 _SHAPE = [2, 6, 9, 11]
@@ -59,29 +60,23 @@ _ALSO_USUAL = [
 
 
 def check_answers(session: Session) -> None:
-    """Raises `DeviceFault` for a wrong float32 result. A half type with a wrong result is refused on this device.
+    """Raises `DeviceFault` if a whole job, transfers included, gives a wrong result, or if no case can run at all.
 
-    On the CPU, which `auto` usually picks, this also compiles the usual kernels.
+    One case is enough on a driver, where the session proves each structure at its first use. The CPU runs them all,
+    which also compiles the usual kernels for the device that `auto` usually picks.
     """
     cases = _ONE_OF_EACH_FAMILY + (_ALSO_USUAL if session.device.is_host else [])
-    compile_errors = []
+    refusals = []
     for case in cases:
         try:
-            if failure := case.failure(session, DType.FLOAT32):
-                raise DeviceFault(failure)
+            case.check(session)
         except CompileError as error:  # The session refuses that structure, and the others may serve.
-            compile_errors.append(str(error))
-    if len(compile_errors) == len(cases):
-        raise DeviceFault(f"no kernel compiles: {compile_errors[0]}")
-    if session.device.is_host:
-        return
-    for dtype in (DType.FLOAT16, DType.BFLOAT16):  # Each driver has conversions of its own for these.
-        try:
-            failure = _BATCH_NORM.failure(session, dtype)
-        except CompileError as error:
-            failure = f"its known-answer check did not compile: {error}"
-        if failure:
-            session.refuse(dtype, f"{dtype} is turned off here, since {failure}")
+            refusals.append(str(error))
+        else:
+            if not session.device.is_host:
+                return
+    if len(refusals) == len(cases):
+        raise DeviceFault(f"none of the self-test's kernels works: {refusals[0]}")
 
 
 def measure_least_cost(session: Session) -> tuple[float, float]:

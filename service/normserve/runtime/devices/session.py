@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -11,16 +11,17 @@ from typing import TypeVar
 import numpy as np
 from cachetools import LRUCache
 
-from normserve.backends.base import CompileError, Device, DeviceFault, Launch, OutOfDeviceMemory
+from normserve.backends.base import CompileError, Device, DeviceFault, DriverLaunch, Launch, OutOfDeviceMemory
+from normserve.backends.compiled import CompiledCode
 from normserve.errors import NormserveError
 from normserve.interrupt_safe import WeakKeyMap
 from normserve.kernels import Kernel
 from normserve.runtime.devices.execution import DriverResident, Execution, Job, Resident
+from normserve.runtime.devices.proof import prove
 from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
-from normserve.tensors import DType
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,8 @@ class Session:
         self.schedule_launches: WeakKeyMap[Schedule, list[Launch]] = WeakKeyMap()
         """The launches of schedules that have run here, so that the next run need not check or look up a kernel."""
         self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
-        self._refused_dtypes: dict[DType, str] = {}
+        self._proofs: CompiledCode[frozenset[Hashable], bool] = CompiledCode(4096)
+        """The sets of programs that have been checked on known answers. One that failed raises its `CompileError`."""
         self._residents: WeakKeyMap[Plan, Resident] = WeakKeyMap()
         self._lock = threading.Lock()
 
@@ -62,14 +64,7 @@ class Session:
         for executor in (self.runner, self.compiler):
             executor.close(lambda: DeviceFault(self.fault))
 
-    def refuse(self, dtype: DType, reason: str) -> None:
-        log.error("%s: %s", self.name, reason)
-        self._refused_dtypes[dtype] = reason[:_MAX_LOG_CHARACTERS]
-
     def why_cannot_run(self, kernel: Kernel) -> str | None:
-        for dtype, reason in self._refused_dtypes.items():
-            if dtype in (kernel.dtype, kernel.output_dtype):
-                return reason
         if self._compile_errors:
             with self._lock:
                 if error := self._compile_errors.get(kernel):
@@ -84,16 +79,31 @@ class Session:
         return launches
 
     def bind(self, schedule: Schedule) -> list[Launch] | None:
-        """The schedule's launches, if its kernels' structures are compiled. It never waits for the driver."""
+        """The schedule's launches, if their structures are compiled and proved. It never waits for the driver."""
         launches = []
         for step in schedule.steps:
-            if (launch := self._launch(step.kernel, self.device.bind)) is None:
+            if (launch := self._launch(step.kernel, self._bind_if_proved)) is None:
                 return None
             launches.append(launch)
         return launches
 
     def compile(self, schedule: Schedule) -> list[Launch]:
-        return [self._launch(step.kernel, self.device.compile) for step in schedule.steps]
+        return [self._launch(step.kernel, self._compile_and_prove) for step in schedule.steps]
+
+    def _bind_if_proved(self, kernel: Kernel) -> Launch | None:
+        launch = self.device.bind(kernel)
+        return None if isinstance(launch, DriverLaunch) and not self._proofs.find(launch.programs) else launch
+
+    def _compile_and_prove(self, kernel: Kernel) -> Launch:
+        launch = self.device.compile(kernel)
+        if isinstance(launch, DriverLaunch):
+
+            def proved() -> bool:
+                prove(self.device, kernel, launch.programs)
+                return True
+
+            self._proofs.get(launch.programs, proved)
+        return launch
 
     def _launch(self, kernel: Kernel, make: Callable[[Kernel], MaybeLaunch]) -> Launch | MaybeLaunch:
         with self._lock:

@@ -1,0 +1,188 @@
+"""Finds small kernels that run the very programs of a given kernel, for proof.py to check.
+
+A back end picks its programs by the extents: by their remainders, by ranges of their sizes, and by the driver's limits.
+This module knows none of those rules. It varies the kernel at random, with a fixed seed, and asks the device which
+programs each variation would launch. A program also has branches that only some extents take, such as those for a
+ragged edge. So of the variations that match, it keeps a few that between them have each kind of extent that was seen.
+
+The trials have numbers of their own, which float32 handles well. The user's epsilon, scales and slopes could
+magnify rounding past the error bound on a sound driver, and they are only arguments of the same programs.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from random import Random
+from typing import Any, NamedTuple
+
+from normserve.backends.base import CompileError, Device, DriverLaunch
+from normserve.kernels import Affine, Conversion, Epilogue, Image, Kernel, Lookup, Statistic, Statistics, Window
+from normserve.tensors import DType, Layout
+
+USUAL_ELEMENTS = 2**15
+MOST_ELEMENTS = 2**20
+"""Trials grow past the usual size only for programs that serve nothing smaller, such as those for long rows."""
+_MATCHES = 96
+"""How many matching variations the trials are chosen from."""
+_DRAWS_PER_DOUBLING = 48
+_MOST_DRAWS = 20_000
+
+_EXTENTS: dict[type, tuple[str, ...]] = {
+    Affine: ("groups", "outer", "channels", "inner"),
+    Window: ("outer", "height", "width", "inner"),
+    Statistics: ("outer", "rows", "kept", "columns"),
+    Image: ("batch", "channels", "pixels"),
+    Lookup: ("count",),
+}
+_RESCALED_SPREADS = 2.0**52, 2.0**-55
+"""Elements of these sizes make a Statistics kernel measure them a second time, scaled down or up."""
+
+
+class Trial(NamedTuple):
+    kernel: Kernel
+    launch: DriverLaunch
+    in_pieces: bool
+    """Whether the launch cuts up the tensor as it would one past the driver's limits."""
+    in_place: bool
+
+
+def find_trials(device: Device, kernel: Kernel, programs: frozenset[Hashable]) -> list[Trial]:
+    """Trials that between them run all of `programs`, which are compiled, and no other. Nothing is compiled here."""
+    random, starts = Random(0), _with_benign_numbers(kernel)
+    own_shape = [trial for start in starts if start.size <= USUAL_ELEMENTS for trial in _match(device, start, programs)]
+    matches = list(own_shape)
+    missing = programs.difference(*(trial.launch.programs for trial in matches))
+    room, doublings = USUAL_ELEMENTS, 0
+    for draw in range(1, _MOST_DRAWS):
+        if not missing and (len(matches) >= _MATCHES or draw > 16 * _MATCHES):
+            return _most_varied(own_shape[:1], matches)
+        if missing and draw % _DRAWS_PER_DOUBLING == 0:
+            # The search starts over from small sizes now and then, since a few large trials cost as much as many draws.
+            doublings = (doublings + 1) % (MOST_ELEMENTS // USUAL_ELEMENTS).bit_length()
+            room = USUAL_ELEMENTS << doublings
+        explores = not matches or (missing and random.random() < 0.5)
+        varied = _vary(kernel if explores else random.choice(matches).kernel, random.choice(starts), room, random)
+        pieces = random.randint(2, 4 << doublings) if random.random() < (0.5 if missing else 0.125) else 1
+        for trial in _match(device, varied, programs, pieces, in_place=random.random() < 0.5):
+            matches.append(trial)
+            if missing and not (missing := missing - trial.launch.programs):
+                room = min(max(USUAL_ELEMENTS, 4 * varied.size), MOST_ELEMENTS)  # Leave room for several rows.
+    raise CompileError(f"no small tensor runs the same programs as {kernel}, so they cannot be checked")
+
+
+def _match(
+    device: Device, kernel: Kernel, programs: frozenset[Hashable], pieces: int = 1, *, in_place: bool = False
+) -> Iterator[Trial]:
+    """The kernel as a trial, if it launches none but these programs."""
+    launch = None
+    with suppress(CompileError):  # It needs some other program, which is known not to compile.
+        launch = device.bind(kernel) if pieces == 1 else device.bind_in_pieces(kernel, kernel.size // pieces)
+    if isinstance(launch, DriverLaunch) and launch.programs <= programs:
+        yield Trial(kernel, launch, pieces > 1, in_place and kernel.in_place)
+
+
+def spread_of(kernel: Kernel) -> float:
+    """The size of a trial's elements. A Statistics trial has an epsilon in proportion to it."""
+    if isinstance(kernel, Statistics):
+        return 2 * (kernel.epsilon if kernel.statistic is Statistic.NORM else math.sqrt(kernel.epsilon))
+    return _usual_spread(kernel.dtype)
+
+
+def _usual_spread(dtype: DType) -> float:
+    return 64.0 if dtype.is_integer else 1.0
+
+
+def _with_benign_numbers(kernel: Kernel) -> list[Kernel]:
+    """The kernel with each set of numbers that its trials may have."""
+    if kernel.output_dtype.is_integer:
+        kernel = replace(kernel, conversion=Conversion(kernel.output_dtype, 40, int(kernel.output_dtype.lowest) + 100))
+    if isinstance(kernel, Affine | Statistics):
+        kernel = replace(kernel, epilogue=Epilogue(kernel.epilogue.function, -1.25, 1.75))
+    if isinstance(kernel, Statistics):
+        is_shifted = kernel.dtype.is_integer and kernel.statistic is not Statistic.VARIANCE
+        kernel = replace(kernel, zero_point=int(kernel.dtype.lowest) + 120 if is_shifted else 0)
+        spreads = [_usual_spread(kernel.dtype)]
+        if kernel.dtype in (DType.FLOAT32, DType.BFLOAT16):
+            spreads += _RESCALED_SPREADS
+        power = 1 if kernel.statistic is Statistic.NORM else 2
+        return [replace(kernel, epsilon=(spread / 2) ** power) for spread in spreads]
+    if isinstance(kernel, Window):
+        # A Window's numbers do pick programs, by whether the divisor can overflow and whether it can underflow. The
+        # huge coeff is the only way for float16 to overflow. The last two take the slow, exact path to the power.
+        powers = [(kappa, 0.5, beta) for kappa in (1.5, 0) for beta in (0.75, 0.5, 1.25)]
+        powers += (2.0**98, 2.0**98, 0.05), (0, 2.0**98, 0.05), (-0.5, -0.125, 3), (0.875, 0.01, 9)
+        return [replace(kernel, kappa=kappa, coeff=coeff, beta=beta) for kappa, coeff, beta in powers]
+    return [kernel]
+
+
+def _vary(shaped: Any, numbered: Any, room: int, random: Random) -> Kernel:
+    """A kernel of at most `room` elements, with the numbers of `numbered` and most of the extents of `shaped`."""
+    names, changes = _EXTENTS[type(shaped)], dict[str, Any]()
+    for name in random.sample(names, len(names)):
+        extent = getattr(shaped, name)
+        if extent > room or random.random() < 0.4:
+            extent = _draw_extent(extent, room, random)
+        changes[name], room = extent, room // extent
+
+    # What follows keeps to the contracts in kernels.py.
+    match shaped:
+        case Affine() if shaped.residual or shaped.conversion:
+            changes["groups"] = 1
+        case Window():
+            reach = random.randint(0, 9)
+            own = random.random() < 0.6
+            changes["before"], changes["after"] = (shaped.before, shaped.after) if own else (reach, reach)
+        case Statistics():
+            if shaped.residual:
+                changes["rows"] = changes["kept"] = 1
+            changes["repeat"] = _draw_repeat(shaped, changes["kept"], changes["columns"], random)
+        case Image():
+            changes["channels"] = max(changes["channels"], 2)
+            changes["input_layout"] = random.choice(list(Layout))
+            changes["reverse"] = changes["input_layout"] is shaped.output_layout or random.random() < 0.5
+    return replace(numbered, **changes)
+
+
+def _draw_extent(old: int, room: int, random: Random) -> int:
+    """Every order of magnitude is as likely, but one draw in three is near the top. Half keep the old remainder."""
+    extent = round(room ** random.random()) if random.random() < 0.67 else random.randint(room // 4 + 1, room)
+    alike = extent // 16 * 16 + (old % 16 or 16)
+    return alike if alike <= room and random.random() < 0.5 else extent
+
+
+def _draw_repeat(old: Statistics, kept: int, columns: int, random: Random) -> int:
+    if random.random() < 0.3:
+        divisor = math.gcd(columns, random.choice([1, 2, 3, 8, 35, 48, random.randint(1, columns)]))
+        return random.choice([divisor, columns // divisor, kept * columns])
+    if old.repeat >= old.columns:
+        return columns if old.repeat == old.columns else kept * columns
+    return math.gcd(old.repeat, columns)
+
+
+def _traits(trial: Trial) -> set[Hashable]:
+    """What may send a program down another branch: how each extent ends and how large it is, and the kind of launch."""
+    kernel = trial.kernel
+    traits: set[Hashable] = {("in pieces", trial.in_pieces), ("in place", trial.in_place)}
+    for name in (*_EXTENTS[type(kernel)], "size"):
+        extent = getattr(kernel, name)
+        traits |= {(name, "multiple of", extent > 1 and math.gcd(extent, 8)), (name, "digits", len(str(extent)))}
+    match kernel:
+        case Window():
+            traits.add((kernel.kappa, kernel.beta))
+        case Statistics():
+            # Only a row after the first can begin inside a vector.
+            traits |= {kernel.epsilon, ("several", kernel.outer * kernel.kept > 2, math.gcd(kernel.columns, 8))}
+        case Image():
+            traits.add((kernel.input_layout, kernel.reverse))
+    return {(program, trait) for program in trial.launch.programs for trait in traits}
+
+
+def _most_varied(chosen: list[Trial], matches: list[Trial]) -> list[Trial]:
+    """Adds matches to those chosen until every trait is among them, each time the one with the most new traits."""
+    seen = set().union(*map(_traits, chosen))
+    left = [(trial, _traits(trial)) for trial in sorted(matches, key=lambda trial: trial.kernel.size)]
+    while left := [(trial, new) for trial, traits in left if (new := traits - seen)]:
+        trial, seen = max(left, key=lambda pair: len(pair[1]))
+        chosen.append(trial)
+    return chosen
