@@ -204,7 +204,7 @@ class Window(Family):
         Below it, the result must be NaN unless both it and `x` are within NEGLIGIBLE of 0. `subnormals` says whether
         the device keeps subnormal numbers. `power_dtype` is what it takes the power in, by default the compute type.
         """
-        if not self.beta:
+        if not self.beta or not (self.kappa or self.coeff):  # The divisor is exactly 1, 0 or infinite.
             return 0.0
         info, least = np.finfo(self.dtype.compute.numpy), 0.0
         if self.coeff:

@@ -40,6 +40,8 @@ def test_only_an_unaligned_input_is_copied_and_none_is_overwritten(pool, copies,
     room = np.empty(sent.nbytes + 128, np.uint8)
     x = room[-room.ctypes.data % 64 + offset :][: sent.nbytes].view(np.float32).reshape(sent.shape)
     x[:] = sent
+    asyncio.run(pool.prepare("opencl:0", plan, plan.schedule({"x": x})))
+    copies.clear()  # Those were the trials of a structure's first use.
     result = asyncio.run(submit(pool, "opencl:0", plan, {"x": x}))
     assert copies == [sent.nbytes] * copied
     np.testing.assert_array_equal(x, sent)

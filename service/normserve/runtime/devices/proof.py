@@ -15,7 +15,6 @@ from normserve.kernels import Affine, Epilogue, Function, Image, Kernel, Lookup,
 from normserve.operators.accuracy import grade
 from normserve.operators.activation_functions import PARAMETERS, Activation, Name
 from normserve.operators.local_response_normalization import window_sum
-from normserve.operators.statistical_mistakes import Grouping, standardize
 from normserve.runtime.devices.trials import Trial, find_trials, spread_of
 from normserve.tensors import Layout, Quantization, raw_bytes
 
@@ -134,11 +133,16 @@ def _formula(kernel: Affine | Window | Statistics | Image, x: np.ndarray, table:
                 total = window_sum(total, axis, kernel.before, kernel.after)
             return x / (kernel.kappa + kernel.coeff * total) ** kernel.beta
         case Statistics():
-            view = kernel.outer, kernel.rows, kernel.kept, kernel.columns
-            grouping = Grouping(view, (1, 3))
-            rows = standardize(grouping.to_rows(x - kernel.zero_point), kernel.statistic, kernel.epsilon)
+            x = x.reshape(kernel.outer, kernel.rows, kernel.kept, kernel.columns) - kernel.zero_point
+            if kernel.statistic is Statistic.VARIANCE:
+                x -= x.mean((1, 3), keepdims=True)
+            squares = np.square(x).sum((1, 3), keepdims=True)
+            if kernel.statistic is Statistic.NORM:
+                divisor = np.maximum(np.sqrt(squares), kernel.epsilon)
+            else:
+                divisor = np.sqrt(squares / (kernel.rows * kernel.columns) + kernel.epsilon)
             scale, shift = np.repeat(table, kernel.repeat, axis=1).reshape(2, kernel.kept, kernel.columns)
-            return grouping.from_rows(rows, view) * scale + shift
+            return x / divisor * scale + shift
         case Image():
             if kernel.input_layout is Layout.NCHW:
                 x = x.reshape(kernel.batch, kernel.channels, kernel.pixels).swapaxes(1, 2)

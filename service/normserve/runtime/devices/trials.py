@@ -9,6 +9,7 @@ The trials have numbers of their own, which float32 handles well. The user's eps
 magnify rounding past the error bound on a sound driver, and they are only arguments of the same programs.
 """
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
@@ -24,7 +25,7 @@ USUAL_ELEMENTS = 2**15
 MOST_ELEMENTS = 2**20
 """Trials grow past the usual size only for programs that serve nothing smaller, such as those for long rows."""
 _MATCHES = 96
-"""How many matching variations the trials are chosen from."""
+"""How many random variations that match the trials are chosen from."""
 _DRAWS_PER_DOUBLING = 48
 _MOST_DRAWS = 20_000
 
@@ -51,23 +52,40 @@ def find_trials(device: Device, kernel: Kernel, programs: frozenset[Hashable]) -
     """Trials that between them run all of `programs`, which are compiled, and no other. Nothing is compiled here."""
     random, starts = Random(0), _with_benign_numbers(kernel)
     own_shape = [trial for start in starts if start.size <= USUAL_ELEMENTS for trial in _match(device, start, programs)]
-    matches = list(own_shape)
-    missing = programs.difference(*(trial.launch.programs for trial in matches))
-    room, doublings = USUAL_ELEMENTS, 0
-    for draw in range(1, _MOST_DRAWS):
-        if not missing and (len(matches) >= _MATCHES or draw > 16 * _MATCHES):
-            return _most_varied(own_shape[:1], matches)
-        if missing and draw % _DRAWS_PER_DOUBLING == 0:
-            # The search starts over from small sizes now and then, since a few large trials cost as much as many draws.
-            doublings = (doublings + 1) % (MOST_ELEMENTS // USUAL_ELEMENTS).bit_length()
-            room = USUAL_ELEMENTS << doublings
-        explores = not matches or (missing and random.random() < 0.5)
-        varied = _vary(kernel if explores else random.choice(matches).kernel, random.choice(starts), room, random)
-        pieces = random.randint(2, 4 << doublings) if random.random() < (0.5 if missing else 0.125) else 1
-        for trial in _match(device, varied, programs, pieces, in_place=random.random() < 0.5):
-            matches.append(trial)
-            if missing and not (missing := missing - trial.launch.programs):
-                room = min(max(USUAL_ELEMENTS, 4 * varied.size), MOST_ELEMENTS)  # Leave room for several rows.
+    cover = _cover(device, kernel, starts, programs, random)
+    matches = own_shape + cover
+
+    # The variations of the smallest match have room for several of its rows.
+    whole = [trial.kernel.size for trial in matches if trial.launch.programs == programs]
+    room = min(max(USUAL_ELEMENTS, 4 * min(whole, default=0)), MOST_ELEMENTS)
+    for trial in cover:
+        for ragged in _ragged_variations(trial.kernel, room, random):
+            matches += _match(device, ragged, programs)
+    enough = len(matches) + _MATCHES
+    for _ in range(16 * _MATCHES):
+        varied = _vary(random.choice(matches).kernel, random.choice(starts), room, random)
+        pieces = random.randint(2, 4) if random.random() < 0.125 else 1
+        matches += _match(device, varied, programs, pieces, in_place=random.random() < 0.5)
+        if len(matches) >= enough:
+            break
+    return _most_varied(own_shape[:1], matches)
+
+
+def _cover(
+    device: Device, kernel: Kernel, starts: list[Kernel], programs: frozenset[Hashable], random: Random
+) -> list[Trial]:
+    """A first trial for each program. The longer that takes, the larger they may be, and the more pieces they have."""
+    found, missing = [], programs
+    for draw in range(_MOST_DRAWS):
+        doublings = draw // _DRAWS_PER_DOUBLING % (MOST_ELEMENTS // USUAL_ELEMENTS).bit_length()
+        varied = _vary(kernel, random.choice(starts), USUAL_ELEMENTS << doublings, random)
+        pieces = random.randint(2, 4 << doublings) if draw >= _DRAWS_PER_DOUBLING and draw % 2 else 1
+        for trial in _match(device, varied, programs, pieces):
+            if missing & trial.launch.programs:
+                found.append(trial)
+                missing -= trial.launch.programs
+        if not missing:
+            return found
     raise CompileError(f"no small tensor runs the same programs as {kernel}, so they cannot be checked")
 
 
@@ -118,14 +136,28 @@ def _with_benign_numbers(kernel: Kernel) -> list[Kernel]:
 
 def _vary(shaped: Any, numbered: Any, room: int, random: Random) -> Kernel:
     """A kernel of at most `room` elements, with the numbers of `numbered` and most of the extents of `shaped`."""
-    names, changes = _EXTENTS[type(shaped)], dict[str, Any]()
+    names, extents = _EXTENTS[type(shaped)], {}
     for name in random.sample(names, len(names)):
         extent = getattr(shaped, name)
         if extent > room or random.random() < 0.4:
             extent = _draw_extent(extent, room, random)
-        changes[name], room = extent, room // extent
+        extents[name], room = extent, room // extent
+    return _reshaped(shaped, numbered, extents, random)
 
-    # What follows keeps to the contracts in kernels.py.
+
+def _ragged_variations(kernel: Kernel, room: int, random: Random) -> Iterator[Kernel]:
+    """Each extent as it is, odd, and twice an odd number, in all combinations. Ragged edges are not left to chance."""
+    names = _EXTENTS[type(kernel)]
+    choices = [
+        (extent, max(extent | 1, 3), extent // 4 * 4 + 2) for extent in (getattr(kernel, name) for name in names)
+    ]
+    for extents in itertools.product(*choices):
+        if math.prod(extents) <= room:
+            yield _reshaped(kernel, kernel, dict(zip(names, extents, strict=True)), random)
+
+
+def _reshaped(shaped: Any, numbered: Any, changes: dict[str, Any], random: Random) -> Kernel:
+    """`numbered` with new extents, and with its other fields varied within the contracts of kernels.py."""
     match shaped:
         case Affine() if shaped.residual or shaped.conversion:
             changes["groups"] = 1
@@ -157,7 +189,10 @@ def _draw_repeat(old: Statistics, kept: int, columns: int, random: Random) -> in
         return random.choice([divisor, columns // divisor, kept * columns])
     if old.repeat >= old.columns:
         return columns if old.repeat == old.columns else kept * columns
-    return math.gcd(old.repeat, columns)
+    if old.repeat == 1 or columns % old.repeat == 0:
+        return old.repeat
+    # There were several entries, each for several columns. Keep that so, unless the number of columns is a prime.
+    return columns // next((count for count in range(2, math.isqrt(columns) + 1) if columns % count == 0), columns)
 
 
 def _traits(trial: Trial) -> set[Hashable]:
