@@ -195,7 +195,7 @@ def test_graphs_take_arrays_anywhere(client):
         client.run(plan, x.tolist())
     with pytest.raises(errors.Invalid, match=r"nodes\[0\].name is required"):
         client.validate("graph", nodes=[{"operator": "activation", "input": x, **RELU}], outputs=["act"])
-    with pytest.raises(errors.Invalid, match="is no name"):
+    with pytest.raises(errors.Invalid, match="is not a valid name"):
         client.run_once("graph", inputs={'a"\r\nb': x}, nodes=[], outputs=["a"])
 
 

@@ -1,4 +1,4 @@
-"""The kinds of error, each with the HTTP status that it stands for. The client raises the same classes."""
+"""The exceptions that normserve raises. Each class stands for an HTTP status, and the client raises the same ones."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ MAX_PROBLEMS = 100
 
 @dataclass(frozen=True)
 class Problem:
-    """One broken rule. `code` and `field` are stable; `message` is for people."""
+    """One thing that is wrong with a request. Programs can rely on `code` and `field`; `message` is for people."""
 
     code: str
     field: str
@@ -18,12 +18,14 @@ class Problem:
 
 
 def quoted(text: object, limit: int = 60) -> str:
-    """A caller's word as a message may repeat it: short, in quotes, with control characters escaped."""
+    """Formats a caller's text for use in a message: shortened, in quotes, and with control characters escaped."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "…")
 
 
 class NormserveError(Exception):
+    """The base class. `detail` describes the error, and `problems` lists the faulty fields, if there are any."""
+
     status: ClassVar[int] = 500
 
     def __init__(self, detail: str, problems: Iterable[Problem] = ()) -> None:
@@ -33,17 +35,18 @@ class NormserveError(Exception):
 
     @classmethod
     def of(cls, problems: Iterable[Problem]) -> Self:
-        """An error whose detail sums up its problems."""
+        """Makes an error from a list of problems. Its detail gives the first message and the number of problems."""
         first, *rest = found = list(islice(problems, MAX_PROBLEMS))
         return cls(first.message + (f" (the first of {len(found)} problems)" if rest else ""), found)
 
     @classmethod
     def at(cls, field: str, code: str, message: str) -> Self:
+        """Makes an error with a single problem."""
         return cls.of([Problem(code, field, message)])
 
 
 class Malformed(NormserveError):
-    """The bytes cannot be parsed."""
+    """The request's bytes cannot be parsed in the format that it claims."""
 
     status = 400
 
@@ -65,6 +68,8 @@ class NotAcceptable(NormserveError):
 
 
 class Stalled(NormserveError):
+    """The client stopped sending its request."""
+
     status = 408
 
 
@@ -73,7 +78,7 @@ class Conflict(NormserveError):
 
 
 class TooLarge(NormserveError):
-    """Past a limit; trying again will not help."""
+    """The request is over a fixed limit, so sending it again will not help."""
 
     status = 413
 
@@ -83,22 +88,24 @@ class UnsupportedMedia(NormserveError):
 
 
 class Invalid(NormserveError):
-    """Well-formed but wrong."""
+    """The request can be parsed, but it breaks a rule."""
 
     status = 422
 
 
 class Unsupported(Invalid):
-    """Right, but not something that this device can do. Another device may."""
+    """The request is valid, but the chosen device cannot run it. Another device may be able to."""
 
 
 class Busy(NormserveError):
-    """Full just now; try again."""
+    """The memory budget or a queue is full at the moment. The same request may succeed later."""
 
     status = 429
 
 
 class Unavailable(NormserveError):
+    """A device or the plan store is absent or down, or the service is starting or stopping."""
+
     status = 503
 
 
@@ -107,4 +114,6 @@ class DeadlinePassed(NormserveError):
 
 
 class StoreFull(NormserveError):
+    """The plan store has reached its limit on plans, or a disk is full."""
+
     status = 507

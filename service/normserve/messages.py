@@ -1,6 +1,7 @@
-"""The JSON objects that the service answers with, under /v1 and in process.
+"""The types of the JSON objects that the service returns, both under /v1 and from the in-process client.
 
-mypy holds the code that writes a reply to these types, and the OpenAPI document is made from them, docstrings included.
+mypy checks the code that builds a reply against these types. The OpenAPI document is generated from them, so their
+docstrings are public. A name ends in `Json` where the package has another class of that name; OpenAPI drops the suffix.
 """
 
 from collections.abc import Sequence
@@ -37,19 +38,19 @@ class Quantized(TypedDict):
     zero_point: int
 
 
-class Descriptor(TypedDict):
+class DescriptorJson(TypedDict):
     shape: list[int]
     dtype: str
     layout: str
     quantization: NotRequired[Quantized]
 
 
-class OutputTensor(Descriptor):
+class OutputTensor(DescriptorJson):
     data: Any
     """Nested lists of numbers, "NaN", "Infinity" and "-Infinity"."""
 
 
-class Outputs(TypedDict):
+class OutputsJson(TypedDict):
     outputs: dict[str, OutputTensor]
     device: str
 
@@ -59,7 +60,7 @@ class PlannedNode(TypedDict):
     operator: str
     attributes: dict[str, Any]
     inputs: dict[str, str]
-    outputs: dict[str, Descriptor]
+    outputs: dict[str, DescriptorJson]
 
 
 class Rewrite(TypedDict):
@@ -71,9 +72,10 @@ class Rewrite(TypedDict):
 
 class Passes(TypedDict, total=False):
     nodes: list[PlannedNode]
-    """For a graph: its nodes after the passes. They are for people to read, and may change between releases."""
+    """For a graph, its nodes after optimization. They are meant for people to read, and may change between releases."""
     rewrites: list[Rewrite]
-    """For a graph: what the passes did, or why they declined. They too may change."""
+    """For a graph, each optimization that was applied or skipped, with the reason. These may change between releases.
+    """
 
 
 class Support(TypedDict):
@@ -85,29 +87,29 @@ class Support(TypedDict):
 class Verdict(Passes):
     valid: bool
     problems: list[Problem]
-    outputs: dict[str, Descriptor]
+    outputs: dict[str, DescriptorJson]
     devices: list[Support]
 
 
-class Plan(Passes):
+class PlanJson(Passes):
     id: str
     digest: str
     operator: str
-    """An operator's name, or graph."""
+    """The operator's name, or "graph"."""
     attributes: dict[str, Any]
-    inputs: dict[str, Descriptor]
-    """The tensors that each run must bring."""
-    constants: dict[str, Descriptor]
-    outputs: dict[str, Descriptor]
+    inputs: dict[str, DescriptorJson]
+    """The tensors that were not bound at configure, which each run must supply."""
+    constants: dict[str, DescriptorJson]
+    outputs: dict[str, DescriptorJson]
     device: str
 
 
 class Plans(TypedDict):
-    items: list[Plan]
+    items: list[PlanJson]
     next: str | None
-    """Pass it as after, for the next page."""
+    """Pass this as the after parameter to get the next page. It is null on the last page."""
     damaged: list[str]
-    """The plans of this page whose stored files are refused."""
+    """The ids on this page whose stored files are damaged, or cannot be read by this release."""
 
 
 class Mismatch(TypedDict):
@@ -131,25 +133,29 @@ class Comparison(TypedDict):
     passed: bool
     """Whether every element is within the tolerance."""
     verdict: Literal["right", "wrong"]
-    """Whether every element is within what a sound kernel loses to rounding on these values."""
+    """right if every error is small enough to be the rounding error of a correct kernel on these values."""
     tolerance: float
     outputs: dict[str, Grade]
     hints: list[Remark]
-    """The usual mistakes that explain a wrong result, or rounding_only for a right one that did not pass."""
+    """Common bugs that would explain a wrong result. A result that is right but outside the tolerance gets
+    rounding_only.
+    """
     warnings: list[Remark]
 
 
 class WrongElement(Mismatch):
     output: str
     bound: Figure
-    """How far from the expected value a sound kernel may be."""
+    """The largest distance from the expected value that a correct kernel's rounding can explain."""
 
 
 class Failure(TypedDict):
     name: str
-    """Of the case."""
+    """The name of the case."""
     hard: bool
-    """Whether its values are hard ones, such as a large mean. A kernel that fails only those is fragile."""
+    """Whether the case has numerically hard values, such as a large mean. A kernel that fails only such cases is
+    fragile.
+    """
     shapes: dict[str, list[int]]
     attributes: dict[str, Any]
     message: str
@@ -159,14 +165,14 @@ class Failure(TypedDict):
 class CheckReport(TypedDict):
     verdict: Literal["right", "fragile", "wrong", "incomplete"]
     summary: str
-    """What the failing cases share."""
+    """What the failing cases have in common."""
     cases: int
     failed: int
     skipped: int
     hints: list[Remark]
-    """The mistakes that the evidence singles out; three at most."""
+    """Up to three common bugs that fit the failures."""
     failures: list[Failure]
-    """Ordinary cases before hard ones, and smallest first."""
+    """The failing cases. Those with ordinary values come before hard ones, and small ones before large ones."""
 
 
 class OperatorArgument(TypedDict):
@@ -187,24 +193,24 @@ class Operators(TypedDict):
     next: None
 
 
-class Device(TypedDict):
+class DeviceJson(TypedDict):
     id: str
     backend: str
     name: str
     state: DeviceState
     reason: str | None
     emulated: bool
-    """Whether it is a GPU interface on the host's processors, such as PoCL or llvmpipe."""
+    """Whether the device is a GPU driver that runs on the CPU, such as PoCL or llvmpipe."""
     jobs: int
     faults: int
     details: dict[str, str | int]
 
 
 class Devices(TypedDict):
-    items: list[Device]
+    items: list[DeviceJson]
     next: None
     absent: dict[str, str]
-    """For each back end that has no device, the reason."""
+    """For each back end that found no device, the reason why."""
 
 
 class Info(TypedDict):

@@ -1,4 +1,4 @@
-"""Random tensors, and damage to the files that hold them."""
+"""Hypothesis strategies for random tensors, and for damaged copies of the files that hold them."""
 
 import numpy as np
 from hypothesis import settings
@@ -18,7 +18,7 @@ _TOKENS = [
 
 @st.composite
 def tensors(draw, dtypes=tuple(DType)):
-    """Any bit patterns, in any shape of rank 0 to 4, empty ones included."""
+    """An array of arbitrary bit patterns, of rank 0 to 4, which may be empty."""
     dtype = draw(st.sampled_from(dtypes))
     shape = draw(st.lists(st.sampled_from([2, 1, 3, 2, 3, 0]), max_size=4))
     noise = np.random.default_rng(draw(st.integers(0, 2**32))).bytes(int(np.prod(shape)) * dtype.itemsize)
@@ -45,7 +45,7 @@ def body(data, misalign=0):
 
 
 def assert_same(actual, expected):
-    """Equal bit for bit, and laid out as kernels need."""
+    """Asserts that the arrays are equal bit for bit, and that the result is contiguous as kernels need."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert actual.tobytes() == expected.tobytes()
     assert actual.flags.c_contiguous

@@ -13,7 +13,7 @@ def plain(value):
     """A document as the standard library would give it."""
     if isinstance(value, dict):
         return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list) and value and isinstance(value[0], bulk_json.Numbers):
+    if isinstance(value, list) and value and isinstance(value[0], bulk_json.LargeArray):
         return json.read_elements("data", value, DType.FLOAT64, None, TensorLimits()).tolist()
     return list(map(plain, value)) if isinstance(value, list) else value
 
@@ -45,12 +45,12 @@ def test_tensors_are_read_as_the_standard_library_reads_them(shape, style):
         *("[[], [], []]", "[[1, 2], [3, 4]", "[1, 2, 3, 4]]", "[1, 2], [3, 4]", "[[1], 2, [3]]"),
     ],
 )
-def test_what_is_not_plainly_a_tensor_is_left_to_the_careful_way(small_slices, array):
+def test_anything_but_a_regular_array_of_numbers_is_left_to_the_normal_parser(small_slices, array):
     for size in range(1, 20):
         small_slices(size)
         assert bulk_json.parse(b'{"x": [[1, 2], [3, 4]]}')
         parsed = bulk_json.parse(b'{"x": %b}' % array.encode())
-        assert parsed is None or not isinstance(parsed["x"][0], bulk_json.Numbers)
+        assert parsed is None or not isinstance(parsed["x"][0], bulk_json.LargeArray)
 
 
 def test_an_array_inside_a_string_stays_text(small_slices):
@@ -87,6 +87,6 @@ def test_a_large_array_where_no_tensor_belongs_is_refused(http, field):
     assert http.post("/v1/operators/batch_normalization/run", json=body).status_code == 422
 
 
-def test_white_space_does_not_make_a_tensor_of_a_shape(http):
+def test_a_shape_padded_with_white_space_is_not_taken_for_a_large_array(http):
     body = '{"input": {"shape": [1,%s2], "data": [-3, 4]}, "activation": "relu"}' % (" " * 20_000)
     assert http.post("/v1/operators/activation/run", content=body).json()["outputs"]["output"]["data"] == [[0, 4]]

@@ -135,7 +135,7 @@ def test_the_float32_that_double_rounding_would_move_reads_back():
 
 
 @pytest.mark.parametrize(("dtype", "ulp"), [(F16, 2**-10), (BF16, 2**-7)])
-def test_rounds_once(dtype, ulp):
+def test_a_number_is_rounded_once_to_its_dtype(dtype, ulp):
     tie = 1 + ulp / 2
     assert read([tie - 1e-12, tie, tie + 1e-12], dtype).tolist() == [1, 1, 1 + ulp]
 
@@ -183,7 +183,7 @@ def test_reads_nested_and_flat_data(data, shape, expected):
         ([1, 10**400], F64, None, "number_out_of_range", r"\[1\] is too large for float64"),
     ],
 )
-def test_refuses_elements(data, dtype, shape, code, message):
+def test_bad_elements_are_refused_with_their_path(data, dtype, shape, code, message):
     with pytest.raises(Invalid, match=message) as caught:
         read(data, dtype, shape)
     assert [(problem.code, problem.field) for problem in caught.value.problems] == [(code, "input.data")]

@@ -81,7 +81,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("data", "content_type", "kind", "message"), REFUSED.values(), ids=REFUSED)
-def test_refuses(data, content_type, kind, message):
+def test_a_malformed_body_is_refused_with_the_reason(data, content_type, kind, message):
     with pytest.raises(kind, match=message):
         read(data, content_type)
 

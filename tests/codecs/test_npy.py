@@ -99,7 +99,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("file", "kind", "message"), REFUSED.values(), ids=REFUSED)
-def test_refuses(file, kind, message):
+def test_a_malformed_body_is_refused_with_the_reason(file, kind, message):
     with pytest.raises(kind, match=message) as caught:
         npy.read(body(file), LIMITS, "weights")
     assert caught.value.problems[0].field == "weights"
@@ -121,7 +121,7 @@ def test_a_copy_is_reserved_and_a_view_is_not(array, misalign, copied):
     assert np.shares_memory(found, buffer) == (not copied)
 
 
-def test_a_header_may_be_long_only_by_its_padding():
+def test_a_long_header_is_accepted_only_if_the_excess_is_padding():
     fields = "'descr': '<f4', 'fortran_order': False, 'shape': (0,)}"
     assert npy.read(body(with_header("{" + fields + " " * 9000 + "\n")), LIMITS).shape == (0,)
     with pytest.raises(Malformed, match="short dict"):

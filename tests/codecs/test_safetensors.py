@@ -113,7 +113,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("file", "kind", "message"), REFUSED.values(), ids=REFUSED)
-def test_refuses(file, kind, message):
+def test_a_malformed_body_is_refused_with_the_reason(file, kind, message):
     with pytest.raises(kind, match=message):
         codec.read(body(file), LIMITS)
 

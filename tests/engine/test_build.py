@@ -98,7 +98,7 @@ def test_a_parameter_that_cannot_be_read_hides_no_other_problem():
     assert fields == {"nodes[0].mean", "nodes[0].epsilon", "nodes[1].mean.shape", "nodes[1].var"}
 
 
-def test_a_flood_of_schema_errors_is_not_gathered_whole():
+def test_parsing_stops_after_many_schema_errors():
     junk = dict.fromkeys(map(str, range(100)), 1)
     request = graph(act("a", "x"), inputs={f"x{n}": junk for n in range(2000)})
 
@@ -109,7 +109,7 @@ def test_a_flood_of_schema_errors_is_not_gathered_whole():
     assert peak_of(refuse) < 2**23
 
 
-def test_suggesting_names_takes_no_more_work_among_many():
+def test_the_cost_of_a_suggestion_does_not_grow_with_the_number_of_names():
     def calls(count):
         inputs = {f"encoder.layer.{n}.input": {"shape": [1]} for n in range(count)}
         plan = plan_of({"inputs": inputs, "nodes": [], "outputs": ["encoder.layer.0.input"]})

@@ -1,4 +1,4 @@
-"""The case list through the engine: parsing, passes, schedule and device, where tests/backends has only the kernel."""
+"""Runs the case list through the whole engine: parsing, passes, schedule and device. tests/backends runs kernels."""
 
 import pytest
 

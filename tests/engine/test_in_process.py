@@ -1,4 +1,6 @@
-"""What `Client.in_process` adds. tests/test_client.py holds it to all that a client of a server does."""
+"""What is particular to `Client.in_process`. tests/test_client.py checks that it also does all that an HTTP client
+does.
+"""
 
 import math
 import os
@@ -67,7 +69,7 @@ def test_no_output_shares_memory_with_an_input_a_constant_or_another_output(clie
     assert x.tolist() == [-1, 2]
 
 
-def test_an_unaligned_or_read_only_array_is_taken(client):
+def test_an_unaligned_or_read_only_array_is_accepted(client):
     x = np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1).reshape(X.shape)
     plan = client.configure("batch_normalization", **batch_norm())
     np.testing.assert_array_equal(client.run(plan, x)["output"], Y)
@@ -108,7 +110,7 @@ def test_threads_wait_for_room_in_the_budget():
             client.run(plan, np.ones(2**21, np.float32))
 
 
-def test_an_endless_deadline_is_taken():
+def test_an_infinite_deadline_is_accepted():
     with Client.in_process(backends="cpu", request_seconds=math.inf) as client:
         nodes = [
             {"name": f"n{n + 1}", "operator": "activation", "input": f"n{n}", "activation": "abs"} for n in range(20)
@@ -131,7 +133,7 @@ def test_a_wrong_setting_is_named(settings, words):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_is_told_and_does_not_hang(client):
+def test_the_parents_client_raises_in_a_forked_child_and_does_not_hang(client):
     if not (child := os.fork()):
         try:
             client.plans()

@@ -183,7 +183,7 @@ def test_a_random_graph_gives_the_same_with_the_passes_on_and_off_and_again(exec
         np.testing.assert_array_equal(first[name], second[name])
 
 
-def test_a_line_with_a_far_offset_keeps_the_bound_near_its_zero(execute):
+def test_a_linear_activation_with_a_large_offset_is_within_tolerance_near_its_zero(execute):
     x = np.float32([[-3333.5, -3333.7]])
     plan = plan_of(graph(act("y", "x", {"function": "linear", "slope": 0.3, "offset": 1000.1})))
     assert grade(execute(plan, x=x)["y"], 0.3 * x.astype(float) + 1000.1).passed

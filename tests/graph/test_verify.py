@@ -58,21 +58,21 @@ def test_right_passes_are_within_tolerance(verdict):
 @pytest.mark.parametrize(
     "wrong", [drop_the_fused_activation, change("b:merged_gamma"), answer("s", "r"), answer("x", "r")]
 )
-def test_a_wrong_pass_is_not(verdict, monkeypatch, wrong):
+def test_a_wrong_pass_fails_verification(verdict, monkeypatch, wrong):
     monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, lambda graph, report: wrong(graph)))
     error, passed = verdict(REQUEST)
     assert error > 1e-4
     assert not passed
 
 
-def test_the_header_tells_of_a_wrong_pass(http, monkeypatch):
+def test_the_reply_header_reports_a_wrong_pass(http, monkeypatch):
     monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, lambda graph, report: drop_the_fused_activation(graph)))
     reply = http.post("/v1/graphs/run?verify=true", json=examples.GRAPH_RUN)
     assert reply.headers["normserve-within-tolerance"] == "false"
 
 
 @pytest.mark.parametrize("constant", ["var", "a:mean"])
-def test_nor_is_a_pass_that_changes_a_constant(verdict, monkeypatch, constant):
+def test_a_pass_that_changes_a_constant_fails_verification(verdict, monkeypatch, constant):
     monkeypatch.setattr(passes, "PASSES", (*passes.PASSES, lambda graph, report: change(constant)(graph)))
     assert not verdict(graph(act("var", [-4, 1], "abs"), bn("a", "x", var="var")))[1]
 

@@ -1,4 +1,4 @@
-"""A stand-in for a GPU that fails on cue: the CPU's kernels, on memory of its own."""
+"""A fake GPU that fails or hangs when a test says so. It runs the CPU's kernels on memory of its own."""
 
 import threading
 from collections import Counter
@@ -10,7 +10,7 @@ from normserve.backends.base import Adapter, Buffer, Device, DeviceFault
 
 
 class Script:
-    """What each step does first. It outlives the device's openings."""
+    """The failures and hangs to inject at each step, such as "launch". They also apply to a reopened device."""
 
     def __init__(self, emulated=False):
         self.actions, self.calls = {}, Counter()
@@ -59,7 +59,7 @@ class FlakyBuffer(Buffer):
         self.memory[:] = host
 
     def read(self, host):
-        host[:] = 0x7B  # a download that fails has already done harm
+        host[:] = 0x7B  # A failed download has already overwritten part of the host's array.
         self.script.step("download")
         host[:] = self.memory
 

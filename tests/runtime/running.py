@@ -1,4 +1,4 @@
-"""Plans on a pool, with no server."""
+"""Helpers that build plans and run them on a pool of devices, without a server."""
 
 import asyncio
 

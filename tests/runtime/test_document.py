@@ -60,7 +60,7 @@ def test_the_samples_cover_every_format_and_operator():
 
 
 @pytest.mark.parametrize("file", REQUESTS, ids=lambda file: file.stem)
-def test_no_damage_opens_as_another_plan(file):
+def test_a_damaged_file_never_opens_as_a_different_plan(file):
     whole = stored(file)
     meaning = Plan(*document.decode(whole)).describe("")
     for at in range(0, len(whole), max(1, len(whole) // 700)):
@@ -88,7 +88,7 @@ def file_of(plan):
 
 
 @pytest.mark.parametrize("name", RELEASED)
-def test_no_digest_moves_and_a_plan_comes_back_from_its_file_or_its_header(name):
+def test_digests_are_stable_and_a_plan_round_trips_through_its_file_and_its_header(name):
     plan = released_plan(name)
     assert plan.digest == RELEASED[name]["digest"]
     whole = file_of(plan)
@@ -123,7 +123,7 @@ def test_a_changed_default_changes_no_stored_plan(monkeypatch):
     assert document.decode(stored(SAMPLES / "format-1-graph.json"))[2].startswith("f71968c7")
 
 
-def test_no_damage_to_a_header_is_described_as_another_plan():
+def test_a_damaged_header_never_describes_a_different_plan():
     plan = released_plan("batch-float64")
     whole, refused = file_of(plan), 0
     for at in range(document.header_size(whole, len(whole))):

@@ -41,7 +41,7 @@ def test_a_request_of_nearly_the_whole_budget_runs_beside_small_ones(memory):
     assert memory.reserved == 63 * MIB + 1000
 
 
-def test_what_was_foreseen_or_is_reused_cannot_be_refused(memory):
+def test_memory_that_was_reserved_ahead_or_is_reused_cannot_be_refused(memory):
     with Reservation(memory) as reservation:
         reservation.reserve_ahead(30 * MIB)
         Reservation(memory).grow(30 * MIB)
@@ -80,7 +80,7 @@ def test_a_lease_has_its_size_and_wastes_little(memory, nbytes):
     assert memory.leased <= nbytes * 9 // 8 + 4096
 
 
-def test_idle_buffers_make_way_for_other_sizes_and_for_the_heap(memory):
+def test_idle_buffers_are_freed_for_other_sizes_and_for_unpooled_memory(memory):
     for size in range(10, 50, 3):
         with Reservation(memory) as reservation:
             reservation.grow(size * MIB, leased=True)
@@ -103,7 +103,7 @@ def test_a_device_gets_pinned_buffers_and_they_are_pooled_too(memory):
     assert [memory.lease(MIB, pin).ctypes.data for _ in range(2)] == [pinned[0].ctypes.data] * 2
 
 
-def test_a_buffer_that_outlives_its_request_overhangs(memory):
+def test_a_buffer_that_outlives_its_request_counts_as_unreserved(memory):
     with Reservation(memory) as reservation:
         reservation.grow(2 * MIB, leased=True)
         leased = memory.lease(MIB)

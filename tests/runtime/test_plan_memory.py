@@ -15,7 +15,7 @@ from normserve.operators import OPERATORS
 from normserve.runtime import plan_files, registry
 from normserve.runtime.memory import Memory, Reservation
 from normserve.runtime.plan import Plan
-from normserve.runtime.registry import Damaged, Registry
+from normserve.runtime.registry import Registry, StoredPlanRefused
 from normserve.runtime.store import open_store
 from tests.runtime.running import plan_of
 from tests.runtime.store.places import bucket, moto, place  # noqa: F401
@@ -25,7 +25,7 @@ MIB = 2**20
 
 
 def large_plan(value=0, **statistics):
-    """A fuse with 4 MiB of bound weights."""
+    """A fuse_batch_normalization plan with 4 MiB of bound weights."""
     body = {"mean": {"shape": [2]}, "var": {"shape": [2]}, "epsilon": 1e-5, "weights_format": "OIHW"} | statistics
     files = {"weights": np.full((2, MIB // 2), value, np.float32)}
     return Plan(build_operator(OPERATORS["fuse_batch_normalization"], body, TensorLimits(), files).graph, "auto")
@@ -59,7 +59,7 @@ async def store_plans(replica, names, **options):
 
 
 async def reserved(memory):
-    await asyncio.sleep(0.02)  # for the store's threads to let go, and the loop to count what died
+    await asyncio.sleep(0.02)  # Let the store's threads drop their references, and the loop count the plans that died.
     return memory.reserved
 
 
@@ -100,7 +100,7 @@ async def test_a_header_longer_than_the_first_read_is_listed(replica):
 
 
 @asynchronous
-async def test_a_listing_finds_damage_in_a_large_files_header_or_size_and_remembers_the_rest(replica, tmp_path):
+async def test_a_listing_reports_a_damaged_header_or_size_and_damage_that_a_load_found(replica, tmp_path):
     names = ["cut", "epsilon", "length", "tensor", "whole"]
     await store_plans(replica, names)
     cut, epsilon, length, tensor, _ = (tmp_path / f"{name}.safetensors" for name in names)
@@ -111,7 +111,7 @@ async def test_a_listing_finds_damage_in_a_large_files_header_or_size_and_rememb
     plans = replica()[0]
     assert await plans.page(names, lambda _, name: name) == (names[3:], names[:3])
     for refused in (plans.get("tensor"), replica()[0].put(large_plan(3), "tensor", replace=False)):
-        with pytest.raises(Damaged, match="digest"):
+        with pytest.raises(StoredPlanRefused, match="digest"):
             await refused
     assert await plans.page(names, lambda _, name: name) == (names[4:], names[:4])
     await replica()[0].put(large_plan(3), "tensor", replace=True)
@@ -160,7 +160,7 @@ async def test_a_refused_load_keeps_no_copy_of_the_file(replica, tmp_path):
     await store_plans(replica, "a")
     flip(tmp_path / "a.safetensors", -1)
     plans = replica()[0]
-    with allocating_less_than(MIB, at_peak=False), pytest.raises(Damaged):
+    with allocating_less_than(MIB, at_peak=False), pytest.raises(StoredPlanRefused):
         await plans.get("a")
 
 
@@ -201,7 +201,7 @@ async def test_a_reply_made_of_a_plans_constants_keeps_it_counted(replica):
 
 
 @asynchronous
-async def test_configure_does_not_read_the_large_plan_that_it_meets(replica):
+async def test_configure_does_not_load_a_large_plan_that_already_has_the_name(replica):
     await store_plans(replica, "a")
     plans, _, store = replica()
     with pytest.raises(Conflict, match="another plan"):

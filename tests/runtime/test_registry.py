@@ -15,7 +15,7 @@ from normserve.operators import OPERATORS
 from normserve.runtime import registry
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
-from normserve.runtime.registry import Damaged, Registry, check_name
+from normserve.runtime.registry import Registry, StoredPlanRefused, check_name
 from normserve.runtime.store import open_store
 
 
@@ -125,7 +125,7 @@ async def test_a_plan_is_read_once_and_then_only_checked(replica):
 
 
 @asynchronous
-async def test_a_plan_in_use_is_checked_with_no_run_waiting(replica):
+async def test_a_plan_in_use_is_checked_in_the_background(replica):
     (here, _), (there, _) = replica(), replica()
     await there.put(OLD, "a", replace=False)
     await here.put(NEW, "a", replace=True)
@@ -192,7 +192,7 @@ async def test_a_slow_load_does_not_bring_back_what_was_deleted_here(replica):
 
 
 @asynchronous
-async def test_an_outage_is_no_excuse_once_it_is_over(replica):
+async def test_a_cached_plan_is_checked_again_after_an_outage(replica):
     (here, _), (there, store) = replica(), replica()
     await there.put(OLD, "a", replace=False)
     store.down = True
@@ -253,7 +253,7 @@ async def test_a_damaged_plan_harms_only_itself_and_can_be_replaced(replica, tmp
     await plans.put(OLD, "b", replace=False)
     spoil(tmp_path / "a.safetensors")
     for refused in (plans.get("a"), plans.put(NEW, "a", replace=False)):
-        with pytest.raises(Damaged, match="'a' is refused"):
+        with pytest.raises(StoredPlanRefused, match="'a' is refused"):
             await refused
     assert await plans.page(await plans.names(), lambda _, name: name) == (["b"], ["a"])
     assert plans.store_up
@@ -262,11 +262,11 @@ async def test_a_damaged_plan_harms_only_itself_and_can_be_replaced(replica, tmp
 
 
 @asynchronous
-async def test_a_digests_name_cannot_hold_another_plan(replica, tmp_path):
+async def test_a_file_named_after_a_digest_must_hold_that_plan(replica, tmp_path):
     plans, _ = replica()
     old, new = [(await plans.put(plan, None, replace=False))[0] for plan in (OLD, NEW)]
     (tmp_path / f"{new}.safetensors").rename(tmp_path / f"{old}.safetensors")
-    with pytest.raises(Damaged, match="another plan"):
+    with pytest.raises(StoredPlanRefused, match="another plan"):
         await replica()[0].get(old)
 
 

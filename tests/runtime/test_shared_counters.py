@@ -75,7 +75,7 @@ def test_freed_room_goes_to_the_waiting_worker_that_holds_least(monkeypatch):
     assert busy.has_turn(LARGE)
 
 
-def test_a_worker_that_has_stopped_looking_for_room_holds_no_other_up():
+def test_a_worker_that_has_stopped_waiting_for_memory_delays_no_other():
     counters = SharedCounters.create(2)
     busy, hung = (Memory(LARGE * 5 // 2, SharedCounters(counters.descriptors, index)) for index in range(2))
     Reservation(busy).grow(LARGE)
@@ -85,7 +85,7 @@ def test_a_worker_that_has_stopped_looking_for_room_holds_no_other_up():
 
 @pytest.fixture
 def two_workers():
-    """The second has an idle buffer, which leaves the budget no room for another."""
+    """Two workers. The second has an idle buffer, which leaves no room in the budget for another."""
     counters = SharedCounters.create(2)
     theirs = SharedCounters(counters.descriptors, 1)
     first, second = Memory(LARGE * 3 // 2, counters), Memory(LARGE * 3 // 2, theirs)

@@ -12,8 +12,8 @@ from normserve.api.metrics import Metrics
 from normserve.api.settings import Settings
 from normserve.api.shared_memory import Regions, Registration
 from normserve.engine import startup
-from normserve.engine.declared import DeclaredFiles
 from normserve.engine.lifecycle import Engine
+from normserve.engine.settings import DeclaredFiles
 from normserve.pipeline import scratch
 from normserve.runtime.shared_counters import SharedCounters
 

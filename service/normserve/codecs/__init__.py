@@ -1,1 +1,1 @@
-"""Tensors to and from bytes."""
+"""Reads and writes tensors in the formats of request and reply bodies: JSON, npy, safetensors and multipart."""

@@ -1,9 +1,10 @@
-"""JSON that is nearly all tensors, parsed a slice at a time.
+"""A fast parser for JSON bodies that consist mostly of large arrays of numbers. It parses them one slice at a time.
 
-Parsed whole, each number is a Python object, the objects overflow the caches, and the GIL is held throughout: a run
-with 21 MiB of JSON then takes 2.0 times as long, and its parsing 12 times the memory. At 2 MiB the two ways are level.
+A normal parser makes a Python object of every number. Those objects overflow the CPU's caches, and the GIL is held
+throughout. With 21 MiB of JSON, a run then takes 2.0 times as long, and parsing takes 12 times the memory. At 2 MiB the
+two parsers are equally fast.
 
-This parser takes only what is plainly right, and leaves all else, with every error, to `json.parse`.
+This parser accepts only input that is clearly valid. Everything else goes to `json.parse`, which reports the errors.
 """
 
 import math
@@ -21,10 +22,10 @@ import orjson
 from normserve.tensors import Shape
 
 MAX_REST = 2**18
-"""The most text outside the large arrays."""
+"""The most bytes of text outside the large arrays. A body with more is left to the normal parser."""
 _LARGE_FROM = 2**13
 _MOST_EXTENTS = 64
-"""An array of no more numbers may be a shape, however much white space it has."""
+"""An array with this many numbers or fewer could be a shape, so it must stay a list however much white space it has."""
 _SLICE = 2**16
 _MAX_RANK = 32
 _MEMBER = re.compile(rb'"\s*:\s*(?=\[)')
@@ -32,19 +33,28 @@ _NUMERALS = b"0123456789+-.eE \t\r\n"
 
 
 @dataclass(frozen=True)
-class Numbers:
-    """A large array stands in the document as a list of one of these, which only `json.read_elements` accepts."""
+class LargeArray:
+    """The numbers of a large array.
+
+    In the parsed document, the array is replaced by a list whose only item is this object. Only `json.read_elements`
+    accepts that.
+    """
 
     values: np.ndarray
-    """float64, flat."""
+    """The numbers as a flat float64 array."""
     shape: Shape
 
 
 def parse(text: bytes) -> dict[str, Any] | None:
+    """Returns the parsed object, or None if the normal parser must handle the text.
+
+    Each large array is read separately and replaced in the text by a random token. The rest is parsed as usual, and the
+    tokens are then replaced by the arrays.
+    """
     rest, arrays, copied, position, room = [], {}, 0, 0, MAX_REST
     while member := _MEMBER.search(text, position, copied + room):
         start = position = member.end()
-        # A member ends before the next key, or before the object's end.
+        # An object's member ends before the next key, or before the closing brace.
         limit = _find(text, b"}", start, _find(text, b'"', start, len(text)))
         if (end := text.rfind(b"]", start, limit) + 1) - start >= _LARGE_FROM:
             if (numbers := _read_array(text, start, end)) is None or numbers.values.size <= _MOST_EXTENTS:
@@ -55,7 +65,7 @@ def parse(text: bytes) -> dict[str, Any] | None:
     if not arrays or len(text) - copied > room:
         return None
     try:
-        # Had an array been inside a string, its token would now be outside, and no JSON.
+        # If an "array" was really inside a string, its token's quotes have broken that string, and parsing fails here.
         document = orjson.loads(b"".join([*rest, text[copied:]]))
     except orjson.JSONDecodeError:
         return None
@@ -73,8 +83,10 @@ def _find(text: bytes, mark: bytes, start: int, end: int) -> int:
     return end if (found := text.find(mark, start, end)) < 0 else found
 
 
-def _read_array(text: bytes, start: int, end: int) -> Numbers | None:
-    """Slices are cut at commas. With the brackets that are open there put back, each is JSON by itself."""
+def _read_array(text: bytes, start: int, end: int) -> LargeArray | None:
+    """Parses one array in slices that are cut at commas. Each slice becomes valid JSON when its open brackets are
+    added.
+    """
     slices = []
     while start <= end:
         cut = _find(text, b",", min(start + _SLICE, end), end)
@@ -93,11 +105,14 @@ def _read_array(text: bytes, start: int, end: int) -> Numbers | None:
             count += len(level)
     except (orjson.JSONDecodeError, struct.error, TypeError):
         return None
-    return Numbers(values, shape) if count == values.size else None
+    return LargeArray(values, shape) if count == values.size else None
 
 
 def _shape(marks: bytes) -> Shape | None:
-    """The shape of the array that has exactly these brackets and commas. The first list at each depth suggests it."""
+    """The shape of an array, given only its brackets and commas, or None if it is ragged.
+
+    The first list at each depth gives that depth's extent, and the result is then checked against all of `marks`.
+    """
     if (rank := len(marks) - len(marks.lstrip(b"["))) > _MAX_RANK:
         return None
     shape: Shape = ()

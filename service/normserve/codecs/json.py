@@ -1,4 +1,4 @@
-"""JSON bodies, and tensors' elements in them."""
+"""Parses JSON bodies, and converts between JSON's nested lists and NumPy arrays."""
 
 import codecs
 import math
@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 import pydantic_core
 
-from normserve.codecs.bulk_json import Numbers
+from normserve.codecs.bulk_json import LargeArray
 from normserve.codecs.limits import TensorLimits
 from normserve.codecs.signatures import advice
 from normserve.errors import Invalid, Malformed, NormserveError, TooLarge
@@ -25,7 +25,7 @@ _BINARY = "application/x-npy or application/x-safetensors"
 
 
 def parse(body: bytes, limits: TensorLimits) -> object:
-    """The body's value. Bare `NaN` and `Infinity` become floats, and no other literal becomes infinite."""
+    """Parses a body. The bare words `NaN` and `Infinity` become floats, but a number such as 1e999 is an error."""
     check_text(body, limits)
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
@@ -47,7 +47,10 @@ def parse(body: bytes, limits: TensorLimits) -> object:
 
 
 def check_text(text: bytes, limits: TensorLimits) -> None:
-    """Refuses text that would parse into too many objects, by counting its commas and brackets, in strings too."""
+    """Raises `TooLarge` if the text would parse into too many objects.
+
+    It counts commas and brackets without parsing, so those inside strings count too.
+    """
     size, values, lists = len(text), 0, 0
     if min(limits.max_json_values, limits.max_json_lists) <= size <= limits.max_json_bytes:
         marks = np.frombuffer(text, np.uint8)
@@ -59,7 +62,7 @@ def check_text(text: bytes, limits: TensorLimits) -> None:
 
 
 def check_reply(shapes: Iterable[Shape], limits: TensorLimits, *, flat: bool = False) -> None:
-    """Refuses tensors of these shapes if they are sure to pass a limit as JSON."""
+    """Raises `TooLarge` if tensors of these shapes are certain to exceed a limit when they are written as JSON."""
     values = lists = 0
     for shape in shapes:
         *outer, count = accumulate(shape, operator.mul, initial=1)
@@ -71,6 +74,7 @@ def check_reply(shapes: Iterable[Shape], limits: TensorLimits, *, flat: bool = F
 
 
 def _excess(size: int, values: int, lists: int, limits: TensorLimits) -> str | None:
+    """Describes the first count that is over its limit, or returns None."""
     counts = [
         (values, limits.max_json_values, "values"),
         (lists, limits.max_json_lists, "lists"),
@@ -91,7 +95,7 @@ def _parse_error(body: bytes, error: orjson.JSONDecodeError) -> NormserveError:
 
 
 def _path_at_end(start: str) -> str:
-    """The path of the value that follows the valid `start` of a document."""
+    """Given the valid beginning of a document, returns the path of the next value in it, such as `input.data[3]`."""
     try:
         value = pydantic_core.from_json(start + "null", allow_partial=True)
     except ValueError:  # nested deeper than pydantic goes
@@ -107,25 +111,25 @@ def _path_at_end(start: str) -> str:
 def read_elements(
     field: str, data: object, dtype: DType, shape: Shape | None, limits: TensorLimits, *, null_is_nan: bool = False
 ) -> np.ndarray:
-    """The tensor that parsed `data` holds: nested lists, or a flat one beside a `shape`."""
+    """Converts parsed JSON to an array. `data` is nested lists, or a flat list if `shape` is given."""
     nesting, first = [], data
     while type(first) is list:
         nesting.append(len(first))
         first = first[0] if first else None
-    found = first.shape if isinstance(first, Numbers) else tuple(nesting)
+    found = first.shape if isinstance(first, LargeArray) else tuple(nesting)
     limits.check_shape(field, found)
-    elements = [] if isinstance(first, Numbers) else _flatten(field, data, found)
+    elements = [] if isinstance(first, LargeArray) else _flatten(field, data, found)
     if shape is not None:
         _check_stated_shape(field, shape, found, limits)
-    values = first.values if isinstance(first, Numbers) else _numbers(field, elements, found, dtype, null_is_nan)
+    values = first.values if isinstance(first, LargeArray) else _numbers(field, elements, found, dtype, null_is_nan)
     return _convert(field, values, found, dtype).reshape(found if shape is None else shape)
 
 
 def _convert(field: str, values: np.ndarray, shape: Shape, dtype: DType) -> np.ndarray:
-    """Flat float64 values as `dtype`. A float type rounds them, and an integer type must hold them exactly."""
+    """Converts flat float64 values to `dtype`. A float type rounds them, and an integer type must hold them exactly."""
     if dtype.is_integer:
         with np.errstate(invalid="ignore"):
-            array = values.astype(dtype.numpy)  # What does not fit becomes some other number.
+            array = values.astype(dtype.numpy)  # A value that does not fit changes, which the next line detects.
         if (unfit := array != values).any():
             raise _not_an_integer(field, int(unfit.argmax()), shape, dtype)
         return array
@@ -153,7 +157,7 @@ def _check_stated_shape(field: str, shape: Shape, found: Shape, limits: TensorLi
         message = f"{field} has data, so its shape {list(shape)} cannot have an open or negative extent"
         raise Invalid.at(field, "open_extent_with_data", message)
     count = math.prod(shape)
-    # Nesting cannot show the extents that follow an empty axis.
+    # Nested lists cannot show the extents after an empty axis: `[]` fits both [0] and [0, 3].
     if found not in ((count,), shape[: shape.index(0) + 1] if count == 0 else shape):
         what = f"{found[0]:,} elements" if len(found) == 1 else f"lists nested as {list(found)}"
         message = f"{field} has {what}, but the shape {list(shape)} needs {count:,}, flat or nested as it says"
@@ -163,7 +167,7 @@ def _check_stated_shape(field: str, shape: Shape, found: Shape, limits: TensorLi
 def _numbers(field: str, elements: list[Any], shape: Shape, dtype: DType, null_is_nan: bool) -> np.ndarray:
     values = np.empty(len(elements))
     try:
-        # struct converts fastest. It refuses all that is not a number, except booleans, which become 0 and 1.
+        # struct is the fastest way to convert. It refuses anything but numbers and booleans, which become 0 and 1.
         struct.Struct(f"{len(elements)}d").pack_into(values.data, 0, *elements)
         if not ((values == 0) | (values == 1)).any() or bool not in set(map(type, elements)):
             return values
@@ -211,13 +215,17 @@ def _path(field: str, at: int, shape: Shape) -> str:
 
 
 def write_elements(array: np.ndarray, *, flat: bool = False) -> orjson.Fragment:
-    """Each element in the fewest digits that read back to it in its dtype; non-finite ones as quoted words."""
+    """Writes each element with the fewest digits that read back to the same value in its dtype.
+
+    Values that are not finite are written as the strings "NaN", "Infinity" and "-Infinity".
+    """
     values = np.ascontiguousarray(array.reshape(-1) if flat else array)
     if values.itemsize == 2:
         values = _shortest_decimals(DType.of(array)).take(values.view(np.uint16))
     text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
     if array.dtype == np.float32 and (np.abs(values).view(np.uint32) == 0x15AE43FD).any():
-        # The one float32 whose shortest digits turn into its neighbour when read by way of float64, as parsers do.
+        # Parsers read a float32 by way of float64. This is the only float32 whose shortest digits then round to its
+        # neighbour.
         text = text.replace(b"7.038531e-26", b"7.0385307e-26")
     if (special := values[~np.isfinite(values)]).size:
         words = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)[(special > 0) + 2 * (special < 0)]
@@ -227,7 +235,7 @@ def write_elements(array: np.ndarray, *, flat: bool = False) -> orjson.Fragment:
 
 @cache
 def _shortest_decimals(dtype: DType) -> np.ndarray:
-    """For each bit pattern of a half type, the float32 that prints as its shortest decimal."""
+    """For each bit pattern of a 16-bit float type, the float32 that prints as that value's shortest decimal."""
     with np.errstate(all="ignore"):
         exact = np.arange(2**16, dtype=np.uint16).view(dtype.numpy).astype(np.float64)
         best, exponent = exact.copy(), np.floor(np.log10(np.abs(exact)))
@@ -235,7 +243,8 @@ def _shortest_decimals(dtype: DType) -> np.ndarray:
             up, down = 10 ** np.maximum(digits - 1 - exponent, 0), 10 ** np.maximum(exponent + 1 - digits, 0)
             scaled = exact * up / down
             nearest = np.rint(scaled)
-            # At a power of two the interval is lopsided, so the farther decimal may fit where the nearer does not.
+            # At a power of two, the range that rounds to the value is wider above than below. The second nearest
+            # decimal may then round to the value although the nearest does not.
             for significand in (nearest + np.sign(scaled - nearest), nearest):
                 decimal = significand * down / up
                 best = np.where(dtype.round(decimal) == exact, decimal, best)

@@ -1,4 +1,4 @@
-"""What a decoder may be asked to build."""
+"""Limits on the tensors and JSON that a codec will decode, so that a small request cannot use unbounded memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from normserve.errors import Invalid, TooLarge
 from normserve.tensors import Shape, span
 
 MAX_TENSORS = 8192
-"""In one body: more than the largest graph has slots."""
+"""The most tensors in one request body. It is more than the largest allowed graph can use."""
 TEXT_BYTES = 32
-"""The most that Python's objects take for each byte of parsed JSON."""
+"""The most memory that Python's objects take for each byte of JSON text that is parsed."""
 
 Reserve = Callable[[int], None]
-"""Is told of memory before it is allocated, and raises if that cannot be had."""
+"""A codec calls this with a number of bytes before it allocates them. It raises if the memory budget has no room."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""multipart/form-data: one parser, for forms that are in memory and for uploads that go to disk."""
+"""Parses multipart/form-data, both for forms that are held in memory and for uploads that are streamed to disk."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,17 +13,23 @@ from normserve.codecs.limits import MAX_TENSORS, Reserve, TensorLimits
 from normserve.codecs.signatures import SIGNATURE_BYTES, advice, kind_of
 from normserve.errors import Invalid, Malformed, TooLarge, quoted
 
-_CHUNK = 2**18  # the parser wants bytes, and copies of this size stay in the cache
-_MAX_FRAMING = 2**21  # boundaries and headers, which the parser may walk a byte at a time
+_CHUNK = 2**18  # The parser needs `bytes`, so the body is copied in chunks that fit the CPU's cache.
+# The limit on a form's boundaries and part headers together, which the parser may scan slowly, one byte at a time.
+_MAX_FRAMING = 2**21
 _UNCLOSED = "it does not close with the boundary that Content-Type gives"
 
 
 PartWriter = Callable[[bytes, int, int], object]
-"""Is given a part's content piece by piece, each as `data[start:end]`."""
+"""Receives a part's content piece by piece. It is called with `(data, start, end)`, and the piece is `data[start:end]`.
+"""
 
 
 class FormParser:
-    """Splits a form that arrives in chunks. `open_part` gets each part's name and file name, and says where it goes."""
+    """Splits a form that arrives in chunks into its parts.
+
+    `open_part` is called with each part's name and file name, and returns the function that receives the part's
+    content.
+    """
 
     def __init__(self, content_type: str, open_part: Callable[[str, bytes], PartWriter]) -> None:
         options = parse_options_header(content_type.encode("latin-1", "replace"))[1]
@@ -52,7 +58,7 @@ class FormParser:
 
     def write(self, chunk: bytes) -> None:
         if self.ended:
-            return  # what follows the last boundary means nothing
+            return  # RFC 2046 says to ignore whatever follows the last boundary.
         self._first_bytes += chunk[: SIGNATURE_BYTES - len(self._first_bytes)]
         self._framing += len(chunk)
         try:
@@ -96,7 +102,7 @@ def duplicate_part(name: str) -> Invalid:
 
 
 def read(buffer: np.ndarray, content_type: str) -> dict[str, np.ndarray]:
-    """Each part's bytes by its field's name, as a view of `buffer`."""
+    """Returns each part's content by its field name, as a view of `buffer`."""
     spans: dict[str, _Span] = {}
     chunk, offset = b"", 0
 
@@ -125,12 +131,16 @@ def read(buffer: np.ndarray, content_type: str) -> dict[str, np.ndarray]:
 
 @dataclass
 class _Span:
-    """Where a part lies in the body."""
+    """The position and size of a part's content in the body."""
 
     start: int | None = None
     size: int = 0
     held: bytes = b""
-    """Bytes that looked like a boundary come from the parser's own copy of it, so they do not tell `start`."""
+    """Content that arrived while `start` was unknown.
+
+    When content begins like a boundary, the parser passes it on from its own copy of the boundary, and that does not
+    show where it is in the body.
+    """
 
     def of(self, buffer: np.ndarray) -> np.ndarray:
         if self.start is None:
@@ -139,7 +149,9 @@ class _Span:
 
 
 def read_file(part: np.ndarray, limits: TensorLimits, field: str, reserve: Reserve) -> np.ndarray:
-    """The tensor in a part: an npy file, or a safetensors file of one tensor, which can hold bfloat16."""
+    """Reads the tensor in one part. The part is an npy file, or a safetensors file with one tensor, which allows
+    bfloat16.
+    """
     if kind_of(part[:SIGNATURE_BYTES].tobytes()) != "safetensors":
         return npy.read(part, limits, field, reserve)
     try:

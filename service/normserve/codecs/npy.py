@@ -1,4 +1,6 @@
-"""NumPy's npy format, read in place. `np.load` would copy, and allocate whatever a header claims."""
+"""Reads and writes NumPy's npy format without copying. `np.load` would copy, and allocate any size that a header
+claims.
+"""
 
 import ast
 import math
@@ -13,9 +15,11 @@ from normserve.errors import Invalid, Malformed, NotAcceptable, quoted
 from normserve.tensors import BY_NPY, BY_NUMPY, Shape, as_contiguous, raw_bytes
 
 _MAGIC = b"\x93NUMPY"
-_LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
+# The size of the field that holds the header's length, by format version.
+_LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}
 _MAX_HEADER = 10_000  # as in NumPy
-_MAX_TEXT = 512  # without padding: no tensor of ours needs more, and a form may have thousands to parse
+# The limit on a header without its padding. No supported tensor needs more, and one form may have thousands of headers.
+_MAX_TEXT = 512
 _ALIGNMENT = 64
 _BYTE_ORDERS = ("<", ">", "=", "|")
 _PLAIN_DTYPE = re.compile(r"[<>=|]?[biufcSUV][0-9]+")
@@ -24,7 +28,7 @@ _PLAIN_DTYPE = re.compile(r"[<>=|]?[biufcSUV][0-9]+")
 def read(
     buffer: np.ndarray, limits: TensorLimits, field: str = "body", reserve: Reserve = lambda _: None
 ) -> np.ndarray:
-    """A view of `buffer`, or a copy if the data is unaligned, in Fortran order or in the other byte order."""
+    """Returns the tensor as a view of `buffer`, or as a copy if it is unaligned, in Fortran order or byte-swapped."""
     return as_contiguous(view(buffer, limits, field), reserve)
 
 
@@ -86,7 +90,7 @@ def _as_array(data: np.ndarray, dtype: np.dtype, shape: Shape, fortran_order: bo
 
 @lru_cache(maxsize=256)
 def _parse_header(text: bytes) -> tuple[str, bool, Shape] | None:
-    # No supported header has an escape, and Python would print a warning for a bad one.
+    # No supported header has a backslash, and `literal_eval` would print a warning for an invalid escape.
     if len(text.rstrip()) > _MAX_TEXT or b"\\" in text:
         return None
     try:
@@ -101,7 +105,7 @@ def _parse_header(text: bytes) -> tuple[str, bool, Shape] | None:
 
 
 def write(array: np.ndarray) -> list[bytes | np.ndarray]:
-    """The file in pieces: its header, and a view of the array's memory."""
+    """Returns the file as two pieces to be written in turn: the header, and a view of the array's memory."""
     return [_write_header(array.dtype, array.shape), raw_bytes(np.ascontiguousarray(array))]
 
 

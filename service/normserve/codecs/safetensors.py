@@ -1,4 +1,6 @@
-"""The safetensors format without copies: a header's length in 8 bytes, the JSON header, then the tensors' bytes."""
+"""Reads and writes safetensors without copying. A file is an 8-byte header length, a JSON header, and the tensors'
+bytes.
+"""
 
 import math
 from collections.abc import Mapping
@@ -127,8 +129,8 @@ def _entry(name: str, fields: object, limits: TensorLimits, any_dtype: bool) -> 
     return TensorLocation(begin, end, name, code, shape)
 
 
-class Stored(NamedTuple):
-    """What a header says of one tensor."""
+class TensorToWrite(NamedTuple):
+    """What the header needs to know about a tensor that is to be written."""
 
     dtype: str
     """The format's own code, such as F32."""
@@ -141,8 +143,8 @@ class Stored(NamedTuple):
         return known.itemsize if known else self.nbytes / max(1, math.prod(self.shape))
 
 
-def lay_out(tensors: Mapping[str, Stored], metadata: Mapping[str, str] | None) -> tuple[bytes, list[str]]:
-    """The file's first bytes, and the order in which the tensors' bytes must follow them."""
+def lay_out(tensors: Mapping[str, TensorToWrite], metadata: Mapping[str, str] | None) -> tuple[bytes, list[str]]:
+    """Returns the encoded header, and the tensors' names in the order in which their bytes must follow it."""
     header: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
     # The format allows no padding between tensors, so the widest elements go first to keep all aligned.
     order, position = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0
@@ -155,7 +157,9 @@ def lay_out(tensors: Mapping[str, Stored], metadata: Mapping[str, str] | None) -
 
 
 def write(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None) -> list[bytes | np.ndarray]:
-    """The file in pieces: its header, and a view of each tensor's memory. Equal contents give equal bytes."""
-    described = {name: Stored(DType.of(each).safetensors, each.shape, each.nbytes) for name, each in tensors.items()}
+    """Returns the file in pieces: the header, then a view of each tensor. Equal tensors always give equal bytes."""
+    described = {
+        name: TensorToWrite(DType.of(each).safetensors, each.shape, each.nbytes) for name, each in tensors.items()
+    }
     header, order = lay_out(described, metadata)
     return [header, *(raw_bytes(np.ascontiguousarray(tensors[name])) for name in order)]

@@ -1,4 +1,4 @@
-"""Tells a body that failed to parse what it looks like instead, and how to send that."""
+"""Recognizes a file format by its first bytes, so that an error can say what a body is and how to send it."""
 
 import re
 
@@ -19,10 +19,13 @@ SIGNATURE_BYTES = 256
 
 
 def kind_of(start: bytes) -> str | None:
+    """The name of the format that begins with the bytes `start`, or None if it is not recognized."""
     start = start[:SIGNATURE_BYTES]
     return next((kind for kind, (pattern, _) in _ADVICE.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
 def advice(start: bytes, expected: str) -> str:
-    """A clause to end a message with, or nothing if `start` is not recognized as something other than `expected`."""
+    """Returns "; it looks like ..." to end an error message, or "" unless `start` is a known format other than
+    `expected`.
+    """
     return f"; it looks like {_ADVICE[kind][1]}" if (kind := kind_of(start)) and kind != expected else ""

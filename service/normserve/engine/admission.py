@@ -1,7 +1,8 @@
-"""Admitting a large request before its body is read.
+"""Decides whether a large request fits the memory budget, before its body is read.
 
-If only bodies were reserved, a crowd would fill the budget with them, and each request would be refused after its
-upload, for want of room to parse it. So a request reserves ahead what the last one of its kind turned out to need.
+If a request reserved only the size of its body, many uploads at once would fill the budget, and each would then be
+refused for lack of room to parse it. So a request reserves in advance as much as the last request of the same kind
+needed, in proportion to its body.
 """
 
 import asyncio
@@ -15,13 +16,13 @@ from normserve.runtime.memory import Memory
 from normserve.runtime.shared_counters import SMALL_REQUEST
 
 ADMITTED_FROM = 2**16
-"""A smaller body is simply read."""
+"""A body smaller than this is read without admission."""
 _MAX_BYTES_PER_BODY_BYTE = 32
 _WAIT_SECONDS = 0.8
 
 
 class Admission:
-    """Used on one event loop. Requests of one `kind` need about the same memory for each byte of their body."""
+    """Use it on one event loop only. Requests of one `kind` are assumed to need similar memory per byte of body."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
@@ -30,12 +31,14 @@ class Admission:
         """Large requests wait here for room in the budget, first come first served."""
 
     async def admit(self, context: Context, kind: Hashable, body_bytes: int) -> None:
+        """Reserves the memory that the request is expected to need, or raises `Busy` after a short wait for room."""
         memory = self._memory
         memory.check_fits(body_bytes, "This request")
         expected = int(body_bytes * self._bytes_per_body_byte.get(kind, 1))
         nbytes = max(body_bytes, min(expected, memory.budget // 2))
         if nbytes > SMALL_REQUEST:
-            # A short queue rides out a burst, and keeps clients that retry at once from taking the server's time.
+            # A short wait absorbs a burst of requests. It also slows down clients that retry at once, which would waste
+            # the server's time.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_SECONDS), self._queue:
                     pause = 0.001
@@ -47,7 +50,11 @@ class Admission:
         context.reservation.reserve_ahead(nbytes)
 
     def record(self, context: Context, kind: Hashable, body_bytes: int, *, refused: bool) -> None:
-        """Remember what a request needed. One that was `refused` for lack of room did not show all of that."""
+        """Remembers how much memory a request needed.
+
+        A request that was `refused` for lack of room may have needed more than it asked for, so it never lowers the
+        estimate.
+        """
         ratio = context.reservation.wanted / body_bytes
         if refused:
             ratio = max(ratio, self._bytes_per_body_byte.get(kind, 0))

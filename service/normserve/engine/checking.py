@@ -1,4 +1,4 @@
-"""The cases of `check` as a zip, and the grade of a zip of results. No caller's code runs here."""
+"""The server's side of `check`: it writes test cases to a zip, and grades a zip of results. No caller's code runs."""
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from normserve.operators.base import Operator
 from normserve.runtime import estimates
 
 _WORK_BYTES = 2**23
-"""Where either job stands in its queue: as long as a comparison of this many elements takes."""
+"""The size that both jobs are given for ordering in the executor's queue. They take about as long as comparing this
+many elements.
+"""
 
 
 async def zip_cases(threads: HostThreads, context: Context, kind: type[Operator], options: ExportOptions) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the engine knows of the request that it works for."""
+"""The state that the engine keeps for one request: its deadline and its share of the memory budget."""
 
 import time
 
@@ -23,20 +23,24 @@ class Context:
 
     @property
     def deadline(self) -> float:
-        """On the clock of `time.monotonic`."""
+        """The time at which the request expires, as a value of `time.monotonic`."""
         return self.began + self.seconds
 
     def stop_if_late(self) -> None:
-        """For long work on a thread, which nothing else can interrupt."""
+        """Raises `DeadlinePassed` if nobody is waiting any more. Long work on a thread calls this, since it cannot be
+        cancelled.
+        """
         if self.ended or time.monotonic() > self.deadline:
             raise deadline_passed(self.seconds)
 
     def reserve_temporary(self, nbytes: int) -> None:
-        """Reserve for objects that die before `release_temporaries`, such as the lists of parsed JSON."""
+        """Reserves memory for objects that are freed before `release_temporaries`, such as the lists of parsed JSON."""
         self.reserve(nbytes)
         self._temporary_bytes += nbytes
 
     def release_temporaries(self) -> None:
-        """The room stays with this request, whose reply can then use it without being refused."""
+        """Marks the temporary memory as unused. The request keeps the reservation, so its reply can use it without
+        being refused.
+        """
         self.reservation.reuse(self._temporary_bytes)
         self._temporary_bytes = 0

@@ -1,4 +1,4 @@
-"""The engine: validate, configure, run and compare, with the same steps for an operator and for a graph."""
+"""The engine, which validates, configures, runs and compares. A single operator and a graph take the same steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,8 +21,7 @@ from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.pool import OnLoop, Pool
 from normserve.runtime.devices.session import Result
 from normserve.runtime.memory import Memory
-from normserve.runtime.plan import Plan
-from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.plan import Plan, PlanSummary
 from normserve.runtime.registry import Registry
 from normserve.runtime.shared_counters import SharedCounters
 from normserve.runtime.store import open_store
@@ -40,24 +39,27 @@ class RunOptions:
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     """The result of a run."""
 
     outputs: dict[str, np.ndarray]
     device: str
     digest: str
     seconds: Mapping[str, float]
-    """By stage: queue, upload, kernel, download."""
+    """The time spent in each stage: queue, upload, kernel and download."""
     max_error: float | None = None
     within_tolerance: bool | None = None
     """This and `max_error` are set only if the run was verified."""
 
 
 class Engine:
-    """Its coroutines run on one event loop. `planner` and `run_on_this_thread` may be used from any thread."""
+    """Owns the memory budget, the plans and the devices.
+
+    All its coroutines must run on one event loop. Any thread may use `planner` and `run_on_this_thread`.
+    """
 
     def __init__(self, settings: EngineSettings, counters: SharedCounters | None = None) -> None:
-        """`counters` are given if it is one of a server's several workers."""
+        """`counters` is given when this engine is one of a server's several worker processes."""
         counters = counters or SharedCounters()
         self.settings, self.limits = settings, settings.tensor_limits()
         self.memory = Memory(settings.memory_budget, counters)
@@ -98,51 +100,53 @@ class Engine:
         await self.pool.settled()
         devices = self.pool.support(plan, proposal.typical)
         try:
-            self.memory.check_fits(proposal.least_bytes, "A run")
+            self.memory.check_fits(proposal.smallest_run_bytes, "A run")
             self.pool.candidates(plan.device, plan, proposal.typical)
         except Unsupported as error:
             return _rejection(error.problems)
         except TooLarge as error:
             devices = [{**device, "supported": False, "reason": error.detail} for device in devices]
         except Unavailable:
-            pass  # the request is not at fault, and the list of devices shows what is
+            pass  # The request itself is valid. The list of devices shows which one is down.
         outputs = {name: tensor.to_json() for name, tensor in plan.graph.output_descriptors.items()}
         passes = await self.threads.compute(context, plan.describe_passes, plan.host_cost)
         return {"valid": True, "problems": [], "outputs": outputs, "devices": devices, **passes}
 
     async def compile(self, proposal: Proposal) -> Plan:
-        """The proposal's plan, once it is known to fit the budget and its kernels are ready on a device."""
+        """Checks that the plan fits the memory budget, compiles its kernels on a device, and returns it."""
         if not (plan := proposal.plan):
             raise Invalid.of(proposal.problems)
-        self.memory.check_fits(proposal.least_bytes, "A run of this plan")
+        self.memory.check_fits(proposal.smallest_run_bytes, "A run of this plan")
         await self.pool.prepare(plan.device, plan, proposal.typical)
         return plan
 
-    async def configure(self, context: Context, proposal: Proposal) -> tuple[messages.Plan, bool]:
-        """The stored plan's description, and whether its name was new."""
+    async def configure(self, context: Context, proposal: Proposal) -> tuple[messages.PlanJson, bool]:
+        """Compiles and stores the plan. Returns its description, and whether its name is new."""
         plan, options = await self.compile(proposal), proposal.options
         name, created = await self.registry.put(plan, options.name, replace=options.replace)
         return await self.describe(context, plan, name), created
 
-    async def describe(self, context: Context, plan: Plan, name: str) -> messages.Plan:
+    async def describe(self, context: Context, plan: Plan, name: str) -> messages.PlanJson:
         return await self.threads.compute(
             context, lambda: {**plan.describe(name), **plan.describe_passes()}, plan.host_cost
         )
 
     async def schedule(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Job:
-        """Checks the inputs. The job's schedule then describes the outputs, so a caller can refuse before any work."""
+        """Checks the inputs and makes a job. Its schedule describes the outputs, so a caller can refuse it before it
+        runs.
+        """
         work = partial(plan.schedule, inputs, keep_all=options.verify)
         return Job(plan, await self.threads.compute(context, work, plan.host_cost), inputs)
 
-    async def run(self, context: Context, job: Job, options: RunOptions) -> Outcome:
-        """The run may overwrite those of the job's inputs that are writeable."""
+    async def run(self, context: Context, job: Job, options: RunOptions) -> RunOutcome:
+        """Runs the job on a device. The run may overwrite any of the job's inputs that is writeable."""
         result = await self.pool.run(options.device or job.plan.device, job, context.reservation)
         if not options.verify:
             return _outcome(job, result, verify=False)
         verified = partial(_outcome, job, result, verify=True)
         return await self.threads.run_on(self.threads.references, context, verified, job.schedule.upload_bytes)
 
-    def run_on_this_thread(self, context: Context, job: Job, options: RunOptions, on_loop: OnLoop) -> Outcome | None:
+    def run_on_this_thread(self, context: Context, job: Job, options: RunOptions, on_loop: OnLoop) -> RunOutcome | None:
         """Like `run`, but without a trip to the event loop. It returns None if the job does not go to the CPU."""
         result = self.pool.run_on_this_thread(options.device or job.plan.device, job, context.reservation, on_loop)
         return _outcome(job, result, verify=options.verify) if result else None
@@ -152,7 +156,7 @@ class Engine:
         size = sum(graph.constants[value].size for value in node.streamed)
         context.reserve(estimates.comparison_bytes(size))
         tolerance, stop = parsed.options.tolerance, context.stop_if_late
-        work = partial(compare, node.operator, graph.constants, graph.sources, parsed.claimed, tolerance, stop)
+        work = partial(compare, node.operator, graph.constants, graph.sources, parsed.caller_results, tolerance, stop)
         return await self.threads.run_on(self.threads.references, context, work, size)
 
     async def list_plans(self, limit: int, after: str = "") -> messages.Plans:
@@ -162,7 +166,7 @@ class Engine:
         return {"items": items, "next": names[limit - 1] if len(names) > limit else None, "damaged": damaged}
 
     async def plan_obstacles(self) -> dict[str, str | None]:
-        """For each plan's id, why it cannot be run just now, or None if it can."""
+        """For each plan's id, the reason why it cannot run at the moment, or None if it can."""
 
         def obstacle(plan: PlanSummary, name: str) -> tuple[str, str | None]:
             return name, self.pool.why_unavailable(plan.device, plan)
@@ -192,10 +196,10 @@ def _rejection(problems: list[Problem]) -> messages.Verdict:
     return {"valid": False, "problems": problems, "outputs": {}, "devices": []}
 
 
-def _outcome(job: Job, result: Result, *, verify: bool) -> Outcome:
+def _outcome(job: Job, result: Result, *, verify: bool) -> RunOutcome:
     schedule = job.schedule
     outputs = {name: result.values[value] for name, value in schedule.graph.outputs.items()}
-    outcome = Outcome(outputs, result.device, job.plan.digest, result.seconds)
+    outcome = RunOutcome(outputs, result.device, job.plan.digest, result.seconds)
     if verify:
         outcome.max_error, outcome.within_tolerance = reference.verify(schedule.asked, schedule.graph, result.values)
     return outcome

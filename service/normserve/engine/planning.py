@@ -1,4 +1,4 @@
-"""From a request's fields and arrays to a plan. All of this blocks, and may be called from any thread."""
+"""Turns a request's fields and arrays into a plan. These functions block, and any thread may call them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,25 +19,27 @@ from normserve.runtime.registry import check_name
 from normserve.runtime.schedule import Schedule
 from normserve.tensors import UNSCALED
 
-Kind = type[Operator] | None
-"""What a request asks for: an operator, or with None a graph."""
+OperatorOrGraph = type[Operator] | None
+"""The operator class that a request is for, or None if the request is for a graph."""
 Arrays = Mapping[str, np.ndarray]
 
 _TYPICAL_EXTENT = 8
 _MAX_TYPICAL_BYTES = 2**26
-"""Past this size, the made-up extents could be the only thing that makes a plan too large for a device."""
+"""A typical schedule with more input than this is not used, since its invented extents alone could make the plan too
+large for a device.
+"""
 
 
 @dataclass
 class Proposal:
-    """A request to validate or configure. It has a plan only if it breaks no rule."""
+    """A checked request to validate or configure. It has a plan only if there are no problems."""
 
     options: Any
     problems: list[Problem]
     plan: Plan | None = None
     typical: Schedule | None = None
-    """The plan's schedule with made-up values for its open extents, which is compiled ahead of the first run."""
-    least_bytes: int = 0
+    """The plan's schedule for invented values of its open extents. It is compiled ahead of the first run."""
+    smallest_run_bytes: int = 0
     """The memory that the smallest possible run needs."""
 
 
@@ -47,40 +49,44 @@ class Planner:
     def __init__(self, settings: EngineSettings) -> None:
         self._limits, self._max_nodes = settings.tensor_limits(), settings.max_nodes
 
-    def _parse(self, context: Context, kind: Kind, fields: object, arrays: Arrays) -> ParsedRequest:
+    def _parse(self, context: Context, kind: OperatorOrGraph, fields: object, arrays: Arrays) -> ParsedRequest:
         if kind:
             parsed = build_operator(kind, fields, self._limits, arrays)
         else:
             parsed = build_graph(fields, self._limits, self._max_nodes, arrays)
-        parsed.found[:0] = check_name(parsed.options.name)
+        parsed.parse_problems[:0] = check_name(parsed.options.name)
         context.reserve(estimates.coefficient_bytes(parsed.graph))
         return parsed
 
-    def propose(self, context: Context, kind: Kind, fields: object, arrays: Arrays) -> Proposal:
+    def propose(self, context: Context, kind: OperatorOrGraph, fields: object, arrays: Arrays) -> Proposal:
+        """Checks a validate or configure request, and builds its plan if it is valid."""
         parsed = self._parse(context, kind, fields, arrays)
         if parsed.problems:
             return Proposal(parsed.options, parsed.problems)
         graph = parsed.graph
         context.reserve(estimates.configure_bytes(graph))
-        constants = {name: array.copy() for name, array in graph.constants.items()}  # a plan outlives its request
+        # The constants are copied, because the plan outlives the request's body.
+        constants = {name: array.copy() for name, array in graph.constants.items()}
         plan = Plan(replace(graph, constants=constants), parsed.options.device)
         if problems := plan.problems():
             return Proposal(parsed.options, problems)
-        typical, least = plan.sample(_TYPICAL_EXTENT), plan.sample(1)
+        typical, least = plan.example_schedule(_TYPICAL_EXTENT), plan.example_schedule(1)
         if not typical or typical.upload_bytes > _MAX_TYPICAL_BYTES:
             typical = least
         least = least or typical
-        least_bytes = sum(tensor.nbytes for tensor in graph.inputs.values())
+        smallest_run_bytes = sum(tensor.nbytes for tensor in graph.inputs.values())
         if least:
-            least_bytes += least.scratch_bytes + least.host_bytes
-        return Proposal(parsed.options, [], plan, typical, least_bytes)
+            smallest_run_bytes += least.scratch_bytes + least.host_bytes
+        return Proposal(parsed.options, [], plan, typical, smallest_run_bytes)
 
-    def plan_one_run(self, context: Context, kind: Kind, fields: object, arrays: Arrays) -> tuple[Plan, Arrays]:
-        """A plan that is not stored, and the inputs to run it on."""
+    def plan_one_run(
+        self, context: Context, kind: OperatorOrGraph, fields: object, arrays: Arrays
+    ) -> tuple[Plan, Arrays]:
+        """For a one-call run: returns a plan that will not be stored, and the inputs to run it on."""
         parsed = self._parse(context, kind, fields, arrays)
         _require_data(parsed)
         inputs = {name: parsed.graph.constants[name] for name in parsed.streamed}
-        graph = parsed.graph.opened(inputs)
+        graph = parsed.graph.with_constants_as_inputs(inputs)
         context.reserve(estimates.folding_bytes(graph))
         plan = Plan(graph, parsed.options.device)
         if problems := plan.problems():
@@ -88,16 +94,17 @@ class Planner:
         return plan, inputs
 
     def parse_comparison(self, context: Context, kind: type[Operator], fields: object, arrays: Arrays) -> ParsedRequest:
+        """Parses a compare request, which must have data for every input and for the caller's own result."""
         parsed = build_operator(kind, fields, self._limits, arrays, CompareOptions)
         context.reserve(estimates.coefficient_bytes(parsed.graph))
         _require_data(parsed)
-        if not parsed.claimed:
+        if not parsed.caller_results:
             slot = kind.results[0]
-            raise Invalid.at(slot, "missing_data", f"{slot} needs data: your own result, which is what is graded")
+            raise Invalid.at(slot, "missing_data", f"{slot} needs data: give your own result there, to have it graded")
         return parsed
 
     def parse_inputs(self, plan: Plan, fields: object, arrays: Arrays) -> Arrays:
-        """The inputs of a stored plan's run, where they are given as fields and not as bare arrays."""
+        """Reads the inputs for a run of a stored plan, when they are given as JSON fields and not as bare arrays."""
         if not isinstance(fields, dict):
             example = next(iter(plan.graph.inputs), "input")
             message = f'The body must be an object of tensors by name: {{"{example}": […]}}'

@@ -1,4 +1,4 @@
-"""What an engine does before it is ready: find a device, and configure the plans that are declared in a folder."""
+"""Starts an engine: waits for a device, and configures the plans that are declared in the `--plans` folder."""
 
 import math
 import sys
@@ -9,10 +9,10 @@ from pathlib import Path
 
 from normserve.codecs import json
 from normserve.engine.context import Context
-from normserve.engine.declared import DeclaredFiles, read_declared
 from normserve.engine.lifecycle import Engine
 from normserve.engine.planning import Proposal
 from normserve.engine.requests.schema import operator_named
+from normserve.engine.settings import DeclaredFiles, read_declared
 from normserve.errors import Invalid, NormserveError, Unavailable
 from normserve.runtime.memory import Memory
 
@@ -23,7 +23,11 @@ DeclareTurn = Callable[[], AbstractAsyncContextManager[bool]]
 async def start(
     engine: Engine, declared: DeclaredFiles | None = None, turn: DeclareTurn = lambda: nullcontext(True)
 ) -> None:
-    """`declared` stands in for the folder `settings.plans`. It is emptied, so that its text does not stay in memory."""
+    """Returns when the engine is ready.
+
+    If `declared` is given, it is used in place of reading the folder `settings.plans`. It is emptied, so that the
+    files' text does not stay in memory.
+    """
     await engine.pool.settled("auto")
     if not engine.pool.devices:
         raise Unavailable("No device: " + "; ".join(f"{name}: {why}" for name, why in engine.pool.absent.items()))
@@ -41,13 +45,13 @@ def _read_proposal(engine: Engine, file: Path, text: bytes) -> Proposal:
     if fields.get("name") not in (None, file.stem):
         raise Invalid("its name differs from the file's; leave name out")
     kind = None if "nodes" in fields else operator_named(fields.get("operator"), "operator")
-    # Outside the budget, so that requests which come during the start cannot make it fail.
+    # It has an unlimited budget of its own, so that requests that arrive during startup cannot make it fail.
     context = Context(Memory(sys.maxsize), math.inf)
     return engine.planner.propose(context, kind, fields | {"name": file.stem}, {})
 
 
 async def _declare_plans(engine: Engine, declared: DeclaredFiles, turn: DeclareTurn) -> None:
-    """All are checked before any is stored."""
+    """Checks and compiles every declared plan, and stores them only if all are valid."""
     plans = {}
     try:
         for file in list(declared):

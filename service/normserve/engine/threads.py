@@ -1,4 +1,4 @@
-"""Which thread does a piece of work on the host, so that the event loop does nothing heavy."""
+"""Chooses the thread for each piece of work on the host by its size, so that the event loop never blocks for long."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,24 +17,27 @@ _LIGHT_BYTES = 2**18
 
 
 class HostThreads:
+    """The executors for work that does not run on a device. `light` takes small JSON jobs."""
+
     def __init__(self) -> None:
         self.light = Executor("light", 2)
         self.heavy = Executor("heavy", 1)
-        """Large JSON holds the GIL. With a second thread at it, the event loop would wait for both."""
+        """Parsing large JSON holds the GIL. It gets one thread, because with two the event loop would wait behind both.
+        """
         self.bulk = Executor("bulk", 2)
-        """Inflating and copying, which take long but leave the GIL to others."""
+        """For decompressing and copying, which take long but release the GIL."""
         self.references = Executor("references", 1)
-        """The float64 references, which are slow, and which no plain run should wait behind."""
+        """For the slow float64 references, so that an ordinary run never waits behind them."""
         self.executors = (self.light, self.heavy, self.bulk, self.references)
 
     async def compute(self, context: Context, work: Callable[[], T], nbytes: int) -> T:
-        """Work that holds the GIL for as long as parsing `nbytes` of JSON would. Tiny work is done in place."""
+        """Runs work that holds the GIL for as long as parsing `nbytes` of JSON. Tiny work runs on the event loop."""
         if nbytes <= INLINE_BYTES:
             return work()
         return await self.run_on(self.light if nbytes <= _LIGHT_BYTES else self.heavy, context, work, nbytes)
 
     async def copy(self, context: Context, work: Callable[[], T], nbytes: int) -> T:
-        """Work that copies `nbytes`. It releases the GIL, so it need not wait behind large JSON."""
+        """Runs work that copies `nbytes`. A copy releases the GIL, so it need not queue behind large JSON."""
         if nbytes <= INLINE_BYTES * COPY_SPEED:
             return work()
         return await self.run_on(self.bulk, context, work, nbytes // COPY_SPEED)

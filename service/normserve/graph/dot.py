@@ -1,4 +1,4 @@
-"""A graph in Graphviz's DOT language."""
+"""Draws a graph in Graphviz's DOT language."""
 
 from normserve.graph.model import Graph
 from normserve.operators.base import Activated
@@ -6,6 +6,7 @@ from normserve.tensors import Descriptor
 
 
 def _text(*lines: str) -> str:
+    """A quoted DOT string with one line for each argument."""
     return '"' + r"\n".join(line.replace("\\", r"\\").replace('"', r"\"") for line in lines) + '"'
 
 

@@ -1,4 +1,9 @@
-"""Nodes, and the one walk that checking, passes, DOT output and lowering share."""
+"""The data structure of a graph, with the inference of its tensors' shapes and dtypes.
+
+A *value* is a named tensor in the graph. A *slot* is an operator's name for one of its inputs or outputs, such as
+`gamma`. An input is either *streamed*, which means that the kernel reads it, or a *parameter*, from which the host
+derives the kernel's coefficients.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,26 +19,28 @@ from normserve.tensors import Descriptor, Layout, Shape, shapes_agree
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One use of an operator in a graph."""
+
     name: str
     operator: Operator
     inputs: Mapping[str, str]
-    """Slot to value. The data's slot comes first."""
+    """The name of the value in each input slot. The slot of the main input comes first."""
     outputs: Mapping[str, str]
     position: int | None = None
-    """Its index in the request's `nodes`; None for a single operator."""
+    """The node's index in the request's `nodes`, or None if the request was for a single operator."""
     expects: Mapping[str, Shape] = field(default_factory=dict)
-    """Output shapes that the request stated and that open extents leave to be checked at each run."""
+    """Output shapes that the request stated, but that depend on open extents and so are checked at each run."""
     overwrites: frozenset[str] = frozenset()
-    """The streamed values whose memory its results may take."""
+    """The streamed inputs that the kernel may overwrite with its results."""
 
     @cached_property
     def data(self) -> str:
-        """The value in its first slot."""
+        """The name of the main input, which is the tensor that is normalized."""
         return self.inputs[self.operator.slots[0].name]
 
     @cached_property
     def result(self) -> str:
-        """Its first output."""
+        """The name of the main output."""
         return self.outputs[self.operator.results[0]]
 
     @cached_property
@@ -49,12 +56,12 @@ class Node:
 
     @cached_property
     def parameters(self) -> dict[str, str]:
-        """Slot to value, for the inputs that the host turns into coefficients."""
+        """The name of the value in each parameter slot. The host turns these inputs into coefficients."""
         streamed = {slot.name for slot in self.operator.slots if slot.streamed}
         return {slot: value for slot, value in self.inputs.items() if slot not in streamed}
 
     def locate(self, problem: Problem) -> Problem:
-        """An operator's problem, with the node's place in the request added to its field and message."""
+        """Adds this node's place in the request to the field and the message of a problem that its operator found."""
         if self.position is None:
             return problem
         path = f"nodes[{self.position}].{problem.field}"
@@ -62,7 +69,7 @@ class Node:
 
 
 def in_order(nodes: list[Node], problems: list[Problem]) -> list[Node]:
-    """Each node after those that it reads; or none, and a problem that names a cycle."""
+    """Sorts the nodes topologically. If they form a cycle, adds a problem that names it and returns an empty list."""
     producers = {value: node for node in nodes for value in node.outputs.values()}
     needs = {node: [producers[value] for value in node.inputs.values() if value in producers] for node in nodes}
     try:
@@ -98,17 +105,18 @@ class Graph:
     """The values that no node computes: the open inputs and the constants."""
     constants: Mapping[str, np.ndarray]
     nodes: tuple[Node, ...]
-    """Each after those that it reads."""
+    """In topological order: each node comes after the nodes whose outputs it reads."""
     outputs: Mapping[str, str]
-    """The reply's names, to values."""
+    """The value that each output's name refers to."""
 
     @cached_property
     def inputs(self) -> dict[str, Descriptor]:
+        """The sources that are not constants, which each run must supply."""
         return {name: source for name, source in self.sources.items() if name not in self.constants}
 
     @cached_property
     def walk(self) -> tuple[Visit, ...]:
-        """The nodes in order, with descriptors inferred from the sources."""
+        """The nodes in order, each with the descriptors of its tensors, which are inferred from the sources."""
         known, visits = dict(self.sources), []
         for node in self.nodes:
             tensors = {slot: known[value] for slot, value in node.inputs.items()}
@@ -128,7 +136,7 @@ class Graph:
 
     @cached_property
     def readers(self) -> dict[str, list[Node]]:
-        """For each value, the nodes that read it, in order and once for each slot."""
+        """For each value, the nodes that read it, in order. A node that reads it through two slots is listed twice."""
         readers: dict[str, list[Node]] = {value: [] for value in self.descriptors}
         for node in self.nodes:
             for value in node.inputs.values():
@@ -136,7 +144,9 @@ class Graph:
         return readers
 
     def problems(self, *, values: bool = True) -> Iterator[Problem]:
-        """Without `values`, only the rules on descriptors, whose cost does not grow with the constants."""
+        """Checks every operator's rules. `values=False` skips the rules on constants' values, which take longer for
+        large ones.
+        """
         constants = self.constants if values else {}
         for visit in self.walk:
             node = visit.node
@@ -160,6 +170,6 @@ class Graph:
         changed = {name: replace(self.sources[name], shape=shape) for name, shape in shapes.items()}
         return replace(self, sources={**self.sources, **changed})
 
-    def opened(self, names: Collection[str]) -> "Graph":
-        """The graph with these constants left to each run."""
+    def with_constants_as_inputs(self, names: Collection[str]) -> "Graph":
+        """A copy of the graph in which these constants have become inputs that each run supplies."""
         return replace(self, constants={name: value for name, value in self.constants.items() if name not in names})

@@ -1,4 +1,7 @@
-"""Rewrites that keep a graph's results and make it cheaper. Each says what it did, or why it declined."""
+"""Optimization passes, which make a graph cheaper to run without changing its results.
+
+Each pass records what it changed, and why it left a candidate unchanged.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,21 +20,23 @@ from normserve.operators.fields import QuantizationFields
 from normserve.tensors import Descriptor, DType
 
 MAX_FOLDED_ELEMENTS = 2**22
-"""Constant nodes are computed by their float64 references, which would make configure slow past this many elements."""
+"""The most elements that configure computes for constant nodes. It uses the float64 references, which are slow."""
 
 
 @dataclass(frozen=True)
-class Rewrite:
+class RewriteRecord:
+    """What one pass did to some nodes, or why it did nothing."""
+
     rule: str
     nodes: tuple[str, ...]
     applied: bool
     reason: str
 
 
-Report = Callable[[tuple[str, ...], bool, str], None]
+RecordRewrite = Callable[[tuple[str, ...], bool, str], None]
 
 
-def drop_dead_nodes(graph: Graph, report: Report) -> Graph:
+def drop_dead_nodes(graph: Graph, report: RecordRewrite) -> Graph:
     live = graph.live()
     kept = set(live.nodes)
     for node in graph.nodes:
@@ -41,7 +46,7 @@ def drop_dead_nodes(graph: Graph, report: Report) -> Graph:
 
 
 def constant_nodes(graph: Graph) -> dict[Node, bool]:
-    """The nodes that read only constants, each with whether it is small enough to be computed at configure."""
+    """Finds the nodes that read only constants, and says whether each is small enough to compute at configure."""
     constants, allowance, found = set(graph.constants), MAX_FOLDED_ELEMENTS, {}
     for node in graph.nodes:
         if constants.issuperset(node.inputs.values()):
@@ -53,7 +58,7 @@ def constant_nodes(graph: Graph) -> dict[Node, bool]:
     return found
 
 
-def compute_constants(graph: Graph, report: Report) -> Graph:
+def compute_constants(graph: Graph, report: RecordRewrite) -> Graph:
     """Replace nodes that read only constants by their results.
 
     Nodes beyond `MAX_FOLDED_ELEMENTS` in total stay in the graph, and the device computes them at each run.
@@ -65,7 +70,9 @@ def compute_constants(graph: Graph, report: Report) -> Graph:
         if node not in small_enough or not all(value in constants for value in node.inputs.values()):
             kept.append(node)
         elif not small_enough[node]:
-            report((node.name,), False, f"its {math.prod(sources[node.data].shape):,} elements are left to the device")
+            report(
+                (node.name,), False, f"its {math.prod(sources[node.data].shape):,} elements are computed at each run"
+            )
             kept.append(node)
         elif any(node.operator.check(visit.tensors, {slot: constants[value] for slot, value in node.inputs.items()})):
             kept.append(node)  # `Plan.problems` reports the broken rule.
@@ -77,9 +84,12 @@ def compute_constants(graph: Graph, report: Report) -> Graph:
 
 
 def _join_pairs(
-    graph: Graph, report: Report, matches: Callable[[Node, Node], bool], join: Callable[[Node, Node], Node | str]
+    graph: Graph, report: RecordRewrite, matches: Callable[[Node, Node], bool], join: Callable[[Node, Node], Node | str]
 ) -> tuple[Node, ...]:
-    """The graph's nodes, with matching producers and consumers joined. `join` returns the one node, or why not."""
+    """Returns the graph's nodes, with each matching pair of a producer and its only consumer merged into one.
+
+    `join` returns the merged node, or a string that says why the pair cannot be merged.
+    """
     nodes: list[Node] = []
     places: dict[str, int] = {}
     outputs = set(graph.outputs.values())
@@ -94,7 +104,11 @@ def _join_pairs(
             else:
                 joined = join(producer, node)
             done = isinstance(joined, Node)
-            report((producer.name, node.name), done, "one pass over memory does both" if done else str(joined))
+            report(
+                (producer.name, node.name),
+                done,
+                "one kernel computes both in a single pass over memory" if done else str(joined),
+            )
             if isinstance(joined, Node):
                 nodes[place], places[node.result] = joined, place
                 continue
@@ -104,22 +118,24 @@ def _join_pairs(
 
 
 def _with_output(operator: Operator, graph: Graph, data: str, result: str) -> Any:
-    """The operator of a joined node, set to turn the value `data` into the type of the value `result`."""
+    """Sets a merged node's operator to convert from the dtype of the value `data` to that of the value `result`."""
     source, target = graph.descriptors[data], graph.descriptors[result]
     quantization = target.quantization and QuantizationFields(**asdict(target.quantization))
     output_dtype = None if target.dtype is source.dtype else target.dtype
     return operator.replaced(output_dtype=output_dtype, output_quantization=quantization)
 
 
-def merge_batch_norms(graph: Graph, report: Report) -> Graph:
-    """((x − m₁) · s₁ + b₁ − m₂) · s₂ + b₂ = (x − m₁) · s₁s₂ + ((b₁ − m₂) · s₂ + b₂)
+def merge_batch_norms(graph: Graph, report: RecordRewrite) -> Graph:
+    """Merges two batch norms in a row. With mean m, scale s and shift b:
+
+    ((x − m₁) · s₁ + b₁ − m₂) · s₂ + b₂ = (x − m₁) · s₁s₂ + ((b₁ − m₂) · s₂ + b₂)
 
     Two batch norms stay apart if either has a residual, if an activation or a rounding to a narrower type lies between
     them, if their parameters are not constants, or if the merged node would miss the promised accuracy.
     """
     sources, constants = dict(graph.sources), dict(graph.constants)
 
-    def line(node: Node) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def mean_scale_shift(node: Node) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         assert isinstance(node.operator, BatchNormalization)
         given = widen({slot: constants[value] for slot, value in node.parameters.items()})
         scale = gain(given["var"], node.operator.epsilon, given.get("gamma"))
@@ -136,12 +152,12 @@ def merge_batch_norms(graph: Graph, report: Report) -> Graph:
         if dtype is not dtype.compute:
             return f"rounding to {dtype} between them is part of the result"
         with np.errstate(all="ignore"):
-            (mean, scale1, beta1), (mean2, scale2, beta2) = line(first), line(second)
+            (mean, scale1, beta1), (mean2, scale2, beta2) = mean_scale_shift(first), mean_scale_shift(second)
             if mean.shape != mean2.shape:
                 return "their channel counts differ"
             scale, beta = scale1 * scale2, (beta1 - mean2) * scale2 + beta2
         in_range = (np.abs(scale) < 1e30) & ((np.abs(scale) > 1e-30) | (scale1 == 0) | (scale2 == 0))
-        # float32 errs by about 2e-7 of the merged shift, and the bound is 1e-5 of the second one's.
+        # float32's error is about 2e-7 of the merged shift, while the tolerance is 1e-5 of the second norm's shift.
         if not (in_range.all() and (np.abs(beta) <= 16 * np.maximum(1, np.abs(beta2))).all()):
             return "the merged scale or shift would be too large to stay within the tolerance"
         inputs = {"input": first.data}
@@ -158,7 +174,7 @@ def merge_batch_norms(graph: Graph, report: Report) -> Graph:
     return Graph(sources, constants, nodes, graph.outputs)
 
 
-def fuse_activations(graph: Graph, report: Report) -> Graph:
+def fuse_activations(graph: Graph, report: RecordRewrite) -> Graph:
     """Move each activation into the node that produces its input.
 
     An activation stays if that node already has one or accepts none. It also stays if the tensor between them is an
@@ -172,7 +188,8 @@ def fuse_activations(graph: Graph, report: Report) -> Graph:
         if producer.operator.activation:
             return f"{producer.name} already ends in {producer.operator.activation}"
         between, result = graph.descriptors[node.data].dtype, graph.descriptors[node.result].dtype
-        # A half type that is also the output's is rounded to once at the end, which stays within that type's bound.
+        # Fusing skips the rounding between the nodes. That is acceptable for a 16-bit type only if the output has the
+        # same type, so that the result is still rounded to it once and stays within its tolerance.
         if between.is_integer or between not in (between.compute, result):
             return f"rounding to {between} between them is part of the result"
         operator = producer.operator.replaced(activation=node.operator.activation)
@@ -183,14 +200,14 @@ def fuse_activations(graph: Graph, report: Report) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def plan_buffers(graph: Graph, report: Report) -> Graph:
-    """Marks the streamed inputs that a node may write over. A run still keeps what it must verify or may retry."""
+def plan_buffers(graph: Graph, report: RecordRewrite) -> Graph:
+    """Marks the inputs that a node may overwrite. A run still preserves those that it needs to verify or retry."""
     outputs, nodes = set(graph.outputs.values()), []
 
     def why_not(visit: Visit, source: str, result: str) -> str:
         node, last_reader = visit.node, graph.readers[source][-1]
         if not node.operator.in_place(visit.tensors):
-            return "its kernel reads elements from other places than it writes"
+            return "its kernel reads other positions than the one it writes"
         if graph.descriptors[source].dtype.itemsize != graph.descriptors[result].dtype.itemsize:
             return f"{source} and {result} differ in size"
         if source in graph.constants:
@@ -205,7 +222,7 @@ def plan_buffers(graph: Graph, report: Report) -> Graph:
         node, overwrites = visit.node, set()
         for source, result in zip(node.streamed, node.written, strict=True):
             reason = why_not(visit, source, result)
-            report((node.name,), not reason, reason or f"it writes over {source}, which nothing needs again")
+            report((node.name,), not reason, reason or f"it writes over {source}, which no later node reads")
             if not reason:
                 overwrites.add(source)
         nodes.append(replace(node, overwrites=frozenset(overwrites)))
@@ -215,11 +232,12 @@ def plan_buffers(graph: Graph, report: Report) -> Graph:
 PASSES = (drop_dead_nodes, compute_constants, merge_batch_norms, fuse_activations, plan_buffers)
 
 
-def optimize(graph: Graph) -> tuple[Graph, list[Rewrite]]:
-    rewrites: list[Rewrite] = []
+def optimize(graph: Graph) -> tuple[Graph, list[RewriteRecord]]:
+    """Runs every pass, and returns the optimized graph with the passes' records."""
+    rewrites: list[RewriteRecord] = []
 
     def report(rule: str, nodes: tuple[str, ...], applied: bool, reason: str) -> None:
-        rewrites.append(Rewrite(rule, nodes, applied, reason))
+        rewrites.append(RewriteRecord(rule, nodes, applied, reason))
 
     for rule in PASSES:
         graph = rule(graph, partial(report, rule.__name__))

@@ -1,4 +1,4 @@
-"""Graphs and nodes computed by their operators' float64 references, and runs graded against those."""
+"""Computes nodes and graphs with their operators' float64 references, and verifies a run's results against those."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,9 @@ Values = Mapping[str, np.ndarray]
 
 
 def _operands(visit: Visit, values: Values) -> dict[str, np.ndarray]:
-    """The node's inputs by slot, as real values. A float array already holds those, whatever the value's dtype."""
+    """The node's inputs by slot, with integer arrays dequantized. A float array is used as it is, whatever its
+    descriptor says.
+    """
     return {slot: _real(visit.tensors[slot], values[value]) for slot, value in visit.node.inputs.items()}
 
 
@@ -22,8 +24,12 @@ def _real(tensor: Descriptor, array: np.ndarray) -> np.ndarray:
     return tensor.to_real(array) if DType.of(array).is_integer else array
 
 
-def _passed_on(tensor: Descriptor, reference: np.ndarray) -> np.ndarray:
-    """What later nodes read. Rounding to a float type is an error to measure, but quantizing is what was asked for."""
+def _as_next_input(tensor: Descriptor, reference: np.ndarray) -> np.ndarray:
+    """The form of a reference result that later nodes read.
+
+    An integer tensor is quantized, because the graph asks for that. A float tensor stays in float64, because its
+    rounding is part of the error that is being measured.
+    """
     return tensor.from_real(reference) if tensor.dtype.is_integer else reference
 
 
@@ -39,7 +45,7 @@ def _forget_unneeded(graph: Graph, node: Node, values: dict[str, np.ndarray]) ->
 
 
 def reference_node(visit: Visit, values: Values) -> dict[str, np.ndarray]:
-    """A node's outputs by value name, each rounded once to its dtype, in memory of their own."""
+    """Computes a node's outputs, by value name. Each is a new array that is rounded once to its dtype."""
     return {
         visit.node.outputs[slot]: np.array(visit.results[slot].from_real(result), order="C")
         for slot, result in _reference(visit, values).items()
@@ -47,14 +53,16 @@ def reference_node(visit: Visit, values: Values) -> dict[str, np.ndarray]:
 
 
 def reference_graph(graph: Graph, inputs: Values) -> dict[str, np.ndarray]:
-    """The real values of the graph's outputs. Only integer tensors that nodes read, and sums, are rounded."""
+    """Computes the graph's outputs in float64. Only integer tensors between nodes, and residual sums, are rounded on
+    the way.
+    """
     graph = graph.live()
     values, wanted = {**graph.constants, **inputs}, set(graph.outputs.values())
     found = {value: _real(graph.descriptors[value], values[value]) for value in wanted & values.keys()}
     for visit in graph.walk:
         for slot, result in _reference(visit, values).items():
             value = visit.node.outputs[slot]
-            values[value] = _passed_on(visit.results[slot], result)
+            values[value] = _as_next_input(visit.results[slot], result)
             if value in wanted:
                 found[value] = result
         _forget_unneeded(graph, visit.node, values)
@@ -62,10 +70,11 @@ def reference_graph(graph: Graph, inputs: Values) -> dict[str, np.ndarray]:
 
 
 def verify(asked: Graph, ran: Graph, values: Values) -> tuple[float, bool]:
-    """The largest error of the outputs, and whether every node of `asked` kept its bound.
+    """Returns the largest error of the outputs, and whether every node of `asked` stayed within its tolerance.
 
-    `ran` is what the passes made of `asked`, and `values` has every value of `ran`. Only its results are used, never
-    its nodes or its constants, so a wrong rewrite fails just as a wrong kernel does.
+    `asked` is the graph as it was requested, `ran` is the optimized graph that was run, and `values` holds every value
+    of that run. The expected results come from `asked` alone, so a wrong optimization fails just as a wrong kernel
+    does.
     """
     inputs = {name: values[name] for name in asked.inputs}
     returned = {value: values[ran.outputs[name]] for name, value in asked.outputs.items()}
@@ -85,10 +94,11 @@ def verify(asked: Graph, ran: Graph, values: Values) -> tuple[float, bool]:
 
 
 def _grade_nodes(graph: Graph, sources: Values, computed: Values) -> tuple[float, bool]:
-    """Grade each node on the inputs that it really had, since later nodes may magnify an error within the bound.
+    """Checks each node against the reference for the inputs that it really had in the run.
 
-    Where a pass joined two nodes, the run never had the value between them. Its reference then stands in for it, so
-    that both nodes are graded together at the second one's output.
+    Checking only the graph's outputs would be unfair, because later nodes can magnify an acceptable error. Where a pass
+    merged two nodes, the run has no value between them. The reference's value is used there, so the pair is checked
+    together at the second node's output.
     """
     known, largest, passed = dict(sources), 0.0, True
     joined_shifts: dict[str, np.ndarray | float] = {}
@@ -97,11 +107,11 @@ def _grade_nodes(graph: Graph, sources: Values, computed: Values) -> tuple[float
         operands = _operands(visit, known)
         shifts = node.operator.shifts(operands, visit.layout)
         if isinstance(node.operator, ActivationLayer) and node.data in joined_shifts:
-            shifts = {"output": joined_shifts[node.data]}  # A fused activation shares its producer's bound.
+            shifts = {"output": joined_shifts[node.data]}  # A fused activation has the same tolerance as its producer.
         for slot, reference in node.operator.reference(operands, visit.layout).items():
             value = node.outputs[slot]
             if value not in computed:
-                known[value], joined_shifts[value] = _passed_on(visit.results[slot], reference), shifts[slot]
+                known[value], joined_shifts[value] = _as_next_input(visit.results[slot], reference), shifts[slot]
                 continue
             known[value] = computed[value]
             if known[value].shape != reference.shape:

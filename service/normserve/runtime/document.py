@@ -1,7 +1,7 @@
-"""A plan's digest, and the file that stores it.
+"""The file format of a stored plan, and the digest that identifies a plan.
 
-The file is safetensors. Its tensors are the plan's constants, and its metadata holds a JSON document of the graph
-before its passes. Every field of that document is written here and nowhere else, so the API's JSON can change freely.
+The file is safetensors. Its tensors are the plan's constants, and its metadata holds a JSON document that describes the
+graph before optimization. Only this module writes that document, so the API's JSON can change without affecting it.
 
 To add a field, leave it out whenever it has the value that older plans imply: their digests then stay as they are. So a
 new attribute of an operator needs a default that keeps the present behaviour and, unless that default is None, an entry
@@ -30,9 +30,10 @@ from normserve.tensors import Descriptor, DType, Layout, Quantization, raw_bytes
 FORMAT = 1
 _DOCUMENT_KEY = "normserve.plan"
 _CHECKSUM_KEY = "normserve.plan.sha256"
-"""Covers the document alone, so that a header can be trusted without the tensors. Release 0.1.0 did not write it."""
+"""A checksum of the document alone, so that a header can be verified without the tensors. Early plans do not have it.
+"""
 _STORED_LIMITS = TensorLimits(max_rank=64, max_json_bytes=2**30, max_json_values=2**30, max_json_lists=2**30)
-"""A plan that was stored opens whatever today's settings are."""
+"""Limits so wide that a stored plan opens whatever the server's settings are now."""
 
 IMPLIED_ATTRIBUTES: dict[str, dict[str, object]] = {
     "fuse_batch_normalization": {"groups": 1},
@@ -42,15 +43,15 @@ IMPLIED_ATTRIBUTES: dict[str, dict[str, object]] = {
     "local_response_normalization": {"is_scaled": True, "kappa": 1.0, "type": "cross_map"},
     "rms_normalization": {"axis": -1},
 }
-"""The value of each attribute that a document leaves out; None where it is not listed.
+"""The value that an attribute has when a document leaves it out. An attribute that is not listed here is then None.
 
-These are part of the format, and never change, even if an operator's default does. A new attribute whose default is
-not None gets an entry here.
+These values are part of the format and never change, even if an operator's default does. A new attribute whose default
+is not None needs an entry here.
 """
 
 
 class DamagedPlan(Exception):
-    """A stored file is refused. The message completes the sentence "The plan is refused: …"."""
+    """A stored plan's file cannot be used. The message completes the sentence "The plan is refused: …"."""
 
 
 def _write_descriptor(descriptor: Descriptor) -> dict[str, Any]:
@@ -124,7 +125,7 @@ def _checksum(text: str) -> str:
 
 
 def encode(graph: Graph, device: str, digest: str) -> list[bytes | np.ndarray]:
-    """The file in pieces: its header, then a view of each constant."""
+    """Returns the file in pieces: its header, then a view of each constant."""
     document = {
         "format": FORMAT,
         "digest": digest,
@@ -167,7 +168,7 @@ def _read_graph(document: dict[str, Any], constants: Mapping[str, np.ndarray]) -
 
 
 def decode(stored: bytes | bytearray | memoryview) -> tuple[Graph, str, str]:
-    """The graph, the device selector and the digest, which is verified. The constants are views of `stored`."""
+    """Returns the graph, the device selector and the verified digest. The graph's constants are views of `stored`."""
     with _errors_as_damage():
         constants, metadata = safetensors.read(np.frombuffer(stored, np.uint8), _STORED_LIMITS)
         document = _read_document(metadata)
@@ -186,9 +187,9 @@ def header_size(start: bytes | bytearray | memoryview, file_size: int) -> int:
 
 
 def decode_header(start: bytes, file_size: int) -> tuple[Graph, str, str]:
-    """Like `decode`, from the start of a file. The digest is only what the file claims.
+    """Like `decode`, but it needs only the file's header, and so cannot verify the digest.
 
-    The graph can be described but must not be run: its constants are stand-ins with the right shape and dtype, which
+    The graph can be described but must not be run. Its constants are placeholders with the right shape and dtype, which
     take no memory.
     """
     with _errors_as_damage():

@@ -1,4 +1,7 @@
-"""How much memory a job needs beside its tensors. A request reserves these amounts before it allocates."""
+"""Upper estimates of the memory that each kind of work needs in addition to its tensors.
+
+A request reserves these amounts from the memory budget before it allocates them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +11,13 @@ from normserve.graph.model import Graph
 from normserve.graph.passes import constant_nodes
 
 REFERENCE_BYTES = 40
-"""The float64 temporaries of an operator's reference, for each element of its data."""
+"""Bytes of float64 temporaries that an operator's reference takes for each element of its input."""
 COEFFICIENT_BYTES = 80
-"""The float64 temporaries of checking a node's parameters and deriving its coefficients, for each value of one."""
+"""Bytes of float64 temporaries, per element of a parameter, for checking a node's parameters and deriving its
+coefficients.
+"""
 NODE_BYTES = 8192
-"""About what the Python objects of a node and of its schedules take."""
+"""The approximate size of the Python objects of one node and its schedules."""
 
 
 def _size(graph: Graph, value: str) -> int:
@@ -24,9 +29,9 @@ def _folded_values(graph: Graph) -> list[str]:
 
 
 def coefficient_bytes(graph: Graph) -> int:
-    """The most that checking the constant parameters and deriving their coefficients takes. Nodes share none.
+    """Memory for checking the constant parameters and deriving the coefficients. Each node has coefficients of its own.
 
-    The graph may still break rules, since this is reserved before they are checked.
+    The graph may be invalid, because this is reserved before the rules are checked.
     """
     sizes = {value: array.size for value, array in graph.constants.items()}
     for node in graph.nodes:
@@ -37,13 +42,13 @@ def coefficient_bytes(graph: Graph) -> int:
 
 
 def folding_bytes(graph: Graph) -> int:
-    """The most that the pass `compute_constants` takes."""
+    """Memory for constant folding, which is the pass `compute_constants`."""
     live = graph.live()
     return REFERENCE_BYTES * sum(_size(live, value) for value in _folded_values(live))
 
 
 def verification_bytes(asked: Graph) -> int:
-    """The most that `verify` takes: one node's temporaries and, for several nodes, each value in float64."""
+    """Memory for `verify`: one node's temporaries and, if there are several nodes, every value in float64."""
     live = asked.live()
     sizes = [_size(live, value) for value in live.descriptors]
     widest = max((sum(_size(live, value) for value in node.written) for node in live.nodes), default=0)
@@ -51,60 +56,67 @@ def verification_bytes(asked: Graph) -> int:
 
 
 def header_bytes(size: int) -> int:
-    """The most that parsing a stored plan's header of `size` bytes takes, with the graph that is made of it."""
+    """Memory for parsing a stored plan's header of `size` bytes, and for building its graph."""
     return 16 * size
 
 
 def plan_bytes(graph: Graph) -> int:
-    """The most that making a plan of a graph takes, beside the graph's own constants."""
+    """Memory for making a plan from a graph, in addition to the graph's own constants."""
     return coefficient_bytes(graph) + folding_bytes(graph) + NODE_BYTES * (8 + len(graph.nodes))
 
 
 def description_bytes(graph: Graph) -> int:
-    """What a plan's entry in a listing takes, as Python objects and as JSON."""
+    """Memory for a plan's entry in a listing, as Python objects and as JSON."""
     return 1024 * (1 + len(graph.sources) + len(graph.outputs))
 
 
 def configure_bytes(graph: Graph) -> int:
-    """The plan's own copy of the constants, two more while it is written to the store, and its constant nodes."""
+    """Memory for configure: the plan's copy of the constants, two more while it is stored, and constant folding."""
     return 3 * sum(array.nbytes for array in graph.constants.values()) + folding_bytes(graph)
 
 
 def comparison_bytes(size: int) -> int:
-    """For data of `size` elements: the reference, one mistake's result, and the errors of the caller's result."""
+    """Memory for comparing `size` elements: the reference, the result of one suspected bug, and the caller's errors."""
     return (3 * REFERENCE_BYTES + 8) * size
 
 
 def cases_bytes(sizes: Sequence[int], itemsize: int) -> int:
-    """A zip of cases with so many elements each, as its buffer grows, and the temporaries of drawing the largest."""
+    """Memory for a zip of cases with `sizes` elements: its growing buffer, and the temporaries for generating the
+    largest.
+    """
     return 2 * itemsize * sum(sizes) + REFERENCE_BYTES * max(sizes) + NODE_BYTES * len(sizes)
 
 
 def check_bytes(sizes: Sequence[int]) -> int:
-    """Each case's values, references, results, bounds and errors, and the search for a mistake in the largest."""
+    """Memory for grading: each case's values, references, results, bounds and errors, and diagnosing the largest."""
     return REFERENCE_BYTES * sum(sizes) + comparison_bytes(max(sizes)) + NODE_BYTES * len(sizes)
 
 
 def any_json_bytes(size: int) -> int:
-    """The most that parsing `size` bytes of JSON takes, whatever they hold."""
+    """Memory for parsing `size` bytes of JSON in the worst case."""
     return TEXT_BYTES * size
 
 
 def json_object_bytes(values: int, lists: int) -> int:
-    """The Python objects of parsed JSON."""
+    """Memory for the Python objects of parsed JSON."""
     return 56 * values + 200 * lists
 
 
 def json_array_bytes(values: int) -> int:
-    """The arrays that are made of them, which are float64 at most."""
+    """Memory for the arrays that parsed JSON values are converted to. An element takes 8 bytes at most."""
     return 8 * values
 
 
 def json_text_bytes(size: int, *, is_ascii: bool) -> int:
-    """The copies of its text that parsing and an error take. One wide character makes each four times as large."""
+    """Memory for the copies of JSON text that parsing and an error message make.
+
+    A single non-ASCII character can make Python store every character of a copy in four bytes.
+    """
     return (2 if is_ascii else 20) * size
 
 
 def json_reply_bytes(values: int, lists: int) -> int:
-    """A reply's text twice over with the temporaries of writing it, and the tree of lists that orjson builds first."""
+    """Memory for writing a JSON reply: two copies of its text, temporaries, and the tree of lists that orjson builds
+    first.
+    """
     return 64 * values + 160 * lists

@@ -1,4 +1,7 @@
-"""Threads with a queue. Unlike `ThreadPoolExecutor`'s, they are daemons, so a hung driver cannot hold up the exit."""
+"""A thread pool whose queue lets small jobs overtake large ones, and which can tell when a job has hung.
+
+Unlike the threads of `ThreadPoolExecutor`, these are daemons, so a hung driver cannot keep the process from exiting.
+"""
 
 import asyncio
 import heapq
@@ -15,7 +18,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _BYTES_PER_SECOND = 50e6
-"""A job lets smaller ones pass for as long as its size takes at this rate, so neither kind starves."""
+"""Jobs are ordered by arrival time plus their size divided by this rate. A large job is thus overtaken only for a
+bounded time.
+"""
 
 
 @dataclass(order=True)
@@ -31,7 +36,7 @@ class Executor:
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
         self.jobs = 0
-        """Queued or running."""
+        """The number of jobs that are queued or running. `nbytes` is their total size."""
         self.nbytes = 0
         self._queue: list[_Job] = []
         self._running: dict[int, _Job] = {}
@@ -42,7 +47,9 @@ class Executor:
             threading.Thread(target=self._serve, args=(index,), name=f"{name}-{index}", daemon=True).start()
 
     def submit(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> "Future[T]":
-        """Cancelling the future drops the job, if it has not begun."""
+        """Queues `work`. Cancelling the future drops the job if it has not started. `timeout` is only used by
+        `overdue`.
+        """
         future: Future[T] = Future()
         job = _Job((time.monotonic() + nbytes / _BYTES_PER_SECOND, next(self._order)), work, future, timeout)
 
@@ -71,7 +78,7 @@ class Executor:
             return any(job.overdue_at < time.monotonic() for job in self._running.values())
 
     def close(self, error: Callable[[], Exception]) -> None:
-        """Fail every job, queued, running or yet to come. The threads end as soon as they can."""
+        """Fails every queued, running and future job with `error()`. Each thread ends when its current work returns."""
         with self._changed:
             self._closed = error
             futures, self._queue = [job.future for job in (*self._queue, *self._running.values())], []
@@ -85,7 +92,7 @@ class Executor:
             pass
 
     def _serve_one(self, index: int) -> bool:
-        # A function of its own, so that an idle thread holds no request's memory.
+        # This is a separate function so that its locals are freed, and an idle thread holds no request's memory.
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if self._closed:
@@ -100,7 +107,7 @@ class Executor:
                 job.future.set_result(work())
             except BaseException as error:  # a panic in a Rust library is no Exception
                 job.future.set_exception(error)
-        # The future refers to the job through its callback, and must not keep its result alive by a cycle.
+        # The future refers to the job through its callback. Break that cycle, or it would keep the result alive.
         with self._changed:
             del self._running[index], job.future
         return True

@@ -1,4 +1,9 @@
-"""Host memory: one budget over all requests of all workers, and a pool of buffers within it."""
+"""The memory budget that all requests of all workers share, and a pool of reusable host buffers within it.
+
+Memory is counted in three ways. *Reserved* bytes are promised to requests, and a request is refused if they would
+exceed the budget. *Leased* bytes are pool buffers that are in use. *Pooled* bytes are idle buffers, which are freed
+when the budget needs their room.
+"""
 
 import mmap
 import threading
@@ -19,7 +24,7 @@ from normserve.runtime.shared_counters import SMALL_REQUEST, SharedCounters
 _POOLED_FROM = 2**16
 _PAGE = 4096
 _HANDOVER_SECONDS = 0.05
-"""How long another worker may take to give up its idle buffers, before this one allocates regardless."""
+"""How long to wait for other workers to free their idle buffers. After that, this worker allocates anyway."""
 
 T = TypeVar("T")
 Pin = Callable[[int], np.ndarray | None]
@@ -40,7 +45,9 @@ class _Lease:
 
 
 class Memory:
-    """A client's own thread calls this class, so it follows the rules in `normserve.interrupt_safe`."""
+    """One worker's view of the budget. A client's thread calls it, so it follows the rules in
+    `normserve.interrupt_safe`.
+    """
 
     def __init__(self, budget: int, counters: SharedCounters | None = None) -> None:
         self.budget = budget
@@ -59,7 +66,7 @@ class Memory:
 
     @property
     def reserved(self) -> int:
-        """By this worker, as `leased` and `pooled` are."""
+        """The bytes that this worker has reserved. `leased` and `pooled` also count this worker only."""
         return sum(self._granted.values()) + self._counters.charged[self._index]
 
     @property
@@ -74,19 +81,20 @@ class Memory:
             )
 
     def charge(self, nbytes: int) -> None:
-        """Count memory that is already allocated, and so cannot be refused. A negative amount gives it back."""
+        """Counts memory that is already allocated, and so cannot be refused. A negative amount gives it back."""
         with self._lock:
             self._counters.charged[self._index] += nbytes
             self._publish_reserved()
 
     def has_room(self, more: int, held: int = 0) -> bool:
+        """Whether a request that has reserved `held` bytes could reserve `more` now."""
         with self._lock:
             self._publish_reserved()
         return sum(self._reserved) + more <= self._ceiling(held + more)
 
     def _ceiling(self, request_bytes: int) -> int:
-        # The last sixteenth is for small requests, so that large ones cannot starve them. One that cannot do without
-        # it runs when only small ones are beside it.
+        # The last sixteenth of the budget is kept for small requests, so that large ones cannot starve them. A request
+        # that needs more than the other fifteen sixteenths may use it too, and so runs when only small ones are active.
         ceiling = self.budget - self.budget // 16
         return ceiling if SMALL_REQUEST < request_bytes <= ceiling else self.budget
 
@@ -97,10 +105,12 @@ class Memory:
         self.check_fits(nbytes, "This request")
         ceiling, more = self._ceiling(nbytes), nbytes - held
         own = self._publish_reserved()
-        # Checked before it is counted, or other workers would refuse small requests for bytes that are never granted.
+        # Check before publishing the bytes, or other workers would refuse small requests because of bytes that are
+        # never granted.
         if sum(self._reserved) + more <= ceiling:
             self._reserved[self._index] = own + more
-            if sum(self._reserved) <= ceiling:  # and after, so that two workers cannot both take the last of the room
+            # Check again, so that two workers cannot both take the last of the room.
+            if sum(self._reserved) <= ceiling:
                 self._granted[reservation] = nbytes
                 return
             self._reserved[self._index] = own
@@ -110,6 +120,7 @@ class Memory:
         return Busy(f"The memory budget of {mebibytes(self.budget)} is full just now; try again shortly")
 
     def _collect(self) -> None:
+        """Moves the blocks of dead arrays back to the pool. The caller holds the lock."""
         for lease in self._returned.copy():
             del self._returned[lease]
             if lease in self._leases:
@@ -119,7 +130,7 @@ class Memory:
                     self._pool.give((lease.block, lease.pinned), lease.size, lease.pinned)
 
     def _shrink(self) -> bool:
-        """Drop the idle buffers that the budget has no room for. False if that is not enough."""
+        """Frees the idle buffers that the budget has no room for. Returns False if the budget is still exceeded."""
         counters = self._counters
         others = sum(counters.held(index) for index in range(counters.workers) if index != self._index)
         self._pool.shrink(room := self.budget - others - max(self.reserved, self.leased))
@@ -131,25 +142,31 @@ class Memory:
         return reserved
 
     def _publish(self) -> None:
+        """Writes this worker's buffer totals to the counters that the other workers read."""
         self._counters.leased[self._index], self._counters.pooled[self._index] = self.leased, self.pooled
 
     def tidy(self) -> bool:
-        """Count the buffers that have come back, and drop those that the budget has no room for.
+        """Takes back the buffers that are no longer in use, and frees those that the budget has no room for.
 
-        False if the workers together still hold more than the budget.
+        Returns False if the workers together still hold more than the budget.
         """
         with self._lock:
             self._collect()
             return self._shrink()
 
     def make_room(self) -> None:
-        """For memory that is about to be allocated: idle buffers make way, first this worker's and then the others'."""
+        """Frees idle buffers before an allocation: first this worker's, and then, if that is not enough, the other
+        workers'.
+        """
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while not self.tidy() and self._counters.wake_others() and time.monotonic() < deadline:
             time.sleep(0.0005)
 
     def unreserved_bytes(self) -> int:
-        """What all workers' buffers take beyond their reservations: they are rounded up, and may outlive a request."""
+        """The bytes of all workers' leased buffers that no reservation covers.
+
+        This happens because a buffer's size is rounded up, and because a buffer may outlive its request.
+        """
         with self._lock:
             self._collect()
             self._publish()
@@ -157,25 +174,35 @@ class Memory:
         return sum(map(max, self._counters.leased, self._reserved)) - sum(self._reserved)
 
     def can_admit(self, nbytes: int) -> bool:
-        """If not, the other workers are woken, since only they can count the buffers that have come back to them."""
+        """Whether a new request of `nbytes` fits now.
+
+        If it does not, the other workers are woken, because only they can take back their own buffers that have become
+        free.
+        """
         if not (room := self.has_room(nbytes + self.unreserved_bytes())):
             self._counters.wake_others()
         return room
 
     def has_turn(self, nbytes: int) -> bool:
-        """As `can_admit`, for a request that will ask again until it is so, and that lets other workers go first."""
+        """Like `can_admit`, for a request that polls until it fits. It gives way to a waiting worker that holds less
+        memory.
+        """
         turn = not self._counters.another_goes_first() and self.can_admit(nbytes)
         self._counters.set_waiting(not turn)
         return turn
 
     def lease(self, nbytes: int, pin: Pin | None = None) -> np.ndarray:
-        """Flat uint8 with arbitrary contents. It returns to the pool when it and every view of it have died.
+        """Returns an uninitialized flat uint8 array, whose memory returns to the pool when it and all its views have
+        died.
 
-        The socket may still read a reply after the handler has returned, and a kernel may still write after a 504.
+        There is no explicit release, because the socket may still be reading a reply after the handler has returned,
+        and a kernel may still be writing after a timeout. `pin` allocates memory that a device can transfer faster.
         """
         if nbytes < _POOLED_FROM:
             return np.empty(nbytes, np.uint8)
-        size = size_class(nbytes, spare=_PAGE)  # room for a file's header, so that a body and its output trade blocks
+        # The spare page fits a file's header, so that a request body and an output of the same shape can reuse each
+        # other's blocks.
+        size = size_class(nbytes, spare=_PAGE)
         lease = _Lease(size)
         try:
             with self._lock:
@@ -189,7 +216,8 @@ class Memory:
                 block = pin(size) if pin else None
                 idle = (_map(size), False) if block is None else (block, True)
             lease.block, lease.pinned = idle
-            # NumPy points a view at the memory's first owner. The memoryview stops that at `leased`.
+            # NumPy makes a view refer to the array that owns the memory. Going through a memoryview makes `leased` that
+            # owner, so that every view keeps it alive.
             leased = np.frombuffer(idle[0].data[:nbytes], np.uint8)
             self._leases[lease] = weakref.ref(leased, partial(self._returned.__setitem__, lease))
             return leased
@@ -200,23 +228,25 @@ class Memory:
 
 
 def _map(nbytes: int) -> np.ndarray:
-    """Unlike malloc's, these pages go back to the system when they are dropped."""
+    """Allocates with mmap. Unlike memory from malloc, these pages go back to the system as soon as they are freed."""
     try:
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(error.strerror) from None
-    with suppress(AttributeError, OSError):  # only Linux has them
+    with suppress(AttributeError, OSError):  # Only Linux has MADV_HUGEPAGE.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
 
 
 class Reservation:
-    """One request's share of the budget. It is given back when the last `with` block on it ends, on any thread."""
+    """One request's share of the budget. Several threads may hold it in `with` blocks, and the last to leave gives it
+    back.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.wanted = 0
-        """The most that it has needed at once, granted or not."""
+        """The largest total that the request has asked for, whether or not it was granted."""
         self._used = 0
         self._holders = 0
         self._held_by_caller = False
@@ -226,12 +256,16 @@ class Reservation:
         return self.memory._granted.get(self, 0)
 
     def reserve_ahead(self, nbytes: int) -> None:
-        """Hold this much in all, for `grow` to draw on."""
+        """Raises the reservation to `nbytes` in advance. `grow` uses that up before it asks the budget for more."""
         with self.memory._lock:
             self.memory._grant(self, nbytes)
 
     def grow(self, nbytes: int, *, leased: bool = False) -> None:
-        """Idle buffers make way, unless they may be what is about to be `leased`."""
+        """Reserves `nbytes` more, or raises `Busy` or `TooLarge`.
+
+        Idle buffers are freed to make room, unless `leased` says that the bytes will come from `Memory.lease`, which
+        may reuse them.
+        """
         if nbytes > 0:
             with self.memory._lock:
                 self.wanted = max(self.wanted, used := self._used + nbytes)
@@ -241,11 +275,12 @@ class Reservation:
                 self.memory.make_room()
 
     def reuse(self, nbytes: int) -> None:
-        """This much is no longer in use, and stays held for `grow` to draw on."""
+        """Marks `nbytes` as no longer in use, but keeps them reserved for a later `grow`."""
         with self.memory._lock:
             self._used -= min(nbytes, self._used)
 
     def shrink(self, nbytes: int) -> None:
+        """Gives `nbytes` back to the budget."""
         with self.memory._lock:
             nbytes = min(nbytes, self._used)
             self._used -= nbytes

@@ -1,4 +1,4 @@
-"""A plan: a valid graph with its constants bound, and the device selector that it was configured with."""
+"""Plans. A plan is a valid graph with its constants bound, and the device selector that it was configured with."""
 
 import threading
 from collections.abc import Mapping
@@ -13,15 +13,55 @@ from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.graph.passes import optimize
 from normserve.interrupt_safe import cached_property, put_bounded
+from normserve.kernels import Affine
 from normserve.runtime.document import digest_of
 from normserve.runtime.estimates import NODE_BYTES
-from normserve.runtime.plan_summary import PlanSummary
 from normserve.runtime.schedule import Schedule
 from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 from normserve.tensors import OPEN, DType, Shape, shapes_agree
 
 
+class PlanSummary:
+    """The part of a plan that does not need the values of its constants, and so can be read from its file's header
+    alone.
+    """
+
+    def __init__(self, graph: Graph, device: str, digest: str) -> None:
+        self.graph, self.device, self.digest = graph, device, digest
+
+    @property
+    def single(self) -> Node | None:
+        """The plan's only node if it was configured as a single operator, or None if it was configured as a graph."""
+        nodes = self.graph.nodes
+        return nodes[0] if nodes and nodes[0].position is None else None
+
+    @cached_property
+    def dtype_kernels(self) -> list[Affine]:
+        """A trivial kernel for each float dtype of the results, used to ask a device whether it supports those dtypes.
+
+        A device must support them even if constant folding has left it nothing to run.
+        """
+        graph = self.graph
+        dtypes = {graph.descriptors[value].dtype for value in graph.outputs.values() if value not in graph.sources}
+        return [Affine(dtype, 1, 1, 1, 1) for dtype in sorted(dtypes) if not dtype.is_integer]
+
+    def describe(self, name: str) -> messages.PlanJson:
+        graph, single = self.graph, self.single
+        return {
+            "id": name,
+            "digest": self.digest,
+            "operator": single.operator.operator if single else "graph",
+            "attributes": single.operator.model_dump() if single else {},
+            "inputs": {name: tensor.to_json() for name, tensor in graph.inputs.items()},
+            "constants": {name: graph.sources[name].to_json() for name in graph.sources if name in graph.constants},
+            "outputs": {name: tensor.to_json() for name, tensor in graph.output_descriptors.items()},
+            "device": self.device,
+        }
+
+
 class Plan(PlanSummary):
+    """A plan that can run. It holds the optimized graph, the constant coefficients, and a cache of schedules."""
+
     def __init__(self, graph: Graph, device: str, digest: str | None = None, *, passes: bool = True) -> None:
         super().__init__(graph, device, digest or digest_of(graph, device))
         self.optimized, self.rewrites = optimize(graph) if passes else (graph, [])
@@ -30,13 +70,14 @@ class Plan(PlanSummary):
             for node in self.optimized.nodes
             if all(value in self.optimized.constants for value in node.parameters.values())
         }
-        """By node, the coefficients that depend on constants alone and so are derived only once."""
+        """The coefficients of each node whose parameters are all constants. They are derived once, and not at each run.
+        """
         self._schedules: dict[Any, Schedule] = {}
         """The latest schedules, by the inputs' shapes and dtypes. Only writing takes the lock."""
         self._lock = threading.Lock()
 
     def problems(self) -> list[Problem]:
-        """The rules that are broken by constants which the passes have computed."""
+        """The problems that appear only after constant folding, such as a computed variance that is negative."""
         computed = len(self.optimized.constants) > len(self.graph.constants)
         return list(islice(self.optimized.problems(), MAX_PROBLEMS)) if computed else []
 
@@ -47,17 +88,19 @@ class Plan(PlanSummary):
 
     @cached_property
     def nbytes(self) -> int:
-        """The memory that it holds, which counts against the plan cache."""
+        """The memory that the plan holds, which counts against the plan cache."""
         arrays = [*self.optimized.constants.values(), *self.constant_coefficients.values()]
         return sum(array.nbytes for array in arrays if array is not None) + NODE_BYTES * (8 + len(self.graph.nodes))
 
     @cached_property
     def host_cost(self) -> int:
-        """The cost of scheduling or describing it, as the number of JSON bytes that take as long to parse."""
+        """The cost of scheduling or describing the plan, as the number of JSON bytes that take as long to parse."""
         return 1024 * len(self.graph.nodes) + 64 * len(self.graph.sources)
 
     def schedule(self, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> Schedule:
-        """Checks the inputs against the plan, and the rules that open extents left unchecked."""
+        """Returns the schedule for these inputs. It checks them against the plan, and checks the rules that depend on
+        open extents.
+        """
         key = (keep_all, *[(name, array.shape, array.dtype) for name, array in inputs.items()])
         try:
             return self._schedules[key]
@@ -79,8 +122,10 @@ class Plan(PlanSummary):
                 raise Invalid.of(asked.problems(values=False))
         return Schedule(asked, optimized, keep_all)
 
-    def sample(self, extent: int) -> Schedule | None:
-        """A schedule with a batch of 1 and `extent` for the other open extents, if the rules allow those."""
+    def example_schedule(self, extent: int) -> Schedule | None:
+        """A schedule for a batch of 1, with `extent` for every other open extent. It is None if those shapes break a
+        rule.
+        """
         shapes = {
             name: tuple(n if n != OPEN else extent if axis else 1 for axis, n in enumerate(tensor.shape))
             for name, tensor in self.graph.inputs.items()
@@ -90,6 +135,7 @@ class Plan(PlanSummary):
         return None
 
     def check_names(self, names: Mapping[str, object]) -> None:
+        """Raises `Invalid` unless `names` are exactly the plan's inputs."""
         wanted, problems = self.graph.inputs, list[Problem]()
         takes = f"the plan takes {', '.join(islice(wanted, 20)) or 'no tensor'}"
         for name in islice((name for name in names if name not in wanted), 20):

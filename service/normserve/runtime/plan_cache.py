@@ -1,7 +1,7 @@
-"""The plans that a replica holds in memory, and what they cost of the memory budget.
+"""The plans that a process holds in memory, and how they count against the memory budget.
 
-Plans have an allowance beside the budget, which is also the size of the cache. A plan that the cache has dropped
-lives on while requests use it, so all live plans together may pass the allowance. That excess is charged to the budget.
+The cache has an allowance of its own, in addition to the budget. A plan that the cache has evicted stays alive while
+requests use it, so all live plans together can exceed the allowance. The excess is charged to the budget.
 """
 
 import asyncio
@@ -20,13 +20,13 @@ from normserve.runtime.plan import Plan
 
 
 @dataclass
-class Entry:
+class CachedPlan:
     plan: Plan
     version: str
     checked: float
-    """When the store last confirmed this version, or could not be asked."""
+    """When the store last confirmed this version, or last failed to answer."""
     stamp: int
-    """The name's stamp in `SharedCounters` before that."""
+    """The name's stamp in `SharedCounters`, as it was before that check."""
 
 
 @dataclass
@@ -44,24 +44,24 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return array
 
 
-class PlanCache(LRUCache[str, Entry]):
-    """Entries by plan name. It is used on one event loop, but for `peek`."""
+class PlanCache(LRUCache[str, CachedPlan]):
+    """Cached plans by name. Only one event loop may use it, except that any thread may call `peek`."""
 
     def __init__(self, memory: Memory, allowance: int) -> None:
-        # One plan larger than the allowance may still have the cache to itself.
+        # An entry's size is capped, so that a plan larger than the allowance can still be cached alone.
         super().__init__(allowance, lambda entry: min(entry.plan.nbytes, allowance))
         self._memory, self._allowance = memory, allowance
         self._counted = weakref.WeakSet[Plan]()
         self._alive = weakref.WeakValueDictionary[tuple[str, str], Plan]()
-        """By name and version."""
+        """Every plan that is still in memory, cached or not, by name and version."""
         self._live_bytes = 0
         self._charged_bytes = 0
         self._holders: dict[int, tuple[_PlanMemory, weakref.ref, weakref.ref]] = {}
         """For each live holder of a plan's memory, its two weak references, by the id of the one for `_died`."""
         self._died: deque[weakref.ref] = deque()
 
-    def peek(self, name: str) -> Entry | None:
-        """Unlike `get`, this leaves the order of use alone, so any thread may call it."""
+    def peek(self, name: str) -> CachedPlan | None:
+        """Unlike `get`, this does not update the LRU order, so any thread may call it."""
         try:
             return Cache.__getitem__(self, name)
         except KeyError:
@@ -71,8 +71,10 @@ class PlanCache(LRUCache[str, Entry]):
         """The plan, if the cache or some request still holds it. Loading it again would make a second copy."""
         return self._alive.get((name, version))
 
-    def add(self, name: str, entry: Entry, *, keep: bool = True) -> None:
-        """Count the plan until it dies, and cache it if `keep`. The caller's reservation has covered it until now."""
+    def add(self, name: str, entry: CachedPlan, *, keep: bool = True) -> None:
+        """Counts the plan's memory until it dies, and caches it if `keep`. Until now the caller's reservation covered
+        it.
+        """
         if keep:
             self[name] = entry
         self._alive[name, entry.version] = entry.plan
@@ -84,7 +86,8 @@ class PlanCache(LRUCache[str, Entry]):
         self._counted.add(plan)
         self._live_bytes += plan.nbytes
         graph, wake = plan.optimized, partial(self._settle_soon, asyncio.get_running_loop())
-        # An output that is a constant goes into the reply uncopied, and a slow client may read it after the plan's end.
+        # A constant output goes into the reply without a copy, and a slow client may still be reading it after the plan
+        # has died.
         replies = [_owner(graph.constants[value]) for value in graph.outputs.values() if value in graph.constants]
         memory = _PlanMemory(plan.nbytes, 1 + len(replies))
         for holder in (plan, *replies):
@@ -109,13 +112,15 @@ class PlanCache(LRUCache[str, Entry]):
         self._charged_bytes = excess
 
     def drop_oversized(self, unused_since: float) -> None:
-        """A plan larger than the allowance takes from the budget, so it may not stay cached while nobody runs it."""
+        """Evicts an unused plan that is larger than the allowance, since it takes memory from the requests' budget."""
         if self.currsize == self._allowance:
             for name, entry in list(self.items()):
                 if entry.plan.nbytes > self._allowance and entry.checked < unused_since:
                     del self[name]
 
     def collect_garbage(self) -> None:
-        """A failed request's exception can hold its plan in a reference cycle, and an idle process never collects."""
+        """Frees plans that a failed request's exception holds in a reference cycle. An idle process would never collect
+        them.
+        """
         if self._charged_bytes:
             gc.collect()

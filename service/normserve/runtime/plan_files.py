@@ -1,4 +1,4 @@
-"""Reading plans from a store and writing them to it, within the memory budget. Everything here blocks."""
+"""Reads plans from a store and writes them to it, within the memory budget. These functions block."""
 
 import logging
 import mmap
@@ -10,8 +10,7 @@ from typing import TypeVar
 from normserve.errors import Conflict, NotFound, StoreFull, TooLarge, quoted
 from normserve.runtime import document, estimates
 from normserve.runtime.memory import Memory, Reservation, mebibytes
-from normserve.runtime.plan import Plan
-from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.plan import Plan, PlanSummary
 from normserve.runtime.store.base import Contents, Store
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,9 @@ T = TypeVar("T")
 
 DIGEST_PREFIX = "sha256-"
 _FIRST_READ_BYTES = 2**16
-"""Holds the header of all but the largest graphs, and the whole file of most plans."""
+"""The size of the first read of a file. It covers the whole file of most plans, and the header of all but the largest
+graphs.
+"""
 _MAPPED_FROM = 2**18
 _ROOM_SECONDS = 0.8
 """How long a load waits for room in the budget before it is refused."""
@@ -29,8 +30,8 @@ _RECOUNT_SECONDS = 10
 _QUOTA_SHARES = 32
 
 
-class Damaged(Conflict):
-    """The stored file of a plan is refused."""
+class StoredPlanRefused(Conflict):
+    """The error that a request gets for a plan whose stored file is damaged, or cannot be read by this release."""
 
 
 def name_from_digest(digest: str) -> str:
@@ -55,7 +56,7 @@ def _reporting_damage(name: str) -> Iterator[None]:
     except document.DamagedPlan as error:
         log.error("The stored plan %s is refused: %s", name, error)
         message = f"The stored plan '{name}' is refused: {error}. Delete it, or configure it again with replace"
-        raise Damaged.at("id", "damaged_plan", message) from None
+        raise StoredPlanRefused.at("id", "damaged_plan", message) from None
 
 
 def _check_name_fits(name: str, digest: str) -> None:
@@ -77,7 +78,7 @@ def _reserve(name: str, reservation: Reservation, nbytes: int, deadline: float) 
 
 
 def _buffer(size: int) -> Contents:
-    """A large one is mapped, so that it returns to the system when it is freed. malloc keeps some for each thread."""
+    """A buffer for a file. A large one uses mmap, because malloc keeps some freed memory for each thread."""
     return bytearray(size) if size < _MAPPED_FROM else memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
@@ -89,10 +90,11 @@ class PlanFiles:
         self._counted_at = 0.0
 
     def load(self, name: str, reservation: Reservation, asked_at: float) -> tuple[Plan, str]:
-        """The plan, verified against its digest, and its file's version. `reservation` grows to cover the plan."""
+        """Returns the plan, verified against its digest, and its file's version. `reservation` grows to cover it."""
 
         def allocate(size: int) -> Contents:
-            # Counted from when it was asked for, or a queue of loads would wait one after another.
+            # The wait counts from when the plan was requested. Otherwise each load in a queue would add a wait of its
+            # own.
             _reserve(name, reservation, size, asked_at + _ROOM_SECONDS)
             return _buffer(size)
 
@@ -106,12 +108,14 @@ class PlanFiles:
         return Plan(graph, device, digest), version
 
     def summarize(self, name: str) -> PlanSummary:
-        """From the file's header. A small file is verified whole, and a large one only in its header and size."""
+        """Reads a plan's summary from its header. A small file is verified in full, and a large one only by its header
+        and size.
+        """
         deadline = time.monotonic() + _ROOM_SECONDS
         with Reservation(self._memory) as reservation, _reporting_damage(name):
             _reserve(name, reservation, _FIRST_READ_BYTES, deadline)
             start = _found(name, self._store.read_start(name, _FIRST_READ_BYTES))
-            # More than once only if the file is replaced between two reads.
+            # This repeats only if the file is replaced between two reads.
             while (size := document.header_size(*start)) > len(start.data):
                 _reserve(name, reservation, size, deadline)
                 start = _found(name, self._store.read_start(name, size))
@@ -124,7 +128,10 @@ class PlanFiles:
             return PlanSummary(graph, device, digest)
 
     def write(self, plan: Plan, name: str, *, replace: bool) -> tuple[str, bool]:
-        """The file's version, and whether the name was new. The caller has reserved twice the plan's constants."""
+        """Stores the plan, and returns the file's version and whether the name is new.
+
+        The caller must have reserved twice the size of the plan's constants.
+        """
         pieces = document.encode(plan.graph, plan.device, plan.digest)
         for _ in range(_WRITE_ATTEMPTS):
             try:
@@ -136,7 +143,7 @@ class PlanFiles:
                 if (created := self._store.create(name, pieces)) is not None:
                     return created, True
                 continue  # another writer came first
-            except (Damaged, TooLarge):
+            except (StoredPlanRefused, TooLarge):
                 if not replace:
                     raise
             if replace:
@@ -147,13 +154,20 @@ class PlanFiles:
         raise Conflict.at("name", "name_taken", f"'{name}' is being changed by others just now; try again")
 
     def _version_if_intact(self, name: str, digest: str) -> str | None:
-        """Configure must not report success over damaged tensors. None if the name has since got another plan."""
+        """Reads the whole file, so that configure never reports success for damaged tensors, and returns its version.
+
+        Returns None if the name has been given to another plan in the meantime.
+        """
         with _reporting_damage(name):
             contents, version = _found(name, self._store.read(name, _buffer))
             return version if document.decode(contents)[2] == digest else None
 
     def _take_quota(self) -> None:
-        """Counting lists the whole store, so one count serves for a share of the free places that it showed."""
+        """Raises `StoreFull` if the store has reached its limit on plans.
+
+        Counting the plans lists the whole store, so it is not done for every write. Each count allows this process a
+        small share of the free places, and it counts again when that share is used up.
+        """
         if self._quota <= 0 or time.monotonic() > self._counted_at + _RECOUNT_SECONDS:
             free = self._max_plans - len(self._store.names())
             if free <= 0:

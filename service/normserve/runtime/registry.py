@@ -1,4 +1,7 @@
-"""Plans by name. The store is the truth; this replica caches plans, and checks their versions against the store."""
+"""Finds, stores and deletes plans by name.
+
+The store is the source of truth. Each server process caches plans, and checks their versions against the store.
+"""
 
 import asyncio
 import logging
@@ -17,10 +20,9 @@ from normserve.runtime import estimates
 from normserve.runtime.document import DamagedPlan
 from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory, Reservation
-from normserve.runtime.plan import Plan
-from normserve.runtime.plan_cache import Entry, PlanCache
-from normserve.runtime.plan_files import DIGEST_PREFIX, Damaged, PlanFiles, name_from_digest, no_such_plan
-from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.plan import Plan, PlanSummary
+from normserve.runtime.plan_cache import CachedPlan, PlanCache
+from normserve.runtime.plan_files import DIGEST_PREFIX, PlanFiles, StoredPlanRefused, name_from_digest, no_such_plan
 from normserve.runtime.shared_counters import SharedCounters
 from normserve.runtime.store.base import Store
 
@@ -45,22 +47,28 @@ _REMEMBERED_DAMAGE = 1024
 
 def check_name(name: str | None) -> Iterator[Problem]:
     if name is not None and not _NAME.fullmatch(name):
-        message = f"name {quoted(name)} must be a letter or digit, then those and ._-, 128 characters at most"
+        message = f"name {quoted(name)} must start with a letter or digit, and have at most 128 of those and ._-"
         yield Problem("bad_name", "name", message)
     elif name is not None and (name == _RESERVED or name.startswith(DIGEST_PREFIX)):
-        yield Problem("reserved_name", "name", f"name {quoted(name)} is reserved, as stats and sha256-… are")
+        yield Problem(
+            "reserved_name",
+            "name",
+            f"name {quoted(name)} is reserved; a plan cannot be named stats, or start with sha256-",
+        )
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """A traceback holds its functions' variables, here a whole file, long after their reservation has ended."""
+    """Frees the local variables in an error's traceback. They can hold a whole plan file long after its reservation has
+    ended.
+    """
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 @contextmanager
-def _unless_refused(on_change: Callable[[], None]) -> Iterator[None]:
-    """Call `on_change` after the block, unless its error says that the store was left as it was."""
+def _notify_if_changed(on_change: Callable[[], None]) -> Iterator[None]:
+    """Calls `on_change` after the block, unless the block raised an error which means that the store did not change."""
     try:
         yield
     except (Unavailable, StoreFull, Conflict, Busy, TooLarge):
@@ -73,7 +81,7 @@ def _unless_refused(on_change: Callable[[], None]) -> Iterator[None]:
 
 @dataclass
 class _Lookup:
-    """A check of one name's version, and a load if it has changed. Requests for that name share it."""
+    """A check of one plan's version, and a load if it has changed. Concurrent requests for that name share it."""
 
     task: "asyncio.Task[Plan]"
     began: float
@@ -81,7 +89,9 @@ class _Lookup:
 
 
 class Registry:
-    """Its coroutines run on one event loop. Cached plans may take `cache_bytes` beside the budget of `memory`."""
+    """All its coroutines must run on one event loop. Cached plans may take `cache_bytes` in addition to the memory
+    budget.
+    """
 
     def __init__(
         self,
@@ -107,7 +117,9 @@ class Registry:
         self.declared_plans_ready.set()
         self._lookups: dict[str, _Lookup] = {}
         self._damaged: LRUCache[str, str | None] = LRUCache(_REMEMBERED_DAMAGE)
-        """The version of each file that failed to load. A header does not show that its tensors are damaged."""
+        """The version of each file that failed to load. Listings need this, because a header does not show damage to
+        the tensors.
+        """
         self._transfers = Executor("store", _TRANSFERS)
         self._checks = Executor("store-checks", 16)
         """Version checks have threads of their own, so that they never wait behind the transfer of a large plan."""
@@ -143,7 +155,10 @@ class Registry:
         return result
 
     async def _version(self, name: str) -> str | None:
-        """Asked before any transfer, so that requests fail soon and do not queue up behind a store that hangs."""
+        """Asks the store for a plan's version.
+
+        This precedes every transfer, so that requests fail quickly and do not queue up behind a store that hangs.
+        """
 
         def ask() -> str | None:
             try:
@@ -163,29 +178,35 @@ class Registry:
         return check.result()
 
     async def _wait_unless_silent(self, task: asyncio.Future, began: float, seconds: float) -> bool:
-        """Whether the task has ended. The wait goes on until the store has answered no check at all for `seconds`."""
+        """Waits for the task, and returns whether it ended. It gives up once the store has answered no check at all for
+        `seconds`.
+        """
         while not task.done() and (left := max(began, self._answered_at) + seconds - time.monotonic()) > 0:
             await asyncio.wait([task], timeout=left)
         return task.done()
 
     async def watch(self) -> None:
-        """Runs for ever: keeps `store_up` current while no request uses the store, and frees what idle plans hold."""
+        """Runs until cancelled. It keeps `store_up` current while no request uses the store, and frees the memory of
+        unused plans.
+        """
         while True:
             with suppress(Unavailable):
                 await self._version(_RESERVED)
-                # Only while the store is up, since the plan could not be loaded again otherwise.
+                # This is skipped while the store is down, because the plan could not be loaded again.
                 self.cache.drop_oversized(unused_since=time.monotonic() - _WATCH_SECONDS)
             self.cache.collect_garbage()
             await asyncio.sleep(_WATCH_SECONDS)
 
     def peek(self, name: str) -> Plan | None:
-        """The plan, if it needs no check against the store. Any thread may call this."""
+        """Returns the plan if it is cached and needs no check against the store. Any thread may call this."""
         entry = self.cache.peek(name)
         is_fresh = entry and time.monotonic() - entry.checked <= _FRESH_SECONDS
         return entry.plan if entry and is_fresh else self._declared.get(name)
 
     def cached(self, name: str) -> Plan | None:
-        """The plan, if it can be had without waiting."""
+        """Returns the plan if that needs no wait for the store. It may start a check of the plan's version in the
+        background.
+        """
         try:
             if name in self._declared:
                 return self._declared[name]
@@ -201,7 +222,9 @@ class Registry:
         return entry.plan if age < _STALE_SECONDS else None
 
     async def get(self, name: str) -> Plan:
-        """The plan counts as memory in use for as long as the caller holds it. Loading it may raise `Busy`."""
+        """Returns the plan, and loads it if necessary, which may raise `Busy`. Its memory is counted while the caller
+        holds it.
+        """
         if not self.declared_plans_ready.is_set():
             await self.declared_plans_ready.wait()
         if plan := self.cached(name):
@@ -215,10 +238,11 @@ class Registry:
                 ended = await self._wait_unless_silent(lookup.task, lookup.began, _CHECK_SECONDS)
                 if not ended and self.cache.get(name) is entry:
                     return entry.plan
-            # A lookup that was already under way may have missed what another replica has since acknowledged.
+            # A lookup that started before this request may have missed a change that another replica has since
+            # confirmed to its client. In that case the loop looks again.
             try:
                 plan = await asyncio.shield(lookup.task)
-            except (NotFound, Damaged):
+            except (NotFound, StoredPlanRefused):
                 if lookup.began >= asked:
                     raise
             else:
@@ -226,12 +250,16 @@ class Registry:
                     return plan
 
     def preload(self, name: str, nbytes: int) -> None:
-        """Cache a plan in the background, if that pushes out no other. It then runs here while the store is down."""
+        """Loads a plan in the background, if that evicts no other. This worker can then run it even while the store is
+        down.
+        """
         if not self.cached(name) and self.cache.currsize + nbytes <= self.cache.maxsize:
             self._look_up(name, requested=False)
 
     def drop_if_changed(self, name: str) -> None:
-        """Free a plan that another worker has changed. `cached` would too, but nobody asks for a deleted plan."""
+        """Evicts a plan that another worker has changed. `cached` does that too, but a deleted plan may never be asked
+        for again.
+        """
         stamp = self._counters.stamp(name)
         if name in self._lookups and self._lookups[name].stamp != stamp:
             del self._lookups[name]
@@ -247,7 +275,9 @@ class Registry:
         return self._lookups[name]
 
     def _is_current_lookup(self, name: str) -> bool:
-        """False once this replica has changed the name, since the lookup may have read what was there before."""
+        """False if this process has changed the plan since the running lookup began, which may then have read the old
+        file.
+        """
         return name in self._lookups and self._lookups[name].task is asyncio.current_task()
 
     async def _refresh(self, name: str, stamp: int, requested: bool) -> Plan:
@@ -258,15 +288,17 @@ class Registry:
             except Unavailable:
                 if name not in self.cache or self.cache[name].stamp != stamp:
                     raise
-                version, began = self.cache[name].version, time.monotonic()  # cached plans outlive the store
+                # A cached plan keeps running while the store is down.
+                version, began = self.cache[name].version, time.monotonic()
             with reservation:
                 if version is None or (plan := self.cache.find_alive(name, version)) is None:
                     if self._is_current_lookup(name):
-                        self.cache.pop(name, None)  # it is known to be old, however long the new one takes to load
+                        # The cached plan is outdated, and must not run while the new one loads.
+                        self.cache.pop(name, None)
                     plan, version = await self._load(name, version, reservation, began)
                     if requested:
                         self.on_cached(name, plan.nbytes)
-                self.cache.add(name, Entry(plan, version, began, stamp), keep=self._is_current_lookup(name))
+                self.cache.add(name, CachedPlan(plan, version, began, stamp), keep=self._is_current_lookup(name))
             return plan
         except BaseException:
             if self._is_current_lookup(name):
@@ -279,7 +311,7 @@ class Registry:
     async def _load(self, name: str, version: str | None, reservation: Reservation, began: float) -> tuple[Plan, str]:
         try:
             loaded = await self._use_store(self._transfers, lambda: self._files.load(name, reservation, began))
-        except Damaged:
+        except StoredPlanRefused:
             self._damaged[name] = version
             raise
         self._damaged.pop(name, None)
@@ -287,8 +319,8 @@ class Registry:
 
     async def _change(self, name: str, work: Callable[[], T]) -> T:
         def work_and_announce() -> T:
-            # On the store's thread, since the change goes through even if its request has been cancelled.
-            with _unless_refused(lambda: self._counters.renew_stamp(name)):
+            # The stamp is renewed on the store's thread, because the change completes even if its request is cancelled.
+            with _notify_if_changed(lambda: self._counters.renew_stamp(name)):
                 return work()
 
         def forget() -> None:
@@ -296,7 +328,7 @@ class Registry:
             self.cache.pop(name, None)
 
         await self._version(name)
-        with _unless_refused(forget):
+        with _notify_if_changed(forget):
             return await self._use_store(self._transfers, work_and_announce)
 
     def check_writable(self) -> None:
@@ -304,21 +336,28 @@ class Registry:
             raise Forbidden("This server is read-only, so its plans cannot be changed; a one-call run needs no plan")
 
     async def put(self, plan: Plan, name: str | None, *, replace: bool) -> tuple[str, bool]:
-        """The plan's id, and whether that was new. The caller has reserved the plan, and twice its constants."""
+        """Stores the plan, and returns its id and whether that is new.
+
+        The caller must have reserved the plan's memory, and twice the size of its constants.
+        """
         self.check_writable()
         await self.declared_plans_ready.wait()
         return await self._write(plan, name, replace=replace)
 
     async def _write(self, plan: Plan, name: str | None, *, replace: bool) -> tuple[str, bool]:
         key, began = name or name_from_digest(plan.digest), time.monotonic()
-        stamp = self._counters.stamp(key)  # With several workers it is old at once: another's write may follow ours.
+        # With several workers, our own write outdates this stamp at once. That is intended: another worker's write may
+        # follow ours, so the next use checks the store.
+        stamp = self._counters.stamp(key)
         version, created = await self._change(key, lambda: self._files.write(plan, key, replace=replace or not name))
-        self.cache.add(key, Entry(plan, version, began, stamp))
+        self.cache.add(key, CachedPlan(plan, version, began, stamp))
         self.on_cached(key, plan.nbytes)
         return key, created
 
     async def declare(self, plan: Plan, name: str) -> None:
-        """Serve a plan from the deployment's own files. A read-only server holds it without writing to the store."""
+        """Serves a plan from the `--plans` folder. A read-only server keeps it in memory and does not write to the
+        store.
+        """
         if self._read_only:
             self._declared[name] = plan
         else:
@@ -337,7 +376,7 @@ class Registry:
         return sorted({*self._declared, *await self._use_store(self._transfers, self._store.names)})
 
     async def page(self, names: list[str], describe: Callable[[PlanSummary, str], T]) -> tuple[list[T], list[str]]:
-        """A description of each plan, and the names of those whose files are refused. No plan is loaded."""
+        """Returns a description of each plan, and the names of those whose files are damaged. It loads no plan."""
         items, refused = [], []
         with Reservation(self._memory) as reservation:
             for at in range(0, len(names), _TRANSFERS):
@@ -354,12 +393,12 @@ class Registry:
         return items, refused
 
     async def _summarize(self, name: str) -> PlanSummary | None:
-        """None if the plan's file is refused."""
+        """The plan's summary, or None if its file is damaged."""
         if name in self._declared:
             return self._declared[name]
         if (damaged := self._damaged.get(name)) is not None and damaged == await self._version(name):
             return None
         # A header too large for the whole budget is most likely a damaged length, and must not fail the whole page.
-        with suppress(Damaged, TooLarge):
+        with suppress(StoredPlanRefused, TooLarge):
             return await self._use_store(self._transfers, lambda: self._files.summarize(name))
         return None

@@ -1,4 +1,4 @@
-"""A plan for one set of input shapes: which kernels run, on which buffers, and how much memory that takes."""
+"""Schedules. A schedule fixes a plan's kernels, buffers and memory needs for one set of input shapes."""
 
 import math
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ class Output(NamedTuple):
     value: str
     nbytes: int
     overwrites: str | None
-    """The input whose memory it may take."""
+    """The input whose buffer this output may overwrite, if there is one."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One launch. Its kernel reads `node.streamed` and the node's coefficients, and writes `outputs`."""
+    """One kernel launch. The kernel reads `node.streamed` and the node's coefficients, and writes `outputs`."""
 
     node: Node
     kernel: Kernel
@@ -33,7 +33,7 @@ class Step:
 
 
 def _effort(kernel: Kernel) -> int:
-    """Roughly how many times the work of a copy it is."""
+    """A rough cost of the kernel for each element, where copying the element costs 1."""
     if isinstance(kernel, Window):
         return 2 + (kernel.before + kernel.after) * (2 if kernel.height > 1 else 1) // 2
     if not isinstance(kernel, Affine | Statistics):
@@ -43,10 +43,11 @@ def _effort(kernel: Kernel) -> int:
 
 
 class Schedule:
-    """Coefficients are derived on the host in float64, so a node that computes another's parameters runs there too.
+    """The steps that run a graph on a device, and the nodes that are computed on the host instead.
 
-    `asked` is the graph as it was requested, and `graph` is what the passes made of it. With `keep_all`, every value
-    survives and comes back, for verification.
+    The host derives coefficients from parameters in float64, so a node that computes another node's parameters runs on
+    the host too. `asked` is the graph as it was requested, and `graph` is the optimized one. With `keep_all`, every
+    intermediate value is kept and downloaded, so that the run can be verified.
     """
 
     def __init__(self, asked: Graph, graph: Graph, keep_all: bool) -> None:
@@ -74,15 +75,15 @@ class Schedule:
             if node.operator.derived or any(value not in graph.constants for value in node.parameters.values())
         )
         self.host_bytes = REFERENCE_BYTES * computed + COEFFICIENT_BYTES * derived
-        """What the work on the host takes, beside the kernels' buffers."""
+        """The memory for the work on the host, in addition to the kernels' buffers."""
         self.upload_bytes = sum(nbytes[value] for value in self.uploads)
         self.download_bytes = sum(nbytes[value] for value in self.downloads)
         self.scratch_bytes = self._peak_bytes()
-        """The most that is allocated at once, beside the uploaded values."""
+        """The peak size of the buffers that kernels write, in addition to the uploaded values."""
         self.work = self.host_bytes + sum(step.kernel.size * _effort(step.kernel) for step in self.steps)
         kernels = ((step.node.operator.operator, step.kernel.dtype, step.kernel.output_dtype) for step in self.steps)
         self.cost_class = hash((self.work.bit_length(), *kernels))
-        """Schedules of one class cost about the same for each unit of work."""
+        """Schedules with the same cost class take about the same time for each unit of `work`."""
         if keep_all:
             self.host_bytes += verification_bytes(asked)
 
@@ -112,7 +113,7 @@ class Schedule:
         return peak
 
     def compute_on_host(self, values: dict[str, np.ndarray]) -> None:
-        """Add to `values` all that no kernel computes."""
+        """Adds to `values` every value that no kernel computes."""
         for visit in self._host_visits:
             values |= self._compute(visit, values)
 
@@ -122,7 +123,7 @@ class Schedule:
             return reference_node(visit, values)
         derived = node.operator.derive({slot: values[value] for slot, value in node.parameters.items()})
         computed = {node.outputs[slot]: visit.results[slot].dtype.round(result) for slot, result in derived.items()}
-        if node not in self._launched:  # its data is empty
+        if node not in self._launched:  # Its input has no elements, so no kernel runs.
             for value in node.written:
                 tensor = self.graph.descriptors[value]
                 computed[value] = np.empty(tensor.shape, tensor.dtype.numpy)

@@ -1,7 +1,7 @@
-"""The numbers that the worker processes of one server share, in memory that each of them maps.
+"""Counters in shared memory, through which the worker processes of one server coordinate.
 
-Each counter has a slot for every worker, which only that worker writes. So no lock is needed, and a worker that
-is killed leaves none held. A server of one process has the same counters, with one slot.
+Each counter has one slot for every worker, and only that worker writes it. No lock is needed, so a worker that is
+killed cannot leave one held. A server with a single process uses the same counters, with one slot.
 """
 
 import ctypes
@@ -18,10 +18,14 @@ from typing import BinaryIO, Self
 SMALL_REQUEST = 2**20
 """A request is small if it reserves at most this many bytes."""
 _WAITING_NANOSECONDS = 50_000_000
-"""A worker that has not looked for room for this long is too busy to use it, or hangs."""
+"""A worker stops counting as waiting for memory if it has not asked for this long, since it is then too busy or hung.
+"""
 _COUNTERS = 10
 _STAMPS = 4096
-"""Plan names are hashed to this many stamps. A change to one name makes those that share its stamp load again."""
+"""The number of stamps. A stamp is a random number that changes whenever a worker changes a plan.
+
+Plan names are hashed to stamps, so a change to one plan also reloads the plans that share its stamp.
+"""
 _FLAGS = 2
 _MFD_CLOEXEC = 1
 
@@ -58,28 +62,30 @@ def _nbytes(workers: int) -> int:
     return 8 * (_COUNTERS * workers + _STAMPS + _FLAGS)
 
 
-def _place(plan_name: str) -> int:
+def _stamp_index(plan_name: str) -> int:
     return zlib.crc32(plan_name.encode()) % _STAMPS  # `hash` differs from process to process
 
 
 class SharedCounters:
     def __init__(self, descriptors: Sequence[int] = (), index: int = 0) -> None:
-        """`descriptors` are those of the counters that `create` made, and `index` is this worker's slot."""
+        """`descriptors` are the file descriptors that `create` opened, and `index` is this worker's slot."""
         self.descriptors, self.index, self._wake_ups = descriptors, index, descriptors[1:]
         self.workers = count = len(self._wake_ups) or 1
         memory = mmap.mmap(descriptors[0], _nbytes(count)) if descriptors else bytearray(_nbytes(count))
         words = memoryview(memory).cast("q")
         counters = (words[at * count : (at + 1) * count] for at in range(_COUNTERS))
         self.started = next(counters)
-        """Whether a worker has ever come up in this slot. It alone outlives the worker."""
+        """Whether a worker has ever started in this slot. It is the only counter that is not cleared when the worker
+        dies.
+        """
         self._counters = list(counters)
         self.reserved, self.charged, self.leased, self.pooled = self._counters[:4]
-        """Bytes of the memory budget; see `Memory`. `charged` is the part of `reserved` that is no request's."""
+        """Bytes of the memory budget; see `Memory`. `charged` is the part of `reserved` that belongs to no request."""
         self.model_jobs, self.spooled = self._counters[4:6]
         """See `JobQueue`."""
         self.ready, self.closed_connections = self._counters[6:8]
         self._waited_at = self._counters[8]
-        """When it last looked for room in the budget and took none, or 0. All processes read one monotonic clock."""
+        """When the worker last asked for memory and got none, or 0. All processes read the same monotonic clock."""
         self._stamps = words[_COUNTERS * count : -_FLAGS]
         self.store_folder_seen = SharedFlag(words[-2:-1])
         """Whether the plan store's folder has existed at some time since the server started."""
@@ -111,16 +117,17 @@ class SharedCounters:
         return bool(holders)
 
     def held(self, index: int) -> int:
-        """What a worker takes of the memory budget, in use and idle."""
+        """The bytes of the memory budget that a worker occupies, including its idle buffers."""
         return max(self.reserved[index], self.leased[index]) + self.pooled[index]
 
     def set_waiting(self, waiting: bool) -> None:
         self._waited_at[self.index] = time.monotonic_ns() if waiting else 0
 
     def another_goes_first(self) -> bool:
-        """Whether a worker whose requests hold less of the budget than this one's is waiting for room.
+        """Whether another worker is waiting for memory, and its requests hold less of the budget than this worker's.
 
-        The worker that frees room is the first to see it. If it always took it, the others would soon stand idle.
+        The worker that frees memory is the first to notice. If it always took that memory again, the others would soon
+        be idle.
         """
         requested, since = self._requested(), time.monotonic_ns() - _WAITING_NANOSECONDS
         own = requested[self.index]
@@ -139,9 +146,10 @@ class SharedCounters:
         return max(1, (threads - small) // (1 + len(others) - small))
 
     def stamp(self, plan_name: str) -> int:
-        """It changes whenever a worker has changed that plan in the store."""
-        return self._stamps[_place(plan_name)] if self._wake_ups else 0
+        """A number that changes whenever any worker changes this plan in the store."""
+        return self._stamps[_stamp_index(plan_name)] if self._wake_ups else 0
 
     def renew_stamp(self, plan_name: str) -> None:
-        # Any worker may write a stamp. No value comes twice, so the order of their writes does not matter.
-        self._stamps[_place(plan_name)] = secrets.randbits(63)
+        # Any worker may write a stamp. A random value never repeats, so the order of two workers' writes does not
+        # matter.
+        self._stamps[_stamp_index(plan_name)] = secrets.randbits(63)

@@ -1,10 +1,8 @@
-"""Dtypes and descriptors. A tensor's values are a plain NumPy array."""
+"""Dtypes, quantization and tensor descriptors. A tensor's values are held in a plain NumPy array."""
 
 from normserve.tensors.arrays import as_contiguous, is_contiguous, raw_bytes
-from normserve.tensors.choice import Choice
 from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, ceil_div, extents_agree, shapes_agree, span
-from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, DType
-from normserve.tensors.quantization import UNSCALED, Quantization
+from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, UNSCALED, Choice, DType, Quantization
 
 __all__ = [
     "BY_NPY",

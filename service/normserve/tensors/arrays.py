@@ -1,4 +1,4 @@
-"""The arrangement in memory that kernels need."""
+"""Puts NumPy arrays into the memory layout that kernels need: C order, aligned, and in native byte order."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,12 @@ import numpy as np
 
 
 def is_contiguous(array: np.ndarray) -> bool:
-    """Whether it is in C order, aligned, and in the machine's byte order."""
+    """Whether the array is in C order, aligned, and in the machine's byte order."""
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
 def as_contiguous(array: np.ndarray, reserve: Callable[[int], None]) -> np.ndarray:
-    """The array itself, or a copy, whose size is passed to `reserve` first."""
+    """Returns the array if it is contiguous, and otherwise a copy. `reserve` is called with the copy's size first."""
     if is_contiguous(array):
         return array
     reserve(array.nbytes)
@@ -19,5 +19,5 @@ def as_contiguous(array: np.ndarray, reserve: Callable[[int], None]) -> np.ndarr
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
-    """The memory of a contiguous array as flat uint8, which bfloat16 needs to reach the buffer protocol."""
+    """A flat uint8 view of a contiguous array. Python's buffer protocol cannot take a bfloat16 array directly."""
     return array.reshape(-1).view(np.uint8)

@@ -1,4 +1,4 @@
-"""Shapes, layouts, and the descriptor that says all about a tensor but its values."""
+"""Shapes, layouts and descriptors. A descriptor holds everything about a tensor except its values."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,10 @@ from typing import Self
 import numpy as np
 
 from normserve import messages
-from normserve.tensors.choice import Choice
-from normserve.tensors.dtypes import DType
-from normserve.tensors.quantization import UNSCALED, Quantization
+from normserve.tensors.dtypes import UNSCALED, Choice, DType, Quantization
 
 OPEN = -1
-"""An extent that is chosen at run time."""
+"""Stands in a shape for a dynamic dimension, whose extent each run chooses."""
 
 Shape = tuple[int, ...]
 
@@ -31,13 +29,13 @@ class Layout(Choice):
 
 @dataclass(frozen=True)
 class Descriptor:
-    """All about a tensor but its values. The shape is outermost first."""
+    """A tensor's shape, dtype, layout and quantization. The shape lists the outermost dimension first."""
 
     shape: Shape
     dtype: DType = DType.FLOAT32
     layout: Layout = Layout.NCHW
     quantization: Quantization | None = None
-    """Only for an integer type, and optional there."""
+    """Only an integer tensor can have one. With None, each element stands for its own value."""
 
     @classmethod
     def of(cls, array: np.ndarray, layout: Layout = Layout.NCHW) -> Self:
@@ -62,27 +60,28 @@ class Descriptor:
 
     @property
     def step(self) -> float:
-        """How much the real value grows when an element grows by 1."""
+        """The quantization scale: the difference between the real values of two adjacent integers."""
         return (self.quantization or UNSCALED).scale
 
     def to_real(self, elements: np.ndarray) -> np.ndarray:
-        """The values that its elements stand for. Floats stand for themselves."""
+        """Dequantizes the elements of an integer tensor. A float tensor's elements are returned unchanged."""
         return (self.quantization or UNSCALED).dequantize(elements) if self.dtype.is_integer else elements
 
     def from_real(self, values: np.ndarray) -> np.ndarray:
-        """The nearest elements to real values."""
+        """Rounds real values to this tensor's dtype, and quantizes them if that is an integer type."""
         if self.dtype.is_integer:
             return (self.quantization or UNSCALED).quantize(values, self.dtype)
         return self.dtype.round(values)
 
-    def to_json(self) -> messages.Descriptor:
-        described = messages.Descriptor(shape=list(self.shape), dtype=self.dtype.value, layout=self.layout.value)
+    def to_json(self) -> messages.DescriptorJson:
+        described = messages.DescriptorJson(shape=list(self.shape), dtype=self.dtype.value, layout=self.layout.value)
         if self.quantization:
             described["quantization"] = {"scale": self.quantization.scale, "zero_point": self.quantization.zero_point}
         return described
 
 
 def extents_agree(one: int, other: int) -> bool:
+    """Whether two extents can be equal at run time. An open extent agrees with any other."""
     return one == other or OPEN in (one, other)
 
 
@@ -96,5 +95,8 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def span(shape: Shape) -> int:
-    """The element count with empty and open axes taken as 1. Limits bound this: `[10**9, 0]` is 10⁹ lists in JSON."""
+    """The number of elements, counting each empty or open axis as 1.
+
+    Size limits apply to this number, because an empty tensor can still be costly: `[10**9, 0]` is 10⁹ lists in JSON.
+    """
     return math.prod([extent for extent in shape if extent > 1])

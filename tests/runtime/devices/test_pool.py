@@ -29,7 +29,7 @@ STEPS = ["compile", "allocate", "upload", "launch", "finish", "download"]
 
 @pytest.fixture
 def make_pool():
-    """A pool of the real CPU and a stand-in for each script, with `auto` on the first stand-in."""
+    """A pool with the real CPU and one fake GPU for each script."""
     pools, all_scripts = [], []
 
     def make(*scripts, cpu=True, timeouts=None, **options):
@@ -55,7 +55,7 @@ def managed(pool, name):
 
 
 async def where(pool, selector, plan=PLAN):
-    """The device that ran the job, which was right."""
+    """Runs a job, checks its result, and returns the name of the device that ran it."""
     result = await submit(pool, selector, plan, {"x": X.copy()})
     np.testing.assert_array_equal(result.values["y"], Y)
     return result.device
@@ -101,7 +101,7 @@ def test_a_job_for_a_back_end_moves_to_its_other_device(make_pool, step):
 
 
 @pytest.mark.parametrize("step", ["upload", "launch", "download"])
-def test_a_hang_takes_neither_the_queued_jobs_nor_the_other_devices_nor_the_shutdown(make_pool, step):
+def test_a_hung_device_does_not_block_queued_jobs_other_devices_or_shutdown(make_pool, step):
     pool = make_pool(script := Script(), timeouts=Timeouts(job=1, first_retry=60))
     favour_the_gpu(pool)
     stuck = script.hang(step)
@@ -129,7 +129,7 @@ def test_a_compile_that_hangs_is_a_fault_too(make_pool):
         runs_on(pool, "opencl")
 
 
-def test_a_device_is_probed_back_with_growing_pauses(make_pool, caplog):
+def test_a_failed_device_is_reopened_after_growing_pauses(make_pool, caplog):
     pool = make_pool(script := Script(), timeouts=Timeouts(first_retry=0.01))
     script.fail("open", times=3)
     script.fail("launch")
@@ -183,7 +183,7 @@ def test_constants_stay_on_the_device_for_as_long_as_the_plan_lives_and_intermed
     assert script.live_buffers == idle
 
 
-def test_only_auto_leaves_a_device_that_cannot_run_the_job(make_pool):
+def test_only_auto_moves_a_job_that_its_device_cannot_run(make_pool):
     pool = make_pool(Script())
     favour_the_gpu(pool)
     plan = plan_of(graph(bn("y", "x"), inputs={"x": {"shape": [-1, 2], "dtype": "float64"}}))
@@ -251,7 +251,7 @@ def test_a_queued_job_whose_request_ended_is_dropped(make_pool):
 @pytest.mark.parametrize("x", [{"data": [[1, 2]]}, {"shape": [0, 2]}], ids=["bound", "empty"])
 def test_a_dtype_is_unsupported_even_where_no_kernel_would_run(make_pool, x):
     plan = plan_of(graph(bn("y", "x"), inputs={"x": x | {"dtype": "float64"}}))
-    assert [device["supported"] for device in make_pool(Script()).support(plan, plan.sample(1))] == [True, False]
+    assert [device["supported"] for device in make_pool(Script()).support(plan, plan.example_schedule(1))] == [True, False]
 
 
 def test_a_failure_on_the_host_takes_no_device_down(make_pool, monkeypatch):
@@ -262,7 +262,7 @@ def test_a_failure_on_the_host_takes_no_device_down(make_pool, monkeypatch):
     assert [device.state for device in pool.devices] == ["ready", "ready"]
 
 
-def test_a_self_test_that_ends_after_it_was_given_up_does_not_displace_the_next_opening(make_pool, monkeypatch):
+def test_a_hung_self_test_that_ends_late_does_not_replace_the_newer_session(make_pool, monkeypatch):
     script, stuck = Script(emulated=True), []
 
     def first_hangs(session):

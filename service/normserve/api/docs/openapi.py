@@ -7,12 +7,13 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from normserve import messages
 from normserve.api.docs import operator_text, reply_examples
 from normserve.api.http.access import needs_key
 from normserve.api.http.media_types import JSON, PROBLEM
-from normserve.api.http.routing import FILE, MODELS, ref
+from normserve.api.http.routing import FILE, MODELS, ref, schema_name
 from normserve.engine.requests.schema import NodeOptions, request_model
 from normserve.engine.settings import VERSION
 from normserve.models.job import JobReport
@@ -57,13 +58,22 @@ def _adapter(model: Any) -> TypeAdapter:
     return TypeAdapter(list[model], config=ConfigDict(use_attribute_docstrings=True))
 
 
+class _PublicNames(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return schema_name(super().normalize_name(name))
+
+
 def _schemas() -> Json:
     """The JSON schemas of all the types that routes refer to."""
     nodes = [ref(request_model(kind, NodeOptions)) for kind in OPERATORS.values()]
     # pydantic includes a report's computed fields only in the schema of the serialization mode.
     modes = {name: "serialization" if issubclass(model, JobReport) else "validation" for name, model in MODELS.items()}
     adapters: Any = [(name, modes[name], _adapter(model)) for name, model in MODELS.items()]
-    schemas = TypeAdapter.json_schemas(adapters, ref_template=_SCHEMAS + "{model}")[1]["$defs"]
+    _, document = TypeAdapter.json_schemas(adapters, ref_template=_SCHEMAS + "{model}", schema_generator=_PublicNames)
+    schemas = document["$defs"]
+    for schema in schemas.values():
+        if "title" in schema:
+            schema["title"] = schema_name(schema["title"])
     schemas["GraphRequest"]["properties"]["nodes"]["items"] = {"oneOf": nodes}
     schemas["Descriptor"]["properties"] |= {
         "dtype": {"$ref": _SCHEMAS + "DType"},

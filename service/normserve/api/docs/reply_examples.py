@@ -59,13 +59,13 @@ def _lifecycle(base: str, kind: type[Operator] | None, configuration: Json, run:
     }
     yield f"{base}/validate", verdict
     yield f"{base}/configure", {**described, **passes}
-    yield f"{base}/run", messages.Outputs(outputs=_outputs(_parse(kind, run)), device=_DEVICE)
+    yield f"{base}/run", messages.OutputsJson(outputs=_outputs(_parse(kind, run)), device=_DEVICE)
 
 
 def _comparison(kind: type[Operator]) -> messages.Comparison:
     parsed = build_operator(kind, examples.comparison(kind), _LIMITS, options=CompareOptions)
     graph, node = parsed.graph, parsed.graph.nodes[0]
-    return compare(node.operator, graph.constants, graph.sources, parsed.claimed, None)
+    return compare(node.operator, graph.constants, graph.sources, parsed.caller_results, None)
 
 
 class ReplyExamples:

@@ -25,11 +25,17 @@ MODELS: dict[str, type] = {}
 """The types that routes refer to, by name. To keep startup fast, their schemas are built on the first docs request."""
 
 
+def schema_name(class_name: str) -> str:
+    """The public name of a type in the OpenAPI document: `messages.PlanJson` is published as Plan."""
+    return class_name.removesuffix("Json")
+
+
 def ref(model: type) -> dict[str, str]:
     """An OpenAPI reference to the schema of a pydantic model or a TypedDict."""
-    if MODELS.setdefault(model.__name__, model) is not model:
-        raise ValueError(f"OpenAPI cannot hold two schemas named {model.__name__}")
-    return {"$ref": f"#/components/schemas/{model.__name__}"}
+    name = schema_name(model.__name__)
+    if MODELS.setdefault(name, model) is not model:
+        raise ValueError(f"OpenAPI cannot hold two schemas named {name}")
+    return {"$ref": f"#/components/schemas/{name}"}
 
 
 def json_content(model: type, example: object = None) -> dict[str, Any]:

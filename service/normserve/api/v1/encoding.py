@@ -22,7 +22,7 @@ RUN_REPLIES: dict[int, tuple[str, dict[str, Any] | None]] = {
     200: (
         "The outputs, in the request's format unless Accept names another. "
         "The headers Normserve-Device, Normserve-Plan-Digest and Server-Timing describe the run.",
-        json_content(messages.Outputs) | {NPY: {"schema": FILE}, SAFETENSORS: {"schema": FILE}},
+        json_content(messages.OutputsJson) | {NPY: {"schema": FILE}, SAFETENSORS: {"schema": FILE}},
     )
 }
 
@@ -69,7 +69,7 @@ async def run_and_reply(
         tensors: dict[str, messages.OutputTensor] = {
             name: {**descriptors[name].to_json(), "data": json.write_elements(outputs[name])} for name in outputs
         }
-        return dump_json(request, messages.Outputs(outputs=tensors, device=headers["normserve-device"]))
+        return dump_json(request, messages.OutputsJson(outputs=tensors, device=headers["normserve-device"]))
 
     text = await engine.threads.compute(context, write, sum(array.nbytes for array in outputs.values()))
     return Reply([text], JSON, headers=headers)

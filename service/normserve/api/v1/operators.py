@@ -18,8 +18,8 @@ from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content
 from normserve.api.v1.decoding import read_fields, request_format
 from normserve.api.v1.encoding import RUN_REPLIES, run_and_reply
-from normserve.engine.planning import Kind, Proposal
-from normserve.engine.requests.schema import CompareOptions, GraphRequest, Options, request_model
+from normserve.engine.planning import OperatorOrGraph, Proposal
+from normserve.engine.requests.schema import CompareOptions, GraphRequest, RequestOptions, request_model
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 
@@ -28,7 +28,7 @@ Json = dict[str, Any]
 routes = Routes()
 
 
-def _effort(kind: Kind) -> int:
+def _effort(kind: OperatorOrGraph) -> int:
     """The `effort` for `read_fields`. A graph costs more to process than a single operator does.
 
     About every hundred bytes of a graph are a node, which is checked, optimized and perhaps evaluated.
@@ -36,23 +36,23 @@ def _effort(kind: Kind) -> int:
     return 1 if kind else 8
 
 
-async def _read_proposal(kind: Kind, request: HttpRequest) -> Proposal:
+async def _read_proposal(kind: OperatorOrGraph, request: HttpRequest) -> Proposal:
     return await read_fields(request, partial(request.engine.planner.propose, request.context, kind), _effort(kind))
 
 
-async def validate(kind: Kind, request: HttpRequest) -> Reply:
+async def validate(kind: OperatorOrGraph, request: HttpRequest) -> Reply:
     request.query()
     return json_reply(await request.engine.validate(request.context, await _read_proposal(kind, request)))
 
 
-async def configure(kind: Kind, request: HttpRequest) -> Reply:
+async def configure(kind: OperatorOrGraph, request: HttpRequest) -> Reply:
     request.query()
     request.engine.registry.check_writable()
     plan, created = await request.engine.configure(request.context, await _read_proposal(kind, request))
     return json_reply(plan, 201, {"location": f"/v1/plans/{plan['id']}"}) if created else json_reply(plan)
 
 
-async def run_once(kind: Kind, request: HttpRequest) -> Reply:
+async def run_once(kind: OperatorOrGraph, request: HttpRequest) -> Reply:
     options, parse = runs.run_options(request), partial(request.engine.planner.plan_one_run, request.context, kind)
     plan, inputs = await read_fields(request, parse, _effort(kind))
     return await run_and_reply(request, plan, inputs, request_format(request, MULTIPART), options)
@@ -84,7 +84,7 @@ def _body(model: type[BaseModel], example: Json, files: Mapping[str, str], uploa
     return json_content(model, example) | {MULTIPART: {"schema": form}}
 
 
-def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan: Json, run: Json) -> None:
+def _add_lifecycle(kind: OperatorOrGraph, base: str, tag: str, model: type[BaseModel], plan: Json, run: Json) -> None:
     """Add validate, configure and run under the path `base`. `plan` and `run` are their example bodies."""
     if kind:
         files, data = {slot.name: slot.description for slot in kind.slots}, kind.slots[0].name
@@ -106,8 +106,8 @@ def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan
         'If `name` holds another plan, the answer is 409, unless you add `"replace": true`.',
         body=_body(model, plan, files, ()),
         replies={
-            200: ("The plan existed, or was replaced.", json_content(messages.Plan)),
-            201: ("A new plan.", json_content(messages.Plan)),
+            200: ("The plan existed, or was replaced.", json_content(messages.PlanJson)),
+            201: ("A new plan.", json_content(messages.PlanJson)),
         },
     )(partial(configure, kind))
     add(
@@ -122,7 +122,7 @@ def _add_lifecycle(kind: Kind, base: str, tag: str, model: type[BaseModel], plan
 
 def _add_operator(kind: type[Operator]) -> None:
     base, tag = f"/v1/operators/{kind.operator}", kind.operator
-    _add_lifecycle(kind, base, tag, request_model(kind, Options), examples.configuration(kind), kind.example)
+    _add_lifecycle(kind, base, tag, request_model(kind, RequestOptions), examples.configuration(kind), kind.example)
     files = {slot.name: slot.description for slot in kind.slots} | dict.fromkeys(kind.results, "Your own result.")
     uploaded = [kind.slots[0].name, *kind.results]
     routes.add(

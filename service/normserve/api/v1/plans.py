@@ -72,7 +72,7 @@ async def list_plans(request: HttpRequest) -> Reply:
     "plans",
     "Show a plan",
     parameters=[PLAN_ID],
-    replies={200: ("The plan.", json_content(messages.Plan))},
+    replies={200: ("The plan.", json_content(messages.PlanJson))},
 )
 async def show_plan(request: HttpRequest) -> Reply:
     engine, name = request.engine, request.parameter("id")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from normserve.api.settings import Settings
 from normserve.api.workers.rpc import Peer
-from normserve.engine.declared import DeclaredFiles
+from normserve.engine.settings import DeclaredFiles
 from normserve.runtime.shared_counters import SharedCounters, memory_file
 
 MAX_REASON_BYTES = 2**14

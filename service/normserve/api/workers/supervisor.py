@@ -22,7 +22,7 @@ from normserve.api.shared_memory import Region, Regions, Registration
 from normserve.api.workers.merged_metrics import MergedMetrics
 from normserve.api.workers.rpc import Peer, PeerGone
 from normserve.api.workers.spawn import WorkerProcess
-from normserve.engine.declared import DeclaredFiles, read_declared
+from normserve.engine.settings import DeclaredFiles, read_declared
 from normserve.errors import Unavailable
 from normserve.runtime.shared_counters import SharedCounters
 

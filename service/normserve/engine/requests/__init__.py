@@ -1,1 +1,1 @@
-"""From the fields of a request to a graph: schemas, names, and the list of broken rules."""
+"""Turns the fields of a request into a graph, and lists the rules that the request breaks."""

@@ -1,4 +1,8 @@
-"""From a request to a graph. Schema errors are raised; broken rules are collected, so that all can be listed."""
+"""Builds the graph of an operator request or a graph request.
+
+A missing, unknown or mistyped field raises `Invalid`. Any other broken rule is collected, so that validate can list
+all.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -8,11 +12,11 @@ import numpy as np
 
 from normserve.codecs.limits import TensorLimits
 from normserve.engine.requests.names import Namespace, check_names, result_names
-from normserve.engine.requests.parsed import Builder, ParsedRequest, attach
+from normserve.engine.requests.parsed import GraphAssembler, ParsedRequest, attach
 from normserve.engine.requests.schema import (
     GraphRequest,
     NodeOptions,
-    Options,
+    RequestOptions,
     Source,
     Tensor,
     operator_named,
@@ -42,7 +46,8 @@ def _unwanted_data(node: Node, request: Any) -> Iterator[Problem]:
             yield node.locate(Problem("unexpected_data", slot, message))
 
 
-def _fold_case(body: object) -> object:
+def _lower_case_operator(body: object) -> object:
+    """Returns the body with its operator's name in lower case."""
     if isinstance(body, dict) and isinstance(name := body.get("operator"), str):
         return {**body, "operator": name.lower()}
     return body
@@ -53,35 +58,38 @@ def build_operator(
     body: object,
     limits: TensorLimits,
     files: Mapping[str, np.ndarray] | None = None,
-    options: type[Options] = Options,
+    options: type[RequestOptions] = RequestOptions,
 ) -> ParsedRequest:
+    """Builds a graph of one node. `files` holds the tensors that were uploaded beside the JSON body, by name."""
     for name, values in (files or {}).items():
         attach(body, name, values)
-    request: Any = parse(request_model(kind, options), _fold_case(body))
-    builder = Builder(limits)
+    request: Any = parse(request_model(kind, options), _lower_case_operator(body))
+    builder = GraphAssembler(limits)
     builder.declared = {s.name: (s.name, tensor) for s in kind.slots if (tensor := getattr(request, s.name))}
     outputs = {slot: slot for slot in _results(kind, request)}
     node = Node(kind.operator, _operator(kind, request), {slot: slot for slot in builder.declared}, outputs)
     parsed = builder.build(request, {node: request}, outputs)
     parsed.streamed = list(node.streamed)
-    if options is Options:
-        parsed.found += _unwanted_data(node, request)
+    if options is RequestOptions:
+        parsed.parse_problems += _unwanted_data(node, request)
         return parsed
-    if parsed.graph.inputs:  # there is nothing to compare with
+    if parsed.graph.inputs:  # An input has no data, so no reference can be computed.
         return parsed
     for slot in outputs:
         if (result := builder.known.get(slot)) and (stated := getattr(request, slot)) and stated.data is not None:
-            # Flat data takes the output's shape, and a file must have it.
+            # A flat list is reshaped to the output's shape. An uploaded file must already have that shape.
             dtype = _graded_dtype(stated, result.dtype)
             shaped = stated.model_copy(update={"shape": list(result.shape), "dtype": dtype})
-            parsed.claimed[slot] = builder.read(slot, shaped, Descriptor((), dtype))[1]
+            parsed.caller_results[slot] = builder.read(slot, shaped, Descriptor((), dtype))[1]
             if dtype is not result.dtype:
-                parsed.found[:] = [each for each in parsed.found if (each.code, each.field) != ("dtype_mismatch", slot)]
+                parsed.parse_problems[:] = [
+                    each for each in parsed.parse_problems if (each.code, each.field) != ("dtype_mismatch", slot)
+                ]
     return parsed
 
 
 def _graded_dtype(stated: Tensor, ours: DType) -> DType:
-    """A caller's own result may have another float dtype than ours, and is then judged in that."""
+    """The dtype in which to grade a caller's result. It may be another float type than the operator's output."""
     theirs = stated.dtype or (DType.of(stated.data) if isinstance(stated.data, np.ndarray) else ours)
     return theirs if theirs in FLOATS and ours in FLOATS else ours
 
@@ -94,7 +102,7 @@ def build_graph(
         _check_counts(body, max_nodes)
         undeclared = _attach_to_graph(body, files or {})
     request = parse(GraphRequest, body)
-    builder, refused = Builder(limits), list[Problem]()
+    builder, refused = GraphAssembler(limits), list[Problem]()
     for section, tensors in (("inputs", request.inputs), ("constants", request.constants)):
         for name, tensor in tensors.items():
             path = f"{section}.{name[:128]}"
@@ -146,7 +154,9 @@ def _check_counts(body: dict[str, Any], max_nodes: int) -> None:
 
 
 def _attach_to_graph(body: dict[str, Any], files: Mapping[str, np.ndarray]) -> list[str]:
-    """Gives the files that the request does not declare, which become inputs."""
+    """Attaches each uploaded file to the tensor of its name. Files with undeclared names become inputs, and are
+    returned.
+    """
     nodes = body["nodes"] if isinstance(body.get("nodes"), list) else []
     by_name = {node["name"]: node for node in nodes if isinstance(node, dict) and isinstance(node.get("name"), str)}
     undeclared = []
@@ -165,7 +175,7 @@ def _attach_to_graph(body: dict[str, Any], files: Mapping[str, np.ndarray]) -> l
 
 
 def _gather(problems: list[Problem], read: Callable[[], T]) -> T | None:
-    """What `read` gives, or None with its schema errors listed. Nothing more is read once the list is full."""
+    """Returns `read()`, or adds its errors to `problems` and returns None. It skips `read` once that list is full."""
     if len(problems) < MAX_PROBLEMS:
         try:
             return read()
@@ -178,4 +188,4 @@ def _parse_node(node: object, path: str) -> tuple[type[Operator], Any]:
     if not isinstance(node, dict):
         raise Invalid.at(path, "wrong_type", f"{path} must be a JSON object")
     kind = operator_named(node.get("operator"), f"{path}.operator")
-    return kind, parse(request_model(kind, NodeOptions), _fold_case(node), path)
+    return kind, parse(request_model(kind, NodeOptions), _lower_case_operator(node), path)

@@ -1,4 +1,4 @@
-"""The one namespace of a graph's inputs, constants and nodes."""
+"""Checks and resolves the names in a graph request. Inputs, constants and nodes share one namespace."""
 
 import re
 from collections import Counter
@@ -9,10 +9,11 @@ from normserve.errors import MAX_PROBLEMS, Problem, quoted
 from normserve.suggestions import MAX_SUGGESTIONS, suggestion
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,255}")
+_NAME_RULE = "start with a letter or digit, and use at most 256 of those and ._/-"
 
 
 def result_names(node: str, results: Iterable[str]) -> dict[str, str]:
-    """The names of a node's values, by slot. The node's own name stands for its `output`."""
+    """The value name of each of a node's outputs: the node's own name for `output`, and `node:slot` for the others."""
     return {slot: node if slot == "output" else f"{node}:{slot}" for slot in results}
 
 
@@ -25,7 +26,7 @@ def check_names(request: GraphRequest, nodes: Sequence[str]) -> Iterator[Problem
     first: dict[str, str] = {}
     for name, path in named:
         if not _NAME.fullmatch(name):
-            message = f"{quoted(name)} is no name: use a letter or digit, then those and ._/-, 256 at most"
+            message = f"{quoted(name)} is not a valid name: {_NAME_RULE}"
             yield Problem("bad_name", path, message)
         elif first.setdefault(name, path) != path:
             yield Problem("doubled_name", path, f"{quoted(name)} is already the name of {first[name]}; rename one")
@@ -38,7 +39,7 @@ def check_names(request: GraphRequest, nodes: Sequence[str]) -> Iterator[Problem
 
 class Namespace:
     def __init__(self, sources: Iterable[str], nodes: Mapping[str, Sequence[str]], problems: list[Problem]) -> None:
-        """`nodes` has the slots of each node's results."""
+        """`nodes` gives each node's output slots. Unknown names are reported to `problems`."""
         self._nodes, self._problems = nodes, problems
         self._values = {name: name for name in sources}
         for node, results in nodes.items():
@@ -47,7 +48,7 @@ class Namespace:
         self.used: set[str] = set()
 
     def resolve(self, name: str, path: str, reader: str) -> str:
-        """The value that `name` stands for, or, with a problem, one that nothing defines."""
+        """Returns the value that `name` refers to. For an unknown name it adds a problem, and returns ""."""
         self.used.add(name)
         if name not in self._values and len(self._problems) < MAX_PROBLEMS:
             if name in self._nodes:
@@ -57,6 +58,6 @@ class Namespace:
                 hint = "; only a node with a residual has a sum"
             else:
                 hint = suggestion(name, self._values) if len(self._problems) < MAX_SUGGESTIONS else ""
-            message = f"{reader} is {quoted(name)}, which is no input, constant or node's output{hint}"
+            message = f"{reader} is {quoted(name)}, which is not an input, a constant or a node's output{hint}"
             self._problems.append(Problem("unknown_name", path, message))
         return self._values.get(name, "")

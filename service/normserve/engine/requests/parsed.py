@@ -9,7 +9,7 @@ import numpy as np
 
 from normserve.codecs.json import read_elements
 from normserve.codecs.limits import TensorLimits
-from normserve.engine.requests.schema import Options, Tensor
+from normserve.engine.requests.schema import RequestOptions, Tensor
 from normserve.errors import MAX_PROBLEMS, Invalid, NormserveError, Problem, quoted
 from normserve.graph.model import Graph, Node
 from normserve.interrupt_safe import cached_property
@@ -32,23 +32,27 @@ class ParsedRequest:
 
     options: Any
     graph: Graph
-    found: list[Problem]
-    """What was wrong before any operator's rules."""
+    parse_problems: list[Problem]
+    """The problems that parsing found, before any operator's rules were checked."""
     fields: dict[str, str] = field(default_factory=dict)
-    """Where in the request each source stands."""
+    """The path in the request of each input and constant, for messages."""
     streamed: list[str] = field(default_factory=list)
-    """The sources that a one-call run treats as a run's inputs, not as constants."""
-    claimed: dict[str, np.ndarray] = field(default_factory=dict)
-    """For compare, the caller's own results."""
+    """The sources that a one-call run passes as inputs. It binds the others as constants."""
+    caller_results: dict[str, np.ndarray] = field(default_factory=dict)
+    """For a compare request, the results that the caller wants graded, by output slot."""
 
     @cached_property
     def problems(self) -> list[Problem]:
-        """Not worked out until asked for: rules on values take memory, which the caller may want to reserve."""
-        return list(islice(chain(self.found, self.graph.problems()), MAX_PROBLEMS))
+        """All the request's problems. They are computed on first use, so that the caller can first reserve the memory
+        for that.
+        """
+        return list(islice(chain(self.parse_problems, self.graph.problems()), MAX_PROBLEMS))
 
 
 def read_tensor(path: str, tensor: Tensor, default: Descriptor, limits: TensorLimits) -> tuple[Descriptor, Any]:
-    """The descriptor, and the values or None. `default` gives the dtype and layout where the tensor does not."""
+    """Returns a tensor's descriptor, and its values or None. `default` gives the dtype and layout if the tensor omits
+    them.
+    """
     shape = None if tensor.shape is None else tuple(tensor.shape)
     layout, values = tensor.layout or default.layout, tensor.data
     quantization = tensor.quantization.value if tensor.quantization else None
@@ -89,14 +93,18 @@ def _check_extents(path: str, shape: Shape) -> Iterator[Problem]:
         yield Problem("negative_extent", f"{path}.shape", message)
 
 
-class Builder:
+class GraphAssembler:
+    """Reads a request's tensors and assembles its graph, collecting problems on the way."""
+
     def __init__(self, limits: TensorLimits) -> None:
         self.limits = limits
         self.problems: list[Problem] = []
         self.declared: dict[str, tuple[str, Tensor]] = {}
         self.constants: dict[str, np.ndarray] = {}
         self.known: dict[str, Descriptor | None] = {}
-        """None for a value whose problem is already listed."""
+        """The descriptor of each value seen so far. It is None if the value could not be read, which `problems` already
+        says.
+        """
 
     def read(self, path: str, tensor: Tensor, default: Descriptor) -> tuple[Descriptor | None, Any]:
         try:
@@ -108,6 +116,7 @@ class Builder:
             return None, None
 
     def _describe(self, values: Iterable[str], default: Descriptor) -> None:
+        """Reads each of these values that the request declares and that has not been read yet."""
         for value in values:
             if value in self.declared and value not in self.known:
                 path, stated = self.declared[value]
@@ -119,9 +128,10 @@ class Builder:
                     self.constants[value] = array
 
     def _read_sources(self, nodes: Iterable[Node]) -> None:
-        """What a source does not state is float32 and NCHW, with two exceptions where it is no node's data.
+        """Reads the inputs and constants. A tensor that omits its dtype or layout is float32 and NCHW.
 
-        A residual has its data's float dtype and layout, and a parameter beside float64 data is float64.
+        There are two exceptions, for a tensor that is not also some node's main input. A residual takes the float dtype
+        and the layout of the input that it is added to, and a parameter of a float64 input is float64.
         """
         self._describe((node.data for node in nodes), _FLOAT32)
         computed: dict[str, Descriptor] = {}
@@ -156,8 +166,8 @@ class Builder:
                     expects[slot] = shape
         return replace(node, inputs={slot: node.inputs[slot] for slot in tensors}, expects=expects)
 
-    def build(self, options: Options, requests: Mapping[Node, Any], outputs: Mapping[str, str]) -> ParsedRequest:
-        """`requests` has each node after those that it reads."""
+    def build(self, options: RequestOptions, requests: Mapping[Node, Any], outputs: Mapping[str, str]) -> ParsedRequest:
+        """Assembles the graph. `requests` maps each node to its part of the request, in topological order."""
         self._read_sources(requests)
         sources = {value: tensor for value in self.declared if (tensor := self.known[value])}
         nodes = tuple(
@@ -168,6 +178,7 @@ class Builder:
 
 
 def _check_output(slot: str, stated: Tensor, result: Descriptor, attributes: Container[str]) -> Iterator[Problem]:
+    """Compares what the request states about an output with what the operator will produce."""
     yield from _check_extents(slot, tuple(stated.shape or ()))
     if stated.shape is not None and not shapes_agree(tuple(stated.shape), result.shape):
         message = f"{slot} is given the shape {stated.shape}, but will have {list(result.shape)}"

@@ -1,4 +1,4 @@
-"""The shape of a request, generated from the operators' declarations. Tensor data passes through untouched."""
+"""The pydantic models of requests, generated from the operators' declarations. They do not look inside tensor data."""
 
 import re
 from functools import cache
@@ -29,7 +29,7 @@ from normserve.tensors import DType, Layout
 from normserve.validation import Wording, validated
 
 _OPTIONAL_FEATURES = ("activation", "residual", "output_dtype", "output_quantization", "output_layout")
-"""Fields that a caller may expect of any operator, and so are no misspelling where one lacks them."""
+"""Fields that only some operators have. If another operator is given one, the message lists those that take it."""
 _ELEMENTS = {
     "type": "array",
     "items": {},
@@ -38,7 +38,7 @@ _ELEMENTS = {
 
 
 class Tensor(Fields):
-    """A tensor, or with no data its descriptor. A bare nested list is short for {"data": list}."""
+    """A tensor, or only its shape and type if it has no data. A bare nested list is short for {"data": list}."""
 
     shape: Annotated[list[Integer], Field(max_length=64, fail_fast=True)] | None = Field(
         None, description="Outermost first. -1 is an extent that is chosen at run time."
@@ -62,7 +62,7 @@ class Tensor(Fields):
 
 
 class Source(Tensor):
-    """A tensor that is read: it needs a shape, data or both."""
+    """An input tensor. It needs a shape, data or both."""
 
     model_config = ConfigDict(title="InputTensor")
 
@@ -84,7 +84,7 @@ def _device(selector: object) -> object:
 DEVICE_PATTERN = f"^(auto|({'|'.join(BACKENDS)})(:(0|[1-9][0-9]{{0,3}}))?)$"
 Text = Annotated[str, Strict()]
 DeviceSelector = Annotated[Text, Field(json_schema_extra={"pattern": DEVICE_PATTERN}), BeforeValidator(_device)]
-Reference = Annotated[
+TensorOrName = Annotated[
     Source,
     WrapValidator(
         lambda value, parse: value if isinstance(value, str) else parse(value), json_schema_input_type=Source | str
@@ -92,50 +92,62 @@ Reference = Annotated[
 ]
 
 
-class Options(Fields):
-    device: DeviceSelector = Field("auto", description="auto, a back end, or one device. A named one is never swapped.")
+class RequestOptions(Fields):
+    device: DeviceSelector = Field(
+        "auto",
+        description="auto, a back end, or one device such as opencl:0. A run never moves outside this choice.",
+    )
     name: Text | None = Field(None, description="For configure: the plan's id. By default it comes from the digest.")
-    replace: Flag = Field(False, description="For configure: swap the plan if the name holds another.")
+    replace: Flag = Field(False, description="For configure: replace a different plan that has this name.")
 
 
-class CompareOptions(Options):
+class CompareOptions(RequestOptions):
     tolerance: Annotated[Number, Field(ge=0, allow_inf_nan=False)] | None = Field(
         None, description="The largest |result − reference| / max(1, |reference|) that passes."
     )
 
 
 class NodeOptions(Fields):
-    name: Text = Field(description="What other nodes and the graph's outputs call its result.")
+    name: Text = Field(description="The name by which other nodes and outputs refer to this node's result.")
 
 
-class GraphRequest(Options):
-    # Tensors and nodes are parsed one at a time, so that a flood of errors can be cut short.
-    inputs: dict[str, SkipValidation[Source]] = Field({}, description="Those without data must come with each run.")
+class GraphRequest(RequestOptions):
+    # Validation is skipped here. Tensors and nodes are validated one at a time later, so that it can stop after many
+    # errors.
+    inputs: dict[str, SkipValidation[Source]] = Field(
+        {}, description="The graph's inputs. Each run must supply those that have no data here."
+    )
     constants: dict[str, SkipValidation[Source]] = Field(
         {}, description="Tensors with data that several nodes may share."
     )
     nodes: list[Any] = Field(description="In any order. A tensor may be the name of an input, a constant or a node.")
-    outputs: list[Text] = Field(fail_fast=True, description="Values by name: node, or node:slot as in node:sum.")
+    outputs: list[Text] = Field(
+        fail_fast=True, description="The values to return: a node's name, or node:slot as in node:sum."
+    )
 
 
 @cache
 def request_model(kind: type[Operator], options: type[Fields]) -> type[Fields]:
-    """An operator's tensors and attributes, flat, beside `options`."""
+    """The model of a request for an operator: its tensors, its attributes and the fields of `options`, all at one
+    level.
+    """
     is_node = options is NodeOptions
-    tensor: Any = Reference if is_node else Source
+    tensor: Any = TensorOrName if is_node else Source
     fields: dict[str, Any] = {"operator": (Literal[kind.operator], ... if is_node else kind.operator)}
     for slot in kind.slots:
         required = (tensor, Field(description=slot.description))
         fields[slot.name] = (tensor | None, Field(None, description=slot.description)) if slot.optional else required
     fields |= {name: (info.annotation, info) for name, info in kind.model_fields.items()}
-    about = "Your own result." if options is CompareOptions else "A descriptor; what it states is checked."
+    about = (
+        "Your own result." if options is CompareOptions else "The expected shape, dtype or layout, which is checked."
+    )
     fields |= dict.fromkeys(kind.results, (Tensor | None, Field(None, description=about)))
-    suffix = {Options: "Request", CompareOptions: "Comparison", NodeOptions: "Node"}[options]
+    suffix = {RequestOptions: "Request", CompareOptions: "Comparison", NodeOptions: "Node"}[options]
     return create_model(kind.__name__ + suffix, __base__=options, __doc__=kind.__doc__, **fields)
 
 
 def parse_selector(device: object) -> str:
-    return parse(Options, {"device": device}).device
+    return parse(RequestOptions, {"device": device}).device
 
 
 def no_such_operator(name: str) -> NotFound:
@@ -164,7 +176,9 @@ def _explain_misplaced(name: str, known: list[str]) -> str:
     if "operator" in known and name in Tensor.model_fields:
         return f'; it belongs inside a tensor, as in {{"{name}": …}}'
     if "operator" in known and name in _OPTIONAL_FEATURES:
-        operators = (each for each, kind in OPERATORS.items() if name in request_model(kind, Options).model_fields)
+        operators = (
+            each for each, kind in OPERATORS.items() if name in request_model(kind, RequestOptions).model_fields
+        )
         return f"; only these operators take it: {', '.join(operators)}"
     return ""
 

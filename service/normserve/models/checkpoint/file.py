@@ -10,7 +10,7 @@ import numpy as np
 
 from normserve import tensors
 from normserve.codecs.limits import TensorLimits
-from normserve.codecs.safetensors import Stored, header_size, lay_out, read_header
+from normserve.codecs.safetensors import TensorToWrite, header_size, lay_out, read_header
 from normserve.errors import Malformed, NormserveError
 from normserve.pipeline import Progress
 from normserve.tensors import Shape, raw_bytes
@@ -75,7 +75,7 @@ def read(path: Path) -> tuple[dict[str, CheckpointEntry], dict[str, str] | None]
 def write(
     path: Path, entries: Mapping[str, CheckpointEntry], metadata: dict[str, str] | None, progress: Progress
 ) -> None:
-    described = {key: Stored(entry.dtype, entry.shape, entry.nbytes) for key, entry in entries.items()}
+    described = {key: TensorToWrite(entry.dtype, entry.shape, entry.nbytes) for key, entry in entries.items()}
     header, keys = lay_out(described, metadata)
     with path.open("wb") as file:
         file.write(header)

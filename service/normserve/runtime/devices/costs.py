@@ -13,9 +13,10 @@ _STALE_SECONDS = 120
 
 
 class Costs:
-    """A cost class with too few recent samples is estimated at the device's least cost, `fixed + per_byte · bytes`.
+    """Learns a device's speed from its recent runs, separately for each cost class of schedules.
 
-    That estimate is optimistic on purpose: a device is tried exactly when it could win, and kept only if it does.
+    A class with too few recent runs is estimated at the device's best case, `fixed + per_byte · bytes`. That is
+    optimistic on purpose: a device gets tried whenever it could be the fastest, and keeps getting jobs only if it is.
     """
 
     def __init__(self, fixed: float = 0, per_byte: float = 0) -> None:
@@ -23,7 +24,7 @@ class Costs:
         self.unfinished: dict[object, float] = {}
         """The estimated seconds of each job that is queued or running on the device."""
         self._samples: dict[int, deque[tuple[float, float]]] = {}
-        """By a schedule's cost class: when a run ended, and its seconds per unit of work."""
+        """For each cost class, the latest runs: when each ended, and its seconds per unit of work."""
         self._lock = threading.Lock()
 
     @property

@@ -1,4 +1,4 @@
-"""One attempt to run a schedule on a device: upload, launch, download."""
+"""Runs a job once on one device: uploads its inputs, launches its kernels, and downloads its results."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,15 +14,17 @@ from normserve.tensors import raw_bytes
 
 @dataclass(eq=False)
 class Job:
+    """A plan's schedule together with the inputs of one run."""
+
     plan: Plan
     schedule: Schedule
     inputs: Mapping[str, np.ndarray]
-    """A run may overwrite those that are writeable."""
+    """The run may overwrite any input that is writeable."""
     input_overwritten: bool = False
-    """Whether that has begun, so that the job cannot be tried again."""
+    """Whether a kernel may have started to overwrite an input. The job then cannot be retried."""
 
     def compute_on_host(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None]]:
-        """Every value that no kernel computes, and by node the coefficients that depend on this run's inputs."""
+        """Returns the values that no kernel computes, and each node's coefficients that depend on this run's inputs."""
         values, coefficients = {**self.schedule.graph.constants, **self.inputs}, {}
         self.schedule.compute_on_host(values)
         for step in self.schedule.steps:
@@ -55,17 +57,19 @@ class DriverResident(Resident):
 
 @dataclass
 class Execution:
+    """The buffers of one attempt at a job. Call `upload`, `launch` and `download` in turn, and always `close`."""
+
     job: Job
     device: Device
     memory: Memory
     resident: Resident
     values: dict[str, np.ndarray]
-    """The arrays on the host. Results join them as they are computed."""
+    """The arrays on the host, by value name. Results are added as they are computed."""
 
     def __post_init__(self) -> None:
         self._owned: dict[str, Buffer] = {}
         self._borrowed: set[str] = set()
-        """The values that the device reads or writes where they lie on the host."""
+        """The values whose host memory the device uses directly, without a copy."""
         self._coefficients: list[Buffer | None] = []
 
     def upload(self, derived: Mapping[str, np.ndarray | None]) -> None:
@@ -110,6 +114,7 @@ class Execution:
         _release(self._owned)
 
     def _output_buffer(self, output: Output, before_overwriting: Callable[[Job], None]) -> Buffer:
+        """The buffer for a kernel to write: the input's own where that is allowed, and otherwise a new one."""
         value, nbytes, source = output
         device, values = self.device, self.values
         if source in self._borrowed:
@@ -126,6 +131,7 @@ class Execution:
         return device.allocate(nbytes) if source is None else self._owned.pop(source)
 
     def _place(self, key: str, array: np.ndarray, *, constant: bool) -> Buffer:
+        """Returns the device's buffer for a host array. A constant is uploaded only once for each plan."""
         home = self.resident.buffers if constant else self._owned
         if key not in home:
             host = raw_bytes(array)

@@ -14,7 +14,7 @@ from normserve.runtime.devices.costs import Costs
 from normserve.runtime.devices.self_test import check_answers, measure_least_cost
 from normserve.runtime.devices.session import Session
 from normserve.runtime.memory import Memory
-from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.plan import PlanSummary
 from normserve.runtime.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Timeouts:
-    """In seconds."""
+    """Time limits for a device, in seconds."""
 
     job: float = 10
-    """A job is hung after this, plus what its work takes on a very slow device."""
+    """A job counts as hung after this long, plus the time that its work would take on a very slow device."""
     compile: float = 120
     first_retry: float = 0.5
     """The pause before a device that is down is opened again. It doubles with each failure."""
@@ -33,6 +33,8 @@ class Timeouts:
 
 
 class ManagedDevice:
+    """A device with its watchdog thread. `session` is None while the device is starting or down."""
+
     def __init__(self, name: str, adapter: Adapter, memory: Memory, timeouts: Timeouts) -> None:
         self.name, self.adapter = name, adapter
         self.backend = name.partition(":")[0]
@@ -68,7 +70,7 @@ class ManagedDevice:
         kernels = [*plan.dtype_kernels, *(step.kernel for step in schedule.steps)] if schedule else plan.dtype_kernels
         return next(filter(None, map(session.why_cannot_run, kernels)), None)
 
-    def describe(self) -> messages.Device:
+    def describe(self) -> messages.DeviceJson:
         session = self.session
         return {
             "id": self.name,
@@ -88,7 +90,7 @@ class ManagedDevice:
             session.end("the server is stopping")
 
     def join(self, seconds: float) -> bool:
-        """Whether it has closed in time."""
+        """Waits up to `seconds` for the device to close, and returns whether it did."""
         self._watchdog.join(seconds)
         return not self._watchdog.is_alive()
 
@@ -115,18 +117,19 @@ class ManagedDevice:
             delay = min(2 * delay, self._timeouts.longest_retry)
 
     def _serve(self, session: Session) -> None:
-        """Returns when the session has ended."""
+        """Runs the self-test, then watches for hung jobs. Returns when the session has ended."""
 
         def self_test() -> None:
             try:
                 check_answers(session)
                 if not self.adapter.emulated:
-                    with suppress(CompileError):  # `auto` then starts from a cost of 0, and learns from its jobs.
+                    # If this fails, `auto` assumes a cost of 0 and learns the real cost from its jobs.
+                    with suppress(CompileError):
                         self.costs = Costs(*measure_least_cost(session))
             except Exception as error:
                 session.end(str(error) or repr(error))
                 return
-            if session.ended.is_set():  # This session was given up as hung, and a later one may be serving.
+            if session.ended.is_set():  # The watchdog gave this session up as hung, and a newer one may be serving.
                 return
             self._session = session
             self.settled.set()

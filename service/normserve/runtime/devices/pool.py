@@ -1,4 +1,4 @@
-"""Every device that was found, and the choice of one for each job.
+"""Finds the devices, chooses one for each job, and moves a job to another device after a fault.
 
 A device selector is a device's id, a back end's name or `auto`. Any thread may call any method, but on a thread that
 Ctrl-C can interrupt, only `run_on_this_thread` is a safe way to run a job.
@@ -21,8 +21,7 @@ from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import ManagedDevice, Timeouts
 from normserve.runtime.devices.session import Result, Session
 from normserve.runtime.memory import Memory, Reservation, mebibytes
-from normserve.runtime.plan import Plan
-from normserve.runtime.plan_summary import PlanSummary
+from normserve.runtime.plan import Plan, PlanSummary
 from normserve.runtime.schedule import Schedule
 from normserve.runtime.shared_counters import SMALL_REQUEST
 
@@ -32,12 +31,15 @@ OnLoop = Callable[[Callable[[], Awaitable[Any]]], Any]
 """Starts a coroutine on the event loop from another thread, waits for it, and returns its result."""
 
 INLINE_WORK = 2**20
-"""A CPU job of up to this much work takes about as long as handing it to a thread and back."""
+"""The event loop runs a CPU job itself up to this much work, which takes about as long as handing it to a thread and
+back.
+"""
 _INLINE_STEPS = 16
 """The most kernels that the event loop binds or launches itself."""
 _SLOWEST_WORK_PER_SECOND = 20e6
 _JOB_BYTES = 2**16
-"""What a job counts for in a queue beside its data, so that tiny ones are bounded too."""
+"""Each job counts this many bytes in a queue in addition to its data, so that the number of tiny jobs is bounded too.
+"""
 _DISCOVERY_SECONDS = 10
 _START_SECONDS = 25
 _POLL_SECONDS = 0.02
@@ -55,10 +57,10 @@ class Pool:
         discover: Callable[[str, int], list[Adapter]] = backends.discover,
     ) -> None:
         self.absent = {name: "it is turned off by --backends" for name in backends.BACKENDS if name not in enabled}
-        """Why each back end that has no device has none."""
+        """For each back end that has no device, the reason why."""
         self.devices: list[ManagedDevice] = []
         self._has_choice = False
-        """Whether `auto` has several devices to choose from. Until then, nobody needs their costs."""
+        """Whether `auto` has several real devices to choose from. Costs are recorded only if it does."""
         self._memory, self._queue_bytes, self._timeouts = memory, queue_bytes, timeouts
         self._searching = [name for name in backends.BACKENDS if name in enabled]
         self._started = time.monotonic()
@@ -91,7 +93,7 @@ class Pool:
         return searched and settled and any(device.session for device in self.devices)
 
     def close(self, seconds: float = 2) -> bool:
-        """Whether every device closed in time."""
+        """Closes every device, and returns whether they all closed within `seconds`."""
         self._closed = True
         for device in self.devices:
             device.close()
@@ -110,7 +112,9 @@ class Pool:
         return bool(searching) or not all(device.settled.is_set() for device in self._selected(selector or "auto"))
 
     async def settled(self, selector: str | None = None) -> None:
-        """Wait while the selected devices are starting. With no selector, wait for all, but not for one that hangs."""
+        """Waits while the selected devices are starting. With no selector it waits for all, but gives up on one that
+        hangs.
+        """
         while self._is_starting(selector):
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -129,7 +133,11 @@ class Pool:
     def candidates(
         self, selector: str, plan: PlanSummary, schedule: Schedule | None, failed: Collection[ManagedDevice] = ()
     ) -> list[ManagedDevice]:
-        """The selected devices that can run this, but for those in `failed`. Emulated ones are a last resort."""
+        """The selected devices that can run the plan, except those in `failed`.
+
+        Emulated devices are returned only if no real one can run it. If none can, it raises `Unavailable` or
+        `Unsupported`.
+        """
         selected = self._selected(selector)
         if not selected:
             have = ", ".join(device.name for device in self.devices) or "none"
@@ -142,7 +150,7 @@ class Pool:
             return [device for device in able if not device.adapter.emulated] or able
         if down := [device for device in selected if device not in up or not device.session]:
             reasons = "; ".join(f"{device.name} is down: {device.last_fault}" for device in down)
-            raise Unavailable.at("device", "device_down", f"{reasons}. It is tried again by itself")
+            raise Unavailable.at("device", "device_down", f"{reasons}. It will be reopened automatically")
         reasons = "; ".join(f"{device.name} cannot run this: {reason}" for device, reason in refusals.items())
         raise Unsupported.at("device", "unsupported", reasons)
 
@@ -162,7 +170,7 @@ class Pool:
             return
 
     async def _launches(self, session: Session, schedule: Schedule) -> list[Launch]:
-        """Only a structure that is not compiled yet waits in the compiler's queue."""
+        """Returns the schedule's launches. It waits in the compiler's queue only if a kernel is not yet compiled."""
         launches = session.cached(schedule)
         if launches is None and len(schedule.steps) <= _INLINE_STEPS:
             launches = session.bind(schedule)
@@ -176,7 +184,8 @@ class Pool:
     def _choose(self, selector: str, job: Job, failed: Collection[ManagedDevice]) -> ManagedDevice:
         best, fallback = self._rank(selector, job, failed)
         if best is not fallback and (session := best.session) and not self._is_compiled(session, job.schedule):
-            # The estimate may be wrong, so the job does not wait for this compile. A later job gains from it.
+            # The estimate may be wrong, so this job does not wait for the compile. It runs in the background for later
+            # jobs.
             if not session.compiler.jobs:
                 with suppress(DeviceFault):
                     session.compiler.submit(lambda: session.compile(job.schedule), timeout=self._timeouts.compile)
@@ -198,7 +207,8 @@ class Pool:
         first = best = None
         least = math.inf
         for device in self.devices:
-            # Asking a GPU whether it can run a job takes as long as a tiny job, so one that cannot win is not asked.
+            # Asking a GPU whether it can run a job takes as long as a tiny job, so a device that cannot be the fastest
+            # is skipped first.
             if device.adapter.emulated or device.costs.fixed >= least or device in failed:
                 continue
             seconds = device.costs.backlog + device.costs.estimate(job.schedule) if self._has_choice else 0
@@ -301,7 +311,7 @@ class Pool:
                 return session.run(job, launches)
 
         nbytes = job.schedule.upload_bytes + _JOB_BYTES
-        # A small job may pass the bound by a sixteenth, so that large ones cannot keep it out.
+        # A small job may exceed the limit by a sixteenth, so that large jobs cannot keep it out of the queue.
         bound = self._queue_bytes + (self._queue_bytes // 16 if nbytes <= SMALL_REQUEST else 0)
         if session.runner.jobs and session.runner.nbytes + nbytes > bound:
             raise Busy(f"{session.name}'s queue of {mebibytes(self._queue_bytes)} is full just now; try again shortly")
