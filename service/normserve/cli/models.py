@@ -13,7 +13,7 @@ from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.float16.options import InspectOptions, RepairOptions
 from normserve.models.fold import FOLD
 from normserve.models.fold.options import FoldOptions
-from normserve.models.job import Job, OptionsT, ReportT
+from normserve.models.job import ModelJob, OptionsT, ReportT
 from normserve.pipeline import ExitCode
 
 OnnxFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model, in float32 or float16.")]
@@ -59,7 +59,7 @@ def repair(
 
 
 def _run(
-    job: Job[OptionsT, ReportT],
+    job: ModelJob[OptionsT, ReportT],
     model: Path,
     output: Path | None,
     report: Path | None,

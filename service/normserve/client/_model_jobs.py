@@ -14,17 +14,17 @@ import orjson
 from normserve.client._fields import dump
 from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.fold import FOLD
-from normserve.models.job import Job
+from normserve.models.job import ModelJob
 from normserve.pipeline.options import Option, read_document
 from normserve.pipeline.publish import Destinations, disk_full, is_disk_full, publish
 from normserve.pipeline.scratch import scratch_folder
 
-_JOBS: dict[str, Job] = {job.name: job for job in (FOLD, INSPECT, REPAIR)}
+_JOBS: dict[str, ModelJob] = {job.name: job for job in (FOLD, INSPECT, REPAIR)}
 _REPORT = "report.json"
 
 
 class JobRequest(NamedTuple):
-    job: Job
+    job: ModelJob
     model: Path
     output: Path | None
     """None if only the report is wanted."""

@@ -104,7 +104,7 @@ class UploadLimits:
 
 
 @dataclass(frozen=True)
-class Job(Generic[OptionsT, ReportT]):
+class ModelJob(Generic[OptionsT, ReportT]):
     name: str
     """The name of the command, of the route under /v1/models/, and of the client's method."""
     options: type[OptionsT]

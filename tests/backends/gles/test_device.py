@@ -229,7 +229,7 @@ def test_a_driver_that_hangs_on_opening_is_a_fault(adapter, monkeypatch):
     context, wake = module("context"), threading.Event()
     monkeypatch.setattr(context, "OPEN_SECONDS", 0.05)
     monkeypatch.setattr(context, "CLOSE_SECONDS", 0.05)
-    monkeypatch.setattr(context.Context, "_create", lambda *_: wake.wait())
+    monkeypatch.setattr(context.EglContext, "_create", lambda *_: wake.wait())
     with pytest.raises(DeviceFault, match="did not answer"):
         adapter.open()
     wake.set()

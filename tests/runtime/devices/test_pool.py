@@ -251,7 +251,10 @@ def test_a_queued_job_whose_request_ended_is_dropped(make_pool):
 @pytest.mark.parametrize("x", [{"data": [[1, 2]]}, {"shape": [0, 2]}], ids=["bound", "empty"])
 def test_a_dtype_is_unsupported_even_where_no_kernel_would_run(make_pool, x):
     plan = plan_of(graph(bn("y", "x"), inputs={"x": x | {"dtype": "float64"}}))
-    assert [device["supported"] for device in make_pool(Script()).support(plan, plan.example_schedule(1))] == [True, False]
+    assert [device["supported"] for device in make_pool(Script()).support(plan, plan.example_schedule(1))] == [
+        True,
+        False,
+    ]
 
 
 def test_a_failure_on_the_host_takes_no_device_down(make_pool, monkeypatch):

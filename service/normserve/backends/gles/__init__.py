@@ -30,12 +30,12 @@ def discover(threads: int) -> list[Adapter]:
 
 def _adapters(displays: Iterable[object], refusals: list[str]) -> Iterator[Adapter]:
     """One for each display that gives a context. Why each other one did not is added to `refusals`."""
-    from normserve.backends.gles.context import Context
+    from normserve.backends.gles.context import EglContext
     from normserve.backends.gles.device import GlesDevice
 
     for display in displays:
         try:
-            context = Context(display)
+            context = EglContext(display)
         except DeviceFault as fault:
             refusals.append(str(fault))
             continue

@@ -37,10 +37,10 @@ class Driver:
     limits: DriverLimits
 
 
-class Context:
+class EglContext:
     """Runs jobs in order. The thread is a daemon, so that a driver that hangs cannot keep the process alive."""
 
-    def __init__(self, display: Display, shares: "Context | None" = None) -> None:
+    def __init__(self, display: Display, shares: "EglContext | None" = None) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future] | weakref.ref | None] = SimpleQueue()
         self._cleanups: dict[int, tuple[weakref.ref, Callable[[], object]]] = {}
         """The jobs of `post_when_dropped` that have yet to run, by the id of the reference that is queued for each."""

@@ -21,7 +21,7 @@ from normserve.backends.gles.commands import (
     Shader,
     scratch_sizes,
 )
-from normserve.backends.gles.context import Context, Display, translate
+from normserve.backends.gles.context import Display, EglContext, translate
 from normserve.backends.gles.image import image_commands
 from normserve.backends.gles.lookup import lookup_commands
 from normserve.backends.gles.program import Program, glsl
@@ -46,7 +46,7 @@ def commands_of(kernel: Kernel, limits: DriverLimits) -> list[Command]:
 
 
 class GlesBuffer(Buffer):
-    def __init__(self, context: Context, buffers: Buffers, nbytes: int) -> None:
+    def __init__(self, context: EglContext, buffers: Buffers, nbytes: int) -> None:
         self._context, self._buffers = context, buffers
         self.block = context.call(partial(buffers.take, nbytes))
         self._give_back = context.post_when_dropped(self, partial(buffers.give, self.block))
@@ -69,9 +69,9 @@ class GlesDevice(Device):
     """A second context, which shares its objects with the first, compiles, so that no job waits for a compile."""
 
     def __init__(self, display: Display) -> None:
-        self._context = Context(display)
+        self._context = EglContext(display)
         try:
-            self._compiler = Context(display, shares=self._context)
+            self._compiler = EglContext(display, shares=self._context)
             self._placeholder = self._compiler.call(partial(create, 256))
         except BaseException:
             self._context.close()

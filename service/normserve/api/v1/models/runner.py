@@ -22,7 +22,7 @@ from normserve.api.v1.models.form import JobForm, form_schema
 from normserve.api.v1.models.reply import FileReply, reply_format
 from normserve.errors import StoreFull, UnsupportedMedia
 from normserve.models.formats import format_of
-from normserve.models.job import Job, JobOptions, JobReport, UploadLimits, deadline_passed
+from normserve.models.job import JobOptions, JobReport, ModelJob, UploadLimits, deadline_passed
 from normserve.pipeline.scratch import scratch_folder, sweep
 
 T = TypeVar("T")
@@ -31,7 +31,9 @@ _BATCH = 2**20
 """How much of an upload is gathered for one write."""
 
 
-def add_job(routes: Routes, job: Job, *, summary: str, description: str, model: str, headers: Sequence[str]) -> None:
+def add_job(
+    routes: Routes, job: ModelJob, *, summary: str, description: str, model: str, headers: Sequence[str]
+) -> None:
     """Adds POST /v1/models/NAME. `model` describes the upload; `headers` are fields of the report to send as such."""
     names = {field: f"normserve-{field.replace('_', '-')}" for field in headers}
     meaning = (
@@ -62,7 +64,7 @@ def add_job(routes: Routes, job: Job, *, summary: str, description: str, model: 
         return Reply([(await threads.run(report.to_json)).encode()], JSON, headers=summed_up)
 
 
-async def _within_deadline(request: HttpRequest, job: Job, wanted: str) -> tuple[JobReport, BinaryIO | None]:
+async def _within_deadline(request: HttpRequest, job: ModelJob, wanted: str) -> tuple[JobReport, BinaryIO | None]:
     """The report, and the file to send, which is open so that it outlives its folder."""
     settings, queue = request.service.settings, request.service.model_jobs
     # The job's deadline passes before the request's, and says what took the time.
@@ -90,7 +92,7 @@ async def _within_deadline(request: HttpRequest, job: Job, wanted: str) -> tuple
         raise StoreFull(f"The upload cannot be spooled to disk: {error.strerror}") from None
 
 
-async def _receive(request: HttpRequest, job: Job, folder: Path, restate_size: Callable[[int], None]) -> JobForm:
+async def _receive(request: HttpRequest, job: ModelJob, folder: Path, restate_size: Callable[[int], None]) -> JobForm:
     limit, threads = request.service.settings.max_model_bytes, request.engine.threads.light
     advice, batch = f"; use normserve {job.name}", bytearray()
     with closing(JobForm(request.headers["content-type"], folder, limit, advice)) as form:
@@ -105,7 +107,7 @@ async def _receive(request: HttpRequest, job: Job, folder: Path, restate_size: C
 
 
 def _run(
-    job: Job, upload: Path, options: JobOptions, limits: UploadLimits, wanted: str
+    job: ModelJob, upload: Path, options: JobOptions, limits: UploadLimits, wanted: str
 ) -> tuple[JobReport, Path | None]:
     """Does the job. Returns the report, and the file to send if the caller wants more than the report."""
     result = upload.with_name("model")
