@@ -251,6 +251,7 @@ def test_fold_says_that_it_needs_a_model_and_then_folds_one(page, tmp_path):
     route.fill("epsilon", "1e-5")
     route.field("exclude").get_by_role("button").click()
     route.fill("exclude", "bn1")
+    route.field("batch_norm").locator("select").select_option("remove")
     route.execute()
     assert {key.partition(".")[0] for key in load_file(route.download(tmp_path)) if "running_var" in key} == {"bn1"}
 
@@ -284,7 +285,8 @@ def test_a_model_is_inspected_on_a_sample_and_then_repaired(page, tmp_path):
     inspect, repair = Route(page, "post_v1_models_inspect"), Route(page, "post_v1_models_repair")
     inspect.choose(model, "model")
     inspect.execute()
-    assert inspect.reply()["passed"]  # the sample's input, left empty, is no sample
+    # A file input that is left empty must not be sent as a sample, so nothing is measured.
+    assert [norm["float16"] for norm in inspect.reply()["norms"]] == ["unknown"]
     inspect.choose(sample, "sample")
     inspect.execute()
     assert [(norm["peak"], norm["float16"]) for norm in inspect.reply()["norms"]] == [(900, "overflows")]
