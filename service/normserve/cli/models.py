@@ -1,14 +1,13 @@
 """`normserve fold`, `normserve inspect` and `normserve repair`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from normserve.cli import float16_report, fold_report
 from normserve.cli.flags import with_flags
-from normserve.cli.terminal import print_error, progress_bar
+from normserve.cli.terminal import print_document, print_error, progress_bar
 from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.float16.options import InspectOptions, RepairOptions
 from normserve.models.fold import FOLD
@@ -35,7 +34,7 @@ def fold(
 
     The exit code is 1 if the check fails, 2 if the fold cannot be done, and 3 if the result cannot be checked.
     """
-    return _run(FOLD, model, output, report, options, documents, fold_report.show)
+    return _run(FOLD, model, output, report, options, documents)
 
 
 @with_flags(InspectOptions)
@@ -44,7 +43,7 @@ def inspect(options: InspectOptions, documents: list[Path], model: OnnxFile, rep
 
     The exit code is 1 if a norm goes wrong, 2 if the model or a sample cannot be used, and 3 if a norm is unknown.
     """
-    return _run(INSPECT, model, None, report, options, documents, float16_report.show_inspection)
+    return _run(INSPECT, model, None, report, options, documents)
 
 
 @with_flags(RepairOptions)
@@ -55,7 +54,7 @@ def repair(
 
     The exit code is 1 if the new model is still wrong, 2 if the repair cannot be done, and 3 if it cannot be checked.
     """
-    return _run(REPAIR, model, output, report, options, documents, float16_report.show_repair)
+    return _run(REPAIR, model, output, report, options, documents)
 
 
 def _run(
@@ -65,7 +64,6 @@ def _run(
     report: Path | None,
     options: OptionsT,
     documents: Sequence[Path],
-    show: Callable[[ReportT, str], None],
 ) -> ExitCode:
     with progress_bar() as progress:
         result = job.run(model, output, options, report=report, other_inputs=documents, progress=progress)
@@ -75,7 +73,7 @@ def _run(
     else:
         what_was_written = "No model was written." if refusal else f"Wrote {output}."
     if not (refusal and code is ExitCode.FAILED):  # The figures of a model that failed its check would mislead.
-        show(result, what_was_written)
+        print_document(job.describe(result, what_was_written))
     if refusal:
         print_error(refusal)
     return code

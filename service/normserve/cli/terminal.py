@@ -1,20 +1,18 @@
-"""What the commands show in a terminal: progress, tables, and users' text made safe to print."""
+"""What the commands show in a terminal: progress, reports and errors."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import rich.table
 from rich import progress as bars
 from rich.console import Console
-from rich.table import Table
 
 from normserve.errors import NormserveError
 from normserve.pipeline import Progress
+from normserve.pipeline.document import Document, Table, Tone, printable
 
-
-def printable(text: str) -> str:
-    """The text with its control characters escaped. Names come from users' files, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+_COLOURS: dict[Tone, str] = {"bad": "red", "warning": "yellow"}
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -29,24 +27,34 @@ def print_error(error: NormserveError) -> None:
         print(f"normserve: {printable(message)}", file=sys.stderr)
 
 
-def print_table(headings: Sequence[str], rows: Iterable[tuple[Sequence[str], str | None]]) -> None:
-    """Prints a table and an empty line, or nothing if there is no row. A row is its cells and a colour or None."""
-    rows = [([printable(cell) for cell in cells], colour) for cells, colour in rows]
-    if not rows:
-        return
+def print_document(document: Document) -> None:
+    for table in document.tables:
+        _print_table(table)
+    print_lines(document.lines)
+    if document.listing:
+        print_lines(["", *document.listing])
+
+
+def _print_table(table: Table) -> None:
+    """Prints a table and an empty line, or nothing if there is no row."""
+    rows = [([printable(cell) for cell in row.cells], row.tone) for row in table.rows if not row.page_only]
     console = Console(markup=False, highlight=False, emoji=False)
-    if console.is_terminal:
-        table = Table(*headings, box=None, pad_edge=False)
-        for column in table.columns:
+    if rows and console.is_terminal:
+        grid = rich.table.Table(*table.headings, box=None, pad_edge=False)
+        for column in grid.columns:
             column.overflow = "fold"
-        for cells, colour in rows:
-            table.add_row(*cells, style=colour)
-        console.print(table, "")
-        return
-    # A pipe gets one row a line, however long, for grep.
-    lines = [headings, *(cells for cells, _ in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print_lines([*("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), ""])
+        for cells, tone in rows:
+            grid.add_row(*cells, style=_COLOURS.get(tone))
+        console.print(grid)
+    elif rows:
+        # A pipe gets one row a line, however long, for grep.
+        lines = [table.headings, *(cells for cells, _ in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        print_lines("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    if left_out := len(table.rows) - len(rows):
+        print_lines([f"{table.title}: {left_out} {'more ' * bool(rows)}are listed in the file that --report writes."])
+    if table.rows:
+        print()
 
 
 @contextmanager

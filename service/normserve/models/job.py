@@ -17,6 +17,7 @@ from normserve.errors import DeadlinePassed, Invalid, TooLarge
 from normserve.models.accuracy import default_tolerance
 from normserve.models.workspace import Workspace, open_workspace
 from normserve.pipeline import ExitCode, Progress, no_progress
+from normserve.pipeline.document import Document
 from normserve.pipeline.options import CommandOptions, Option, are_flags, options_as_flags
 from normserve.pipeline.publish import Contents, file_errors, publish
 from normserve.runtime.host import memory_limit
@@ -111,6 +112,8 @@ class ModelJob(Generic[OptionsT, ReportT]):
     report: type[ReportT]
     work: Callable[[Workspace, OptionsT], ReportT]
     """Reads `workspace.source` and writes `workspace.staged`. A child process imports it by its name."""
+    describe: Callable[[ReportT, str], Document]
+    """Puts the report into words. Its second argument is a sentence that says whether a model was written."""
     isolated: bool = True
     """Whether the work runs the model itself, and so needs a child process even for the user's own file."""
 

@@ -3,6 +3,7 @@
 from normserve.errors import Invalid, UnsupportedMedia, quoted
 from normserve.models.float16.options import InspectOptions, RepairOptions
 from normserve.models.float16.report import InspectReport, RepairReport
+from normserve.models.float16.wording import describe_inspection, describe_repair
 from normserve.models.formats import Format
 from normserve.models.job import ModelJob
 from normserve.models.workspace import Workspace
@@ -30,5 +31,5 @@ def _require_onnx(workspace: Workspace) -> None:
         raise UnsupportedMedia("a checkpoint has no graph, and so no norms to find; export the model to ONNX")
 
 
-INSPECT = ModelJob("inspect", InspectOptions, InspectReport, _inspect)
-REPAIR = ModelJob("repair", RepairOptions, RepairReport, _repair)
+INSPECT = ModelJob("inspect", InspectOptions, InspectReport, _inspect, describe_inspection)
+REPAIR = ModelJob("repair", RepairOptions, RepairReport, _repair, describe_repair)

@@ -2,6 +2,7 @@
 
 from normserve.models.fold.options import FoldOptions
 from normserve.models.fold.report import FoldReport
+from normserve.models.fold.wording import describe_fold
 from normserve.models.formats import Format
 from normserve.models.job import ModelJob
 from normserve.models.workspace import Workspace
@@ -18,4 +19,5 @@ def _fold(workspace: Workspace, options: FoldOptions) -> FoldReport:
     return fold_checkpoint(workspace, options)
 
 
-FOLD = ModelJob("fold", FoldOptions, FoldReport, _fold, isolated=False)  # Its check starts child processes of its own.
+# Its check starts child processes of its own.
+FOLD = ModelJob("fold", FoldOptions, FoldReport, _fold, describe_fold, isolated=False)

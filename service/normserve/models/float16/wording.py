@@ -1,18 +1,19 @@
-"""Prints the reports of `normserve inspect` and `normserve repair`."""
+"""Puts the reports of inspect and repair into words, for both the terminal and the page."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from normserve.cli.terminal import print_lines, print_table
 from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, RepairReport, Safety
 from normserve.models.refusals import listed
+from normserve.pipeline.document import Document, Row, Table, Tone
+from normserve.pipeline.options import option
 
-_COLOURS = {"overflows": "red", "underflows": "red", "at_risk": "yellow"}
+_TONES: dict[str, Tone] = {"overflows": "bad", "underflows": "bad", "at_risk": "warning", "unknown": "unknown"}
 _HEADINGS = ("Norm", "Kind", "Epsilon", "Peak", "Float16")
 
 
-def show_inspection(report: InspectReport, what_was_written: str) -> None:
-    print_table((*_HEADINGS, "Why"), (_row(norm, norm.cause or "") for norm in report.norms))
+def describe_inspection(report: InspectReport, what_was_written: str) -> Document:
+    norms = Table("Norms", (*_HEADINGS, "Why"), [_row(norm, norm.cause or "") for norm in report.norms])
     lines = [_counts(report)]
     if report.float16_error is not None:
         lines.append(f"In strict float16 the outputs' worst row is {_error(report.float16_error)}.")
@@ -21,21 +22,21 @@ def show_inspection(report: InspectReport, what_was_written: str) -> None:
     if any(norm.float16 not in ("safe", "unknown") for norm in report.norms):
         lines.append("normserve repair, with the same samples, rewrites the norms that are not safe.")
     if any(norm.float16 == "unknown" for norm in report.norms):
-        lines.append("A norm stays unknown until a real input reaches it. Give one with --sample.")
-    print_lines([*lines, *_notes(report)])
+        lines.append(f"A norm stays unknown until a real input reaches it. Give one with {option('sample')}.")
+    return Document([norms], [*lines, *_notes(report)])
 
 
-def show_repair(report: RepairReport, what_was_written: str) -> None:
-    rows = (_row(norm, f"{'repaired' if norm.repaired else 'kept'}: {norm.reason}") for norm in report.norms)
-    print_table((*_HEADINGS, "Result"), rows)
-    print_lines([_counts(report), *_outcome(report), what_was_written, *_notes(report)])
+def describe_repair(report: RepairReport, what_was_written: str) -> Document:
+    rows = [_row(norm, f"{'repaired' if norm.repaired else 'kept'}: {norm.reason}") for norm in report.norms]
+    norms = Table("Norms", (*_HEADINGS, "Result"), rows)
+    return Document([norms], [_counts(report), *_outcome(report), what_was_written, *_notes(report)])
 
 
-def _row(norm: InspectedNorm, last: str) -> tuple[list[str], str | None]:
+def _row(norm: InspectedNorm, last: str) -> Row:
     epsilon = "" if norm.epsilon is None else f"{norm.epsilon:.3g}"
     peak = "" if norm.peak is None else f"{norm.peak:,.0f}" if norm.peak >= 100 else f"{norm.peak:.3g}"
     cells = [norm.name, norm.kind.removesuffix("_normalization"), epsilon, peak, norm.float16, last]
-    return cells, _COLOURS.get(norm.float16)
+    return Row(cells, _TONES.get(norm.float16))
 
 
 def _counts(report: InspectReport) -> str:

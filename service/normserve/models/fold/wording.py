@@ -1,28 +1,30 @@
-"""Prints the report of `normserve fold`."""
+"""Puts the report of fold into words, for both the terminal and the page."""
 
 from collections.abc import Iterator
 
-from normserve.cli.terminal import print_lines, print_table
 from normserve.models.fold.report import BakedInput, FoldOutcome, FoldReport
+from normserve.pipeline.document import Document, Row, Table
+from normserve.pipeline.options import option
 
 _HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", "none": "Not verified"}
+_HEADINGS = ("Result", "Into, or why not")
 _MAX_KEPT_CHAINS = 10
 """Every constant Add or Mul of an activation function is a chain, and their rows would bury the others."""
 
 
-def show(report: FoldReport, what_was_written: str) -> None:
-    print_table(("Batch norm", "Result", "Into, or why not"), map(_row, report.batch_norms))
+def describe_fold(report: FoldReport, what_was_written: str) -> Document:
     chains = report.chains or []
     kept = sum(not chain.into for chain in chains)
-    shown = [chain for chain in chains if chain.into or kept <= _MAX_KEPT_CHAINS]
-    print_table(("Chain", "Result", "Into, or why not"), map(_row, shown))
+    tables = [
+        Table("Batch norms", ("Batch norm", *_HEADINGS), [_row(each) for each in report.batch_norms]),
+        Table("Chains of Mul and Add", ("Chain", *_HEADINGS), [_row(each, kept > _MAX_KEPT_CHAINS) for each in chains]),
+    ]
 
     lines = [f"Folded {report.folded}, kept {report.kept}."]
     if chains:
         folded = sum(chain.folded for chain in chains)
         shortened = f", took the scale of {len(chains) - folded - kept}" if folded + kept < len(chains) else ""
-        hint = " (--report says why)" if len(shown) < len(chains) else ""
-        lines.append(f"Chains: folded {folded}{shortened}, kept {kept}{hint}.")
+        lines.append(f"Chains: folded {folded}{shortened}, kept {kept}.")
     if report.input_normalization:
         lines += _input_lines(report.input_normalization)
     if report.frozen_initializers is not None:
@@ -35,18 +37,23 @@ def show(report: FoldReport, what_was_written: str) -> None:
     error = "" if report.max_error is None else f", with a largest error of {report.max_error:.2g}"
     lines.append(f"{_HOW[report.verified]}{error}{why}.")
     lines.append(what_was_written)
-    print_lines(lines + [f"Warning: {warning}" for warning in report.warnings])
-    if report.pairs:
-        pairs = [f"  {pair.model_dump_json()}," for pair in report.pairs]
-        print_lines(["", "Proposed for --pairs:", "[", *pairs[:-1], pairs[-1].removesuffix(","), "]"])
+    lines += [f"Warning: {warning}" for warning in report.warnings]
+    return Document(tables, lines, listing=_proposed_pairs(report))
 
 
-def _row(outcome: FoldOutcome) -> tuple[tuple[str, str, str], str | None]:
+def _proposed_pairs(report: FoldReport) -> list[str]:
+    if not report.pairs:
+        return []
+    pairs = [f"  {pair.model_dump_json()}," for pair in report.pairs]
+    return [f"Proposed for {option('pairs')}:", "[", *pairs[:-1], pairs[-1].removesuffix(","), "]"]
+
+
+def _row(outcome: FoldOutcome, too_many_kept: bool = False) -> Row:
     if outcome.folded:
-        return (outcome.name, "folded", outcome.into or ""), None
+        return Row((outcome.name, "folded", outcome.into or ""))
     if outcome.into:
-        return (outcome.name, "scale", f"{outcome.into}; {outcome.reason}"), None
-    return (outcome.name, "kept", outcome.reason or ""), "yellow"
+        return Row((outcome.name, "scale", f"{outcome.into}; {outcome.reason}"))
+    return Row((outcome.name, "kept", outcome.reason or ""), "warning", page_only=too_many_kept)
 
 
 def _input_lines(baked: BakedInput) -> Iterator[str]:
