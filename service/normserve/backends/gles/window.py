@@ -118,7 +118,7 @@ def _axis_uniforms(name: str, view: tuple[int, ...], tile: Tile, axis: int, taps
 
 def _underflow_uniforms(kernel: Window, rescales: bool) -> dict[str, Uniform]:
     """A pass that `rescales` loses no square, but its base must still be a normal number."""
-    unscaled = kernel.least_base(subnormals=False)
+    unscaled = max(kernel.least_base(subnormals=False), _LEAST_NORMAL)
     least = max(kernel.least_base(subnormals=True), _LEAST_NORMAL) if rescales else unscaled
     return {"least_unscaled_base": single(unscaled), "least_base": single(least), "negligible": NEGLIGIBLE}
 

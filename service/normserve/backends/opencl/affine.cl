@@ -35,9 +35,9 @@ INLINE coefficients look_up(global const table_item *restrict table, uint entrie
     }
 #elif defined(CHANNELS)
     table += entry(i, inner, channels, group) / LANES;
-    c.centre.all = table[0];
-    c.scale.all = table[entries / LANES];
-    c.shift.all = table[entries / LANES * 2];
+    c.centre.all = FROM_TABLE(table[0]);
+    c.scale.all = FROM_TABLE(table[entries / LANES]);
+    c.shift.all = FROM_TABLE(table[entries / LANES * 2]);
 #elif defined(GATHER)
     EACH(l, LANES) {
         uint k = entry(min(i + l, size - 1), inner, channels, group);

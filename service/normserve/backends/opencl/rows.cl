@@ -27,7 +27,7 @@ INLINE floatn weighted(floatn x, global const table_item *table, uint entries, u
                        divisor repeat) {
 #if defined(PER_LANE)
     table += (origin + body) / LANES;
-    return x * table[at] + (table + entries / LANES)[at];
+    return x * FROM_TABLE(table[at]) + FROM_TABLE((table + entries / LANES)[at]);
 #else
 #ifdef PER_ROW
     uint i = origin;
@@ -88,20 +88,22 @@ KERNEL rows(global const input_vector *source, global const input_vector *residu
     uint body = -lead % LANES + tile * team * DEPTH * LANES;
     uint begin = tile ? body : 0, end = last || !columns ? max(columns, body) : body + team * DEPTH * LANES;
     uint held = (end - body) / LANES, place[2] = {begin + member, body + held * LANES + member}, stop[2] = {body, end};
+    uint skipped = (lead + body) / LANES;  // the row's vectors before those that the tile holds
 #define EACH_HELD(d) EACH(d, DEPTH) if (member + d * team < held)
 #define EACH_EDGE(e) EACH(e, EDGES) if (place[e] < stop[e])
-#define VECTOR(tensor, d) (tensor + (lead + body) / LANES + member)[d * team].all
-#define ELEMENT(tensor, column) tensor[(lead + column) / LANES].lane[(lead + column) % LANES]
+#define VECTOR(tensor, d) (tensor + skipped + member)[d * team].all
+#define EDGE(tensor, e) tensor[e ? skipped + held : 0].lane[e ? member : lead + member]
 #define LOAD(tensor, d) (member + d * team < held ? VECTOR(tensor, d) : (packed)0)
-#define LOAD_ONE(tensor, inside, at) unpack_one(inside ? ELEMENT(tensor, at) : 0)
+#define LOAD_EDGE(tensor, e) unpack_one(place[e] < stop[e] ? EDGE(tensor, e) : 0)
+#define LOAD_FIRST(tensor) unpack_one(columns ? tensor[tile ? skipped : 0].lane[tile ? 0 : lead] : 0)
 #define RESCALE(factor) EACH(d, DEPTH) x[d] = pack(unpack(x[d]) * factor); EACH(e, EDGES) edge[e] *= factor
 
     packed x[DEPTH];
     float edge[2], first = 0.0f;
     EACH(d, DEPTH) x[d] = LOAD(source, d);
-    EACH(e, EDGES) edge[e] = LOAD_ONE(source, place[e] < stop[e], place[e]);
+    EACH(e, EDGES) edge[e] = LOAD_EDGE(source, e);
 #if defined(VARIANCE) && !defined(APPLY) && INPUT < UINT8
-    first = LOAD_ONE(source, columns, begin);
+    first = LOAD_FIRST(source);
 #endif
 
 #ifdef RESIDUAL
@@ -109,14 +111,14 @@ KERNEL rows(global const input_vector *source, global const input_vector *residu
     sums += start;
     packed addend[DEPTH];
     EACH(d, DEPTH) addend[d] = LOAD(residual, d);
-    EACH(e, EDGES) edge[e] = unpack_one(pack_one(edge[e] + LOAD_ONE(residual, place[e] < stop[e], place[e])));
+    EACH(e, EDGES) edge[e] = unpack_one(pack_one(edge[e] + LOAD_EDGE(residual, e)));
 #ifdef VARIANCE
-    first = unpack_one(pack_one(first + LOAD_ONE(residual, columns, begin)));
+    first = unpack_one(pack_one(first + LOAD_FIRST(residual)));
     barrier(CLK_GLOBAL_MEM_FENCE);  // The sums may overwrite the residual, whose first element every member reads.
 #endif
     EACH(d, DEPTH) x[d] = pack(unpack(x[d]) + unpack(addend[d]));
     EACH_HELD(d) VECTOR(sums, d) = x[d];
-    EACH_EDGE(e) ELEMENT(sums, place[e]) = pack_one(edge[e]);
+    EACH_EDGE(e) EDGE(sums, e) = pack_one(edge[e]);
 #endif
 
 #ifdef APPLY
@@ -194,7 +196,7 @@ KERNEL rows(global const input_vector *source, global const input_vector *residu
     EACH_EDGE(e) {
         uint j = quotient(origin + place[e], repeat);
         float y = NORMALIZED(edge[e], s.x, s.y, s.z, 1.0f) * table[j] + table[entries + j];
-        ELEMENT(target, place[e]) = narrow(activate(y, a, b), OUTPUT, q);
+        EDGE(target, e) = narrow(activate(y, a, b), OUTPUT, q);
     }
 #endif
 #endif

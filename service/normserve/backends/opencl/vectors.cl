@@ -31,9 +31,17 @@ typedef float floatn;
 #else
 typedef JOIN(float, LANES) floatn;
 #endif
-typedef floatn __attribute__((aligned(LANES < 4 ? 4 * LANES : 16))) table_vector;  // A buffer is aligned to 16 bytes.
 typedef union { floatn all; float lane[LANES]; } lanes;
 typedef union { float4 all; float lane[4]; } four_lanes;
+
+// LANES coefficients in a table. A buffer is aligned to only 16 bytes, and compilers assume 32 of a float8 argument.
+#if LANES == 8
+typedef struct { float4 low, high; } table_vector;
+#define FROM_TABLE(item) (float8)((item).low, (item).high)
+#else
+typedef floatn table_vector;
+#define FROM_TABLE(item) (item)
+#endif
 
 // Narrow types travel several to a word, because compilers split the load of a ushort8 or a uchar16.
 typedef uchar bytes1;

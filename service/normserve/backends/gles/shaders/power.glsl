@@ -13,8 +13,15 @@ vec4 logarithm2(vec4 m) {
     return s * (2.88539008 + t * (0.96179669 + t * (0.57707802 + t * (0.41219858 + t * 0.32059890))));
 }
 
-vec4 inverse_power(vec4 base) {
-    bool ordinary = all(lessThan(floatBitsToUint(base) - 0x00800000u, uvec4(0x7F000000u)));
+const uint LEAST_NORMAL_BITS = 0x00800000u;
+
+// Whether each base is finite, and at least the positive number that has these bits.
+bool all_from(uint least_bits, vec4 base) {
+    return all(lessThan(floatBitsToUint(base) - least_bits, uvec4(0x7F800000u - least_bits)));
+}
+
+// `ordinary` promises that each base is a positive normal number.
+vec4 inverse_power(vec4 base, bool ordinary) {
     if (beta == 0.75 && ordinary) {
         vec4 root = inversesqrt(base);
         return root * sqrt(root);

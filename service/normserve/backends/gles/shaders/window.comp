@@ -25,15 +25,9 @@ uniform int last_term_quad;
 uniform float kappa;
 uniform float coeff;
 uniform float largest_zeroed;
+uniform float least_unscaled_base;
 uniform float least_base;
 uniform float negligible;
-
-// A driver may take a subnormal square for 0, which spoils bases far above the subnormal ones. A pass that sees the
-// whole window therefore sums it again, with the elements scaled up, if the base is below `least_unscaled_base`.
-#if defined(TINY) && defined(SQUARES) && !defined(RESUME)
-#define RESCALES
-uniform float least_unscaled_base;
-#endif
 
 struct Axis {
     ivec3 tile_stride;
@@ -113,6 +107,23 @@ vec4 window_sum(int quad, float factor) {
 #endif
 }
 
+#ifdef TINY
+// A driver may take a subnormal square for 0, which can spoil any base below `least_unscaled_base`. A pass that sees the
+// whole window sums it again with the elements scaled up, after which only a base below `least_base` is lost.
+vec4 divide_by_small_power(int quad, vec4 x, vec4 base) {
+#if defined(SQUARES) && !defined(RESUME)
+    bvec4 small = lessThan(abs(base), mix(vec4(least_unscaled_base), vec4(0.0), equal(x, vec4(0.0))));
+    if (any(small)) {
+        vec4 scaled = opaque(opaque(kappa * TWO_TO(64)) + coeff * window_sum(quad, TWO_TO(32)));
+        base = mix(base, scaled * TWO_TO(-64), small);
+    }
+#endif
+    vec4 y = x * opaque(inverse_power(base, false));
+    vec4 size = mix(vec4(0.0), max(abs(x), abs(y)), lessThan(abs(base), vec4(least_base)));
+    return mix(y, vec4(NAN), greaterThan(size, vec4(negligible)));
+}
+#endif
+
 void main() {
     int quad = int(gl_GlobalInvocationID.x);
     if (!in_tile(quad)) return;
@@ -127,17 +138,13 @@ void main() {
 
 #ifdef FINISH
     vec4 base = kappa + coeff * sum;
-#ifdef RESCALES
-    bvec4 small = lessThan(abs(base), mix(vec4(least_unscaled_base), vec4(0.0), equal(x, vec4(0.0))));
-    if (any(small)) {
-        vec4 scaled = opaque(opaque(kappa * TWO_TO(64)) + coeff * window_sum(quad, TWO_TO(32)));
-        base = mix(base, scaled * TWO_TO(-64), small);
-    }
-#endif
-    vec4 y = x * opaque(inverse_power(base));
 #ifdef TINY
-    vec4 size = mix(vec4(0.0), max(abs(x), abs(y)), lessThan(abs(base), vec4(least_base)));
-    y = mix(y, vec4(NAN), greaterThan(size, vec4(negligible)));
+    // This test takes the place of the one below, so that ordinary values pay nothing for it.
+    vec4 y;
+    if (all_from(floatBitsToUint(least_unscaled_base), base)) y = x * opaque(inverse_power(base, true));
+    else y = divide_by_small_power(quad, x, base);
+#else
+    vec4 y = x * opaque(inverse_power(base, all_from(LEAST_NORMAL_BITS, base)));
 #endif
 #ifdef GUARDED
     vec4 at_stake = mix(vec4(0.0), abs(x), equal(magnitude(base), uvec4(0x7F800000u)));
