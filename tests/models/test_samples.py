@@ -75,3 +75,65 @@ def test_the_limit_counts_inflated_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "MAX_SAMPLE_BYTES", 10_000)
     with pytest.raises(TooLarge):
         read(tmp_path, {"ids": np.zeros(10_000)}, save=lambda file, arrays: np.savez_compressed(file, **arrays))
+
+
+INT = np.dtype("i8")
+DECODER = {
+    "input_ids": InputType(INT, ("batch", "tokens")),
+    "attention_mask": InputType(INT, ("batch", "total")),
+    "position_ids": InputType(INT, ("batch", "tokens")),
+    "token_type_ids": InputType(np.dtype("i4"), ("batch", "tokens")),
+    "past_key_values.0.key": InputType(np.dtype("f2"), ("batch", 3, "past", 8)),
+    "past_1": InputType(np.dtype("f4"), (2, None, 3, None, 8)),
+    "use_cache_branch": InputType(np.dtype(bool), (1,)),
+}
+IDS = np.array([[0, 5, 6], [7, 8, 9]])
+
+
+def test_token_ids_alone_are_enough_for_a_decoder(tmp_path):
+    arrays = read(tmp_path, {"input_ids": IDS}, DECODER)
+    expected = {
+        "input_ids": IDS,
+        "attention_mask": np.ones((2, 3), "i8"),
+        "position_ids": np.array([[0, 1, 2], [0, 1, 2]]),
+        "token_type_ids": np.zeros((2, 3), "i4"),
+        "past_key_values.0.key": np.zeros((2, 3, 0, 8), "f2"),
+        "past_1": np.zeros((2, 2, 3, 0, 8), "f4"),
+        "use_cache_branch": np.array([False]),
+    }
+    assert arrays.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_array_equal(arrays[name], array, strict=True)
+    filled = samples.filled_inputs([tmp_path / "sample"], DECODER)
+    assert filled.keys() == DECODER.keys() - {"input_ids"}
+    assert "an empty KV cache for past_key_values.0.key and 1 more" in samples.describe_filled(filled)
+
+
+def test_positions_skip_the_padding_and_follow_a_given_cache(tmp_path):
+    padded = read(tmp_path, {"input_ids": IDS, "attention_mask": np.array([[0, 1, 1], [1, 1, 1]])}, DECODER)
+    assert padded["position_ids"].tolist() == [[0, 0, 1], [0, 1, 2]]
+    cached = {"input_ids": IDS, "attention_mask": np.ones((2, 7), int), "past_1": np.ones((2, 2, 3, 4, 8))}
+    inputs = {name: DECODER[name] for name in (*cached, "position_ids")}
+    assert read(tmp_path, cached, inputs)["position_ids"].tolist() == [[4, 5, 6]] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "changed", "lacks"),
+    [
+        ({"attention_mask": np.ones((2, 7), int)}, {}, "past_key_values.0.key"),
+        ({"past_1": np.ones((2, 2, 3, 4, 8))}, {}, "attention_mask"),
+        ({}, {"past_1": InputType(np.dtype("f4"), (2, 3, 128, 8))}, "past_1"),
+        ({}, {"past_1": InputType(np.dtype("f4"), ("batch", "heads", "past", 8))}, "past_1"),
+        ({}, {"attention_mask": InputType(np.dtype("f4"), ("batch", 1, "tokens", "total"))}, "attention_mask"),
+    ],
+)
+def test_an_input_is_not_filled_in_where_that_would_be_a_guess(tmp_path, given, changed, lacks):
+    with pytest.raises(Invalid, match=f"lacks '{lacks}'"):
+        read(tmp_path, {"input_ids": IDS} | given, DECODER | changed)
+
+
+def test_a_tokenizers_extra_outputs_are_dropped_only_if_they_mean_nothing(tmp_path):
+    inputs = {"input_ids": DECODER["input_ids"]}
+    assert read(tmp_path, {"input_ids": IDS, "token_type_ids": IDS * 0}, inputs).keys() == {"input_ids"}
+    with pytest.raises(Invalid, match="'attention_mask', which is not an input"):
+        read(tmp_path, {"input_ids": IDS, "attention_mask": IDS > 0}, inputs)

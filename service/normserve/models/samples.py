@@ -1,8 +1,9 @@
 """Reads samples: the real inputs of one run of a model, from an npz, safetensors or npy file."""
 
+import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,13 @@ from normserve.models.refusals import listed
 MAX_SAMPLE_BYTES = 2**31
 """For the arrays of one sample. A small npz file can inflate to any size."""
 
+KV_CACHE = re.compile(r"past([._]?\d+|_key_values?[._].+|_(key|value)(_self|_cross)?[._]\d+)")
+"""The names that Optimum, ONNX Runtime's tools and their like give to the inputs that hold a decoder's KV cache."""
+
 _MAX_LISTED_INPUTS = 8
+_TOKEN_INPUTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+_NEUTRAL = {"attention_mask": 1, "token_type_ids": 0}
+"""A tokenizer may give these although the model lacks them. They mean nothing if they hold only this value."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,24 @@ class Sample:
     """The file's name, for messages."""
     arrays: dict[str, np.ndarray]
     """By input name, in the dtypes that the model takes."""
+    filled: dict[str, str]
+    """The inputs that the file left out, each with a description of what was filled in."""
 
 
 def read_samples(paths: Iterable[Path | str], inputs: Mapping[str, InputType]) -> list[Sample]:
     """One sample for each file. A file that does not fit `inputs` is refused with what the model wants."""
     return [_read_sample(Path(path), inputs) for path in paths]
+
+
+def filled_inputs(paths: Iterable[Path], inputs: Mapping[str, InputType]) -> dict[str, str]:
+    """Checks the samples one at a time, and returns what was filled in for any of them."""
+    return {name: what for path in paths for name, what in _read_sample(path, inputs).filled.items()}
+
+
+def describe_filled(filled: Mapping[str, str]) -> str:
+    groups = {what: [name for name in filled if filled[name] == what] for what in filled.values()}
+    parts = (f"{what} for {listed(names, 1)}" for what, names in groups.items())
+    return f"Filled in what the samples left out: {'; '.join(parts)}."
 
 
 def _read_sample(path: Path, inputs: Mapping[str, InputType]) -> Sample:
@@ -74,12 +94,17 @@ def _read_sample(path: Path, inputs: Mapping[str, InputType]) -> Sample:
         if len(required) != 1:
             raise misfit("is one array without a name, so save the inputs by name with numpy.savez", required)
         stored = {required[0]: stored}
-    if missing := [name for name in required if name not in stored]:
+    arrays, filled = {}, {}
+    for name, what, array in _defaults(stored, inputs):
+        if name in required and name not in stored and inputs[name].has_shape(array.shape):
+            arrays[name], filled[name] = array.astype(inputs[name].dtype), what
+    if missing := [name for name in required if name not in stored and name not in filled]:
         found = listed([quoted(name) for name in stored], _MAX_LISTED_INPUTS) or "nothing"
         raise misfit(f"holds {found}, and lacks {quoted(missing[0], 200)}", missing)
-    arrays = {}
     for name, array in stored.items():
         if name not in inputs:
+            if name in _NEUTRAL and np.all(array == _NEUTRAL[name]):
+                continue
             raise misfit(f"holds {quoted(name)}, which is not an input", required)
         converted = _converted(array, inputs[name].dtype)
         if converted is None or not inputs[name].has_shape(array.shape):
@@ -87,7 +112,42 @@ def _read_sample(path: Path, inputs: Mapping[str, InputType]) -> Sample:
         if _is_float(converted.dtype) and (np.isnan(converted).any() or (np.isinf(converted) != np.isinf(array)).any()):
             raise misfit(f"holds a NaN, or a value too large for {converted.dtype}", [name])
         arrays[name] = converted
-    return Sample(path.name, arrays)
+    return Sample(path.name, arrays, filled)
+
+
+def _defaults(
+    given: Mapping[str, np.ndarray], inputs: Mapping[str, InputType]
+) -> Iterator[tuple[str, str, np.ndarray]]:
+    """The inputs of a transformer that follow from the `given` ones, each with its name and a description."""
+    tokens = next((name for name in _TOKEN_INPUTS if name in given and given[name].ndim >= 2), None)
+    if tokens is None:
+        return
+    batch, length = given[tokens].shape[:2]
+    yield "token_type_ids", "zeros", np.zeros((batch, length))
+    if "encoder_hidden_states" in given:
+        yield "encoder_attention_mask", "ones", np.ones(given["encoder_hidden_states"].shape[:2])
+    mask_name = "attention_mask"
+    if tokens == "decoder_input_ids":  # The plain names then belong to the encoder.
+        yield "attention_mask", "ones", np.ones(given["input_ids"].shape if "input_ids" in given else ())
+        mask_name = "decoder_attention_mask"
+
+    caches = [name for name in inputs if KV_CACHE.fullmatch(name)]
+    has_past = any(given[name].size for name in caches if name in given)
+    mask = given.get(mask_name, None if has_past else np.ones((batch, length)))
+    if mask is None or mask.ndim != 2 or mask.dtype.kind not in "biuf":
+        return
+    # As transformers does when it generates, count only the tokens that the mask keeps.
+    yield "position_ids", "positions from 0", np.maximum(np.cumsum(mask != 0, axis=1) - 1, 0)[:, -length:]
+    if has_past or mask.shape[1] != length:
+        return  # Earlier tokens came before these, and nothing says what the cache holds of them.
+    yield mask_name, "ones", mask
+    yield from (("use_cache_branch", "false", np.zeros(shape)) for shape in ((1,), ()))
+    for name in caches:
+        shape = inputs[name].shape or ()
+        # The batch comes first or, if keys and values are stacked, second. The other open axis counts the tokens.
+        sizes = [batch, 0] if not isinstance(shape[len(shape) == 5] if shape else 0, int) else [0]
+        if sum(not isinstance(extent, int) for extent in shape) == len(sizes):
+            yield name, "an empty KV cache", np.zeros([e if isinstance(e, int) else sizes.pop(0) for e in shape])
 
 
 def _is_float(dtype: np.dtype) -> bool:

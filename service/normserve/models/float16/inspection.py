@@ -21,7 +21,7 @@ from normserve.models.onnx.editor import open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.inputs import inferred_input_types, input_types
 from normserve.models.onnx.runtime import Unrunnable
-from normserve.models.samples import read_samples
+from normserve.models.samples import filled_inputs
 from normserve.models.workspace import Workspace
 from normserve.pipeline import Progress
 from normserve.pipeline.options import option
@@ -45,12 +45,9 @@ def inspect_model(workspace: Workspace, options: InspectOptions) -> InspectRepor
 
 
 def inputs_for(findings: Findings, samples: Sequence[Path]) -> RunInputs:
-    """The samples, or made-up inputs if there are none. A sample that does not fit the model is refused at once."""
+    """The samples, or made-up inputs if there are none."""
     editor = findings.facts.editor
-    types = input_types(editor.model) if samples else inferred_input_types(editor)
-    for path in samples:
-        read_samples([path], types)
-    return RunInputs(types, samples)
+    return RunInputs(input_types(editor.model) if samples else inferred_input_types(editor), samples)
 
 
 def open_model(workspace: Workspace) -> tuple[ModelFile, Findings]:
@@ -65,6 +62,7 @@ def open_model(workspace: Workspace) -> tuple[ModelFile, Findings]:
 def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspection:
     """Runs the model, and judges each norm and then the model as a whole."""
     weights, warnings, sampled = Weights(), list(findings.warnings), bool(inputs.samples)
+    filled = filled_inputs(inputs.samples, inputs.types)  # This also refuses a sample that does not fit the model.
     baseline = error = overflow = None
     readings: list[Readings | None] = [None] * len(findings.norms)
     try:
@@ -108,7 +106,15 @@ def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspec
             warnings.append(f"the whole model does not run in strict float16 ({reason})")
     labels = findings.facts.editor.labels
     roots = [OtherRoot(name=labels[node], reason=reason) for node, reason in findings.other_roots.items()]
-    report = InspectReport(float16_error=error, overflow=overflow, warnings=warnings, norms=rows, other_roots=roots)
+    report = InspectReport(
+        float16_error=error,
+        overflow=overflow,
+        targets=[],
+        filled_inputs=filled,
+        warnings=warnings,
+        norms=rows,
+        other_roots=roots,
+    )
     return Inspection(report, readings, baseline.inputs if baseline else inputs, baseline)
 
 

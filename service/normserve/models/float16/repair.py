@@ -234,6 +234,8 @@ def _report(written: _Written, after: Inspection | None, error: float | None) ->
         float32_error=error,
         overflow=new.overflow if new else None,
         still_wrong=still_wrong,
+        targets=old.targets,
+        filled_inputs=old.filled_inputs,
         warnings=warnings,
         norms=norms,
         other_roots=old.other_roots,

@@ -44,11 +44,39 @@ class OtherRoot(BaseModel):
     reason: str
 
 
+class TargetResult(BaseModel):
+    """What was measured on one target, which is an execution provider of ONNX Runtime."""
+
+    name: str
+    version: str | None = Field(description="The version of the provider.")
+    device: str | None
+    emulated: bool | None = Field(
+        description="Whether the provider ran on this machine's CPU, and not on a GPU or NPU."
+    )
+    float16_error: float | None = Field(description="The worst row's relative error of the outputs on this target.")
+    float16_error_after: float | None = Field(description="The same for the new model. Null in inspect's report.")
+    cpu_nodes: list[str] = Field(
+        description="The nodes that fell back to the CPU; in a repair, those of the new model."
+    )
+    failure: str | None = Field(description="Why the target gave no result, for example because it crashed.")
+
+
+class Float32Node(BaseModel):
+    """A node that reads or computes float32 in a model that was converted to float16."""
+
+    name: str
+    reason: str
+
+
 class InspectReport(JobReport):
     float16_error: float | None = Field(
         description="The worst row's relative error of the outputs in strict float16; 1e38 if one is not finite."
     )
     overflow: str | None = Field(description="The first node outside the norms that overflows and spoils an output.")
+    targets: list[TargetResult] = Field(default=[], description="Empty if float16 was simulated.")
+    filled_inputs: dict[str, str] = Field(
+        default={}, description="The inputs that a sample left out, each with what was filled in."
+    )
     warnings: list[str]
     norms: list[InspectedNorm]
     other_roots: list[OtherRoot]
@@ -73,6 +101,7 @@ class RepairReport(InspectReport, RewriteReport):
     float16_error_after: float | None
     float32_error: float | None = Field(description="How far the new model's outputs are from the old one's.")
     still_wrong: list[str] = Field(description="The norms that overflow or underflow in the new model.")
+    kept_float32: list[Float32Node] = Field(default=[], description="What stayed float32 in a conversion to float16.")
 
     def exit_code(self, options: RepairOptions) -> ExitCode:  # type: ignore[override]
         if self.failure or self.still_wrong or self.overflow:

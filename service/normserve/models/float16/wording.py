@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, RepairReport, Safety
 from normserve.models.refusals import listed
+from normserve.models.samples import describe_filled
 from normserve.pipeline.document import Document, Row, Table, Tone
 from normserve.pipeline.options import option
 
@@ -65,6 +66,8 @@ def _outcome(report: RepairReport) -> Iterator[str]:
 
 
 def _notes(report: InspectReport) -> Iterator[str]:
+    if report.filled_inputs:
+        yield describe_filled(report.filled_inputs)
     by_reason: dict[str, list[str]] = {}
     for root in report.other_roots:
         by_reason.setdefault(root.reason, []).append(root.name)

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
 from normserve.models.onnx.editor import Editor
+from normserve.models.onnx.graph import attribute, operand
 from normserve.models.onnx.runtime import Feed, Unrunnable
 from normserve.models.refusals import unknown_name
-from normserve.models.samples import InputType
+from normserve.models.samples import KV_CACHE, InputType
 from normserve.pipeline.options import option
 
 DYNAMIC_SIZES = ((2, 32), (1, 64), (1, 224), (2, 7), (8, 8), (1, 1), (1, 1024))
@@ -31,8 +32,21 @@ def input_types(model: ir.Model) -> dict[str, InputType]:
             continue  # IR 3 had to list every constant as an input
         dtype = value.dtype.numpy() if isinstance(value.type, ir.TensorType) and value.dtype else np.dtype(object)
         shape = None if value.shape is None else tuple(map(_extent, value.shape))
+        if shape and KV_CACHE.fullmatch(value.name or "") and not isinstance(shape[-1], int) and dtype.kind == "f":
+            shape = (*shape[:-1], _head_size(value) or shape[-1])
         types[value.name or ""] = InputType(dtype, shape, optional=value.is_initializer())
     return types
+
+
+def _head_size(cache: ir.Value) -> int | None:
+    """The last dimension of a KV cache, which onnxruntime-genai leaves open, from the attention node that reads it."""
+    for node in cache.consumers():
+        query, heads = operand(node, 0), attribute(node, "num_heads")
+        if node.op_type == "GroupQueryAttention" and query is not None and query.shape and heads:
+            if operand(node, 1) is None:  # The first input then holds the keys and the values too.
+                heads += 2 * attribute(node, "kv_num_heads", 0)
+            return width // heads if isinstance(width := query.shape[-1], int) else None
+    return None
 
 
 def inferred_input_types(editor: Editor) -> dict[str, InputType]:

@@ -26,7 +26,7 @@ from normserve.models.onnx.graph import NORM, label, op
 from normserve.models.onnx.inputs import with_shapes
 from normserve.models.onnx.stand_ins import bodies
 from normserve.models.refusals import unknown_name
-from normserve.models.samples import read_samples
+from normserve.models.samples import describe_filled, filled_inputs
 from normserve.models.workspace import Workspace
 
 _MAX_ATTEMPTS = 4
@@ -53,8 +53,8 @@ def fold_onnx(workspace: Workspace, options: FoldOptions) -> FoldReport:
         warnings += options.unused("a fold with no input normalization", "input", "input_channel_axis")
     types = new_input_types(editor, normalization)
     shaped = with_shapes(types, options.input_shape)
-    for path in options.sample:
-        read_samples([path], types)  # refuse a bad sample before any folding is done
+    if filled := filled_inputs(options.sample, types):  # This also refuses a bad sample before any folding is done.
+        warnings.append(describe_filled(filled))
     inputs = FoldInputs(types if options.sample else shaped, options.sample, normalization=normalization)
     frozen = len(file.proto.graph.input) - len(editor.model.graph.inputs)
 
