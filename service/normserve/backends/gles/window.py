@@ -91,7 +91,7 @@ def _pass(
                 **_axis_uniforms("width", view, tile, _WIDTH, columns),
                 **(_axis_uniforms("height", view, tile, _HEIGHT, rows) if switches["PLANAR"] else {}),
                 **_power_uniforms(kernel),
-                **(_underflow_uniforms(whole, terms == "source" and not begin) if switches["TINY"] else {}),
+                **(_underflow_uniforms(whole) if switches["TINY"] else {}),
             }
             yield over_tile(shader, tile, kernel, limits, ranges, uniforms)
 
@@ -116,11 +116,13 @@ def _axis_uniforms(name: str, view: tuple[int, ...], tile: Tile, axis: int, taps
     }
 
 
-def _underflow_uniforms(kernel: Window, rescales: bool) -> dict[str, Uniform]:
-    """A pass that `rescales` loses no square, but its base must still be a normal number."""
-    unscaled = max(kernel.least_base(subnormals=False), _LEAST_NORMAL)
-    least = max(kernel.least_base(subnormals=True), _LEAST_NORMAL) if rescales else unscaled
-    return {"least_unscaled_base": single(unscaled), "least_base": single(least), "negligible": NEGLIGIBLE}
+def _underflow_uniforms(kernel: Window) -> dict[str, Uniform]:
+    """power.glsl takes a subnormal base for 0 on every driver."""
+    return {
+        "least_base": single(max(kernel.least_base(subnormals=True), _LEAST_NORMAL)),
+        "least_flushed_base": single(max(kernel.least_base(subnormals=False), _LEAST_NORMAL)),
+        "negligible": NEGLIGIBLE,
+    }
 
 
 def _power_uniforms(kernel: Window) -> dict[str, Uniform]:

@@ -5,7 +5,7 @@
 // FINISH   write x / (kappa + coeff · sum)^beta; otherwise write the sums
 // ALIGNED  a quad's elements have the same width and height, so each tap is a whole quad
 // GUARDED  write NaN where the base has overflowed and |x| passes `largest_zeroed`
-// TINY     kappa is so small that the base may underflow: write NaN where it is below `least_base`
+// TINY     kappa is so small that the base may underflow: write NaN where it has
 
 #include "arithmetic.glsl"
 #include "storage.glsl"
@@ -25,8 +25,9 @@ uniform int last_term_quad;
 uniform float kappa;
 uniform float coeff;
 uniform float largest_zeroed;
-uniform float least_unscaled_base;
+// kernels.Window.least_base, for a driver that keeps subnormal numbers and for one that takes them for 0.
 uniform float least_base;
+uniform float least_flushed_base;
 uniform float negligible;
 
 struct Axis {
@@ -58,7 +59,7 @@ vec4 term_quad(int quad) {
 #endif
 }
 
-vec4 terms_at(int quad, int offset, float factor) {
+vec4 terms_at(int quad, int offset) {
     quad += offset >> 2;
     vec4 x = term_quad(quad);
 #ifndef ALIGNED
@@ -72,54 +73,31 @@ vec4 terms_at(int quad, int offset, float factor) {
     }
 #endif
 #ifdef SQUARES
-    if (factor != 1.0) x = opaque(x * factor);
     x *= x;
 #endif
     return x;
 }
 
 // In blocks, or the rounding of 255 equal terms would add up.
-vec4 sum_along_width(int quad, int offset, ivec4 place, float factor) {
+vec4 sum_along_width(int quad, int offset, ivec4 place) {
     vec4 sum = vec4(0.0);
     for (int begin = 0; begin < width.taps; begin += 16) {
         vec4 block = vec4(0.0);
         for (int tap = begin; tap < min(begin + 16, width.taps); tap++) {
-            vec4 term = terms_at(quad, offset + tap * width.stride, factor);
-            block += mix(vec4(0.0), term, on_axis(width, place + tap));
+            block += mix(vec4(0.0), terms_at(quad, offset + tap * width.stride), on_axis(width, place + tap));
         }
         sum += block;
     }
     return sum;
 }
 
-vec4 window_sum(int quad, float factor) {
-    ivec4 position = positions(quad), column = first_tap(width, position);
-#ifdef PLANAR
-    ivec4 row = first_tap(height, position);
-    vec4 sum = vec4(0.0);
-    for (int tap = 0; tap < height.taps; tap++) {
-        vec4 line = sum_along_width(quad, terms_offset + tap * height.stride, column, factor);
-        sum += mix(vec4(0.0), line, on_axis(height, row + tap));
-    }
-    return sum;
-#else
-    return sum_along_width(quad, terms_offset, column, factor);
-#endif
-}
-
 #ifdef TINY
-// A driver may take a subnormal square for 0, which can spoil any base below `least_unscaled_base`. A pass that sees the
-// whole window sums it again with the elements scaled up, after which only a base below `least_base` is lost.
-vec4 divide_by_small_power(int quad, vec4 x, vec4 base) {
-#if defined(SQUARES) && !defined(RESUME)
-    bvec4 small = lessThan(abs(base), mix(vec4(least_unscaled_base), vec4(0.0), equal(x, vec4(0.0))));
-    if (any(small)) {
-        vec4 scaled = opaque(opaque(kappa * TWO_TO(64)) + coeff * window_sum(quad, TWO_TO(32)));
-        base = mix(base, scaled * TWO_TO(-64), small);
-    }
-#endif
+vec4 divide_by_unusual_power(vec4 x, vec4 base) {
+    // ES has no way to ask whether a driver keeps subnormal numbers, so this adds a subnormal square to 0 and looks.
+    float root = opaque(TWO_TO(-70));
+    float least = floatBitsToUint(root * root + opaque(0.0)) == 0u ? least_flushed_base : least_base;
     vec4 y = x * opaque(inverse_power(base, false));
-    vec4 size = mix(vec4(0.0), max(abs(x), abs(y)), lessThan(abs(base), vec4(least_base)));
+    vec4 size = mix(vec4(0.0), max(abs(x), abs(y)), lessThan(abs(base), vec4(least)));
     return mix(y, vec4(NAN), greaterThan(size, vec4(negligible)));
 }
 #endif
@@ -131,20 +109,29 @@ void main() {
     vec4 x = decode(source[quad]);
 #endif
 
-    vec4 sum = window_sum(quad, 1.0);
+    ivec4 position = positions(quad), column = first_tap(width, position);
+#ifdef PLANAR
+    ivec4 row = first_tap(height, position);
+    vec4 sum = vec4(0.0);
+    for (int tap = 0; tap < height.taps; tap++) {
+        vec4 line = sum_along_width(quad, terms_offset + tap * height.stride, column);
+        sum += mix(vec4(0.0), line, on_axis(height, row + tap));
+    }
+#else
+    vec4 sum = sum_along_width(quad, terms_offset, column);
+#endif
 #ifdef RESUME
     sum += sums[quad];
 #endif
 
 #ifdef FINISH
-    vec4 base = kappa + coeff * sum;
+    vec4 base = kappa + coeff * sum, y;
 #ifdef TINY
     // This test takes the place of the one below, so that ordinary values pay nothing for it.
-    vec4 y;
-    if (all_from(floatBitsToUint(least_unscaled_base), base)) y = x * opaque(inverse_power(base, true));
-    else y = divide_by_small_power(quad, x, base);
+    if (all_from(floatBitsToUint(least_flushed_base), base)) y = x * opaque(inverse_power(base, true));
+    else y = divide_by_unusual_power(x, base);
 #else
-    vec4 y = x * opaque(inverse_power(base, all_from(LEAST_NORMAL_BITS, base)));
+    y = x * opaque(inverse_power(base, all_from(LEAST_NORMAL_BITS, base)));
 #endif
 #ifdef GUARDED
     vec4 at_stake = mix(vec4(0.0), abs(x), equal(magnitude(base), uvec4(0x7F800000u)));
