@@ -12,7 +12,7 @@ import sys
 import time
 from functools import partial
 
-from benchmarks import http_peers
+from benchmarks import http_libraries, http_peers
 from benchmarks.arguments import chosen, parse
 from benchmarks.http_client import (
     MIB,
@@ -85,6 +85,22 @@ def binary(ports):
     print_table("Binary tensors, one connection, ms", ["Tensor", *CONTENDERS, "/v2 ÷ echo", "Triton ÷ /v2"], rows())
 
 
+def clients(ports):
+    """Three Python clients of one normserve. Each call takes an array and returns a new one."""
+    with http_libraries.opened(ports[V1]) as libraries:
+
+        def row(label, x, burst):
+            for run in libraries.values():
+                check(x, run(x))
+            times = interleave({name: partial(run, x) for name, run in libraries.items()}, seconds=4, burst=burst)
+            ratios = ratio(times, "tritonclient", "Client"), ratio(times, "Client", "http.client")
+            return [label, *map(times.get, http_libraries.NAMES), *ratios]
+
+        header = ["Tensor", *http_libraries.NAMES, "tritonclient ÷ Client", "Client ÷ http.client"]
+        cases = ("4 KB", tensor(1, 4), 50), ("3.2 MB", tensor(1, 112), 5)
+        print_table("Python clients, ms", header, (row(*case) for case in cases))
+
+
 def json(ports):
     x = tensor(1, 56)
     # KServe is timed apart: it would leave the others too few rounds for a steady median.
@@ -147,7 +163,7 @@ def start(ports):
     print_table("Start, with warm caches", ["Back ends", "Seconds to ready", "Idle memory, MiB"], rows)
 
 
-SECTIONS = {section.__name__: section for section in (binary, json, throughput, scaling, start)}
+SECTIONS = {section.__name__: section for section in (binary, clients, json, throughput, scaling, start)}
 
 
 def main():
@@ -156,7 +172,7 @@ def main():
     arguments = parse(parser, SECTIONS)
     sections = chosen(arguments, SECTIONS)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are stopped
-    peers = arguments.peers if set(sections) - {"scaling", "start"} else []
+    peers = arguments.peers if set(sections) - {"clients", "scaling", "start"} else []
     with http_peers.running(peers) as ports, Server() as server:
         configure(server)
         for name in sections:
