@@ -32,7 +32,7 @@ def _npy_header(shape):
 
 
 def _standard_library(connection, x):
-    """The best that http.client can do: it sends the array's own memory, and reads the reply straight into a new one."""
+    """http.client at its best: it sends the array's own memory, and reads the reply straight into a new array."""
     header = _npy_header(x.shape)
     headers = {"content-type": "application/x-npy", "content-length": len(header) + x.nbytes}
     connection.request("POST", "/v1/plans/norm/run", [header, x.data], headers)

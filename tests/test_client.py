@@ -47,7 +47,7 @@ def relu(x):
 def test_importing_it_loads_no_server():
     script = "import sys, normserve.client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "httpx" in loaded
+    assert "httptools" in loaded
     assert not {"numba", "llvmlite", "fastapi", "starlette", "uvicorn", "pyopencl"}.intersection(loaded)
 
 
@@ -213,8 +213,8 @@ def test_files_lie_aligned_in_a_form():
     arrays = {"a": noise(3, dtype=np.float16), "weights": noise(5, dtype=np.float64), "é": noise(2, 2)}
     arrays["b"] = noise(3, dtype=ml_dtypes.bfloat16)
     sent = _bodies.form(_fields.flat_request(arrays))
-    buffer = body(b"".join(sent))
-    parts = list(multipart.read(buffer, sent.headers["content-type"]).values())[1:]
+    buffer = body(b"".join(sent.pieces()))
+    parts = list(multipart.read(buffer, sent.media_type).values())[1:]
     for part, array in zip(parts, arrays.values(), strict=True):
         assert_same(found := multipart.read_file(part, LIMITS, "file", lambda _: None), array)
         assert np.shares_memory(found, buffer)

@@ -1,8 +1,9 @@
-"""Requests' bodies, made of views of the caller's arrays."""
+"""Builds the bodies of requests. They refer to the caller's arrays and files, and do not copy them."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -13,26 +14,68 @@ from normserve.tensors import DType
 
 JSON, NPY, SAFETENSORS = "application/json", "application/x-npy", "application/x-safetensors"
 
-_CHUNK = 2**20
-"""httpx copies all that is left of a piece after each partial write, so it gets short pieces."""
+_JOINED_BYTES = 2**16
+"""Parts up to this size are copied together, because one write is quicker than several."""
+_FILE_PIECE_BYTES = 2**20
 _ALIGNMENT = 64
 
 
+class _File(NamedTuple):
+    """A file that is read while it is sent. It has the attribute `nbytes` so that it can be counted like a view."""
+
+    path: Path
+    nbytes: int
+
+    def pieces(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            left = self.nbytes
+            while left:
+                if not (piece := file.read(min(left, _FILE_PIECE_BYTES))):
+                    raise OSError(f"{self.path} became shorter while it was being sent")
+                left -= len(piece)
+                yield piece
+
+
 class Body:
-    """A body that can be iterated more than once, for a retry."""
+    """A request's body. It can be sent more than once, for a retry."""
 
-    def __init__(self, media_type: str, pieces: Sequence[bytes | np.ndarray]) -> None:
-        self._pieces = [piece.data if isinstance(piece, np.ndarray) else memoryview(piece) for piece in pieces]
-        self._length = sum(map(len, self._pieces))
-        self.headers = {"content-type": media_type, "content-length": str(self._length)}
+    def __init__(self, media_type: str, parts: Sequence[bytes | np.ndarray | _File]) -> None:
+        """An array among `parts` must be flat and of uint8."""
+        self.media_type = media_type
+        self._parts = [part if isinstance(part, _File) else memoryview(part) for part in parts]  # type: ignore[arg-type]
+        self.length = sum([part.nbytes for part in self._parts])
 
-    def __iter__(self) -> Iterator[bytes]:
-        if self._length <= _CHUNK:
-            yield b"".join(self._pieces)
-            return
-        for piece in self._pieces:
-            for start in range(0, len(piece), _CHUNK):
-                yield bytes(piece[start : start + _CHUNK])
+    def pieces(self, head: bytes = b"") -> Iterator[bytes | bytearray | memoryview]:
+        """Yield `head` and then the body, in the pieces in which they are best written to a socket."""
+        joined = bytearray(head)
+        for part in self._parts:
+            for piece in part.pieces() if isinstance(part, _File) else [part]:
+                if len(joined) + len(piece) <= _JOINED_BYTES:
+                    joined += piece
+                else:
+                    yield joined
+                    yield piece
+                    joined = bytearray()
+        yield joined
+
+
+def _part_head(boundary: str, name: str) -> bytes:
+    return f'--{boundary}\r\nContent-Disposition: form-data; name="{quote(name, ":/")}"'.encode()
+
+
+def _multipart(boundary: str, parts: Sequence[bytes | np.ndarray | _File]) -> Body:
+    return Body(f"multipart/form-data; boundary={boundary}", [*parts, f"--{boundary}--\r\n".encode()])
+
+
+def file_form(fields: Iterable[tuple[str, bytes]], files: Iterable[tuple[str, Path]]) -> Body:
+    """A multipart body for a model's job. Each field and each file comes with its name in the form."""
+    boundary = secrets.token_hex(16)
+    parts: list[bytes | _File] = [b"%b\r\n\r\n%b\r\n" % (_part_head(boundary, name), value) for name, value in fields]
+    for name, path in files:
+        file_name = ascii(path.name)[1:-1].replace("\\", "\\\\").replace('"', "%22")
+        rest = f'; filename="{file_name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
+        parts += [_part_head(boundary, name) + rest.encode(), _File(path, path.stat().st_size), b"\r\n"]
+    return _multipart(boundary, parts)
 
 
 def form(request: Request) -> Body:
@@ -40,21 +83,17 @@ def form(request: Request) -> Body:
     if not request.arrays:
         return Body(JSON, [request.text])
     boundary = secrets.token_hex(16)
-
-    def head(name: str) -> bytes:
-        return f'--{boundary}\r\nContent-Disposition: form-data; name="{quote(name, ":/")}"'.encode()
-
-    pieces: list[bytes | np.ndarray] = [head("request") + b"\r\n\r\n" + request.text]
+    pieces: list[bytes | np.ndarray] = [_part_head(boundary, "request") + b"\r\n\r\n" + request.text]
     position = len(pieces[0])
     for name, array in request.arrays.items():
         media_type = SAFETENSORS if DType.of(array) is DType.BFLOAT16 else NPY
         file = npy.write(array) if media_type == NPY else safetensors.write({"data": array})
-        start, end = b"\r\n" + head(name) + b"\r\nContent-Type: ", f"{media_type}\r\n\r\n".encode()
+        start, end = b"\r\n" + _part_head(boundary, name) + b"\r\nContent-Type: ", f"{media_type}\r\n\r\n".encode()
         # The spaces align the file in the body, so that the server computes on it where it lies.
         part = [start + b" " * (-(position + len(start) + len(end)) % _ALIGNMENT) + end, *file]
         pieces += part
         position += sum(map(len, part))
-    return Body(f"multipart/form-data; boundary={boundary}", [*pieces, f"\r\n--{boundary}--\r\n".encode()])
+    return _multipart(boundary, [*pieces, b"\r\n"])
 
 
 def named_inputs(inputs: Mapping[str, Any]) -> Body:

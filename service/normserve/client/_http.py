@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
-import httpx
-import numpy as np
 import orjson
 
 from normserve.client import _bodies, _fields
+from normserve.client._connections import ConnectionPool, Exchange, HttpCall
 from normserve.client._fields import Request
-from normserve.client._retries import exchange
+from normserve.client._retries import send
+from normserve.client._route import Route
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import safetensors
 from normserve.codecs.limits import TensorLimits
@@ -21,40 +21,33 @@ if TYPE_CHECKING:
     from normserve.client._model_jobs import JobRequest
 
 _REPLY_LIMITS = TensorLimits(max_rank=64)
+_SEGMENT = re.compile(r"\w[\w.-]*", re.ASCII)
+_STAGE = re.compile(r"(\w+);dur=([\d.]+)", re.ASCII)
 
 
 class HttpTransport:
     def __init__(self, url: str, api_key: str | None, timeout: float | None, retry_seconds: float) -> None:
-        # httpx would repeat a key with a line break in its error, and a key that is read from a file ends in one.
-        key = (api_key or "").strip().removeprefix("\ufeff")
-        if not key.isprintable():
-            raise ValueError("api_key must be one line of text")
-        self._http = httpx.Client(
-            base_url=url if "://" in url else f"http://{url}",
-            headers={b"authorization": f"Bearer {key}".encode()} if key else None,
-            timeout=timeout,
-        )
-        self._retry_seconds = retry_seconds
+        self._pool = ConnectionPool(Route(url, api_key))
+        self._timeout, self._retry_seconds = timeout, retry_seconds
 
     def close(self) -> None:
-        self._http.close()
+        self._pool.close()
 
-    def _send(self, method: str, path: str, **arguments: Any) -> AbstractContextManager[httpx.Response]:
-        return exchange(self._http, self._http.build_request(method, path, **arguments), self._retry_seconds)
+    def _send(self, method: str, path: str, body: _bodies.Body | None = None, accept: str = _bodies.JSON) -> Exchange:
+        return send(self._pool, HttpCall(method, path, body, accept, self._timeout), self._retry_seconds)
 
-    def _json(self, method: str, path: str, **arguments: Any) -> Json:
-        with self._send(method, path, **arguments) as response:
-            return orjson.loads(response.read())
+    def _json(self, method: str, path: str, body: _bodies.Body | None = None) -> Json:
+        with self._send(method, path, body) as reply:
+            return orjson.loads(reply.read().data)
 
-    def _run(self, path: str, body: _bodies.Body, **query: str | bool | None) -> Outputs:
-        headers = body.headers | {"accept": _bodies.SAFETENSORS, "accept-encoding": "identity"}
-        params = {name: value for name, value in query.items() if value} or None
-        with self._send("POST", path, content=body, headers=headers, params=params) as response:
-            return _outputs(response)
+    def _run(self, path: str, body: _bodies.Body, device: str | None, verify: bool) -> Outputs:
+        if device or verify:
+            path += _query(device=device, verify="true" if verify else None)
+        with self._send("POST", path, body, _bodies.SAFETENSORS) as reply:
+            return _outputs(reply)
 
     def submit(self, step: str, operator: str, request: Request) -> Json:
-        body = _bodies.form(request)
-        return self._json("POST", _step_path(operator, step), content=body, headers=body.headers)
+        return self._json("POST", _step_path(operator, step), _bodies.form(request))
 
     def run(self, plan: PlanOrId, inputs: Any, device: str | None, verify: bool) -> Outputs:
         if isinstance(inputs, Mapping):
@@ -64,37 +57,36 @@ class HttpTransport:
         else:
             dtypes = self._input_dtypes(plan)
             body = _bodies.named_inputs(_fields.for_plan({_fields.only_name(dtypes): inputs}, lambda: dtypes))
-        return self._run(_plan_path(plan_id(plan)) + "/run", body, device=device, verify=verify)
+        return self._run(_plan_path(plan_id(plan)) + "/run", body, device, verify)
 
     def _input_dtypes(self, plan: PlanOrId) -> dict[str, str]:
         described = self.plan(plan_id(plan)) if isinstance(plan, str) or "inputs" not in plan else plan
         return {name: tensor["dtype"] for name, tensor in described["inputs"].items()}
 
     def run_once(self, operator: str, request: Request, verify: bool) -> Outputs:
-        return self._run(_step_path(operator, "run"), _bodies.form(request), verify=verify)
+        return self._run(_step_path(operator, "run"), _bodies.form(request), None, verify)
 
     def model_job(self, request: "JobRequest", timeout: float | None) -> Json:
         from normserve.client._model_jobs import publish_archive
 
-        path = f"/v1/models/{request.job.name}"
-        with ExitStack() as stack:
-            files = [("model", request.model), *((name, file) for name, each in request.files.items() for file in each)]
-            parts: list[Any] = [(name, (None, part)) for name, each in request.fields.items() for part in each]
-            parts += [(name, (ascii(file.name)[1:-1], stack.enter_context(file.open("rb")))) for name, file in files]
-            if request.output is None:
-                return self._json("POST", path, files=parts, headers={"accept": _bodies.JSON}, timeout=timeout)
-            with self._send("POST", path, files=parts, headers={"accept": "application/zip"}, timeout=timeout) as reply:
-                return publish_archive(reply.iter_bytes(), request.output)
+        fields = [(name, part) for name, parts in request.fields.items() for part in parts]
+        files = [("model", request.model), *((name, file) for name, each in request.files.items() for file in each)]
+        accept = "application/zip" if request.output else _bodies.JSON
+        call = HttpCall("POST", f"/v1/models/{request.job.name}", _bodies.file_form(fields, files), accept, timeout)
+        with send(self._pool, call, self._retry_seconds) as reply:
+            return (
+                publish_archive(reply.pieces(), request.output) if request.output else orjson.loads(reply.read().data)
+            )
 
     def plans(self, after: str) -> Json:
-        return self._json("GET", "/v1/plans", params={"after": after} if after else None)
+        return self._json("GET", "/v1/plans" + _query(after=after))
 
     def plan(self, name: str) -> Json:
         return self._json("GET", _plan_path(name))
 
     def delete(self, name: str) -> None:
-        with self._send("DELETE", _plan_path(name)) as response:
-            response.read()
+        with self._send("DELETE", _plan_path(name)) as reply:
+            reply.read()
 
     def devices(self) -> Json:
         return self._json("GET", "/v1/devices")
@@ -104,7 +96,7 @@ class HttpTransport:
 
 
 def _segment(name: str, what: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):  # any other could lead to another route
+    if not _SEGMENT.fullmatch(name):  # Any other name could lead to another route.
         raise NotFound(f"There is no {what} {quoted(name)}")
     return name
 
@@ -117,23 +109,15 @@ def _step_path(operator: str, step: str) -> str:
     return f"/v1/graphs/{step}" if operator == "graph" else f"/v1/operators/{_segment(operator, 'operator')}/{step}"
 
 
-def _receive(response: httpx.Response) -> np.ndarray:
-    """The body in the memory that the outputs will keep."""
-    if "content-length" not in response.headers or "content-encoding" in response.headers:  # a proxy's doing
-        return np.frombuffer(bytearray(response.read()), np.uint8)
-    buffer = np.empty(int(response.headers["content-length"]), np.uint8)
-    rest = buffer.data
-    for chunk in response.iter_raw():
-        rest[: len(chunk)] = chunk
-        rest = rest[len(chunk) :]
-    return buffer
+def _query(**values: str | None) -> str:
+    text = urlencode({name: value for name, value in values.items() if value})
+    return text and f"?{text}"
 
 
-def _outputs(response: httpx.Response) -> Outputs:
-    outputs = Outputs(safetensors.read(_receive(response), _REPLY_LIMITS)[0])
-    headers = response.headers
+def _outputs(reply: Exchange) -> Outputs:
+    outputs, headers = Outputs(safetensors.read(reply.read(), _REPLY_LIMITS)[0]), reply.headers
     outputs.device, outputs.digest = headers["normserve-device"], headers["normserve-plan-digest"]
-    outputs.timing = {stage: float(ms) for stage, ms in re.findall(r"(\w+);dur=([\d.]+)", headers["server-timing"])}
+    outputs.timing = {stage: float(ms) for stage, ms in _STAGE.findall(headers["server-timing"])}
     if "normserve-max-error" in headers:
         outputs.max_error = float(headers["normserve-max-error"])
         outputs.within_tolerance = headers["normserve-within-tolerance"] == "true"
