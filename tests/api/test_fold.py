@@ -119,7 +119,7 @@ def test_a_dry_run_proposes_pairs_that_can_be_uploaded(http):
         (CHECKPOINT, {"epsilon": "small"}, 422, "epsilon: "),
         (CHECKPOINT, {"epsilon": ["1", "2"]}, 422, "two parts"),
         (CHECKPOINT, {"epsilom": "1"}, 422, "'epsilom' is not a known option"),
-        (CHECKPOINT, {"accept": "text/html"}, 406, "application/zip"),
+        (CHECKPOINT, {"accept": "text/csv"}, 406, "application/zip"),
         (CHECKPOINT, {"exclude": "x" * 2**21}, 413, "other than model"),
         (bytes(4 * 2**20 + 1), {}, 413, "4.0 MiB"),
     ],

@@ -12,11 +12,13 @@ from normserve.check.folder import CasesFolder
 from normserve.check.function import FunctionRunner, Kernel
 from normserve.check.options import CheckOptions, ExportOptions, operator_named, settable
 from normserve.check.outcome import CaseOutcome
+from normserve.check.page import check_page
 from normserve.check.report import Report, make_report, to_junit, untested
 from normserve.errors import Invalid
 from normserve.operators.base import Operator
 from normserve.pipeline import Progress, no_progress
 from normserve.pipeline.options import option
+from normserve.pipeline.page import is_page
 from normserve.pipeline.publish import Contents, Destinations, file_errors, publish
 
 
@@ -54,7 +56,9 @@ def run_check(kind: type[Operator], kernel: Kernel, options: CheckOptions, progr
         results: dict[Path, Contents] = {}
         if saved and (failing := [each for each in outcomes if each.failed]):
             results[saved.path] = saved.contents([each.case for each in failing], files.failure_files(failing))
-        if options.report:
+        if options.report and is_page(options.report):
+            results[options.report] = check_page(kind.operator, report)
+        elif options.report:
             results[options.report] = json.dumps(report, indent=2).encode() + b"\n"
         if options.junit:
             results[options.junit] = to_junit(report, outcomes, options.strict)

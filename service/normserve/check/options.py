@@ -147,7 +147,10 @@ class CheckOptions(CaseOptions):
     ] = DEFAULT_TIMEOUT
     strict: Annotated[bool, Option("Exit with 1 for a fragile kernel too.", local=True)] = False
     allow_missing: Annotated[bool, Option("If some cases have no result, give the verdict of the others.")] = False
-    report: Annotated[Path | None, Option("Write the report as JSON.", "FILE", _RESULTS, local=True)] = None
+    report: Annotated[
+        Path | None,
+        Option("Write the report: as a page if FILE ends in .html, or as JSON.", "FILE", _RESULTS, local=True),
+    ] = None
     junit: Annotated[Path | None, Option("Write the report as JUnit XML.", "FILE", _RESULTS, local=True)] = None
     save: Annotated[
         Path | None, Option("Write the failing cases to this folder, with their results.", "DIR", _RESULTS, local=True)

@@ -17,7 +17,10 @@ from normserve.pipeline import ExitCode
 
 OnnxFile = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model, in float32 or float16.")]
 OutputFile = Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="The file to write.")]
-ReportFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report to this file, as JSON.")]
+ReportFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Also write the report to this file: as a page if it ends in .html, or as JSON."),
+]
 
 
 @with_flags(FoldOptions)
@@ -68,12 +71,8 @@ def _run(
     with progress_bar() as progress:
         result = job.run(model, output, options, report=report, other_inputs=documents, progress=progress)
     code, refusal = result.exit_code(options), result.refusal(options)
-    if not job.gives_model(options):
-        what_was_written = "Dry run: no model was written."
-    else:
-        what_was_written = "No model was written." if refusal else f"Wrote {output}."
     if not (refusal and code is ExitCode.FAILED):  # The figures of a model that failed its check would mislead.
-        print_document(job.describe(result, what_was_written))
+        print_document(job.describe(result, job.what_was_written(result, options, output)))
     if refusal:
         print_error(refusal)
     return code

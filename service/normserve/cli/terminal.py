@@ -12,7 +12,7 @@ from normserve.errors import NormserveError
 from normserve.pipeline import Progress
 from normserve.pipeline.document import Document, Table, Tone, printable
 
-_COLOURS: dict[Tone, str] = {"bad": "red", "warning": "yellow"}
+_COLOURS: dict[Tone, str] = {"bad": "red", "warning": "yellow", "good": "green"}
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -76,7 +76,10 @@ class Client:
         return self._model_job("fold", model, output, timeout, options if output else options | {"dry_run": True})
 
     def inspect(self, model: _Path, *, timeout: float | None = 660, **options: Any) -> Json:
-        """The report on an ONNX model's norms, and on what float16 does to each."""
+        """The report on an ONNX model's norms, and on what float16 does to each.
+
+        Here and in `fold` and `repair`, `report="FILE.html"` also writes the report as a page.
+        """
         return self._model_job("inspect", model, None, timeout, options)
 
     def repair(self, model: _Path, output: _Path | None = None, *, timeout: float | None = 660, **options: Any) -> Json:
@@ -84,10 +87,12 @@ class Client:
         return self._model_job("repair", model, output, timeout, options if output else options | {"dry_run": True})
 
     def _model_job(self, name: str, model: _Path, output: _Path | None, timeout: float | None, options: Json) -> Json:
-        from normserve.client._model_jobs import job_request  # Only a caller of these methods pays for the import.
+        from normserve.client._model_jobs import job_request, publish_report  # Other callers skip this slow import.
 
         with job_request(name, model, output, options) as request:
-            return self._transport.model_job(request, timeout)
+            answer = self._transport.model_job(request, timeout)
+            publish_report(request, answer)
+        return answer
 
     def plans(self) -> list[Json]:
         pages = [self._transport.plans("")]

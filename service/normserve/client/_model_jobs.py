@@ -1,4 +1,4 @@
-"""Turns the arguments of `fold`, `inspect` and `repair` into a form, and publishes the model that a server returns."""
+"""Turns the arguments of `fold`, `inspect` and `repair` into a form, and publishes what a server returns."""
 
 import os
 import shutil
@@ -16,6 +16,7 @@ from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.fold import FOLD
 from normserve.models.job import ModelJob
 from normserve.pipeline.options import Option, read_document
+from normserve.pipeline.page import is_page
 from normserve.pipeline.publish import Destinations, disk_full, is_disk_full, publish
 from normserve.pipeline.scratch import scratch_folder
 
@@ -32,25 +33,28 @@ class JobRequest(NamedTuple):
     """The form's parts that are held in memory, by option."""
     files: dict[str, list[Path]]
     """The form's parts that are streamed from files, by option."""
+    report: Path | None
+    """Where the caller wants the report as a file."""
 
 
 @contextmanager
 def job_request(
     name: str, model: str | os.PathLike[str], output: str | os.PathLike[str] | None, options: Mapping[str, Any]
 ) -> Iterator[JobRequest]:
-    """Encodes the options, and refuses an output that is one of the inputs.
+    """Encodes the options, and refuses an output or a report that is one of the inputs.
 
     Samples that are given as arrays are kept in temporary files until the block ends.
     """
     job = _JOBS[name]
-    request = JobRequest(job, Path(model), None if output is None or options.get("dry_run") else Path(output), {}, {})
+    written = None if output is None or options.get("dry_run") else Path(output)
+    request = JobRequest(job, Path(model), written, {}, {}, Path(options["report"]) if options.get("report") else None)
     declared, inputs = job.options.declared(), [request.model]
     try:
         with scratch_folder() as folder:
             for field, value in options.items():
                 # An option that we do not know is sent as text: the server may be newer, and otherwise says so.
                 declaration = declared[field].declaration if field in declared else Option("", repeatable=True)
-                if value is None:
+                if value is None or field == "report":
                     continue
                 if declaration.file == "path":
                     samples = enumerate(value if isinstance(value, list | tuple) else [value], 1)
@@ -63,10 +67,12 @@ def job_request(
                     request.fields[field] = _parts(value, declaration)
             for path in inputs:
                 path.open("rb").close()  # Both kinds of client then raise the same OSError for a missing file.
+            destinations = Destinations()
             if request.output:
-                destinations = Destinations()
                 destinations.add_file("output", request.output)
-                destinations.protect(inputs)
+            if request.report:
+                destinations.add_file("report", request.report, may_be_stream=True)
+            destinations.protect(inputs)
             yield request
     except OSError as error:
         if is_disk_full(error):
@@ -111,6 +117,16 @@ def _sample_file(sample: Any, stem: Path) -> Path:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     return stem.with_suffix(".npz")
+
+
+def publish_report(request: JobRequest, answer: dict[str, Any]) -> None:
+    """Writes the file that `report=` names, as the command would. A page is made here, from the server's JSON."""
+    job, path = request.job, request.report
+    if path and is_page(path):
+        options = job.options.from_form(request.fields, request.files)
+        publish({path: job.page(job.report.model_validate(answer), options, request.model.name, request.output)})
+    elif path:
+        publish({path: orjson.dumps(answer, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)})
 
 
 def publish_archive(chunks: Iterable[bytes], output: Path) -> dict[str, Any]:

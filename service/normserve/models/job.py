@@ -19,6 +19,7 @@ from normserve.models.workspace import Workspace, open_workspace
 from normserve.pipeline import ExitCode, Progress, no_progress
 from normserve.pipeline.document import Document
 from normserve.pipeline.options import CommandOptions, Option, are_flags, options_as_flags
+from normserve.pipeline.page import is_page, render_page
 from normserve.pipeline.publish import Contents, file_errors, publish
 from normserve.runtime.host import memory_limit
 
@@ -63,6 +64,7 @@ class RewriteOptions(JobOptions):
 
 
 class JobReport(BaseModel):
+    summary: str = Field(default="", description="The result in one sentence, which names what is at fault.")
     passed: bool = Field(default=False, description="Whether it was checked and passed: the command's exit code is 0.")
 
     def exit_code(self, options: Any) -> ExitCode:
@@ -124,6 +126,26 @@ class ModelJob(Generic[OptionsT, ReportT]):
     def gives_model(self, options: OptionsT) -> bool:
         return isinstance(options, RewriteOptions) and not options.dry_run
 
+    def what_was_written(self, report: ReportT, options: OptionsT, output: Path | str | None) -> str:
+        """`output` is the new model's name, or None if the caller asked for the report alone."""
+        if not self.gives_model(options):
+            return "Dry run: no model was written."
+        if report.refusal(options):
+            return "No model was written."
+        return f"Wrote {output}." if output else "The new model was not sent, because only this page was asked for."
+
+    def page(self, report: ReportT, options: OptionsT, model_name: str, output: Path | str | None) -> bytes:
+        """The report as a web page."""
+        code = report.exit_code(options)
+        document = self.describe(report, self.what_was_written(report, options, output))
+        if refusal := report.refusal(options):
+            why = f"{refusal.detail[0].upper()}{refusal.detail[1:]}."
+            if code is ExitCode.FAILED:  # The figures of a model that failed its check would mislead.
+                document = Document([], [why], summary=document.summary)
+            else:
+                document = replace(document, lines=[*document.lines, why])
+        return render_page(f"normserve {self.name} {model_name}".strip(), code, document)
+
     def run(
         self,
         source: Path | str,
@@ -163,7 +185,12 @@ class ModelJob(Generic[OptionsT, ReportT]):
             model = workspace.results(output) if output and not result.refusal(options) else {}
             verdict = {"passed": result.exit_code(options) is ExitCode.PASSED}
             result = result.model_copy(update=verdict | ({"written": bool(model)} if self.writes_model else {}))
-            text: dict[Path, Contents] = {report: result.to_json().encode()} if report else {}
+            result = result.model_copy(update={"summary": self.describe(result, "").summary})
+            text: dict[Path, Contents] = {}
+            if report and is_page(report):
+                text[report] = self.page(result, options, Path(source).name, output)
+            elif report:
+                text[report] = result.to_json().encode()
             publish(text | model)
         return result
 

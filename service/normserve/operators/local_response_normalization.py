@@ -1,4 +1,6 @@
-"""output = input / (kappa + coeff · Σ x² over the window)^beta"""
+"""output = input / (kappa + coeff · Σ x² over the window)^beta
+coeff  = alpha / (the number of elements in the window) if is_scaled, else alpha
+"""
 
 import math
 from collections.abc import Iterator

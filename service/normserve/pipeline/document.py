@@ -1,11 +1,11 @@
 """A report in words and tables. `cli/terminal.py` prints it, and `page.py` makes a web page of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-Tone = Literal["bad", "warning", "unknown"] | None
-"""How a row is marked. None is for a row that needs no attention."""
+Tone = Literal["bad", "warning", "unknown", "good"] | None
+"""How a row, a bar or a verdict is marked. None is for what needs no attention."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,26 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Bar:
+    label: str
+    value: float | None
+    """None if it was not measured."""
+    tone: Tone
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Bars on a logarithmic axis."""
+
+    title: str
+    caption: str
+    bars: Sequence[Bar]
+    limits: Mapping[str, float]
+    """The horizontal lines, by their labels."""
+    legend: Mapping[Tone, str]
+
+
+@dataclass(frozen=True)
 class Document:
     """All of its text is plain text, and may hold anything that a user's file does."""
 
@@ -35,6 +55,14 @@ class Document:
     """The findings, in whole sentences. A line that starts with a space gives details of the one before it."""
     listing: Sequence[str] = ()
     """A caption, and then lines for the reader to copy."""
+    _: KW_ONLY  # The terminal shows none of the rest.
+    summary: str
+    """The one sentence with which the page opens."""
+    verdict: tuple[str, Tone] | None = None
+    """A word to show in place of passed, failed or incomplete, and its tone."""
+    faults: Table | None = None
+    """The rows of `tables` that the page shows first."""
+    chart: Chart | None = None
 
 
 def printable(text: str) -> str:

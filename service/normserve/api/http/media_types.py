@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 JSON = "application/json"
+HTML = "text/html"
 PROBLEM = "application/problem+json"
 NPY = "application/x-npy"
 SAFETENSORS = "application/x-safetensors"

@@ -8,12 +8,15 @@ from urllib.parse import parse_qs
 
 from normserve import messages
 from normserve.api.http.body import read_body
-from normserve.api.http.media_types import BINARY, ZIP
+from normserve.api.http.media_types import BINARY, JSON, ZIP
 from normserve.api.http.replies import Reply, attachment, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter
+from normserve.api.v1.models.reply import PAGE_FORMATS, page_reply, preferred_format
 from normserve.check.cases import varied_attributes
 from normserve.check.options import CaseOptions, CheckOptions, ExportOptions, settable
+from normserve.check.page import VERDICTS, check_page
+from normserve.check.report import Report
 from normserve.engine import checking
 from normserve.errors import UnsupportedMedia, quoted
 from normserve.operators import OPERATORS
@@ -64,7 +67,12 @@ async def check(kind: type[Operator], request: HttpRequest) -> Reply:
     if request.media_type not in _ZIP_TYPES:
         raise UnsupportedMedia(f"Content-Type {quoted(request.media_type)} is not served here: send the zip as {ZIP}")
     body = await read_body(request, request.service.settings.max_body_bytes, "; send only cases.json and the results")
-    return json_reply(await checking.grade_zip(request.engine.threads, request.context, kind, options, body))
+    report = await checking.grade_zip(request.engine.threads, request.context, kind, options, body)
+    wanted, threads = preferred_format(request, [JSON, *PAGE_FORMATS]), request.engine.threads.light
+    if wanted not in PAGE_FORMATS:
+        return json_reply(report)
+    page = await threads.run(partial(check_page, kind.operator, Report(report)))
+    return page_reply(wanted, page, json.dumps(report, indent=2).encode(), None, {}, threads)
 
 
 def _required_settings(kind: type[Operator]) -> list[str]:
@@ -102,10 +110,11 @@ def _add_operator(kind: type[Operator]) -> None:
         "Grade your kernel's results for those inputs",
         description="Send a zip with `cases.json` and the results; the inputs need not come back. "
         "If a result is missing, the verdict is `incomplete`, unless `allow_missing` is set. "
-        "The report gives a verdict, and names the mistake if it is a usual one.",
+        "The report gives a verdict, and names the mistake if it is a usual one.\n\n"
+        + "\n".join(f"- `{verdict}`: {meaning}" for verdict, (_, meaning) in VERDICTS.items()),
         body={ZIP: {"schema": FILE}},
         parameters=parameters(CheckOptions, omitted=CaseOptions.declared().keys() - {"case"}),  # cases.json has those.
-        replies={200: ("The report, whatever the verdict.", json_content(messages.CheckReport))},
+        replies={200: ("The report, whatever the verdict.", json_content(messages.CheckReport) | PAGE_FORMATS)},
     )(partial(check, kind))
 
 

@@ -1,16 +1,26 @@
 """Puts the reports of inspect and repair into words, for both the terminal and the page."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, RepairReport, Safety
+from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, RepairedNorm, RepairReport, Safety
+from normserve.models.norms.formula import FLOAT16_MAX
 from normserve.models.refusals import listed
 from normserve.models.samples import describe_filled
-from normserve.pipeline.document import Document, Row, Table, Tone
+from normserve.pipeline.document import Bar, Chart, Document, Row, Table, Tone
 from normserve.pipeline.options import option
 
 _TONES: dict[str, Tone] = {"overflows": "bad", "underflows": "bad", "at_risk": "warning", "unknown": "unknown"}
 _HEADINGS = ("Norm", "Kind", "Epsilon", "Peak", "Float16")
+_LIMITS = {"65,504: float16's limit": FLOAT16_MAX, "256: squares overflow": 256}
+_LEGEND: dict[Tone, str] = {
+    "bad": "goes wrong",
+    "warning": "at risk",
+    "good": "repaired",
+    "unknown": "unknown",
+    None: "safe",
+}
+_MAX_NAMED = 5
 
 
 def describe_inspection(report: InspectReport, what_was_written: str) -> Document:
@@ -24,19 +34,89 @@ def describe_inspection(report: InspectReport, what_was_written: str) -> Documen
         lines.append("normserve repair, with the same samples, rewrites the norms that are not safe.")
     if any(norm.float16 == "unknown" for norm in report.norms):
         lines.append(f"A norm stays unknown until a real input reaches it. Give one with {option('sample')}.")
-    return Document([norms], [*lines, *_notes(report)])
+    return _document(report, norms, [*lines, *_notes(report)], _inspection_summary(report))
 
 
 def describe_repair(report: RepairReport, what_was_written: str) -> Document:
-    rows = [_row(norm, f"{'repaired' if norm.repaired else 'kept'}: {norm.reason}") for norm in report.norms]
+    rows = [_repaired_row(norm, norm.name in report.still_wrong) for norm in report.norms]
     norms = Table("Norms", (*_HEADINGS, "Result"), rows)
-    return Document([norms], [_counts(report), *_outcome(report), what_was_written, *_notes(report)])
+    lines = [_counts(report), *_outcome(report), what_was_written, *_notes(report)]
+    return _document(report, norms, lines, _repair_summary(report))
+
+
+def _document(report: InspectReport, norms: Table, lines: list[str], summary: str) -> Document:
+    """`norms` has one row for each of the report's norms, in the model's order."""
+    pairs = list(zip(report.norms, norms.rows, strict=True))
+    # After a repair, the norms that are still wrong come before those that were.
+    faulty = [row for _, row in pairs if row.tone == "bad"]
+    faulty += [row for norm, row in pairs if norm.float16.is_wrong and row.tone != "bad"]
+    bars = [Bar(f"{norm.name}: {_peak(norm) or 'not measured'}", norm.peak, row.tone) for norm, row in pairs]
+    chart = Chart("The peak of each norm's input", "The norms, in the model's order →", bars, _LIMITS, _LEGEND)
+    return Document(
+        [norms],
+        lines,
+        summary=summary,
+        faults=Table("Faulty norms", norms.headings, faulty),
+        chart=chart if any(norm.peak is not None for norm in report.norms) else None,
+    )
+
+
+def _inspection_summary(report: InspectReport) -> str:
+    def named(verdict: Safety) -> list[str]:
+        return [norm.name for norm in report.norms if norm.float16 is verdict]
+
+    if wrong := [norm.name for norm in report.norms if norm.float16.is_wrong]:
+        return f"{_share(wrong, report, 'goes', 'go')} wrong in float16: {listed(wrong, _MAX_NAMED)}."
+    if unknown := named(Safety.UNKNOWN):
+        return f"No norm was seen to go wrong in float16, but {_share(unknown, report, 'was', 'were')} not measured."
+    start = "No norm goes wrong in float16" if report.norms else "The model has no norms"
+    if report.overflow:
+        return f"{start}, but {report.overflow} overflows."
+    if not report.passed:
+        error = report.float16_error
+        return f"{start}, but its outputs {'were not measured' if error is None else f'are {_error(error)}'}."
+    if at_risk := named(Safety.AT_RISK):
+        return f"{start}, but {_share(at_risk, report, 'is', 'are')} at risk: {listed(at_risk, _MAX_NAMED)}."
+    return f"{start}."
+
+
+def _repair_summary(report: RepairReport) -> str:
+    if report.failure:
+        return f"The repaired model failed its check, and was not written: {report.failure}."
+    # The faulty norms are named before those that were rewritten as a precaution.
+    repaired = [norm.name for norm in sorted(report.norms, key=lambda n: not n.float16.is_wrong) if norm.repaired]
+    start = f"{_share(repaired, report, 'was', 'were')} repaired" if repaired else "No norm was repaired"
+    if wrong := report.still_wrong:
+        verb = "goes" if len(wrong) == 1 else "go"
+        return f"{start}, and {len(wrong)} still {verb} wrong in float16: {listed(wrong, _MAX_NAMED)}."
+    names = f" ({listed(repaired, _MAX_NAMED)})" if repaired else ""
+    if report.overflow:
+        return f"{start}{names}, but {report.overflow} still overflows in float16."
+    if report.float32_error is None:
+        return f"{start}{names}, but the new model was not checked."
+    if not report.passed and report.float16_error_after is not None:
+        return f"{start}{names}, but the outputs are still {_error(report.float16_error_after)} in float16."
+    return f"{start}: {listed(repaired, _MAX_NAMED)}." if repaired else f"{start}, and none goes wrong in float16."
+
+
+def _share(names: Sequence[str], report: InspectReport, singular: str, plural: str) -> str:
+    """A subject and its verb, such as "2 of 13 norms go"."""
+    total = len(report.norms)
+    return f"{len(names)} of {total} norm{'s' * (total > 1)} {singular if len(names) == 1 else plural}"
+
+
+def _repaired_row(norm: RepairedNorm, is_still_wrong: bool) -> Row:
+    row = _row(norm, f"{'repaired' if norm.repaired else 'kept'}: {norm.reason}")
+    return Row(row.cells, "bad" if is_still_wrong else "good" if norm.repaired else row.tone)
+
+
+def _peak(norm: InspectedNorm) -> str:
+    return "" if norm.peak is None else f"{norm.peak:,.0f}" if 100 <= norm.peak < 1e9 else f"{norm.peak:.3g}"
 
 
 def _row(norm: InspectedNorm, last: str) -> Row:
     epsilon = "" if norm.epsilon is None else f"{norm.epsilon:.3g}"
-    peak = "" if norm.peak is None else f"{norm.peak:,.0f}" if norm.peak >= 100 else f"{norm.peak:.3g}"
-    cells = [norm.name, norm.kind.removesuffix("_normalization"), epsilon, peak, norm.float16, last]
+    cells = [norm.name, norm.kind.removesuffix("_normalization"), epsilon, _peak(norm), norm.float16, last]
     return Row(cells, _TONES.get(norm.float16))
 
 

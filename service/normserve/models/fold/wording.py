@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from normserve.models.fold.report import BakedInput, FoldOutcome, FoldReport
+from normserve.models.refusals import listed
 from normserve.pipeline.document import Document, Row, Table
 from normserve.pipeline.options import option
 
 _HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", "none": "Not verified"}
 _HEADINGS = ("Result", "Into, or why not")
+_MAX_NAMED = 5
 _MAX_KEPT_CHAINS = 10
 """Every constant Add or Mul of an activation function is a chain, and their rows would bury the others."""
 
@@ -38,7 +40,22 @@ def describe_fold(report: FoldReport, what_was_written: str) -> Document:
     lines.append(f"{_HOW[report.verified]}{error}{why}.")
     lines.append(what_was_written)
     lines += [f"Warning: {warning}" for warning in report.warnings]
-    return Document(tables, lines, listing=_proposed_pairs(report))
+    faults = Table("Batch norms that were kept", tables[0].headings, [row for row in tables[0].rows if row.tone])
+    return Document(tables, lines, _proposed_pairs(report), summary=_summary(report), faults=faults)
+
+
+def _summary(report: FoldReport) -> str:
+    if report.failure:
+        at_fault = f" because of {listed(report.at_fault, _MAX_NAMED)}" if report.at_fault else ""
+        return f"The folded model failed its check{at_fault}, and was not written."
+    done = [
+        f"folded {sum(each.folded for each in found)} of {len(found)} {noun}{'s' * (len(found) > 1)}"
+        for noun, found in (("batch norm", report.batch_norms), ("chain", report.chains))
+        if found
+    ]
+    done += ["baked the input normalization in"] if report.input_normalization else []
+    verified = _HOW[report.verified].lower()
+    return f"{(' and '.join(done) or 'found nothing to fold').capitalize()}; the result was {verified}."
 
 
 def _proposed_pairs(report: FoldReport) -> list[str]:

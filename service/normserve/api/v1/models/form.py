@@ -20,6 +20,8 @@ class JobForm:
     def __init__(self, content_type: str, folder: Path, limit: int, advice: str) -> None:
         self._parser = FormParser(content_type, self._open_part)
         self.model = folder / "upload"
+        self.model_name = ""
+        """What the caller calls the model's file. It is only shown, and is never used as a path."""
         self.received = 0
         self._limit, self._advice = limit, advice
         self._fields: dict[str, list[bytearray]] = {}
@@ -57,6 +59,8 @@ class JobForm:
             return lambda data, start, end: value.extend(memoryview(data)[start:end])
         if name == "model" and self.model.exists():
             raise duplicate_part(name)
+        if name == "model":
+            self.model_name = filename[-200:].decode(errors="replace")
         self._file = (self.model if name == "model" else self._new_sample(filename)).open("wb")
         return partial(self._spool, self._file)
 

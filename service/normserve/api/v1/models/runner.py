@@ -13,13 +13,13 @@ from typing import BinaryIO, TypeVar
 from starlette.responses import Response
 
 from normserve.api.http.body import stream_body
-from normserve.api.http.media_types import BINARY, JSON, MULTIPART, ZIP
+from normserve.api.http.media_types import BINARY, HTML, JSON, MULTIPART, ZIP
 from normserve.api.http.replies import Reply
 from normserve.api.http.request import HttpRequest
-from normserve.api.http.routing import Routes, json_content
+from normserve.api.http.routing import FILE, Routes, json_content
 from normserve.api.job_queue import MAX_OPTION_BYTES
 from normserve.api.v1.models.form import JobForm, form_schema
-from normserve.api.v1.models.reply import FileReply, reply_format
+from normserve.api.v1.models.reply import PAGE_FORMATS, FileReply, page_reply, reply_format
 from normserve.errors import StoreFull, UnsupportedMedia
 from normserve.models.formats import format_of
 from normserve.models.job import JobOptions, JobReport, ModelJob, UploadLimits, deadline_passed
@@ -40,7 +40,8 @@ def add_job(
         "The new model, the report, or a zip archive of both, as Accept says." if job.writes_model else "The report."
     )
     meaning += f" These headers sum the report up: {', '.join(map(str.title, names.values()))}." if names else ""
-    content = {BINARY: {}, **json_content(job.report), ZIP: {}} if job.writes_model else json_content(job.report)
+    files = {BINARY: {"schema": FILE}, ZIP: {"schema": FILE}} if job.writes_model else {}
+    content = files | json_content(job.report) | PAGE_FORMATS
 
     @routes.add(
         "POST",
@@ -55,17 +56,22 @@ def add_job(
         request.query()
         if request.media_type != MULTIPART or request.headers.get("content-encoding", "identity").lower() != "identity":
             raise UnsupportedMedia(f"Send an uncompressed {MULTIPART} body with the file as model: curl -F model=@FILE")
-        wanted = reply_format(request, [BINARY, ZIP, JSON] if job.writes_model else [JSON])
-        report, file = await _within_deadline(request, job, wanted)
+        wanted = reply_format(request, list(content))
+        report, file, page = await _within_deadline(request, job, wanted)
         summed_up = {name: str(value) for field, name in names.items() if (value := getattr(report, field)) is not None}
         threads = request.engine.threads.light
-        if file:
+        if file and not page:
             return FileReply(file, wanted, summed_up, threads)
-        return Reply([(await threads.run(report.to_json)).encode()], JSON, headers=summed_up)
+        text = (await threads.run(report.to_json)).encode()
+        if page:
+            return page_reply(wanted, page, text, file, summed_up, threads)
+        return Reply([text], JSON, headers=summed_up)
 
 
-async def _within_deadline(request: HttpRequest, job: ModelJob, wanted: str) -> tuple[JobReport, BinaryIO | None]:
-    """The report, and the file to send, which is open so that it outlives its folder."""
+async def _within_deadline(
+    request: HttpRequest, job: ModelJob, wanted: str
+) -> tuple[JobReport, BinaryIO | None, bytes | None]:
+    """Returns what `_run` does. The file is open, so that it outlives its folder."""
     settings, queue = request.service.settings, request.service.model_jobs
     # The job's deadline passes before the request's, and says what took the time.
     request.extend_deadline(settings.fold_seconds + settings.stall_seconds)
@@ -83,9 +89,9 @@ async def _within_deadline(request: HttpRequest, job: ModelJob, wanted: str) -> 
                     cancelled = threading.Event()
                     seconds = deadline - time.monotonic() + 1
                     limits = UploadLimits(seconds, settings.memory_budget, cancelled.is_set, folder)
-                    work = partial(_run, job, form.model, options, limits, wanted)
-                    report, result = await _in_thread(work, cancelled)
-                return report, result.open("rb") if result else None
+                    work = partial(_run, job, form, options, limits, wanted)
+                    report, result, page = await _in_thread(work, cancelled)
+                return report, result.open("rb") if result else None, page
     except TimeoutError:
         raise deadline_passed(settings.fold_seconds, f"run normserve {job.name} on your own machine instead") from None
     except OSError as error:
@@ -107,21 +113,22 @@ async def _receive(request: HttpRequest, job: ModelJob, folder: Path, restate_si
 
 
 def _run(
-    job: ModelJob, upload: Path, options: JobOptions, limits: UploadLimits, wanted: str
-) -> tuple[JobReport, Path | None]:
-    """Does the job. Returns the report, and the file to send if the caller wants more than the report."""
-    result = upload.with_name("model")
-    report = job.serve(upload, result, options, limits, needs_model=wanted != JSON)
-    if wanted == JSON or not result.exists():
-        return report, None
-    result = result.rename(result.with_suffix(f".{format_of(result)}"))
-    if wanted == BINARY:
-        return report, result
-    upload.unlink()  # This makes room for the archive.
+    job: ModelJob, form: JobForm, options: JobOptions, limits: UploadLimits, wanted: str
+) -> tuple[JobReport, Path | None, bytes | None]:
+    """Does the job. Returns the report, and also the file to send and the report's page if the caller wants those."""
+    written = form.model.with_name("model")
+    report = job.serve(form.model, written, options, limits, needs_model=wanted in (BINARY, ZIP))
+    is_sent = wanted not in (JSON, HTML) and written.exists()
+    result = written.rename(written.with_suffix(f".{format_of(written)}")) if is_sent else None
+    if wanted in PAGE_FORMATS:
+        return report, result, job.page(report, options, form.model_name, result.name if result else None)
+    if not result or wanted == BINARY:
+        return report, result, None
+    form.model.unlink()  # This makes room for the archive.
     with zipfile.ZipFile(result.with_suffix(".zip"), "w") as archive:
         archive.write(result, result.name)
         archive.writestr("report.json", report.to_json())
-    return report, result.with_suffix(".zip")
+    return report, result.with_suffix(".zip"), None
 
 
 async def _in_thread(work: Callable[[], T], cancelled: threading.Event) -> T:
