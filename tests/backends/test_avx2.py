@@ -20,19 +20,20 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("pocl_binary_distribution"), reason="the extra `pocl` is not installed"),
 ]
 
+MACHINE_CODE = {"cpu": "numba/**/*.o", "opencl": "pocl/**/*.so"}
 # Only AVX-512 has zmm registers, mask registers and more than 16 vector registers.
 AVX_512 = re.compile(r"%(zmm\d+|k[0-7]|[xy]mm(1[6-9]|[23]\d))\b")
 
 
-@pytest.mark.parametrize(("backend", "machine_code"), [("cpu", "numba/**/*.o"), ("opencl", "pocl/**/*.so")])
-def test_the_sample_is_right_with_avx2_alone(tmp_path, backend, machine_code):
+@pytest.mark.parametrize("backend", MACHINE_CODE)
+def test_the_sample_is_right_with_avx2_alone(tmp_path, backend):
     environment = os.environ | avx2.environment(tmp_path) | {"REQUIRE_BACKENDS": backend}
     command = [sys.executable, "-m", avx2.__name__, backend]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stdout[-1000:] + child.stderr
 
     # The caches began empty, so they hold exactly the code that ran.
-    files = list(tmp_path.glob(machine_code))
+    files = list(tmp_path.glob(MACHINE_CODE[backend]))
     assert len(files) >= 15
     listing = subprocess.run(["objdump", "--disassemble", *files], capture_output=True, text=True, check=True).stdout
     assert re.search(r"vfmadd\d+ps\s.*%ymm", listing)

@@ -53,7 +53,7 @@ class Programs:
 
     def _build(self, dispatch: Dispatch) -> Program:
         context, device = self._queue.context, self._queue.device
-        source = _source(dispatch, _compute_capability(device), self._borrows)
+        source = _source(dispatch, device, self._borrows)
         with translated(f"compile {source.entry}.cl"):
             if self._pocl:
                 built = cl.Program(context, [device], [self._pocl.compile(source)]).build()
@@ -67,11 +67,12 @@ class Programs:
             return Program(source, built, self._queue)
 
 
-def _source(dispatch: Dispatch, compute_capability: int, borrows: bool) -> ProgramSource:
+def _source(dispatch: Dispatch, device: cl.Device, borrows: bool) -> ProgramSource:
     structure = dispatch.structure
     parts = [files(__package__).joinpath(f"{name}.cl") for name in ("vectors", *structure.files)]
     text = "".join(f'#line 1 "{part.name}"\n{part.read_text("utf-8")}' for part in parts)
-    macros = [*structure.macros, f"PTX={compute_capability}", f"BORROWS={borrows:d}"]
+    has_half = "cl_khr_fp16" in device.extensions.split()
+    macros = [*structure.macros, f"PTX={_compute_capability(device)}", f"BORROWS={borrows:d}", f"HAS_HALF={has_half:d}"]
     macros += f"LANES={structure.lanes}", f"GROUP={structure.group}", f"DEPTH={structure.depth}"
     for side, dtype in (("INPUT", structure.dtype), ("OUTPUT", structure.output_dtype)):
         macros += f"{side}={dtype.name}", f"{side}_BYTES={dtype.itemsize}"

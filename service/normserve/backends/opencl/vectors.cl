@@ -2,16 +2,14 @@
 //
 // A vector is `packed` as it lies in the input, `packed_output` as it lies in the output, and `floatn` in between.
 // programs.py defines INPUT and OUTPUT as two of the types below, their sizes, and PTX: the compute capability on
-// NVIDIA's own driver, and 0 on any other. BORROWS is 1 if a buffer may be an array of the host.
+// NVIDIA's own driver, and 0 on any other. BORROWS is 1 if a buffer may be an array of the host. HAS_HALF is 1 if
+// the device lists cl_khr_fp16. Some compilers define that macro for a device that cannot convert halves.
 //
 // No kernel casts a pointer. A compiler may assume that pointers to different types never reach the same memory, and
 // PoCL then drops stores. Bits change their type through `as_type` or a union, which OpenCL C defines for that purpose.
 
-#if defined(cl_khr_fp16) && !PTX
+#if HAS_HALF && !PTX
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
-#define HAS_HALF 1
-#else
-#define HAS_HALF 0
 #endif
 
 #define FLOAT32 1
@@ -117,7 +115,7 @@ INLINE uint to_float16(float low, float high) {
     word = as_uint(convert_half2_rte((float2)(low, high)));
 #else
     uint2 bits = as_uint2((float2)(low, high)), size = bits & 0x7fffffffu;
-    uint2 halves = min((size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13, 0x7c00u);
+    uint2 halves = min((size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13, (uint2)0x7c00u);
     // The last place of 0.5 in float32 is 2^-24, as is that of a subnormal half, so the addition rounds.
     halves = size < (113u << 23) ? as_uint2(as_float2(size) + 0.5f) - as_uint(0.5f) : halves;
     halves = (size > 0x7f800000u ? (uint2)0x7e00u : halves) | (bits >> 16 & 0x8000u);
