@@ -173,6 +173,10 @@ class CheckReport(TypedDict):
     """Up to three common bugs that fit the failures."""
     failures: list[Failure]
     """The failing cases. Those with ordinary values come before hard ones, and small ones before large ones."""
+    not_tested: dict[str, str]
+    """What the verdict does not cover, such as strides, each with the flag that tests it."""
+    traceback: NotRequired[str]
+    """If a Python function raised an exception, the traceback of the smallest case in which it did."""
 
 
 class OperatorArgument(TypedDict):

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from tests.apps import App
-from tests.check.plain import RMS, codes, padded, write_results
+from tests.check.plain import RMS, codes, padded, rms, write_results
 
 BASE = f"/v1/operators/{RMS}"
 ZIP = {"content-type": "application/zip"}
@@ -38,7 +38,22 @@ def test_cases_go_out_and_results_come_back(http, tmp_path):
         assert (report["verdict"], codes(report), report["skipped"]) == ("wrong", ["padded_count"], 0)
 
 
-@pytest.mark.parametrize("query", ["dtype=float8", "set=epsilon", "seed=-1", "raw=perhaps", "colour=red", "axis=2"])
+def test_shapes_limits_and_conventions_go_through_the_routes(http, tmp_path):
+    query = {"shape": ["3,5,7", "9x2"], "max_width": 16, "max_rows": 40, "with": "conventions"}
+    download(http, **query).extractall(tmp_path / "cases")
+    manifest = json.loads((tmp_path / "cases/cases.json").read_text())
+    assert {(3, 5, 7), (9, 2), (0, 8), (2, 8, 8)} < {tuple(case["shapes"]["input"]) for case in manifest["cases"]}
+    write_results(tmp_path / "cases", manifest, rms)
+    shutil.make_archive(tmp_path / "results", "zip", tmp_path / "cases")
+    report = http.post(f"{BASE}/check", content=(tmp_path / "results.zip").read_bytes(), headers=ZIP).json()
+    assert (report["verdict"], "strides" in report["not_tested"]) == ("right", True)
+    assert "higher-rank" not in report["not_tested"]
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["with=strides", "shape=0,4", "dtype=float8", "set=epsilon", "seed=-1", "raw=perhaps", "colour=red", "axis=2"],
+)
 def test_a_bad_option_is_refused(http, query):
     assert http.get(f"{BASE}/cases?{query}").status_code == 422
 

@@ -1,5 +1,6 @@
 """The generated cases are valid, reproducible and small, and options that allow no case are refused."""
 
+import json
 import zlib
 
 import pytest
@@ -36,6 +37,24 @@ def test_the_values_are_the_same_on_every_machine():
     assert checksum(seed=1) != checksum()
 
 
+@pytest.mark.parametrize(
+    ("operator", "options", "count", "expected"),
+    [
+        ("layer_normalization", {}, 93, 1222411437),
+        ("rms_normalization", {"dtype": "uint8", "set": {"quantization": "varied"}}, 89, 1547926682),
+        ("group_normalization", {"set": {"groups": 32}, "multiple_of": 64}, 56, 1043671761),
+        ("fuse_batch_normalization", {}, 96, 3531738320),
+        ("image_normalization", {"max_elements": 5000}, 44, 2468124993),
+    ],
+)
+def test_the_cases_of_earlier_releases_are_unchanged_so_that_their_folders_can_be_graded(
+    operator, options, count, expected
+):
+    cases = cases_of(operator, **options)[:count]
+    described = [(case.name, case.data.shape, case.attributes) for case in cases]
+    assert zlib.crc32(json.dumps(described).encode()) == expected
+
+
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_every_case_is_a_valid_request_within_the_size_options(operator, layout):
@@ -57,6 +76,7 @@ def test_the_default_cases_come_to_under_50_mb(operator):
 def test_the_shapes_reach_65536_rows_and_a_width_of_100000():
     shapes = [case.data.shape for case in cases_of("rms_normalization")]
     assert tuple(map(max, *shapes)) == (65536, 100_000)
+    assert (512, 4096) in shapes
 
 
 @pytest.mark.parametrize(

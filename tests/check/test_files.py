@@ -103,7 +103,7 @@ def test_a_manifest_that_is_not_ours_is_neither_used_nor_overwritten(tmp_path):
 def test_the_reports_and_the_saved_failures_agree(tmp_path):
     paths = {"save": tmp_path / "saved", "report": tmp_path / "out/report.json", "junit": tmp_path / "junit.xml"}
     report = check(RMS, padded, max_elements=64, epsilon=np.float32(0.5), **paths)
-    assert list(report) == ["verdict", "summary", "cases", "failed", "skipped", "hints", "failures"]
+    assert list(report) == ["verdict", "summary", "cases", "failed", "skipped", "hints", "failures", "not_tested"]
     assert report.summary == "The kernel fails only in cases with widths that are not a multiple of 8."
     assert json.loads(paths["report"].read_text()) == report
 

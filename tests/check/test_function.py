@@ -44,7 +44,7 @@ class TestTheSignature:
             return rms(input, 1, 1e-6)
 
         report = check(RMS, kernel, set="epsilon=1/1000000", **SMALL)
-        assert (report.verdict, report.lines()[-1]) == ("right", "The cases had no gamma.")
+        assert (report.verdict, report.lines()[-2]) == ("right", "The cases had no gamma.")
         assert codes(check(RMS, kernel, epsilon=1e-5)) == ["other_epsilon"]
         with pytest.raises(Invalid, match="--set epsilon=VALUE"):
             check(RMS, kernel)

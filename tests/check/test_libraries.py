@@ -28,6 +28,14 @@ def test_pytorch_is_right(pytorch, norm, dtype):
     assert (report.verdict, report.skipped) == ("right", 0), report
 
 
+@pytest.mark.parametrize("norm", ["layer", "rms", "l2", "group"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pytorch_is_right_in_every_convention(pytorch, norm, dtype):
+    operator = f"{norm}_normalization"
+    report = check(operator, getattr(pytorch, operator), arrays="torch", dtype=dtype, with_="conventions", **SMALL)
+    assert (report.verdict, report.skipped) == ("right", 0), report
+
+
 def test_pytorchs_fusion_is_right(pytorch):
     report = check("fuse_batch_normalization", pytorch.fuse_batch_normalization, arrays="torch", weights_format="OIHW")
     assert report.verdict == "right", report

@@ -2,28 +2,35 @@
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
+from normserve.check.conventions import Convention, Variant, variants
 from normserve.check.options import ATTRIBUTES, QUANTIZATION, CaseOptions
-from normserve.check.recipes import COMMON_VALUES, Recipe, Values
+from normserve.check.recipes import COMMON_VALUES, Purpose, Recipe, Values, requested_recipes
 from normserve.check.records import RECORDS, record_for
 from normserve.check.records.base import OperatorRecord, in_turn
 from normserve.check.values import Sampler
 from normserve.errors import Invalid, quoted
+from normserve.interrupt_safe import cached_property
 from normserve.operators.base import Operator
 from normserve.operators.fields import QuantizationFields
 from normserve.operators.rules import check_quantization
+from normserve.pipeline.options import option
 from normserve.suggestions import suggestion
 from normserve.tensors import UNSCALED, Descriptor, DType, Quantization
 from normserve.validation import validated
 
 MAX_CASE_ELEMENTS, MAX_TOTAL_ELEMENTS = 2**20, 2**22
-"""Limits on the data tensors. The default cases are far below both, but `groups` or `multiple_of` can reach them."""
+"""Limits on the data of the basic cases. They are far below both, but `groups` or `multiple_of` can reach them."""
+_LEAST_MODEL_ELEMENTS, _MOST_MODEL_ELEMENTS = 2**16, 2**22
+"""Limits on a case of a model's size. If the options make it smaller, it adds nothing to the basic cases."""
 
 _SCALES, _ZERO_POINTS = (0.047, 0.0039, 0.25, 0.02, 1.5), (117, 0, 128, 255, 3, 140, 64)
 """With `quantization=varied` the cases take these in turn. The zero points count from the type's lowest value."""
@@ -44,20 +51,52 @@ class Case:
     """The names of the input tensors. The first is the data, which `data` describes."""
     data: Descriptor
     options: CaseOptions
+    variant: Variant | None = None
+    control: "Case | None" = None
+    """A case that tests a calling convention has the values of this plain case, changed as its `variant` says."""
+
+    def tests(self, convention: Convention) -> bool:
+        return self.variant is not None and convention in self.variant.conventions
+
+    @property
+    def compared_with(self) -> "list[Case]":
+        """The cases whose results are needed to grade this one."""
+        return [self.control] if self.control and self.tests(Convention.BATCH_INVARIANCE) else []
+
+    @property
+    def width(self) -> int:
+        return self.record.width(self.recipe, self.options.layout)
 
     @property
     def record(self) -> OperatorRecord:
         return record_for(self.operator)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        """The kernel's input tensors. They are not stored: each call draws the same values again."""
+        """The kernel's input tensors. Each call gives the same values."""
+        if not (self.control and self.variant):
+            return self._draw()
+        if self.tests(Convention.FLOAT32_PARAMETERS):
+            return self.control._draw(float32_parameters=True)
+        tensors, items = dict(self.control._stored), self.variant.items
+        for slot in (each.name for each in self.operator.slots if each.streamed and each.name in tensors):
+            part = tensors[slot] if items is None else tensors[slot][items.start : items.stop]
+            tensors[slot] = part.reshape(self.data.shape)
+        return tensors
+
+    @cached_property
+    def _stored(self) -> dict[str, np.ndarray]:
+        """Only a control keeps its tensors, because its many variants would otherwise draw them again."""
+        return self._draw()
+
+    def _draw(self, float32_parameters: bool = False) -> dict[str, np.ndarray]:
         random = np.random.RandomState([self.options.seed, zlib.crc32(self.name.encode())])
         sampler = Sampler(random, self.recipe, self.data, self.record.activation)
         drawn = self.record.draw(sampler)
         if "residual" in self.slots:
             drawn |= sampler.input_and_residual(drawn["input"])
-        parameter = Descriptor((), DType.FLOAT32) if self.data.dtype.is_integer else self.data
-        described = dict.fromkeys(self.slots, parameter) | {self.slots[0]: self.data}
+        parameter = Descriptor((), DType.FLOAT32) if float32_parameters or self.data.dtype.is_integer else self.data
+        streamed = {slot.name for slot in self.operator.slots if slot.streamed}
+        described = {slot: self.data if slot in streamed else parameter for slot in self.slots}
         return {slot: np.ascontiguousarray(tensor.from_real(drawn[slot])) for slot, tensor in described.items()}
 
     @property
@@ -85,7 +124,7 @@ def make_cases(kind: type[Operator], options: CaseOptions) -> list[Case]:
     slots = options.tensors(kind)
     # The settings are validated on a dummy recipe first, because the shapes of the real ones depend on them.
     first = _operator(kind, _attributes(kind, options, Recipe("", 1, 1), 0))
-    recipes = _fit_recipes(record_for(first), options)
+    recipes = [*_fit_recipes(record_for(first), options), *_requested_recipes(record_for(first), options)]
     cases = []
     for index, recipe in recipes:
         attributes = _attributes(kind, options, recipe, index)
@@ -95,15 +134,65 @@ def make_cases(kind: type[Operator], options: CaseOptions) -> list[Case]:
         cases.append(Case(recipe.title, recipe, operator, attributes, slots, data, options))
     if not cases:
         limit = _element_limit(options)
-        message = f"no case fits in {limit:,} elements with these options; allow more, or a smaller multiple_of"
+        message = f"no case fits in {limit:,} elements with these options; raise the limits, or lower multiple_of"
         raise Invalid.at("max_elements", "out_of_range", message)
-    _check_rules(min(cases, key=lambda case: case.recipe.size))
+    _check_rules(smallest := min(cases, key=lambda case: case.recipe.size))
+    for case in cases:
+        if case.recipe.purpose is Purpose.REQUESTED:
+            _check_rules(case)
+    if options.conventions():
+        cases += _convention_cases(cases, _asked_conventions(smallest))
     if options.case is None:
         return cases
-    if chosen := [case for case in cases if case.name == options.case.lower()]:
+    if chosen := case_named(cases, options.case):
         return chosen
     hint = suggestion(options.case, [case.name for case in cases])
     raise Invalid.at("case", "unknown_value", f"with these options there is no case {quoted(options.case)}{hint}")
+
+
+def case_named(cases: Sequence[Case], name: str) -> list[Case]:
+    """The case of this name, after any that it is compared with. The list is empty if there is no such case."""
+    return [each for case in cases if case.name == name.lower() for each in (*case.compared_with, case)]
+
+
+def obstacles(case: Case) -> dict[Convention, str]:
+    """The conventions that do not suit the operator or the options, each with the reason."""
+    kind, dtype, suited = case.operator.operator, case.data.dtype, case.record.conventions()
+    found = {each: f"it does not suit {kind} with these attributes" for each in Convention if each not in suited}
+    data, output = case.data, case.outputs(case.tensors())[case.operator.results[0]]
+    if (output.shape, output.dtype, output.layout) != (data.shape, dtype, data.layout):
+        found[Convention.IN_PLACE] = "the output has another dtype or layout than the input"
+    if dtype.itemsize != 2:
+        found[Convention.FLOAT32_PARAMETERS] = "it needs the dtype float16 or bfloat16"
+    if all(slot.streamed for slot in case.operator.slots if slot.name in case.slots):
+        found[Convention.FLOAT32_PARAMETERS] = "the cases have no parameters"
+    return found
+
+
+def _asked_conventions(case: Case) -> list[Convention]:
+    options = case.options
+    if options.dtype.compute is DType.FLOAT32 and options.dtype.itemsize != 2:
+        # The parameters of every case are float32 already, so there is nothing to add, and nothing to refuse.
+        options = options.model_copy(update={"without": (*options.without, Convention.FLOAT32_PARAMETERS)})
+    for convention, reason in obstacles(case).items():
+        options = options.excluding([convention], reason)
+    return options.conventions()
+
+
+def _convention_cases(cases: Sequence[Case], asked: Sequence[Convention]) -> list[Case]:
+    noise = [case for case in cases if case.recipe.values is Values.NOISE]
+    largest = [case for case in noise if case.recipe.purpose is Purpose.MODEL][:1]
+    controls = [case for case in noise if case.recipe.purpose in (Purpose.CONTROL, Purpose.REQUESTED)] + largest
+    made = []
+    for control in controls:
+        # Another order of summation seldom changes a result that is rounded to a half type, so that needs many rows.
+        single_items = 64 if control.recipe.purpose is Purpose.MODEL and control.data.dtype.itemsize <= 2 else 4
+        for variant in variants(asked, control.data, control.record.is_feature_map, single_items):
+            data = replace(control.data, shape=variant.shape(control.data.shape))
+            recipe = replace(control.recipe, items=control.recipe.items * data.size // control.data.size)
+            name = f"{variant.name}-{control.name}"
+            made.append(replace(control, name=name, recipe=recipe, data=data, variant=variant, control=control))
+    return made
 
 
 def _operator(kind: type[Operator], attributes: Mapping[str, Any]) -> Operator:
@@ -138,7 +227,8 @@ def _attributes(kind: type[Operator], options: CaseOptions, recipe: Recipe, inde
     record, settings, is_near = RECORDS[kind.operator], dict(options.settings), recipe.values is Values.NEAR_EPSILON
     values = record.attributes(recipe, index, settings)
     if str(settings.get(QUANTIZATION)).lower() == "varied":
-        zero_point = in_turn(_ZERO_POINTS, index) + int(max(options.dtype.lowest, -128))
+        # The bright plane must have large squares whether or not the kernel subtracts the zero point first.
+        zero_point = (0 if recipe.is_bright else in_turn(_ZERO_POINTS, index)) + int(max(options.dtype.lowest, -128))
         scale = _NEAR_EPSILON_SCALE if is_near else in_turn(_SCALES, index)
         settings[QUANTIZATION] = {"scale": scale, "zero_point": zero_point}
     elif options.dtype.is_integer and is_near:
@@ -150,19 +240,46 @@ def _attributes(kind: type[Operator], options: CaseOptions, recipe: Recipe, inde
 
 def _fit_recipes(record: OperatorRecord, options: CaseOptions) -> list[tuple[int, Recipe]]:
     """The recipes that suit the operator and the options, each with its index in the full list."""
-    aligned, limit = record.aligned_extent(options.layout), _element_limit(options)
     recipes = [
-        (index, each) for index, each in enumerate(record.recipes(options.settings)) if _suits(each, record, options)
+        (index, each)
+        for index, each in enumerate(record.recipes(options.settings))
+        if _suits(each, record, options) and (each.purpose is not Purpose.CONTROL or options.conventions())
     ]
+    limit = _element_limit(options)
     while True:
         by_name: dict[str, tuple[int, Recipe]] = {}
         for index, recipe in recipes:
-            if fitted := recipe.fitted(limit, aligned, options.multiple_of):
+            if fitted := _fitted(recipe, record, options, limit):
                 by_name.setdefault(fitted.title, (index, fitted))
         kept = [(index, recipe) for index, recipe in by_name.values() if _suits(recipe, record, options)]
-        if sum(recipe.size for _, recipe in kept) <= MAX_TOTAL_ELEMENTS:
+        if sum(recipe.size for _, recipe in kept if recipe.purpose is Purpose.BASIC) <= MAX_TOTAL_ELEMENTS:
             return kept
         limit //= 2
+
+
+def _fitted(recipe: Recipe, record: OperatorRecord, options: CaseOptions, limit: int) -> Recipe | None:
+    """The recipe within `limit` elements and the kernel's stated limits, or None if it would then test nothing."""
+    is_model, aligned = recipe.purpose is Purpose.MODEL, record.aligned_extent(options.layout)
+    if is_model:  # The margin is for a width that is rounded up to a multiple.
+        limit = min(recipe.size * 9 // 8, options.max_elements or _MOST_MODEL_ELEMENTS, _MOST_MODEL_ELEMENTS)
+    fitted = recipe.fitted(limit, aligned, options.multiple_of)
+    width = partial(record.width, layout=options.layout)
+    for measure, most in ((width, options.max_width), (attrgetter("items"), options.max_rows)):
+        if fitted and most:
+            fitted = fitted.limited(measure, most, aligned, options.multiple_of)
+    return None if fitted and is_model and fitted.size < _LEAST_MODEL_ELEMENTS else fitted
+
+
+def _requested_recipes(record: OperatorRecord, options: CaseOptions) -> Iterator[tuple[int, Recipe]]:
+    for index, shape in enumerate(options.shape):
+        recipe = record.recipe_of(shape, options.layout, options.settings)
+        sizes = {"max_width": record.width(recipe, options.layout), "max_rows": recipe.items}
+        for field, size in (sizes | {"max_elements": recipe.size}).items():
+            if size > (getattr(options, field) or size):
+                raise Invalid.at("shape", "out_of_range", f"the shape {list(shape)} is past {option(field)}")
+        if not record.suits(recipe, options.settings):
+            raise Invalid.at("shape", "invalid_value", f"the shape {list(shape)} has only one value for each statistic")
+        yield from ((index, each) for each in requested_recipes(recipe) if _suits(each, record, options))
 
 
 def _element_limit(options: CaseOptions) -> int:

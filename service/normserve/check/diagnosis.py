@@ -5,23 +5,32 @@ from typing import Literal
 
 import numpy as np
 
-from normserve.check.grading import Graded, is_degenerate
+from normserve.check.conventions import Convention
+from normserve.check.grading import MAX_ROUNDING_ERROR, Graded, is_degenerate
 from normserve.check.hints import (
     Evidence,
     explain,
     explain_half_accumulation,
     explain_half_overflow,
     explain_one_pass,
+    explain_wrapped_sums,
 )
 from normserve.check.hypotheses import Hypothesis, fit, predict
 from normserve.check.mistakes import hints_for
-from normserve.check.outcome import CaseOutcome
+from normserve.check.outcome import CaseOutcome, convention_failures
 from normserve.check.recipes import Values
+from normserve.check.truncation import explain_truncation
 
 _MAX_DEGENERATE_SHARE = 0.9
 """If a larger share of the results is NaN or constant, they say nothing about the formula, and no hint is sought."""
 _MEMORY_FINDINGS = {"not_written", "out_of_bounds"}
 """After these findings a result holds stray memory, so it cannot be used to identify a wrong formula."""
+_CONVENTION_HINTS = {
+    Convention.STRIDES: ("ignores_strides", "Use each array's own strides, or make the arrays contiguous first."),
+    Convention.HIGHER_RANK: ("ignores_leading_axes", "Count the rows over all axes but the last."),
+    Convention.UNALIGNED: ("needs_alignment", "Test the address of every array before using vector instructions."),
+    Convention.IN_PLACE: ("unsafe_in_place", "Finish reading each value before overwriting it."),
+}
 
 
 def mark_underflow(outcomes: Sequence[CaseOutcome]) -> None:
@@ -47,15 +56,36 @@ def hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> di
     `outcomes` must be sorted by size, smallest first. The caller must silence NumPy's floating-point warnings.
     """
     found: dict[str, str] = {}
-    for outcome in outcomes:
+    plain = [each for each in outcomes if each.control_passed is None]
+    for outcome in plain:
         for code, text in outcome.findings.items():
             found.setdefault(code, f"The kernel {text}, in the case {outcome.case.name}.")
     usable = [
-        each for each in outcomes if each.graded and not (each.inaccurate and _MEMORY_FINDINGS & each.findings.keys())
+        each
+        for each in plain
+        if each.graded and each.case.data.size and not (each.inaccurate and _MEMORY_FINDINGS & each.findings.keys())
     ]
-    for code, message in _formula_hints(usable, checkpoint):
+    of_conventions = _convention_hints(outcomes)
+    for code, message in (*_formula_hints(usable, checkpoint), *of_conventions):
         found.setdefault(code, message)
     return found
+
+
+def _convention_hints(outcomes: Sequence[CaseOutcome]) -> Iterator[tuple[str, str]]:
+    others = []
+    for outcome, variant in convention_failures(outcomes):
+        convention, name, findings = variant.conventions[0], outcome.case.name, outcome.findings
+        # A kernel that refuses a convention does not ignore it. But any failure shows a need for alignment.
+        is_mishandled = outcome.graded or outcome.malformed or convention is Convention.UNALIGNED
+        # Slight errors come from a fallback that reads the right elements, but computes less accurately.
+        is_slight = outcome.graded and not findings and outcome.graded.relative_error < MAX_ROUNDING_ERROR
+        if is_mishandled and (convention is Convention.IN_PLACE or not is_slight) and convention in _CONVENTION_HINTS:
+            code, advice = _CONVENTION_HINTS[convention]
+            yield code, f"With {variant.words}, the kernel fails on values that it otherwise gets right. {advice}"
+            # Stray reads and writes are then only its symptoms.
+            findings = {code: text for code, text in findings.items() if code in ("crash", "hang")}
+        others += [(code, f"The kernel {text}, in the case {name}.") for code, text in findings.items()]
+    yield from others
 
 
 def _formula_hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], None]) -> Iterator[tuple[str, str]]:
@@ -64,6 +94,12 @@ def _formula_hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], Non
         return [each.graded for each in chosen if each.graded]
 
     ordinary = [kind for kind in Values if not kind.hard]
+    failing = graded(True, *ordinary)
+    if failing and (exact := explain_truncation(failing) or explain_wrapped_sums(failing)):
+        yield from hints_for(exact).items()
+        return
+    # The bound is so wide for the bright row that unrelated formulas would fit it.
+    outcomes = [each for each in outcomes if not each.case.recipe.is_bright]
     mistakes: Hypothesis = ()
     if failing := graded(True, *ordinary):
         tiny = graded(True, Values.TINY) + graded(False, Values.TINY)

@@ -14,7 +14,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from normserve.check.cases import Case, make_cases
+from normserve.check.cases import Case, case_named, make_cases
+from normserve.check.conventions import MEMORY_CONVENTIONS
 from normserve.check.options import CaseOptions
 from normserve.check.outcome import CaseOutcome
 from normserve.codecs import npy
@@ -31,6 +32,12 @@ _MAX_NPY_HEADER = 4096
 
 Read = Callable[[str, int], bytes | None]
 """A file's bytes, cut off after one more than so many, or None if there is no such file."""
+
+
+def cases_for_files(kind: type[Operator], options: CaseOptions) -> list[Case]:
+    reason = "a file cannot say where an array lies in memory; check a Python function instead, which may call C"
+    asked = [each for each in options.conventions() if each in MEMORY_CONVENTIONS]
+    return make_cases(kind, options.for_cases().excluding(asked, reason))
 
 
 def _path(case: Case, slot: str, raw: bool) -> str:
@@ -80,7 +87,9 @@ def failure_files(outcomes: Sequence[CaseOutcome]) -> Iterator[tuple[str, bytes]
         for slot, result in outcome.results.items():
             assert outcome.graded
             yield _path(outcome.case, slot, False), _encode(result, raw=False)
-            yield _path(outcome.case, f"expected_{slot}", False), _encode(outcome.graded.references[slot], raw=False)
+            if outcome.failed and outcome.graded.references[slot].shape == result.shape:
+                expected = outcome.graded.references[slot]
+                yield _path(outcome.case, f"expected_{slot}", False), _encode(expected, raw=False)
     yield from case_files([each.case for each in outcomes], raw=False)
 
 
@@ -174,14 +183,17 @@ def read_manifest(kind: type[Operator], read: Read, given: CaseOptions) -> Manif
         raise Invalid.at("operator", "invalid_value", f"the cases are for {quoted(operator)}, not {kind.operator}")
     recorded = CaseOptions.parse(options)
     for name in given.model_fields_set - {"case"}:
-        if getattr(given, name) != getattr(recorded, name):
+        ours, theirs = getattr(given, name), getattr(recorded, name)
+        if name == "without":  # `cases` has added the conventions that it could not write.
+            ours, theirs = ({*names} - {*MEMORY_CONVENTIONS} for names in (ours, theirs))
+        if ours != theirs:
             flag = CaseOptions.model_fields[name].alias or name
             message = f"{flag} differs from what {MANIFEST} records; leave it out, or write the cases again"
             raise Invalid.at(flag, "invalid_value", message)
     cases = [case for case in make_cases(kind, recorded) if case.name in checksums]
     if not cases or len(cases) < len(checksums) or any(case.attributes != attributes[case.name] for case in cases):
         raise _outdated()
-    if given.case is not None and not (cases := [case for case in cases if case.name == given.case.lower()]):
+    if given.case is not None and not (cases := case_named(cases, given.case)):
         raise Invalid.at("case", "unknown_value", f"{MANIFEST} has no case {quoted(given.case)}")
     return Manifest(cases, checksums, raw)
 
@@ -198,7 +210,7 @@ def grade_files(manifest: Manifest, read: Read, progress: Progress) -> list[Case
         progress("Checking", len(outcomes), len(manifest.cases))
         outcomes.append(outcome := CaseOutcome(case))
         tensors = case.tensors()
-        if _checksum(tensors) != manifest.checksums[case.name]:
+        if _checksum(tensors) != manifest.checksums.get(case.name):
             raise _outdated()
         outputs = case.outputs(tensors)
         paths = {slot: _path(case, slot, raw) for slot in outputs}

@@ -1,4 +1,4 @@
-"""Mistakes whose size must be estimated from the result: a wrong epsilon, a truncated sum, a one-pass variance."""
+"""Mistakes whose size must be estimated from the result, such as a wrong epsilon or a sum that stops early."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from normserve.check.statistical_mistakes import truncated_sum_mistakes
 from normserve.kernels import Statistic
 from normserve.operators.activation_functions import IDENTITY
 from normserve.operators.base import Arrays
-from normserve.tensors import DType
+from normserve.tensors import UNSCALED, DType
 
 _LEAST_EPSILON, _MOST_EPSILON = 1e-16, 1e4
 _BISECTIONS = 16
@@ -24,6 +24,9 @@ _LEAST_ROWS = 3
 ONE_PASS = Mistake(
     "one_pass_variance",
     "The result fits a variance taken as E[x²] − E[x]², which cancels when the mean is large; subtract the mean first.",
+)
+WRAPPED_SUM = Mistake(
+    "integer_overflow", "The result fits a sum of squares that wraps around in 32 bits; accumulate in 64 bits."
 )
 
 
@@ -102,6 +105,9 @@ def _row_scales(graded: Graded, others: Hypothesis) -> tuple[np.ndarray, np.ndar
     # The factor can be read only from elements that the activation passes through unchanged.
     nudge, activation = 2.0**-6 * np.abs(result) + 1e-30, (record.activation or IDENTITY).reference
     visible = (activation(result - nudge) == result - nudge) & (activation(result + nudge) == result + nudge)
+    if (output := graded.outputs["output"]).dtype.is_integer:  # Nor can it be read from an element that saturates.
+        elements = np.rint(graded.in_elements("output", result))
+        visible &= (output.dtype.lowest < elements) & (elements < output.dtype.highest)
     seen = product * grouping.to_rows(visible)
     numerator = (seen * grouping.to_rows(np.where(visible, result - shift, 0))).sum(axis=1, keepdims=True)
     return numerator / (seen * product).sum(axis=1, keepdims=True), product
@@ -135,3 +141,45 @@ def predict_one_pass(graded: Graded, others: Hypothesis) -> Arrays | None:
         grouping.from_rows(np.broadcast_to(has_no_digits, rows.shape), shape), graded.results["output"], output
     )
     return {**graded.references, "output": output}
+
+
+def predict_wrapped_sums(graded: Graded) -> Arrays | None:
+    """Of the results that 32-bit sums of squares could give with any number of lanes, the nearest to this one.
+
+    However the sum is split, each wrap loses exactly 2³² squared steps. So a row must be right up to one factor, and
+    that factor must imply the loss of a whole number of them.
+    """
+    record, shape, source = graded.record, graded.data.shape, graded.source
+    if record.statistic is None or not source.dtype.is_integer or "output" not in graded.results:
+        return None
+    grouping = record.grouping(shape, graded.layout)
+    rows, result = grouping.to_rows(graded.data), grouping.to_rows(graded.results["output"])
+    # The kernel may square the elements as they are, or after it has subtracted the zero point.
+    steps, zero_point = rows / source.step, (source.quantization or UNSCALED).zero_point
+    sums = np.maximum(*(np.square(steps + offset).sum(axis=1, keepdims=True) for offset in (0, zero_point)))
+    if not (can_wrap := sums >= 2**31).any():
+        return None
+    is_norm, is_variance = record.statistic is Statistic.NORM, record.statistic is Statistic.VARIANCE
+    count = 1 if is_norm else grouping.length
+    power = np.square(rows - rows.mean(axis=1, keepdims=True) * is_variance).sum(axis=1, keepdims=True) / count
+    radicand, one_wrap = power + (0 if is_norm else record.epsilon), 2**32 * source.step**2 / count
+    scales, product = _row_scales(graded, ())
+    dtype, implied = graded.outputs["output"].dtype, radicand / np.square(scales)
+    # An integer result is too coarse to show whether the loss is a whole number.
+    precision = 0.5 if dtype.is_integer else 0.01 + 8 * roundoff(dtype) * implied / one_wrap
+    factors = np.ones_like(scales)
+    for sign in (-1, 1) if is_variance else (1,):  # Some kernels take the absolute value of a negative variance.
+        lost = (radicand - sign * implied) / one_wrap
+        is_whole = (np.abs(lost - np.rint(lost)) <= precision) & (lost > 0.5) & (lost < sums / 2**32 + 1)
+        factors = np.where(is_whole, np.sqrt(radicand / np.abs(radicand - np.rint(lost) * one_wrap)), factors)
+    # A sum or a variance that comes out negative gives NaN. If it is clamped to 0 the result is huge, and if it is
+    # unsigned the result is almost beta.
+    factors = np.where(can_wrap & is_variance & (np.abs(scales) < 1e-2), scales, factors)
+    is_blank = np.ptp(result, axis=1, keepdims=True) == 0 if dtype.is_integer else False
+    is_clamped = ~(scales < 30) | ((scales > 2) & (implied < 1.1 * (radicand - power)))
+    is_negative = can_wrap & (is_clamped | np.isnan(result).all(axis=1, keepdims=True) | is_blank)
+    output = (record.activation or IDENTITY).reference(
+        grouping.from_rows(product * factors, shape) + _shift(graded, ())
+    )
+    any_value = grouping.from_rows(np.broadcast_to(is_negative, rows.shape), shape)
+    return {**graded.references, "output": np.where(any_value, graded.results["output"], output)}

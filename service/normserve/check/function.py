@@ -4,18 +4,21 @@ import os
 import pickletools
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Self
 
 import cloudpickle
 import numpy as np
 
-from normserve.check import worker
+from normserve.check import limits, worker
 from normserve.check.cases import Case, make_cases, varied_attributes
+from normserve.check.conventions import Convention
 from normserve.check.options import DEFAULT_TIMEOUT, ONLY_ON_REQUEST, QUANTIZATION, CaseOptions, settable
 from normserve.check.outcome import CaseOutcome
 from normserve.child import ChildProcess, OutOfMemory, OutOfTime, Stopped
@@ -33,6 +36,8 @@ _MAX_CRASHES = 4
 """Each crash costs a new process. After this many, only multiples of `_WIDEST_VECTOR` are tried, until one crashes."""
 _WIDEST_VECTOR = 64
 """In elements. A kernel that crashes on the first, narrow cases often assumes a multiple of its vector width."""
+_MAX_TIMEOUTS = 3
+"""After this many, no case is tried that is at least as large as one that took too long."""
 
 
 def _cannot_run(message: str) -> Invalid:
@@ -77,11 +82,29 @@ class Signature:
                 settings[name] = kind.model_fields[name].default
         if QUANTIZATION in self.named and options.dtype.is_integer:
             settings.setdefault(QUANTIZATION, "varied")
+        if (output := kind.results[0]) not in self.named:
+            options = options.excluding([Convention.IN_PLACE], f"the kernel has no parameter named {output}")
         without = sorted({*options.without, *(optional - self.named - {ONLY_ON_REQUEST})})
         with_ = sorted({*options.with_, *(optional & self.named & {ONLY_ON_REQUEST})})
         return options.model_copy(update={"settings": settings, "without": tuple(without), "with_": tuple(with_)})
 
-    def arguments(self, case: Case) -> dict[str, Any]:
+    def request(self, case: Case, tensors: Mapping[str, np.ndarray]) -> worker.KernelCall:
+        operator, outputs = case.operator, case.outputs(tensors)
+        to_fill = {slot: (each.shape, each.dtype.numpy) for slot, each in outputs.items() if slot in self.named}
+        absent = {slot: None for slot in operator.results if slot in self.required and slot not in outputs}
+        placements, aliases = {}, {}
+        if case.tests(Convention.IN_PLACE):
+            # A kernel that adds a residual in place leaves the sum in the residual's buffer.
+            pairs = {operator.results[0]: case.slots[0], "sum": ONLY_ON_REQUEST}
+            aliases = {output: source for output, source in pairs.items() if output in to_fill}
+        if case.variant:
+            shapes = {slot: each.shape for slot, each in tensors.items()}
+            shapes |= {slot: shape for slot, (shape, _) in to_fill.items() if slot not in operator.derived}
+            roles = dict.fromkeys(tensors, "parameter") | dict.fromkeys(to_fill, "output")
+            placements = case.variant.placements(shapes, roles | {case.slots[0]: "data", ONLY_ON_REQUEST: "residual"})
+        return worker.KernelCall(tensors, self._arguments(case) | absent, to_fill, placements, aliases)
+
+    def _arguments(self, case: Case) -> dict[str, Any]:
         """The keyword arguments for one case, except for the arrays."""
         operator = case.operator
         absent = {slot.name: None for slot in operator.slots if slot.name in self.required - set(case.slots)}
@@ -100,7 +123,9 @@ def _as_json(value: Any) -> Any:
 def start_worker(kernel: Kernel, arrays: str) -> ChildProcess:
     """Starts a child process that loads the kernel."""
     try:
-        target = kernel if isinstance(kernel, str) else cloudpickle.dumps(kernel)
+        # A function that is pickled whole loses the name of its file, which a traceback needs to show its lines.
+        file = kernel.__code__.co_filename if isinstance(kernel, FunctionType) else None
+        target = kernel if isinstance(kernel, str) else cloudpickle.dumps((kernel, file))
     except Exception as error:  # An object's own __reduce__ may raise anything.
         # A closure over something that cannot be pickled, such as a ctypes function, has to be inherited.
         if not hasattr(os, "fork"):
@@ -151,12 +176,13 @@ class FunctionRunner:
         outcomes: list[CaseOutcome] = []
         try:
             cases = make_cases(self.kind, signature.complete(self.kind, options))
-            crashes, ended, why_not = 0, False, None
+            stopped: list[CaseOutcome] = []
             for case in cases:
                 progress("Checking", len(outcomes), len(cases))
                 outcomes.append(outcome := CaseOutcome(case))
-                if ended or (crashes == _MAX_CRASHES and case.data.shape[-1] % _WIDEST_VECTOR):
-                    outcome.skipped = why_not
+                if cause := self._reason_to_skip(case, stopped, outcomes):
+                    outcome.missing = "hang" in cause.findings
+                    outcome.skipped = f"not run after {cause.case.name} {'timed out' if outcome.missing else 'crashed'}"
                     continue
                 if child.closed:
                     child = self._start()[0]
@@ -166,13 +192,33 @@ class FunctionRunner:
                     message = f"the case {case.name} ran out of memory; allow more, or set {option('max_elements')}"
                     raise _cannot_run(message) from None
                 except Stopped as stop:
-                    finding = "hang" if isinstance(stop, OutOfTime) else "crash"
-                    outcome.findings[finding], crashes = str(stop), crashes + 1
-                    ended = finding == "hang" or crashes > _MAX_CRASHES
-                    why_not = f"not run after the {finding} in {case.name}"
+                    outcome.findings["hang" if isinstance(stop, OutOfTime) else "crash"] = str(stop)
+                    stopped.append(outcome)
         finally:
             child.close()
+        limits.excuse_timeouts(outcomes, self.timeout)
+        limits.excuse_size_limits(outcomes)
         return outcomes
+
+    def _reason_to_skip(
+        self, case: Case, stopped: Sequence[CaseOutcome], outcomes: Sequence[CaseOutcome]
+    ) -> CaseOutcome | None:
+        """The earlier crash or timeout, if any, after which this case is not worth a new process or a long wait."""
+        conventions = {*case.variant.conventions} if case.variant else set()
+        crashes: list[CaseOutcome] = []
+        timeouts: list[CaseOutcome] = []
+        for each in stopped:
+            if not each.case.variant:
+                (timeouts if "hang" in each.findings else crashes).append(each)
+            elif conventions >= {*each.case.variant.conventions}:
+                return each  # One is enough for a convention, and must not keep the others from being tested.
+        if len(crashes) > _MAX_CRASHES or (len(crashes) == _MAX_CRASHES and case.data.shape[-1] % _WIDEST_VECTOR):
+            return crashes[-1]
+        for each in timeouts:
+            is_hopeless = (len(timeouts) >= _MAX_TIMEOUTS or case.variant) and limits.is_within(each.case, case)
+            if is_hopeless or limits.is_hang(each.case, outcomes, self.timeout):
+                return each
+        return None
 
     def passes_alone(self, case: Case) -> bool:
         """Whether a case passes as the first call of a new process."""
@@ -188,16 +234,21 @@ class FunctionRunner:
     def _call(self, child: ChildProcess, signature: Signature, outcome: CaseOutcome) -> None:
         case = outcome.case
         tensors = case.tensors()
-        outputs = case.outputs(tensors)
-        to_fill = {slot: (each.shape, each.dtype.numpy) for slot, each in outputs.items() if slot in signature.named}
-        absent = {slot: None for slot in self.kind.results if slot in signature.required and slot not in outputs}
-        child.send((tensors, signature.arguments(case) | absent, to_fill))
+        child.send(signature.request(case, tensors))
+        start = time.monotonic()
         tag, answer = child.receive(self.timeout)
+        outcome.seconds = time.monotonic() - start
         if tag == "skipped":
             outcome.skipped = answer or "the kernel raised NotImplementedError"
             return
-        if tag == "raised":
-            outcome.findings["crash"] = f"raised {answer}"
+        if tag in ("raised", "faulted"):
+            exception, outcome.traceback, overruns = answer
+            outcome.findings["crash"], outcome.raised = f"raised {exception}", not overruns and tag == "raised"
+            if overruns:
+                outcome.findings["out_of_bounds"] = overruns[0]
+            if tag == "faulted":
+                child.close()
+                raise Stopped(outcome.findings["crash"])
             return
         returned, filled, overruns, changed = answer
         if overruns:
@@ -205,7 +256,7 @@ class FunctionRunner:
         if changed:
             outcome.findings["input_overwritten"] = f"changed its argument {changed[0]}"
         try:
-            results = _results(returned, filled, list(outputs))
+            results = _results(returned, filled, list(case.outputs(tensors)))
         except ValueError as error:
             outcome.malformed = str(error)
             return

@@ -18,6 +18,10 @@ from normserve.tensors import Descriptor, DType, Layout
 
 _WORST_ITEMS_ELEMENTS = 2**13
 """About how many elements `Graded.worst_items` keeps."""
+MAX_ROUNDING_ERROR = 0.03
+"""The relative error of a few roundings to bfloat16. The usual wrong formulas give larger errors than this."""
+LARGE_CASE = 2**18
+"""In elements. Of a larger case, only the worst items are searched for a mistake."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Graded:
     bounds: Arrays
     outputs: Mapping[str, Descriptor]
     """Each result's descriptor, with the dtype that the kernel returned."""
+    source: Descriptor
+    """The descriptor of the data tensor."""
 
     @classmethod
     def of(cls, operator: Operator, tensors: Arrays, descriptors: Descriptors, results: Arrays) -> Self:
@@ -56,7 +62,7 @@ class Graded:
                 activation = record.activation if slot == "output" else None
                 bounds[slot] = element_bounds(terms.pop(slot), activation, data.dtype, compute, outputs[slot])
         real = widen({slot: outputs[slot].to_real(result) for slot, result in results.items()})
-        return cls(operator, values, data.layout, references, real, bounds, outputs)
+        return cls(operator, values, data.layout, references, real, bounds, outputs, data)
 
     @property
     def record(self) -> OperatorRecord:
@@ -109,6 +115,19 @@ class Graded:
     def worst(self) -> float:
         return max((float(errors.max(initial=0)) for errors in self.errors.values()), default=0.0)
 
+    @cached_property
+    def relative_error(self) -> float:
+        """The largest error, as a share of the element's magnitude plus the mean magnitude.
+
+        The mean is added because a value near 0 carries the errors of terms that cancelled.
+        """
+        shares = [0.0]
+        for slot, result in self.results.items():
+            if (magnitudes := np.abs(np.nan_to_num(self.references[slot]))).size:
+                scale = magnitudes + magnitudes.mean() + np.finfo(np.float64).tiny
+                shares.append(np.max(self.gap(slot, result, self.references[slot]) / scale))
+        return float(np.max(shares))
+
     @property
     def passed(self) -> bool:
         return self.worst <= 1
@@ -134,6 +153,11 @@ class Graded:
 
         fields = ("values", "references", "results", "bounds")
         return replace(self, **{name: cut(getattr(self, name)) for name in fields})  # type: ignore[arg-type]
+
+    @property
+    def sample(self) -> Self:
+        """The worst items of a large case, and the whole of any other."""
+        return (self.worst_items if self.data.size > LARGE_CASE else None) or self
 
 
 def is_degenerate(output: np.ndarray) -> bool:

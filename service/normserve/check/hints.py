@@ -10,10 +10,17 @@ from itertools import islice
 
 import numpy as np
 
-from normserve.check.fitting import ONE_PASS, fitted_epsilons, fitted_tails, predict_one_pass
-from normserve.check.grading import Graded
+from normserve.check.fitting import (
+    ONE_PASS,
+    WRAPPED_SUM,
+    fitted_epsilons,
+    fitted_tails,
+    predict_one_pass,
+    predict_wrapped_sums,
+)
+from normserve.check.grading import LARGE_CASE, Graded
 from normserve.check.hypotheses import Fit, Hypothesis, fit, predict
-from normserve.check.mistakes import Mistake, other_epsilon
+from normserve.check.mistakes import Mistake, other_epsilon, zero_point_mistakes
 from normserve.operators.base import Arrays
 from normserve.tensors import ceil_div
 
@@ -55,19 +62,22 @@ class Evidence:
         return self.failing[0].worst_items or self.failing[0]
 
     def mistakes(self) -> list[Mistake]:
-        # All cases have the same rank and the same tensors, so any of them gives the same list of mistakes.
-        graded = self.failing[-1]
-        found = graded.record.mistakes(graded.values, graded.layout)
+        # All cases have the same tensors, and a mistake for the lowest rank can be computed for every other.
+        graded = min(reversed(self.failing), key=lambda each: each.data.ndim)
+        found = list(graded.record.mistakes(graded.values, graded.layout))
+        if any(each.source.quantization and each.source.quantization.zero_point for each in self.failing):
+            found += zero_point_mistakes()
         return [each for each in found if not each.one_of_many or self.smallest.data.size <= 4 * _SMALL_CASE]
 
     def fits(self, hypothesis: Hypothesis) -> list[Fit] | None:
         """The fit to each failing case, if the hypothesis explains them all."""
         self.checkpoint()
-        worst_items = None if any(mistake.mixes_items for mistake in hypothesis) else self.failing[0].worst_items
+        mixes_items = any(mistake.mixes_items for mistake in hypothesis)
+        worst_items = None if mixes_items else self.failing[0].worst_items
         if worst_items and not fit(worst_items, predict(hypothesis, worst_items)).matches:
             return None
         fits: list[Fit] = []
-        for graded in self.failing:
+        for graded in self.failing if mixes_items else (each.sample for each in self.failing):
             fits.append(found := fit(graded, predict(hypothesis, graded)))
             if not found.matches:
                 return None
@@ -143,7 +153,9 @@ def _matching_fitted(evidence: Evidence, bases: Sequence[Hypothesis]) -> Iterato
             roundest_first = ((*base, mistake) for mistake in fitted_epsilons(clearest, base))
             yield from islice(_matching(evidence, roundest_first), 1)
     if () in bases:
-        yield from _matching(evidence, ((mistake,) for mistake in fitted_tails(evidence.failing)))
+        yield from _matching(
+            evidence, ((mistake,) for mistake in fitted_tails([each.sample for each in evidence.failing]))
+        )
 
 
 def _effect_of_epsilon(graded: Graded) -> float:
@@ -189,6 +201,12 @@ def explain_one_pass(failing: Sequence[Graded], others: Hypothesis = ()) -> Hypo
     return (ONE_PASS,) if all(each.matches for each in fits) and any(each.explains_most for each in fits) else ()
 
 
+def explain_wrapped_sums(failing: Sequence[Graded]) -> Hypothesis:
+    """Returns the overflow of a 32-bit sum if that explains these failures."""
+    fits = (fit(graded, predict_wrapped_sums(graded)) for graded in failing)
+    return (WRAPPED_SUM,) if all(each.matches for each in fits) else ()
+
+
 def explain_half_overflow(evidence: Evidence, others: Hypothesis = ()) -> Hypothesis:
     """Looks for squares in float16. Any overflow gives zeros, so the passing cases must fit this mistake too."""
     for mistake in (each for each in evidence.mistakes() if each.code == "half_overflow"):
@@ -205,8 +223,13 @@ def explain_half_accumulation(evidence: Evidence) -> Hypothesis:
     overflows, at about the same place in any order, and that is what tells this mistake from others.
     """
     sums = [each for each in evidence.mistakes() if each.code == "half_accumulation"]
-    cases = sorted([*evidence.failing, *evidence.passing], key=lambda graded: graded.data.size)
-    cases = cases[:: ceil_div(len(cases), 40)]
+    cases = [each for each in (*evidence.failing, *evidence.passing) if each.data.size <= LARGE_CASE] or [
+        evidence.smallest
+    ]
+    cases.sort(key=lambda graded: graded.data.size)
+    # The longest rows are the best evidence, so they are all kept.
+    step = ceil_div(len(cases), 40)
+    cases = [each for index, each in enumerate(cases) if index % step == 0 or each.data.shape[-1] > _SMALL_CASE // 4]
     errors = [_relative_distance(each, each.results, each.references) for each in cases] if sums else []
     # Only results with a large error can reproduce a gross effect. Trying those first rules a mistake out soonest.
     far_off = [index for index, error in enumerate(errors) if error > _GROSS_ERROR / 2]

@@ -29,6 +29,9 @@ def predict(hypothesis: Hypothesis, graded: Graded) -> Arrays | None:
     values, layout, data = dict(graded.values), graded.layout, graded.data
     for mistake in hypothesis:
         values |= {slot: change(values[slot]) for slot, change in mistake.tensors.items()}
+        if mistake.wraps_to:
+            lowest, step = mistake.wraps_to.lowest, graded.source.step
+            values["input"] = data = ((np.rint(data / step) - lowest) % 256 + lowest) * step
     if (residual := values.pop("residual", None)) is not None:
         values["input"] = data = data if residual is graded.values["residual"] else values["input"] + residual
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from normserve.check import files
-from normserve.check.cases import make_cases
 from normserve.check.folder import CasesFolder
 from normserve.check.function import FunctionRunner, Kernel
 from normserve.check.options import CheckOptions, ExportOptions, operator_named, settable
 from normserve.check.outcome import CaseOutcome
 from normserve.check.page import check_page
-from normserve.check.report import Report, make_report, to_junit, untested
+from normserve.check.report import Report, make_report, notes, to_junit
 from normserve.errors import Invalid
 from normserve.operators.base import Operator
 from normserve.pipeline import Progress, no_progress
@@ -45,17 +44,20 @@ def run_check(kind: type[Operator], kernel: Kernel, options: CheckOptions, progr
             manifest = files.read_manifest(kind, read, options.for_cases())
             destinations.protect([*files.in_any_case(folder, files.MANIFEST), *files.tensor_files(folder)])
             outcomes = files.grade_files(manifest, read, progress)
-            report = Report(make_report(outcomes, options))
+            report = Report(make_report(outcomes, options, from_files=True))
         else:
             runner = FunctionRunner(kind, kernel, options.arrays, options.timeout, destinations)
             outcomes = runner.run(options.for_cases(), progress)
-            report = Report(make_report(outcomes, options))
+            report = Report(make_report(outcomes, options, from_files=False))
             _look_for_state(report, outcomes, runner)
-        report.untested = list(untested(outcomes))
+        report.notes = list(notes(outcomes))
 
         results: dict[Path, Contents] = {}
-        if saved and (failing := [each for each in outcomes if each.failed]):
-            results[saved.path] = saved.contents([each.case for each in failing], files.failure_files(failing))
+        if saved and (failing := [each.case for each in outcomes if each.failed]):
+            # A control is saved too, because it takes both cases to show that a convention is the cause.
+            names = {each.name for case in failing for each in (case, case.control) if each}
+            kept = [each for each in outcomes if each.case.name in names]
+            results[saved.path] = saved.contents([each.case for each in kept], files.failure_files(kept))
         if options.report and is_page(options.report):
             results[options.report] = check_page(kind.operator, report)
         elif options.report:
@@ -68,7 +70,7 @@ def run_check(kind: type[Operator], kernel: Kernel, options: CheckOptions, progr
 
 def write_cases(kind: type[Operator], folder: Path, options: ExportOptions) -> tuple[int, int]:
     """Writes the cases' inputs and their manifest. Returns the number of cases, and the number of bytes."""
-    cases = make_cases(kind, options.for_cases())
+    cases = files.cases_for_files(kind, options)
     with file_errors("output"):
         target = CasesFolder("output", folder, options.force)
         sizes: list[int] = []

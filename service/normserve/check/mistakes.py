@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from normserve.tensors import Layout
+from normserve.tensors import DType, Layout
 
 
 class LayoutMixup(Enum):
@@ -39,6 +39,8 @@ class Mistake:
     formula: Mapping[str, Any] = field(default_factory=dict)
     """Changes to the formula, as keyword arguments of the record's `wrong_outputs`."""
     layout_mixup: LayoutMixup | None = None
+    wraps_to: DType | None = None
+    """The 8-bit type in which the kernel holds an element minus the zero point."""
     warn_as: str = ""
     """If set, `compare` warns when an input would hide this mistake, and calls the mistake by these words."""
     one_of_many: bool = False
@@ -69,6 +71,8 @@ def epsilon_mistakes(epsilon: float) -> Iterator[Mistake]:
     yield other_epsilon(epsilon / 10 if epsilon else 1e-5, "a wrong or missing epsilon")
     message = "The result fits sqrt(var) + epsilon; add epsilon under the root."
     yield Mistake("epsilon_outside_root", message, formula={"epsilon_moved": True}, warn_as="epsilon outside the root")
+    message = "The result fits sqrt(max(var, epsilon)); add epsilon to the variance instead."
+    yield Mistake("epsilon_as_floor", message, formula={"epsilon_moved": "floor"})
 
 
 def parameter_mistakes(values: Mapping[str, np.ndarray]) -> Iterator[Mistake]:
@@ -93,6 +97,12 @@ def layout_mistakes(layout: Layout) -> Iterator[Mistake]:
         LayoutMixup.OUTPUT_TRANSPOSED: f"The result holds the right values in {other} order, not {layout}.",
     }.items():
         yield Mistake("other_layout", message, layout_mixup=layout_mixup)
+
+
+def zero_point_mistakes() -> Iterator[Mistake]:
+    for dtype in (DType.UINT8, DType.INT8):
+        message = f"The result fits the zero point subtracted in {dtype}, where the difference wraps; widen first."
+        yield Mistake("integer_overflow", message, wraps_to=dtype)
 
 
 HALF_OVERFLOW = Mistake(

@@ -2,19 +2,23 @@
 
 import contextlib
 import json
+import math
+import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 from pydantic_core import to_jsonable_python
 
+from normserve.check.conventions import EVERY_CONVENTION, Convention
 from normserve.errors import Invalid, quoted
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.pipeline.options import CommandOptions, Option
 from normserve.suggestions import suggestion
-from normserve.tensors import DType, Layout
+from normserve.tensors import DType, Layout, Shape
 from normserve.validation import Wording
 
 ONLY_ON_REQUEST = "residual"
@@ -23,6 +27,8 @@ QUANTIZATION = "quantization"
 """Of an integer input. It is set, and passed to a kernel, as if it were an attribute."""
 DEFAULT_TIMEOUT = 30.0
 """Seconds for one call of a kernel, which may have to compile it first."""
+MAX_SHAPES, MAX_SHAPE_RANK, MAX_SHAPE_ELEMENTS = 16, 8, 2**26
+"""Limits on `--shape`. The last is for all shapes together: grading takes about 100 bytes for each element."""
 _CASES, _RESULTS = "Which cases to make", "Where to write the results"
 ATTRIBUTES = Wording(
     "attribute",
@@ -73,7 +79,23 @@ def _names(given: object) -> object:
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, list | tuple):
         return given
-    return [name.strip().lower() for text in texts for name in str(text).split(",")]
+    return [name.strip().lower().replace("_", "-") for text in texts for name in str(text).split(",")]
+
+
+def _shapes(given: object) -> list[Shape]:
+    """One shape or several. Each is a sequence of numbers, or a text such as `512,4096` or `512x4096`."""
+    is_several = isinstance(given, list | tuple) and all(isinstance(each, str | list | tuple) for each in given)
+    shapes = []
+    for each in given if is_several and isinstance(given, list | tuple) else [given]:
+        text = ",".join(map(str, each)) if isinstance(each, list | tuple) else str(each)
+        extents = re.split(r"\s*[,x×]\s*|\s+", text.lower().strip("[]() ,"))
+        if len(extents) > MAX_SHAPE_RANK or not all(re.fullmatch(r"[1-9][0-9]{0,17}", extent) for extent in extents):
+            raise ValueError(f"{quoted(text)} is not a shape; give 1 to {MAX_SHAPE_RANK} positive numbers, as 512,4096")
+        shapes.append(tuple(map(int, extents)))
+    shapes = list(dict.fromkeys(shapes))
+    if len(shapes) > MAX_SHAPES or sum(map(math.prod, shapes)) > MAX_SHAPE_ELEMENTS:
+        raise ValueError(f"there may be {MAX_SHAPES} shapes at most, with {MAX_SHAPE_ELEMENTS:,} elements together")
+    return shapes
 
 
 def _dtype(given: object) -> object:
@@ -100,14 +122,31 @@ class CaseOptions(CommandOptions):
     without: Annotated[
         tuple[str, ...],
         BeforeValidator(_names),
-        Option("Leave out an optional tensor: gamma, beta or bias.", "NAME", _CASES, repeatable=True),
+        Option("Leave out an optional tensor (gamma, beta or bias), or a convention.", "NAME", _CASES, repeatable=True),
     ] = ()
     with_: Annotated[
         tuple[str, ...],
         BeforeValidator(_names),
         Field(alias="with"),
-        Option("Give residual to add a residual tensor to each case.", "residual", _CASES, repeatable=True),
+        Option(
+            f"Also test a calling convention: {', '.join(Convention)}. Give {EVERY_CONVENTION} for all that suit the "
+            "kernel, or residual to add a residual tensor to each case.",
+            "NAME",
+            _CASES,
+            repeatable=True,
+        ),
     ] = ()
+    shape: Annotated[
+        tuple[Shape, ...],
+        BeforeValidator(_shapes),
+        Option("Add cases whose data has this shape, such as 512,4096.", "N,N", _CASES, repeatable=True),
+    ] = ()
+    max_width: Annotated[
+        int | None, Field(ge=1), Option("Keep each row to this number of values at most.", "N", _CASES)
+    ] = None
+    max_rows: Annotated[
+        int | None, Field(ge=1), Option("Keep each case to this number of rows, or batch items, at most.", "N", _CASES)
+    ] = None
     multiple_of: Annotated[
         int, Field(ge=1, le=2**16), Option("Keep the size of the last axis a multiple of this number.", "N", _CASES)
     ] = 1
@@ -128,12 +167,25 @@ class CaseOptions(CommandOptions):
         optional = [slot.name for slot in kind.slots if slot.optional]
         for field, names in (("without", self.without), ("with", self.with_)):
             for name in names:
-                if name not in optional:
+                if name not in optional and name not in (*Convention, EVERY_CONVENTION):
                     has = f"its optional tensors are {', '.join(optional)}" if optional else "it has none"
-                    message = f"{field}: {quoted(name)} is no optional tensor of {kind.operator}; {has}"
+                    hint = suggestion(name, [*optional, *Convention, EVERY_CONVENTION])
+                    message = f"{field}: {quoted(name)} is no convention, and no optional tensor of {kind.operator}"
+                    message += hint or f"; {has}, and the conventions are {', '.join(Convention)}"
                     raise Invalid.at(field, "unknown_value", message)
         absent = {*self.without, *({ONLY_ON_REQUEST} - set(self.with_))}
         return [slot.name for slot in kind.slots if slot.name not in absent]
+
+    def conventions(self) -> list[Convention]:
+        """The calling conventions that are asked for, whether or not they suit the operator."""
+        asked, refused = ({*Convention} if EVERY_CONVENTION in each else {*each} for each in (self.with_, self.without))
+        return [each for each in Convention if each in asked - refused]
+
+    def excluding(self, conventions: Collection[Convention], reason: str) -> Self:
+        """These options without conventions that cannot be tested. Raises `Invalid` if one was asked for by name."""
+        if named := [each for each in self.conventions() if each in conventions and each in self.with_]:
+            raise Invalid.at("with", "invalid_value", f"{named[0]} cannot be tested, because {reason}")
+        return self.model_copy(update={"without": (*self.without, *map(str, conventions))})
 
 
 class CheckOptions(CaseOptions):
@@ -142,11 +194,13 @@ class CheckOptions(CaseOptions):
     arrays: Annotated[
         str, Option("The kind of array that the function takes.", "numpy|torch|torch:cuda", local=True)
     ] = "numpy"
-    timeout: Annotated[
-        float, Option("A call of the function that takes longer than this counts as a hang.", "SECONDS", local=True)
-    ] = DEFAULT_TIMEOUT
+    timeout: Annotated[float, Option("The time limit for one call of the function.", "SECONDS", local=True)] = (
+        DEFAULT_TIMEOUT
+    )
     strict: Annotated[bool, Option("Exit with 1 for a fragile kernel too.", local=True)] = False
-    allow_missing: Annotated[bool, Option("If some cases have no result, give the verdict of the others.")] = False
+    allow_missing: Annotated[
+        bool, Option("If some cases have no result, or could not run, give the verdict of the others.")
+    ] = False
     report: Annotated[
         Path | None,
         Option("Write the report: as a page if FILE ends in .html, or as JSON.", "FILE", _RESULTS, local=True),

@@ -1,12 +1,13 @@
 """The outcome of one case, whether its result came from a Python function or from a file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from normserve.check.cases import Case
-from normserve.check.grading import Graded
+from normserve.check.conventions import Variant
+from normserve.check.grading import LARGE_CASE, Graded
 from normserve.check.recipes import Values
 from normserve.tensors import BY_NUMPY, DType
 
@@ -17,7 +18,13 @@ class CaseOutcome:
     skipped: str | None = None
     """Why the case did not run."""
     missing: bool = False
-    """Whether it was skipped because a folder or a zip lacks its result, rather than by the kernel's own choice."""
+    """Whether it was skipped against the kernel's will: its result file is absent, or it was too large to run."""
+    advice: str = ""
+    """For a case that was too large to run: what happened, and which flag helps."""
+    raised: bool = False
+    """Whether the kernel raised an exception, and did no other harm."""
+    traceback: str = ""
+    seconds: float = 0
     findings: dict[str, str] = field(default_factory=dict)
     """Faults that were seen directly, such as a crash, by hint code. Each text completes "The kernel …"."""
     malformed: str = ""
@@ -26,6 +33,13 @@ class CaseOutcome:
     graded: Graded | None = None
     underflowed: bool = False
     """Whether the case fails only because the kernel's squares underflow in float16."""
+    control_passed: bool | None = None
+    """For a case that tests a calling convention, whether its control passed. It is None if the control did not run."""
+
+    def excuse(self, advice: str) -> None:
+        """Turns a failure that only shows a limit on the size into a missing result."""
+        self.skipped = f"the kernel {' and '.join(self.findings.values())}"
+        self.findings, self.missing, self.advice = {}, True, advice
 
     @property
     def values(self) -> Values:
@@ -55,6 +69,39 @@ class CaseOutcome:
             with np.errstate(all="ignore"):
                 self.graded = Graded.of(case.operator, tensors, case.descriptors(tensors), accepted)
                 self.graded.worst  # noqa: B018 (computes and caches the errors while NumPy's warnings are off)
+                if self.graded.passed and case.data.size > LARGE_CASE:
+                    self.graded = self.graded.sample  # This frees most of the case's memory.
+                    self.graded.worst  # noqa: B018
+
+
+def compare_with_controls(outcomes: Sequence[CaseOutcome]) -> None:
+    """Notes whether each variant's control passed, and whether a part of a batch has the bits that it had there."""
+    ran = {each.case.name: each for each in outcomes if each.skipped is None}
+    for outcome in ran.values():
+        case = outcome.case
+        if not (case.variant and case.control and (control := ran.get(case.control.name))):
+            continue
+        outcome.control_passed = not control.failed
+        if case.compared_with and (items := case.variant.items) and outcome.control_passed:
+            for slot, result in outcome.results.items():
+                bits = f"u{result.itemsize}"
+                differs = result.view(bits) != control.results[slot][items.start : items.stop].view(bits)
+                if count := np.count_nonzero(differs):
+                    rows = f"row {items.start} alone" if len(items) == 1 else f"the last {len(items)} rows alone"
+                    outcome.findings.setdefault(
+                        "batch_variant",
+                        f"gave other bits for {rows} than in a batch of {control.case.data.shape[0]:,} "
+                        f"({count:,} of {result.size:,} elements of {slot} differ)",
+                    )
+
+
+def convention_failures(outcomes: Sequence[CaseOutcome]) -> list[tuple[CaseOutcome, Variant]]:
+    """The variants that fail although their controls pass. A combination counts only if its parts pass on their own."""
+    failing = [
+        (each, each.case.variant) for each in outcomes if each.failed and each.control_passed and each.case.variant
+    ]
+    alone = {variant.conventions[0] for _, variant in failing if len(variant.conventions) == 1}
+    return [each for each in failing if len(each[1].conventions) == 1 or alone.isdisjoint(each[1].conventions)]
 
 
 def _as_stored(array: np.ndarray, may_be_bfloat16: bool) -> np.ndarray:

@@ -1,12 +1,17 @@
-"""The lists of default cases. A recipe gives a case's name, its extents and its kind of values, but no values yet."""
+"""The lists of default cases. A recipe gives a case's name, its extents and its kind of values, but no values yet.
+
+A case's position in its list decides its attributes. New recipes therefore go at the end, so that a folder of cases
+from an earlier release can still be graded.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import cycle
 from typing import Any
 
-from normserve.tensors import Choice, ceil_div
+from normserve.tensors import Choice, Shape, ceil_div
 
 
 class Values(Choice):
@@ -33,6 +38,18 @@ COMMON_VALUES = (Values.NOISE, Values.ZEROS, Values.WIDE, Values.LARGE, Values.T
 """The kinds that test every operator. An operator's record names the other kinds that test it."""
 
 
+class Purpose(Enum):
+    """Why a recipe is there. That decides when it is used, and how large it may be."""
+
+    BASIC = auto()
+    MODEL = auto()
+    """It is as large as a tensor of a real model."""
+    CONTROL = auto()
+    """It is used only if a calling convention is tested, as the control for that convention's cases."""
+    REQUESTED = auto()
+    """It has a shape that the user gave with `--shape`."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The extents of a case. A matrix is `[items, width]`; a feature map has `groups · group_size` channels."""
@@ -49,6 +66,9 @@ class Recipe:
     """Numbers the cases that have the same kind of values, such as the several sizes of a large mean."""
     fixed: tuple[str, ...] = ()
     """The extents that must not shrink when the case is fitted to a size limit."""
+    purpose: Purpose = Purpose.BASIC
+    shape: Shape = ()
+    """The data's shape, if the user gave it."""
 
     @property
     def channels(self) -> int:
@@ -57,6 +77,11 @@ class Recipe:
     @property
     def size(self) -> int:
         return self.items * self.channels * self.height * self.width
+
+    @property
+    def is_bright(self) -> bool:
+        """Whether it is the huge row of integers that makes 32-bit sums overflow."""
+        return self.values is Values.EXTREMES and self.purpose is Purpose.MODEL
 
     @property
     def title(self) -> str:
@@ -93,6 +118,24 @@ class Recipe:
             recipe = replace(recipe, **{extent: getattr(recipe, extent) // 2})
         return replace(recipe, **{aligned: getattr(recipe, aligned) * multiple})
 
+    def limited(self, measure: Callable[["Recipe"], int], most: int, aligned: str, multiple: int) -> "Recipe | None":
+        """The recipe with its largest extents cut until `measure` gives at most `most`, or None if it cannot."""
+        units = dict.fromkeys(("items", "height", "width", "group_size", "groups"), 1) | {aligned: multiple}
+        if aligned == "group_size" and multiple > 1:
+            units |= {"group_size": multiple // math.gcd(multiple, self.groups), "groups": self.groups}
+        recipe = self
+        while (size := measure(recipe)) > most:
+            smaller: list[tuple[int, Recipe]] = []
+            for name in (each for each in units if each not in self.fixed):
+                extent, unit = getattr(recipe, name), units[name]
+                cut: dict[str, Any] = {name: max(extent * most // size // unit, 1) * unit}
+                if measure(candidate := replace(recipe, **cut)) < size:
+                    smaller.append((extent, candidate))
+            if not smaller:
+                return None
+            recipe = max(smaller, key=lambda each: each[0])[1]
+        return recipe
+
 
 def _around(*limits: int) -> list[int]:
     return [limit + step for limit in limits for step in (-1, 0, 1)]
@@ -120,6 +163,9 @@ path too must keep items and groups apart."""
 _BATCHES = (7, 33, 130, 1025)
 _GRID_LIMIT = 65536
 """One more than a CUDA grid holds along its second and third axes."""
+_BRIGHT_PLANE = (1536, 1600)
+"""A sixteenth of its squares passes 2³² in uint8, and 2³¹ in int8. So 32-bit sums wrap even if there are 16 lanes."""
+_VOLUME = "volume-{items}x{channels}x{height}x{width}"
 
 _VALUE_CASES = (
     *((f"near-epsilon-{level + 1}", Values.NEAR_EPSILON, level) for level in range(4)),
@@ -157,6 +203,12 @@ def matrix_recipes() -> Iterator[Recipe]:
         yield Recipe("again-{width}", 4, width)
     # This gives a kernel's path for wide rows more rows than a large GPU has multiprocessors.
     yield Recipe("matrix-{items}x{width}", 133, 1024)
+    # A prefill of a language model, and row counts that leave a partial tile at other common widths.
+    for items, width in ((512, 4096), (1027, 768), (259, 1100), (35, 12288), (2051, 128)):
+        yield Recipe("matrix-{items}x{width}", items, width, purpose=Purpose.MODEL)
+    yield Recipe("bright", 1, math.prod(_BRIGHT_PLANE), values=Values.EXTREMES, purpose=Purpose.MODEL)
+    for items, width in ((16, 8), (30, 33), (24, 64), (30, 128), (12, 1000), (132, 1024), (12, 4096), (6, 16384)):
+        yield Recipe("matrix-{items}x{width}", items, width, purpose=Purpose.CONTROL)
 
 
 def feature_map_recipes() -> Iterator[Recipe]:
@@ -167,7 +219,7 @@ def feature_map_recipes() -> Iterator[Recipe]:
     for height, width, items, groups, group_size in _LARGE_PLANES:
         yield Recipe("plane-{height}x{width}", items, width, height, groups, group_size)
     for channels in _CHANNELS:
-        groups = next((count for count in (32, 3, 4, 5, 2) if channels % count == 0 and count < channels), 1)
+        groups = usual_groups(channels)
         yield Recipe("channels-{channels}", 2, 3, 2, groups, channels // groups)
     yield Recipe("one-pixel", 3, 1, 1, 2, 6)
     # With equal extents, a kernel that takes one axis for another gives wrong numbers where it would otherwise raise.
@@ -187,6 +239,13 @@ def feature_map_recipes() -> Iterator[Recipe]:
     yield Recipe("again-{height}x{width}", 2, 8, 8, 2, 3)
     # A tiled kernel needs several tiles here, both along the channels and along the positions.
     yield Recipe("volume-{channels}x{height}x{width}", 1, 32, 33, 32, 3)
+    # A block of Stable Diffusion's U-Net, and a batch in the middle of a ResNet.
+    yield Recipe(_VOLUME, 2, 64, 64, 32, 10, purpose=Purpose.MODEL)
+    yield Recipe(_VOLUME, 9, 14, 14, 32, 8, purpose=Purpose.MODEL)
+    height, width = _BRIGHT_PLANE
+    yield Recipe("bright", 1, width, height, values=Values.EXTREMES, purpose=Purpose.MODEL)
+    for extents in ((4, 4, 4, 2, 2), (3, 5, 3, 2, 3), (6, 16, 8, 4, 4), (33, 7, 7, 4, 8), (3, 64, 32, 2, 4)):
+        yield Recipe(_VOLUME, *extents, purpose=Purpose.CONTROL)
 
 
 def image_recipes() -> Iterator[Recipe]:
@@ -201,3 +260,26 @@ def image_recipes() -> Iterator[Recipe]:
         yield Recipe("batch-{items}", items, 1 if items == _GRID_LIMIT else 2, 1, 1, 3)
     yield Recipe("wide-range", 2, 32, 16, 1, 3, Values.WIDE, fixed=("group_size",))
     yield Recipe("again-{height}x{width}", 2, 8, 8, 1, 3)
+    yield Recipe(_VOLUME, 2, 640, 480, 1, 3, purpose=Purpose.MODEL)
+    for extents in ((3, 3, 3, 1, 3), (5, 33, 7, 1, 3), (6, 64, 16, 1, 4), (3, 128, 96, 1, 3)):
+        yield Recipe(_VOLUME, *extents, purpose=Purpose.CONTROL)
+
+
+def weights_recipe() -> Recipe:
+    """The weights of a late convolution in a ResNet."""
+    return Recipe(_VOLUME, 512, 3, 3, 32, 16, purpose=Purpose.MODEL)
+
+
+def requested_recipes(recipe: Recipe) -> Iterator[Recipe]:
+    """The cases of a shape that the user gave. Kernels choose their code by shape, so it gets other values too."""
+    name = "shape-" + "x".join(map(str, recipe.shape))
+    yield (recipe := replace(recipe, name=name, purpose=Purpose.REQUESTED))
+    if recipe.size <= 2**22:
+        yield replace(recipe, name=f"{name}-near-epsilon", values=Values.NEAR_EPSILON)
+        yield replace(recipe, name=f"{name}-large-mean", values=Values.LARGE_MEAN, level=1)
+    yield replace(recipe, name=f"{name}-extremes", values=Values.EXTREMES)
+
+
+def usual_groups(channels: int) -> int:
+    """A number of groups that divides the channels, and leaves several in each group if it can."""
+    return next((count for count in (32, 3, 4, 5, 2) if channels % count == 0 and count < channels), 1)

@@ -8,10 +8,13 @@ import numpy as np
 
 from normserve import messages
 from normserve.check import diagnosis
+from normserve.check.cases import obstacles
+from normserve.check.conventions import EVERY_CONVENTION, MEMORY_CONVENTIONS, Convention
 from normserve.check.grading import json_number
 from normserve.check.hints import MAX_HINTS
 from normserve.check.options import ONLY_ON_REQUEST, CheckOptions
-from normserve.check.outcome import CaseOutcome
+from normserve.check.outcome import CaseOutcome, compare_with_controls
+from normserve.check.recipes import Purpose
 from normserve.check.summary import describe_failures
 from normserve.errors import Invalid
 from normserve.pipeline import ExitCode
@@ -19,7 +22,7 @@ from normserve.pipeline.options import option
 
 
 class Report(dict[str, Any]):
-    """`{verdict, summary, cases, failed, skipped, hints, failures}`. Each key is an attribute too."""
+    """`{verdict, summary, cases, failed, skipped, hints, failures, not_tested}`. Each key is an attribute too."""
 
     verdict: str
     summary: str
@@ -29,8 +32,10 @@ class Report(dict[str, Any]):
     hints: list[dict[str, str]]
     failures: list[dict[str, Any]]
     """Ordinary cases before hard ones, and smallest first."""
-    untested: Sequence[str] = ()
-    """No key, but the last lines of the text: what the verdict does not cover."""
+    not_tested: dict[str, str]
+    """What the verdict does not cover, each with the flag that tests it."""
+    notes: Sequence[str] = ()
+    """No key, but lines of the text: why cases were skipped, and which optional tensors they lacked."""
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -41,7 +46,15 @@ class Report(dict[str, Any]):
         return "\n".join(self.lines())
 
     def lines(self) -> list[str]:
-        return [*self._findings(), *self.untested]
+        lines = [*self._findings(), *self.get("traceback", "").splitlines(), *self.notes]
+        return lines if self.verdict == "wrong" else [*lines, self._not_tested_line()]
+
+    def _not_tested_line(self) -> str:
+        simple = [what for what, flag in self.not_tested.items() if flag == f"--with {what}"]
+        parts = [f"{what} ({flag})" for what, flag in self.not_tested.items() if what not in simple or len(simple) == 1]
+        if len(simple) > 1:
+            parts.insert(0, f"{', '.join(simple)} (--with {simple[0]} and so on, or --with {EVERY_CONVENTION} for all)")
+        return f"Not tested: {'; '.join(parts) or 'other shapes (--shape) and dtypes (--dtype)'}."
 
     def _findings(self) -> Iterator[str]:
         skipped = f"; {self.skipped} skipped" if self.skipped else ""
@@ -61,7 +74,7 @@ class Report(dict[str, Any]):
         yield f"  {first['message']}"
 
 
-def untested(outcomes: Sequence[CaseOutcome]) -> Iterator[str]:
+def notes(outcomes: Sequence[CaseOutcome]) -> Iterator[str]:
     """A misspelt parameter or file name leaves something out, and would otherwise pass for a right kernel."""
     if skipped := next((each for each in outcomes if each.skipped is not None), None):
         yield f"First skipped case, {skipped.case.name}: {skipped.skipped}"
@@ -70,14 +83,46 @@ def untested(outcomes: Sequence[CaseOutcome]) -> Iterator[str]:
         yield f"The cases had no {' or '.join(absent)}."
 
 
+def _not_tested(outcomes: Sequence[CaseOutcome], options: CheckOptions, from_files: bool) -> dict[str, str]:
+    ran = [each.case for each in outcomes if each.skipped is None]
+    smallest = min(ran, key=lambda case: case.data.size)
+    used, unsuited, found = smallest.options, obstacles(smallest.control or smallest), {}
+    for convention in Convention:
+        if convention in unsuited or any(case.tests(convention) for case in ran):
+            continue
+        flag = f"--with {convention}"
+        if from_files and convention in MEMORY_CONVENTIONS:
+            flag += ", for a Python function"
+        elif convention is Convention.IN_PLACE and convention in {*used.without} - {*options.without}:
+            flag += f", for a function with the parameter {smallest.operator.results[0]}"
+        elif any(each.case.tests(convention) for each in outcomes):
+            flag += ", whose cases were all skipped"
+        found[convention.value] = flag
+    if used.max_width:
+        found[f"widths above {used.max_width:,}"] = "a larger --max-width"
+    if used.max_rows:
+        found[f"more than {used.max_rows:,} rows"] = "a larger --max-rows"
+    if all(case.recipe.purpose is not Purpose.MODEL for case in ran):
+        flag = "a larger --max-elements" if used.max_elements else "--shape"
+        found[f"more than {max(case.data.size for case in ran):,} elements"] = flag
+    if any(each.advice for each in outcomes):
+        remedy = "raise the kernel's limit" if any(each.raised for each in outcomes) else "a larger --timeout"
+        found["the large cases that the kernel could not run"] = remedy
+    return found
+
+
 def make_report(
-    outcomes: Sequence[CaseOutcome], options: CheckOptions, checkpoint: Callable[[], None] = lambda: None
+    outcomes: Sequence[CaseOutcome],
+    options: CheckOptions,
+    from_files: bool,
+    checkpoint: Callable[[], None] = lambda: None,
 ) -> messages.CheckReport:
     skipped = [each.skipped for each in outcomes if each.skipped is not None]
     if len(skipped) == len(outcomes):
         raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
+    compare_with_controls(outcomes)
     diagnosis.mark_underflow(outcomes)
-    ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.case.recipe.size))
+    ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.control_passed is False, each.case.data.size))
     failing = [each for each in ordered if each.failed]
     hints, summary = [], "Every case that ran is within the bound."
     if failing:
@@ -89,12 +134,14 @@ def make_report(
     verdict = diagnosis.verdict(outcomes)
     missing = 0 if options.allow_missing else sum(each.missing for each in outcomes)
     incomplete = missing and exit_code(verdict, options.strict) is ExitCode.PASSED
-    if incomplete:
+    if advice := dict.fromkeys(each.advice for each in ordered if each.advice):
+        summary = " ".join([summary, *advice])
+    elif incomplete:
         summary += (
             f" No result was found for {missing} of the {len(outcomes)} cases. Add the missing results, or set "
             f"{option('allow_missing')} to get the verdict of the other cases."
         )
-    return messages.CheckReport(
+    report = messages.CheckReport(
         verdict="incomplete" if incomplete else verdict,
         summary=summary,
         cases=len(outcomes),
@@ -102,7 +149,11 @@ def make_report(
         skipped=len(skipped),
         hints=[{"code": code, "message": message} for code, message in hints],
         failures=[_failure(each) for each in failing],
+        not_tested=_not_tested(outcomes, options, from_files),
     )
+    if raised := [each.traceback for each in (*failing, *(ordered if missing else ())) if each.traceback]:
+        report["traceback"] = raised[0]
+    return report
 
 
 def exit_code(verdict: str, strict: bool) -> ExitCode:
@@ -156,12 +207,13 @@ def to_junit(report: Report, outcomes: Sequence[CaseOutcome], strict: bool) -> b
         map(_xml_text, [*(f"{hint['code']}: {hint['message']}" for hint in report.hints), report.summary])
     )
     for outcome in outcomes:
-        name = outcome.case.name
+        name, trace = outcome.case.name, [_xml_text(line) for line in outcome.traceback.splitlines()]
         test = ElementTree.SubElement(suite, "testcase", classname=operator, name=name)
         if outcome.skipped is not None:
-            ElementTree.SubElement(test, "error" if name in errors else "skipped", message=_xml_text(outcome.skipped))
+            tag, text = "error" if name in errors else "skipped", "\n".join(filter(None, [outcome.advice, *trace]))
+            ElementTree.SubElement(test, tag, message=_xml_text(outcome.skipped)).text = text or None
         elif name in texts and counts:
-            ElementTree.SubElement(test, "failure", message=texts[name]).text = advice
+            ElementTree.SubElement(test, "failure", message=texts[name]).text = "\n".join([advice, *trace])
         elif name in texts:
             ElementTree.SubElement(test, "system-out").text = f"fragile: {texts[name]}\n{advice}"
     ElementTree.indent(root)

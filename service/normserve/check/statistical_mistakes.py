@@ -53,6 +53,13 @@ def _row_sums(rows: np.ndarray) -> np.ndarray:
     return rows.sum(axis=1, keepdims=True)
 
 
+def divisor(var: np.ndarray, epsilon: float, epsilon_moved: bool | str = False) -> np.ndarray:
+    """sqrt(var + epsilon), or the same with epsilon outside the root, or as the `"floor"` of the variance."""
+    if epsilon_moved == "floor":
+        return np.asarray(np.sqrt(np.maximum(var, epsilon)))
+    return np.asarray(np.sqrt(var) + epsilon if epsilon_moved else np.sqrt(var + epsilon))
+
+
 def standardize(
     rows: np.ndarray,
     statistic: Statistic,
@@ -73,7 +80,7 @@ def standardize(
     """Normalizes the rows in float64. Without keywords this is the right formula, and each keyword makes it wrong.
 
     `centred` says whether the mean is subtracted from the output, and whether it is subtracted before squaring.
-    `epsilon_moved` puts epsilon on the other side of the root. For an L2 norm, a string selects a further variant.
+    `epsilon_moved` puts epsilon on the other side of the root. A string selects a further variant.
     The sums for the mean and for the squares each cover their first `terms` elements, with zeros past the end of the
     row. They are computed by `total`, and divided by `count`.
     `half_squares` rounds each square to float16, and `half_power` rounds their mean or sum.
@@ -94,14 +101,14 @@ def standardize(
     if half_power:
         power = DType.FLOAT16.round(power).astype(np.float64)
     if statistic is not Statistic.NORM:
-        divisor = np.sqrt(power) + epsilon if epsilon_moved else np.sqrt(power + epsilon)
+        root = divisor(power, epsilon, epsilon_moved)
     elif epsilon_moved == "added_to_length":
-        divisor = np.sqrt(power) + epsilon
+        root = np.sqrt(power) + epsilon
     elif epsilon_moved == "added_to_squares":
-        divisor = np.sqrt(power + epsilon)
+        root = np.sqrt(power + epsilon)
     else:
-        divisor = np.maximum(np.sqrt(power), math.sqrt(epsilon) if epsilon_moved else epsilon)
-    return (rows - mean if centre_output else rows) / divisor
+        root = np.maximum(np.sqrt(power), math.sqrt(epsilon) if epsilon_moved else epsilon)
+    return (rows - mean if centre_output else rows) / root
 
 
 def statistic_mistakes(statistic: Statistic, epsilon: float, length: int) -> Iterator[Mistake]:
@@ -115,6 +122,7 @@ def statistic_mistakes(statistic: Statistic, epsilon: float, length: int) -> Ite
             formula={"square_count": lambda n: n - 1},
             warn_as="a division by n − 1",
         )
+        yield from _undivided_mistakes(statistic)
         yield from _padding_mistakes(statistic)
     yield from _centring_mistakes(statistic)
     yield from _tail_mistakes(statistic, length)
@@ -125,12 +133,12 @@ def statistic_mistakes(statistic: Statistic, epsilon: float, length: int) -> Ite
 
 def _norm_epsilon_mistakes(epsilon: float) -> Iterator[Mistake]:
     yield other_epsilon(epsilon / 10 if epsilon else 1e-12, "a wrong or missing epsilon")
-    for code, moved, divisor in (
+    for code, moved, root in (
         ("epsilon_under_root", True, "sqrt(max(Σ x², epsilon)), as Arm Compute Library has"),
         ("epsilon_under_root", "added_to_squares", "sqrt(Σ x² + epsilon)"),
         ("epsilon_outside_root", "added_to_length", "sqrt(Σ x²) + epsilon"),
     ):
-        message = f"The result fits {divisor}; divide by max(sqrt(Σ x²), epsilon)."
+        message = f"The result fits {root}; divide by max(sqrt(Σ x²), epsilon)."
         yield Mistake(code, message, formula={"epsilon_moved": moved})
 
 
@@ -150,6 +158,15 @@ def _centring_mistakes(statistic: Statistic) -> Iterator[Mistake]:
     for centred, words in variants.items():
         warn_as = "a mean that is left in" if centred == (False, False) else ""
         yield Mistake(code, f"The result fits {words}.", formula={"centred": centred}, warn_as=warn_as)
+
+
+def _undivided_mistakes(statistic: Statistic) -> Iterator[Mistake]:
+    places: dict[tuple[str, ...], str] = {("square_count",): "a sum of squares that is"}
+    if statistic is Statistic.VARIANCE:
+        places |= {("mean_count",): "a sum for the mean that is", ("mean_count", "square_count"): "sums that are"}
+    for keywords, words in places.items():
+        message = f"The result fits {words} never divided by the number of values."
+        yield Mistake("sum_for_mean", message, formula=dict.fromkeys(keywords, lambda _: 1))
 
 
 def _padding_mistakes(statistic: Statistic) -> Iterator[Mistake]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from normserve.check.cases import Case
-from normserve.check.grading import Graded
-from normserve.check.outcome import CaseOutcome
+from normserve.check.grading import MAX_ROUNDING_ERROR, Graded
+from normserve.check.outcome import CaseOutcome, convention_failures
 from normserve.check.recipes import Values
 
 Trait = tuple[str, np.ndarray]
@@ -16,8 +16,6 @@ Trait = tuple[str, np.ndarray]
 _MULTIPLES = tuple(2**power for power in range(1, 13))
 _MAX_CHANCE_OF_COINCIDENCE = 1e-3
 """A region of the output is named only if randomly scattered errors would all lie in it less often than this."""
-_MAX_ROUNDING_ERROR = 0.03
-"""The relative error of a few roundings to bfloat16. The usual wrong formulas give larger errors than this."""
 
 
 def describe_failures(outcomes: Sequence[CaseOutcome], has_hint: bool) -> str:
@@ -25,6 +23,18 @@ def describe_failures(outcomes: Sequence[CaseOutcome], has_hint: bool) -> str:
 
     If a hint already names the cause, the summary does not guess at one. The caller must silence NumPy's warnings.
     """
+    plain = [each for each in outcomes if each.control_passed is None]
+    failing = convention_failures(outcomes)
+    flags = (" with ".join(each.conventions) for _, each in failing)
+    conventions = "the cases for " + " and ".join(dict.fromkeys(flags)) if failing else ""
+    if not any(each.failed for each in plain):
+        graded = [each.graded for each, _ in failing if each.graded and each.inaccurate]
+        detail = _small_relative_errors(graded) if graded and not has_hint else ""
+        return f"The kernel fails only in {conventions}. {detail}".rstrip()
+    return _describe_plain(plain, has_hint) + f" It also fails in {conventions}." * bool(conventions)
+
+
+def _describe_plain(outcomes: Sequence[CaseOutcome], has_hint: bool) -> str:
     ran = [each for each in outcomes if each.skipped is None]
     failing = [each for each in ran if each.failed]
     if len(failing) == len(ran):
@@ -120,21 +130,10 @@ def _errors_near_bound(graded: Sequence[Graded]) -> str:
 
 def _small_relative_errors(graded: Sequence[Graded]) -> str:
     """A sentence if the errors are small compared with the values, and otherwise nothing."""
-    relative_errors = [
-        np.max(each.gap(slot, result, each.references[slot]) / _error_scale(each.references[slot]))
-        for each in graded
-        for slot, result in each.results.items()
-    ]
-    if not (largest := np.max(relative_errors)) < _MAX_ROUNDING_ERROR:
+    if not (largest := np.max([each.relative_error for each in graded])) < MAX_ROUNDING_ERROR:
         return ""
     cause = _cause_of_small_errors(graded[0])
     return f"The errors reach about {100 * largest:.2g}% of the values, which suggests {cause}."
-
-
-def _error_scale(reference: np.ndarray) -> np.ndarray:
-    """Each element's magnitude plus the mean magnitude. A value near 0 carries the errors of terms that cancelled."""
-    magnitudes = np.abs(np.nan_to_num(reference))
-    return magnitudes + magnitudes.mean() + np.finfo(np.float64).tiny
 
 
 def _cause_of_small_errors(graded: Graded) -> str:
@@ -155,7 +154,7 @@ def _error_location(graded: Sequence[Graded]) -> str:
         return "Every wrong element is NaN."
     if not any(each.results[slot][mask].any() for each, mask in zip(graded, masks, strict=True)):
         return "Every wrong element is 0."
-    for axis in (-1, *range(masks[0].ndim - 1)):
+    for axis in (-1, *range(min(mask.ndim for mask in masks) - 1)):
         if region := _region_along(masks, axis):
             axis_name = "the last axis" if axis == -1 else f"axis {axis}"
             return f"The wrong elements all lie {region} along {axis_name} of {slot}."

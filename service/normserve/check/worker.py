@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -30,6 +30,33 @@ from normserve.memory_errors import is_out_of_memory, memory_is_limited
 INPUT_GUARD, OUTPUT_GUARD, POISON = 0x5A, 0x6B, 0x7C
 _ALIGNMENT = 256
 _MOST_GUARD_BYTES = 2**20
+_MOST_TRACEBACK_LINES = 60
+
+
+class Placement(NamedTuple):
+    """Where an array lies in memory, in elements. By default it is contiguous, and starts at an aligned address."""
+
+    strides: tuple[int, ...] = ()
+    offset: int = 0
+
+    def span(self, shape: tuple[int, ...]) -> int:
+        """The distance from its first element to just past its last."""
+        if not self.strides:
+            return math.prod(shape)
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, self.strides, strict=True))
+
+
+class KernelCall(NamedTuple):
+    """The arguments of one call of the kernel."""
+
+    tensors: Mapping[str, np.ndarray]
+    others: Mapping[str, Any]
+    """The arguments that are not arrays."""
+    to_fill: Mapping[str, tuple[tuple[int, ...], np.dtype]]
+    """The shape and the dtype of each output that the kernel is given."""
+    placements: Mapping[str, Placement]
+    aliases: Mapping[str, str]
+    """For each output that is one of the inputs, that input's name."""
 
 
 def filler(dtype: np.dtype, mark: int) -> np.ndarray:
@@ -40,18 +67,23 @@ def filler(dtype: np.dtype, mark: int) -> np.ndarray:
 
 
 class GuardedArray:
-    """An array between two guard zones, each of them long enough to take a row that overruns by its own length."""
+    """An array between two guard zones, each of them long enough to take a row that overruns by its own length.
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, mark: int, contents: np.ndarray) -> None:
-        size = math.prod(shape)
-        guard = (min(size * dtype.itemsize, _MOST_GUARD_BYTES) // _ALIGNMENT + 64) * _ALIGNMENT // dtype.itemsize
-        memory = np.empty((size + 2 * guard) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    The gaps of a strided array are guards too. `least_guard` is in elements.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype, mark: int, placement: Placement, least_guard: int = 0
+    ) -> None:
+        span = placement.span(shape)
+        guard_bytes = max(min(span * dtype.itemsize, _MOST_GUARD_BYTES), least_guard * dtype.itemsize)
+        guard = (guard_bytes // _ALIGNMENT + 64) * _ALIGNMENT // dtype.itemsize
+        memory = np.empty((span + 2 * guard) * dtype.itemsize + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
-        self.shape, self.dtype, self.filler = shape, dtype, filler(dtype, mark)
+        self.shape, self.dtype, self.filler, self.strides = shape, dtype, filler(dtype, mark), placement.strides
         self.bits = memory[start : start - _ALIGNMENT].view(self.filler.dtype)
-        self.inside = slice(guard, guard + size)
+        self.inside = slice(guard + placement.offset, guard + placement.offset + span)
         self.bits[:] = self.filler
-        self.bits[self.inside] = contents.view(self.filler.dtype).reshape(-1)
         self.tensor: Any = None
 
     def share(self, arrays: str) -> Any:
@@ -61,20 +93,33 @@ class GuardedArray:
         import torch
 
         self.tensor = torch.from_numpy(self.bits.view(np.uint8)).to(arrays.partition(":")[2] or "cpu")
-        return self.tensor.view(getattr(torch, self.dtype.name))[self.inside].view(self.shape)
+        inside = self.tensor.view(getattr(torch, self.dtype.name))[self.inside]
+        return inside.as_strided(self.shape, self.strides) if self.strides else inside.view(self.shape)
 
     def collect(self) -> None:
         if self.tensor is not None:
             self.bits = self.tensor.cpu().numpy().view(self.filler.dtype)
 
     @property
+    def elements(self) -> np.ndarray:
+        """The array as unsigned integers."""
+        strides = [stride * self.dtype.itemsize for stride in self.strides] or None
+        return np.ndarray(self.shape, self.filler.dtype, self.bits[self.inside], strides=strides)
+
+    @property
     def array(self) -> np.ndarray:
-        return self.bits[self.inside].view(self.dtype).reshape(self.shape)
+        return self.elements.view(self.dtype)
 
     def overrun(self, name: str) -> str:
-        before, after = self.bits[: self.inside.start], self.bits[self.inside.stop :]
-        for zone, where in ((after, "past the end"), (before, "before the start")):
-            if count := int(np.count_nonzero(zone != self.filler)):
+        def changed(zone: np.ndarray) -> int:
+            return int(np.count_nonzero(zone != self.filler))
+
+        for count, where in (
+            (changed(self.bits[self.inside.stop :]), "past the end"),
+            (changed(self.bits[: self.inside.start]), "before the start"),
+            (changed(self.bits[self.inside]) - changed(self.elements) if self.strides else 0, "between the rows"),
+        ):
+            if count:
                 return f"wrote {count:,} element{'s' * (count > 1)} {where} of {name}"
         return ""
 
@@ -122,7 +167,9 @@ def _load(target: Any, files: Mapping[str, str]) -> Callable[..., Any]:
             except ModuleNotFoundError:
                 _import_file(Path(file), name)
                 sys.modules.setdefault(package := name.partition(".")[0], types.ModuleType(package))
-        target = pickle.loads(target)
+        target, source = pickle.loads(target)
+        if source and target.__code__.co_filename != source:
+            target.__code__ = target.__code__.replace(co_filename=source)
     function = _find(target) if isinstance(target, str) else target
     if not callable(function):
         raise TypeError(f"it is a {type(function).__name__}, not a function")
@@ -147,6 +194,14 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}{': ' * bool(text)}{text[:300]}{where}"
 
 
+def _traceback(error: BaseException) -> str:
+    """The traceback as Python prints it, from the kernel's own function on. A very long one loses its middle."""
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = [frame for frame in described.stack if frame.filename != __file__]
+    lines, half = [line[:300] for line in "".join(described.format()).splitlines()], _MOST_TRACEBACK_LINES // 2
+    return "\n".join(lines if len(lines) <= 2 * half else [*lines[:half], "  …", *lines[-half:]])
+
+
 def _to_numpy(value: Any) -> np.ndarray | str:
     """The array, or else the name of what it is."""
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -159,17 +214,25 @@ def _to_numpy(value: Any) -> np.ndarray | str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def call(
-    function: Callable[..., Any],
-    arrays: str,
-    tensors: Mapping[str, np.ndarray],
-    others: Mapping[str, Any],
-    to_fill: Mapping[str, tuple[tuple[int, ...], np.dtype]],
-) -> tuple[str, Any]:
-    given = {name: GuardedArray(array.shape, array.dtype, INPUT_GUARD, array) for name, array in tensors.items()}
-    given |= {name: GuardedArray(*form, OUTPUT_GUARD, filler(form[1], POISON)) for name, form in to_fill.items()}
+def _guarded_arrays(request: KernelCall) -> dict[str, GuardedArray]:
+    forms = {name: (array.shape, array.dtype) for name, array in request.tensors.items()}
+    forms |= {name: form for name, form in request.to_fill.items() if name not in request.aliases}
+    # A kernel that applies one array's strides to another must still land in that one's guard zone.
+    reach = max((each.span(forms[name][0]) for name, each in request.placements.items() if each.strides), default=0)
+    given = {}
+    for name, (shape, dtype) in forms.items():
+        contents = request.tensors.get(name)
+        mark, placement = OUTPUT_GUARD if contents is None else INPUT_GUARD, request.placements.get(name, Placement())
+        given[name] = guarded = GuardedArray(shape, dtype, mark, placement, reach)
+        guarded.elements[...] = filler(dtype, POISON) if contents is None else contents.view(guarded.filler.dtype)
+    return given
+
+
+def call(function: Callable[..., Any], arrays: str, request: KernelCall) -> tuple[str, Any]:
+    given, aliases = _guarded_arrays(request), request.aliases
     try:
-        returned = function(**{name: each.share(arrays) for name, each in given.items()}, **others)
+        shared = {name: each.share(arrays) for name, each in given.items()}
+        returned = function(**shared, **{name: shared[source] for name, source in aliases.items()}, **request.others)
         if isinstance(returned, Mapping):
             returned = {str(name): _to_numpy(value) for name, value in returned.items()}
         else:
@@ -183,10 +246,24 @@ def call(
         if memory_is_limited() and is_out_of_memory(error):
             raise  # The limit is at fault, and not the kernel.
         wants_tensors = arrays == "numpy" and "torch" in sys.modules and "numpy.ndarray" in str(error)
-        return "raised", _describe(error) + " (if it takes tensors, add --arrays torch)" * wants_tensors
-    overruns = [text for name, each in given.items() if (text := each.overrun(name))]
-    changed = [name for name, array in tensors.items() if given[name].array.tobytes() != array.tobytes()]
-    return "returned", (returned, {name: given[name].array for name in to_fill}, overruns, changed)
+        described = _describe(error) + " (if it takes tensors, add --arrays torch)" * wants_tensors, _traceback(error)
+        try:
+            for each in given.values():
+                each.collect()
+        except Exception:  # After an illegal access, a GPU refuses every further call from this process.
+            return "faulted", (*described, [])
+        return "raised", (*described, _overruns(given))
+    changed = [
+        name
+        for name, array in request.tensors.items()
+        if name not in aliases.values() and given[name].array.tobytes() != array.tobytes()
+    ]
+    filled = {name: given[aliases.get(name, name)].array for name in request.to_fill}
+    return "returned", (returned, filled, _overruns(given), changed)
+
+
+def _overruns(given: Mapping[str, GuardedArray]) -> list[str]:
+    return [text for name, each in given.items() if (text := each.overrun(name))]
 
 
 def loaded_files() -> set[str]:
@@ -210,13 +287,13 @@ def serve(target: Any, module_files: Mapping[str, str], arrays: str, parent: Cha
         function = _load(target, module_files)
         parameters = parameters_of(function)
         if arrays != "numpy":
-            GuardedArray((1,), np.dtype(np.float32), POISON, np.zeros(1, np.float32)).share(arrays)
+            GuardedArray((1,), np.dtype(np.float32), POISON, Placement()).share(arrays)
     except BaseException as error:
         parent.send(("raised", _describe(error)))
         return
     parent.send(("loaded", (parameters, loaded_files())))
     while True:
-        answer = call(function, arrays, *parent.receive())
+        answer = call(function, arrays, parent.receive())
         with contextlib.suppress(Exception):  # The kernel may have closed or replaced it.
             sys.stdout.flush()
         parent.send(answer)

@@ -23,7 +23,7 @@ def check(
 ) -> ExitCode:
     """Test a normalization kernel of your own.
 
-    The exit code is 1 if the kernel is wrong, 2 if it cannot be run, and 3 if some of its results are missing.
+    The exit code is 1 if the kernel is wrong, 2 if it cannot be run, and 3 if some cases gave no result.
     """
     from normserve.check.job import run_check
     from normserve.check.report import exit_code

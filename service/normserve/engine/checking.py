@@ -4,7 +4,7 @@ import numpy as np
 
 from normserve import messages
 from normserve.check import files
-from normserve.check.cases import Case, make_cases
+from normserve.check.cases import Case
 from normserve.check.options import CheckOptions, ExportOptions
 from normserve.check.report import make_report
 from normserve.engine.context import Context
@@ -21,7 +21,7 @@ many elements.
 
 async def zip_cases(threads: HostThreads, context: Context, kind: type[Operator], options: ExportOptions) -> np.ndarray:
     def work() -> np.ndarray:
-        cases = make_cases(kind, options.for_cases())
+        cases = files.cases_for_files(kind, options)
         _reserve(context, estimates.cases_bytes(_sizes(cases), options.dtype.itemsize))
         return np.frombuffer(files.write_zip(cases, options.raw, context.stop_if_late).getbuffer(), np.uint8)
 
@@ -37,7 +37,7 @@ async def grade_zip(
         manifest = files.read_manifest(kind, read, options.for_cases())
         _reserve(context, estimates.check_bytes(_sizes(manifest.cases)))
         outcomes = files.grade_files(manifest, read, lambda *_: context.stop_if_late())
-        return make_report(outcomes, options, context.stop_if_late)
+        return make_report(outcomes, options, from_files=True, checkpoint=context.stop_if_late)
 
     return await threads.run_on(threads.references, context, work, _WORK_BYTES)
 

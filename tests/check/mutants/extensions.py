@@ -75,7 +75,7 @@ def zero_point_ignored(input, quantization, gamma, epsilon):
     return rms_scaled(f32(input) * quantization["scale"], epsilon) * gamma
 
 
-@mutant(RMS, "uint8", None)
+@mutant(RMS, "uint8", "integer_overflow")
 def squares_summed_in_32_bits(input, gamma, epsilon):
     total = np.square(input, dtype=np.uint32).sum(-1, keepdims=True, dtype=np.uint32)
     return f32(input) / np.sqrt(f32(total) / input.shape[-1] + epsilon) * gamma

@@ -72,7 +72,7 @@ def instance_counts_padding(input, gamma, beta, epsilon):
     return channel_affine(deviation / np.sqrt(row_sum(deviation**2) / count + epsilon), gamma, beta, input)
 
 
-@mutant(INSTANCE, "bfloat16", None, also=("other_epsilon",))
+@mutant(INSTANCE, "bfloat16", "epsilon_as_floor")
 def instance_epsilon_as_floor(input, gamma, beta, epsilon):
     """Takes the larger of the variance and epsilon, not their sum."""
     deviation = centered(as_planes(input))
@@ -93,7 +93,7 @@ def group_one_pass_variance(input, gamma, beta, epsilon, groups):
     return channel_affine((x - mean) / np.sqrt(row_mean(x * x) - mean * mean + epsilon), gamma, beta, input)
 
 
-@mutant(GROUP, "float32", None)
+@mutant(GROUP, "float32", "parameters_per_group")
 def group_gamma_by_group(input, gamma, beta, epsilon, groups):
     """Indexes gamma and beta by group, as ONNX did before opset 21."""
     group = np.arange(input.shape[1]) // (input.shape[1] // groups)

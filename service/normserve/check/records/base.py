@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from normserve.check.bound import ErrorTerms
+from normserve.check.conventions import Convention
 from normserve.check.mistakes import Mistake
-from normserve.check.recipes import Recipe, Values, feature_map_recipes
+from normserve.check.recipes import Recipe, Values, feature_map_recipes, usual_groups
 from normserve.check.statistical_mistakes import Grouping
 from normserve.check.values import Sampler
+from normserve.errors import Invalid
 from normserve.kernels import Statistic
 from normserve.operators.activation_functions import Activation
 from normserve.operators.base import Arrays, Operator
@@ -91,6 +93,36 @@ class OperatorRecord(ABC, Generic[OperatorT]):
         """The shape of the data tensor."""
         extents = {"N": recipe.items, "C": recipe.channels, "H": recipe.height, "W": recipe.width}
         return tuple(extents[axis] for axis in layout)
+
+    def recipe_of(self, shape: Shape, layout: Layout, settings: Settings) -> Recipe:
+        """The recipe whose data has this shape. Raises `Invalid` if the operator's cases cannot have it."""
+        extents = self._named_extents(shape, layout)
+        return self._grouped(Recipe("", extents["N"], extents["W"], extents["H"], shape=shape), extents["C"], settings)
+
+    def _named_extents(self, shape: Shape, axes: str) -> dict[str, int]:
+        if len(shape) != len(axes):
+            message = f"the shape {list(shape)} must have {len(axes)} extents for this operator, in the order {axes}"
+            raise Invalid.at("shape", "invalid_value", message)
+        return dict(zip(axes, shape, strict=True))
+
+    def _grouped(self, recipe: Recipe, channels: int, settings: Settings) -> Recipe:
+        groups = getattr(self.operator, "groups", 1) if "groups" in settings else usual_groups(channels)
+        if groups < 1 or channels % groups:
+            message = f"the shape {list(recipe.shape)} has {channels} channels, which {groups} groups do not divide"
+            raise Invalid.at("shape", "invalid_value", message)
+        return replace(recipe, groups=groups, group_size=channels // groups)
+
+    def width(self, recipe: Recipe, layout: Layout) -> int:
+        """What `--max-width` limits: the values that share a statistic, or else the extent of the last axis."""
+        aligned = self.aligned_extent(layout)
+        return recipe.channels if aligned == "group_size" else int(getattr(recipe, aligned))
+
+    is_feature_map: ClassVar[bool] = True
+    """Whether the data has a channel axis, whose place the layout gives."""
+
+    def conventions(self) -> set[Convention]:
+        """The calling conventions that a kernel of this operator can have."""
+        return set(Convention) - {Convention.HIGHER_RANK}
 
     def parameter_shape(self, recipe: Recipe) -> Shape:
         """The shape of each parameter tensor, such as gamma."""

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from normserve.check.bound import PRODUCT_ERROR, ErrorTerms, affine_terms, dequantization_offset, roundoff
+from normserve.check.conventions import Convention
 from normserve.check.mistakes import Mistake, epsilon_mistakes, layout_mistakes, parameter_mistakes
-from normserve.check.recipes import Recipe, Values
+from normserve.check.recipes import Purpose, Recipe, Values, weights_recipe
 from normserve.check.records.base import OperatorRecord, Settings
+from normserve.check.statistical_mistakes import divisor
 from normserve.check.values import Sampler
 from normserve.operators.base import Arrays, along_channels
 from normserve.operators.batch_normalization import BatchNormalization, gain
@@ -63,8 +65,8 @@ class BatchRecord(OperatorRecord[BatchNormalization]):
         yield from super().mistakes(values, layout)
 
     def wrong_outputs(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
-        """The only wrong formula divides by sqrt(var) + epsilon."""
-        var = np.square(np.sqrt(values["var"]) + self.operator.epsilon)
+        """The only wrong formula has epsilon in another place."""
+        var = np.square(divisor(values["var"], self.operator.epsilon, **formula))
         return self.operator.replaced(epsilon=0.0).reference({**values, "var": var}, layout)
 
 
@@ -85,6 +87,8 @@ class FuseRecord(OperatorRecord[FuseBatchNormalization]):
     def recipes(self, settings: Settings) -> Iterator[Recipe]:
         is_transposed = self.operator.weights_format is WeightsFormat.IOHW
         for recipe in super().recipes(settings):
+            if recipe.purpose is Purpose.MODEL and recipe.values is Values.NOISE:
+                recipe = weights_recipe()
             if "groups" in settings:
                 recipe = recipe.with_groups(self.operator.groups)
             elif is_transposed and recipe.name.startswith("cube"):
@@ -99,6 +103,19 @@ class FuseRecord(OperatorRecord[FuseBatchNormalization]):
         inputs = recipe.items * (recipe.groups if self.operator.weights_format is WeightsFormat.IOHW else 1)
         channels = {"I": inputs, "O": recipe.channels, "G": recipe.groups, "K": recipe.group_size}
         return tuple((channels | {"H": recipe.height, "W": recipe.width})[axis] for axis in self._axes)
+
+    def recipe_of(self, shape: Shape, layout: Layout, settings: Settings) -> Recipe:
+        axes = self._named_extents(shape, self.operator.weights_format)
+        recipe = Recipe("", axes["I"], axes["W"], axes["H"], shape=shape)
+        if self.operator.weights_format is WeightsFormat.HWIM:
+            return replace(recipe, items=1, groups=axes["I"], group_size=axes["M"])
+        if self.operator.weights_format is WeightsFormat.IOHW:
+            inputs = self._grouped(recipe, axes["I"], settings)
+            return replace(inputs, items=inputs.group_size, group_size=axes["O"])
+        return self._grouped(recipe, axes["O"], settings)
+
+    def conventions(self) -> set[Convention]:
+        return super().conventions() - {Convention.EMPTY, Convention.BATCH_INVARIANCE}
 
     def extents(self, recipe: Recipe) -> dict[str, int]:
         names = {"channel counts": "output channel counts", "batch sizes": "input channel counts"}
@@ -138,7 +155,7 @@ class FuseRecord(OperatorRecord[FuseBatchNormalization]):
         operator, weights, mean, bias = self.operator, values["weights"], values["mean"], values.get("bias", 0.0)
         scale = gain(values["var"], operator.epsilon, values.get("gamma"))
         if "epsilon_moved" in formula:
-            scale = values.get("gamma", 1.0) / (np.sqrt(values["var"]) + operator.epsilon)
+            scale = values.get("gamma", 1.0) / divisor(values["var"], operator.epsilon, formula["epsilon_moved"])
         centred = {None: (bias - mean) * scale, "bias": bias - mean * scale, "both": bias - mean}
         match formula.get("axis"):
             case "first":

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from normserve.check.bound import ADDEND_ERROR, PRODUCT_ERROR, ErrorTerms, dequantization_offset, roundoff, sum_error
+from normserve.check.conventions import Convention
 from normserve.check.mistakes import Mistake, layout_mistakes, parameter_mistakes
 from normserve.check.recipes import Recipe, Values, matrix_recipes
 from normserve.check.records.base import OperatorRecord, Settings
@@ -41,6 +42,9 @@ class StatisticalRecord(OperatorRecord[StatisticalT]):
 
     def grouping(self, shape: Shape, layout: Layout) -> Grouping:
         return Grouping(self.operator.view(Descriptor(shape, layout=layout)), (1, 3))
+
+    def width(self, recipe: Recipe, layout: Layout) -> int:
+        return recipe.group_size * recipe.height * recipe.width
 
     def divisor_count(self, values: Arrays, layout: Layout) -> int:
         return values["input"].size // self.grouping(values["input"].shape, layout).length
@@ -154,6 +158,9 @@ class InstanceRecord(StatisticalRecord[InstanceNormalization]):
     def suits(self, recipe: Recipe, settings: Settings) -> bool:
         return recipe.height * recipe.width > 1  # PyTorch refuses a statistic of a single value.
 
+    def width(self, recipe: Recipe, layout: Layout) -> int:
+        return recipe.height * recipe.width
+
 
 class GroupRecord(StatisticalRecord[GroupNormalization]):
     @classmethod
@@ -173,9 +180,26 @@ class GroupRecord(StatisticalRecord[GroupNormalization]):
             "values per group": recipe.group_size * recipe.height * recipe.width,
         }
 
+    def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
+        yield from super().mistakes(values, layout)
+        present = tuple(slot for slot in ("gamma", "beta") if slot in values)
+        for slots in dict.fromkeys([present, *zip(present)] if present else []):
+            for by_number, words in ((True, "the group's number"), (False, "the group's first channel")):
+                message = f"The result fits {' and '.join(slots)} indexed by {words}; each channel has its own."
+                yield Mistake("parameters_per_group", message, formula={"per_group": (slots, by_number)})
+
+    def wrong_outputs(self, values: Arrays, layout: Layout, **formula: Any) -> Arrays:
+        slots, by_number = formula.pop("per_group", ((), False))
+        for slot in slots:
+            size = len(values[slot]) // self.operator.groups
+            values = {**values, slot: values[slot][np.arange(len(values[slot])) // size * (1 if by_number else size)]}
+        return super().wrong_outputs(values, layout, **formula)
+
 
 class MatrixRecord(StatisticalRecord[OverLastAxes | L2Normalization]):
     """Layer and RMS norms, whose cases are matrices of shape `[rows, width]`."""
+
+    is_feature_map = False
 
     def recipes(self, settings: Settings) -> Iterator[Recipe]:
         return matrix_recipes()
@@ -187,10 +211,19 @@ class MatrixRecord(StatisticalRecord[OverLastAxes | L2Normalization]):
         return "width"
 
     def shape(self, recipe: Recipe, layout: Layout) -> Shape:
-        return recipe.items, recipe.width
+        return recipe.shape or (recipe.items, recipe.width)
+
+    def recipe_of(self, shape: Shape, layout: Layout, settings: Settings) -> Recipe:
+        return Recipe("", math.prod(shape[:-1]), shape[-1], shape=shape)
+
+    def conventions(self) -> set[Convention]:
+        if self.mixes_items(2):
+            return super().conventions() - {Convention.EMPTY, Convention.BATCH_INVARIANCE}
+        # At a higher rank, an axis that counts from the start would no longer be the last one.
+        return set(Convention) if self.operator.axis == -1 else super().conventions()
 
     def parameter_shape(self, recipe: Recipe) -> Shape:
-        return (recipe.items, recipe.width)[self.operator.axis :]
+        return self.shape(recipe, Layout.NCHW)[self.operator.axis :]
 
     def extents(self, recipe: Recipe) -> dict[str, int]:
         return {"widths": recipe.width, "row counts": recipe.items}
@@ -213,7 +246,11 @@ class L2Record(MatrixRecord):
         return {"epsilon": by_level[recipe.level] if by_level else 1e-12}
 
     def shape(self, recipe: Recipe, layout: Layout) -> Shape:
-        return (recipe.width, recipe.items) if self.operator.axis in (0, -2) else (recipe.items, recipe.width)
+        return recipe.shape or (recipe.items, recipe.width)[:: -1 if self.operator.axis in (0, -2) else 1]
+
+    def recipe_of(self, shape: Shape, layout: Layout, settings: Settings) -> Recipe:
+        length = shape[self.operator.axis % len(shape)]
+        return Recipe("", math.prod(shape) // length, length, shape=shape)
 
     def parameter_shape(self, recipe: Recipe) -> Shape:
         return (0,)  # An L2 norm has no parameters.
