@@ -80,6 +80,9 @@ class Settings(BaseSettings, EngineSettings):
     allowed_hosts: LowerWords = setting(
         "", "More names to accept in the Host header, such as norm.example or *.example; * accepts every name."
     )
+    allowed_targets: LowerWords = setting(
+        "", "The targets that inspect and repair may run an uploaded model on, such as webgpu. By default none."
+    )
     shared_memory: bool = setting(False, "Serve the system shared memory extension of /v2.")
 
     max_header_bytes: Size = setting("64KiB", "The largest size of a request's line and headers.")

@@ -43,6 +43,10 @@ class JobOptions(CommandOptions):
         ),
     ] = []
 
+    def targets(self) -> list[str]:
+        """The execution providers, other than the CPU's, that the job runs the model on."""
+        return []
+
 
 class RewriteOptions(JobOptions):
     """The options of every job that writes a new model."""
@@ -216,7 +220,7 @@ class ModelJob(Generic[OptionsT, ReportT]):
 
     def _work_in_child(self, workspace: Workspace, options: OptionsT, upload: UploadLimits | None) -> ReportT:
         nbytes = _most_bytes(workspace, options)
-        seconds = workspace.limits.seconds * (1 if upload else max(1, nbytes / 2**30))
+        seconds = workspace.limits.seconds * (1 if upload else max(1, nbytes / 2**30) * (1 + len(options.targets())))
         inner_limits = replace(workspace.limits, seconds=seconds * _RUN_SHARE)
         sendable = replace(workspace, progress=no_progress, limits=inner_limits)
         deadline = time.monotonic() + seconds

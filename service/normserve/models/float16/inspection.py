@@ -1,4 +1,7 @@
-"""The work of `inspect`: finds a model's norms, runs it in float32 and in strict float16, and judges each norm."""
+"""The work of `inspect`: finds a model's norms, runs it in float32 and in float16, and judges each norm.
+
+Float16 is simulated (trace.py), unless the user names targets to measure it on (on_target.py).
+"""
 
 import gc
 import math
@@ -9,10 +12,11 @@ from pathlib import Path
 
 from normserve.errors import Invalid, quoted
 from normserve.models.accuracy import RunOutputs, row_errors, shapes
+from normserve.models.float16.on_target import NormVerdict, judge_on_targets, measure_on_targets, open_targets
 from normserve.models.float16.options import InspectOptions
 from normserve.models.float16.overflows import first_overflow
 from normserve.models.float16.probes import MAX_ERROR, NormProbes, Readings, judge, readings_of
-from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, OtherRoot
+from normserve.models.float16.report import InspectedNorm, InspectReport, OtherRoot, Safety, reported_error
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
@@ -21,6 +25,7 @@ from normserve.models.onnx.editor import open_editor
 from normserve.models.onnx.file import ModelFile
 from normserve.models.onnx.inputs import inferred_input_types, input_types
 from normserve.models.onnx.runtime import Unrunnable
+from normserve.models.onnx.targets import Target
 from normserve.models.samples import filled_inputs
 from normserve.models.workspace import Workspace
 from normserve.pipeline import Progress
@@ -34,14 +39,16 @@ class Inspection:
     report: InspectReport
     readings: list[Readings | None]
     """What the probes measured, for each norm of the report."""
+    needs_repair: list[bool]
     inputs: RunInputs
     baseline: Baseline | None
     """The model's outputs in float32. None if it does not run."""
 
 
 def inspect_model(workspace: Workspace, options: InspectOptions) -> InspectReport:
-    _, findings = open_model(workspace)
-    return measure(findings, inputs_for(findings, options.sample), workspace.progress).report
+    with open_targets(workspace, options) as targets:
+        file, findings = open_model(workspace)
+        return measure(file, findings, inputs_for(findings, options.sample), targets).report
 
 
 def inputs_for(findings: Findings, samples: Sequence[Path]) -> RunInputs:
@@ -50,17 +57,34 @@ def inputs_for(findings: Findings, samples: Sequence[Path]) -> RunInputs:
     return RunInputs(input_types(editor.model) if samples else inferred_input_types(editor), samples)
 
 
-def open_model(workspace: Workspace) -> tuple[ModelFile, Findings]:
+def read_model(workspace: Workspace) -> ModelFile:
     workspace.progress("Reading", 0, None)
     if workspace.source.stat().st_size > _LARGE_BYTES:
         gc.collect()  # free the weights of any graph that was read earlier, which reference cycles keep alive
-    file = ModelFile.read(workspace)
+    return ModelFile.read(workspace)
+
+
+def open_model(workspace: Workspace) -> tuple[ModelFile, Findings]:
+    file = read_model(workspace)
     workspace.progress("Finding norms", 0, None)
     return file, find_norms(GraphFacts(open_editor(file)))
 
 
-def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspection:
-    """Runs the model, and judges each norm and then the model as a whole."""
+def measure(
+    file: ModelFile,
+    findings: Findings,
+    inputs: RunInputs,
+    targets: Sequence[Target],
+    *,
+    convert: bool = False,
+    original: Baseline | None = None,
+) -> Inspection:
+    """Runs the model, and judges each norm and then the model as a whole.
+
+    With `convert`, the targets get even a float16 model as a conversion would leave it. If this is a repaired model,
+    its outputs are compared with those of the `original`, so that the rounding of its weights counts too.
+    """
+    progress = file.workspace.progress
     weights, warnings, sampled = Weights(), list(findings.warnings), bool(inputs.samples)
     filled = filled_inputs(inputs.samples, inputs.types)  # This also refuses a sample that does not fit the model.
     baseline = error = overflow = None
@@ -68,7 +92,7 @@ def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspec
     try:
         baseline, readings = _run_in_float32(findings, weights, inputs, progress)
     except Unrunnable as reason:
-        _raise_if_out_of_memory(reason)
+        raise_if_out_of_memory(reason)
         if sampled:
             sample = reason.sample if isinstance(reason, InputsRejected) and reason.sample else inputs.samples[0]
             message = f"the model does not run on the sample {quoted(sample.name, 200)}: {reason}"
@@ -80,9 +104,15 @@ def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspec
             f"the inputs were made up, and real ones often overflow where these do not; give a {option('sample')}"
         )
 
-    rows = []
+    reference = baseline and (original or baseline)
+    measured = measure_on_targets(file, findings, weights, reference, targets, convert)
+    rows, needs_repair = [], []
     for norm, read in zip(findings.norms, readings, strict=True):
-        verdict, cause = judge(norm, read, sampled)
+        safety, cause = judge(norm, read, sampled)
+        verdict = NormVerdict(safety, cause, safety is not Safety.SAFE)
+        if targets:
+            verdict = judge_on_targets(findings.facts, norm, measured, verdict, read, sampled)
+        needs_repair.append(verdict.needs_repair)
         rows.append(
             InspectedNorm(
                 name=norm.name,
@@ -90,35 +120,37 @@ def measure(findings: Findings, inputs: RunInputs, progress: Progress) -> Inspec
                 epsilon=norm.epsilon and float(f"{norm.epsilon:.6g}"),  # 1e-05, and not float32's 9.9999997e-06
                 nodes=len(norm.nodes),
                 peak=float(f"{read.peak:.7g}") if read and math.isfinite(read.peak) else None,
-                float16=verdict,
-                cause=cause,
+                float16=verdict.safety,
+                cause=verdict.cause,
             )
         )
 
-    if baseline:
+    if targets:
+        error = max((each.error for each in measured if each.error is not None), default=None)
+    elif reference:
         try:
-            error = _strict_error(findings, weights, baseline, warnings, progress)
+            error = _strict_error(findings, weights, reference, warnings, progress)
             if error is None or error > MAX_ERROR:
                 progress("Looking for other overflows", 0, None)
-                overflow = first_overflow(findings, weights, baseline.inputs)
+                overflow = first_overflow(findings, weights, reference.inputs)
         except Unrunnable as reason:
-            _raise_if_out_of_memory(reason)
+            raise_if_out_of_memory(reason)
             warnings.append(f"the whole model does not run in strict float16 ({reason})")
     labels = findings.facts.editor.labels
     roots = [OtherRoot(name=labels[node], reason=reason) for node, reason in findings.other_roots.items()]
     report = InspectReport(
         float16_error=error,
         overflow=overflow,
-        targets=[],
+        targets=[each.result() for each in measured],
         filled_inputs=filled,
         warnings=warnings,
         norms=rows,
         other_roots=roots,
     )
-    return Inspection(report, readings, baseline.inputs if baseline else inputs, baseline)
+    return Inspection(report, readings, needs_repair, baseline.inputs if baseline else inputs, baseline)
 
 
-def _raise_if_out_of_memory(reason: Unrunnable) -> None:
+def raise_if_out_of_memory(reason: Unrunnable) -> None:
     if reason.lacks_memory:
         raise MemoryError from None
 
@@ -149,8 +181,3 @@ def _strict_error(
     trace = Trace(findings, weights, strict=True)
     errors, _ = baseline.compare(trace, errors_if_comparable, partial(progress, "Running in strict float16"))
     return reported_error(errors)
-
-
-def reported_error(errors: dict[str, float]) -> float | None:
-    """The largest of the outputs' errors, as a number that JSON can hold. None if no output could be compared."""
-    return min(max(errors.values()), NOT_FINITE) if errors else None

@@ -1,6 +1,8 @@
 """The work of `repair`: inspects a model, rewrites its norms, writes it, and inspects the file that was written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +11,19 @@ import onnx_ir as ir
 
 from normserve.errors import Invalid, quoted
 from normserve.models.accuracy import row_errors
-from normserve.models.float16.inspection import Inspection, inputs_for, measure, open_model, reported_error
+from normserve.models.float16.conversion import to_float16
+from normserve.models.float16.inspection import (
+    Inspection,
+    inputs_for,
+    measure,
+    open_model,
+    raise_if_out_of_memory,
+    read_model,
+)
+from normserve.models.float16.on_target import open_targets
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
-from normserve.models.float16.report import RepairedNorm, RepairReport, Safety
+from normserve.models.float16.report import Float32Node, RepairedNorm, RepairReport, reported_error
 from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import GraphFacts
@@ -23,12 +34,15 @@ from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import HALVES
 from normserve.models.onnx.editor import Editor, open_editor
 from normserve.models.onnx.file import ModelFile
-from normserve.models.onnx.runtime import Unrunnable, utf8_path
+from normserve.models.onnx.runtime import OrtRunner, RunnableModel, Unrunnable, utf8_path
+from normserve.models.onnx.targets import Target
 from normserve.models.refusals import unknown_name
 from normserve.models.workspace import Workspace
 from normserve.pipeline.options import option
 from normserve.pipeline.publish import Destinations
 
+_MAX_HARM = 0.005
+"""A repair fails if it raises the error that is measured on a target by more than this."""
 _FLOAT32_ROUNDING = 1e-5
 """A relative difference up to this size is float32's own rounding."""
 _ONE_PASS_ROUNDING = 1e-6
@@ -50,44 +64,96 @@ class _BrokenModel(Exception):
 
 def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     """Leaves the new model at `workspace.staged`."""
-    before, reports = None, {}
-    for exact in (False, True):  # try constant epsilons first: they are faster, and nearly always pass
-        written = _write(workspace, options, before, exact)
-        before = written.before
-        report = reports[exact] = _check(workspace, written, options)
-        if (report.float32_error or 0) <= written.tolerance:
-            return report
-    for exact, report in reports.items() if options.max_error is None else ():
-        if why := _explain_drift(workspace, options, written.before, exact):
-            _write(workspace, options, before, exact)
-            report.warnings.append(f"the outputs move by {report.float32_error:.2g} in float32: {why}")
-            return report
+    # A model that is to be converted is first written and checked in its own types, in a folder of its own.
+    draft = replace(workspace, staged=workspace.scratch / "draft" / "model") if options.dtype else workspace
+    draft.staged.parent.mkdir(exist_ok=True)
+    before, errors = None, {}
+    with open_targets(workspace, options) as targets:
+        try:
+            for exact in (False, True):  # try constant epsilons first: they are faster, and nearly always pass
+                written = _write(draft, options, targets, before, exact)
+                before = written.before
+                error = errors[exact] = _float32_error(draft, written, options)
+                if (error or 0) <= written.tolerance:
+                    return _finish(workspace, draft, written, error, options, targets)
+            for exact, error in errors.items() if options.max_error is None else ():
+                if why := _explain_drift(workspace, options, written.before, exact):
+                    written = _write(draft, options, targets, before, exact)
+                    report = _finish(workspace, draft, written, error, options, targets)
+                    report.warnings.append(f"the outputs move by {error:.2g} in float32: {why}")
+                    return report
+        except _BrokenModel as broken:
+            return _report(written, None, None).model_copy(update={"failure": str(broken)})
     failure = (
-        f"its outputs move by {report.float32_error:.2g} in float32, and the tolerance is {written.tolerance:g}. "
+        f"its outputs move by {error:.2g} in float32, and the tolerance is {written.tolerance:g}. "
         f"Set {option('max_error')} to accept that, or {option('exclude')} the norms at fault"
     )
-    return report.model_copy(update={"failure": failure})
+    return _report(written, None, error).model_copy(update={"failure": failure})
 
 
-def _check(workspace: Workspace, written: _Written, options: RepairOptions) -> RepairReport:
-    before = written.before
+def _float32_error(draft: Workspace, written: _Written, options: RepairOptions) -> float | None:
+    """How far the rewrite moves the outputs in float32. None if that was not measured."""
+    baseline = written.before.baseline
     if not written.changed:
-        return _report(written, before, 0.0 if before.baseline else None)
+        return 0.0 if baseline else None
     if options.no_verify:
-        return _report(written, None, None)
+        return None
+    _check_validity(draft)
+    if baseline is None:
+        return None
+    file, findings = _open_staged(draft)
     try:
-        after = _inspect_staged(workspace, before)
-    except _BrokenModel as why:
-        return _report(written, None, None).model_copy(update={"failure": str(why)})
-    errors = before.baseline.errors(after.baseline.outputs, row_errors) if before.baseline and after.baseline else {}
-    return _report(written, after, reported_error(errors))
+        trace = Trace(findings, Weights(), strict=False)
+        errors, _ = baseline.compare(trace, row_errors, partial(file.workspace.progress, "Running in float32"))
+    except Unrunnable as reason:
+        raise_if_out_of_memory(reason)
+        raise _BrokenModel(f"the original runs, but the new model does not: {reason}") from None
+    return reported_error(errors)
 
 
-def _write(workspace: Workspace, options: RepairOptions, before: Inspection | None, exact: bool) -> _Written:
+def _finish(
+    workspace: Workspace,
+    draft: Workspace,
+    written: _Written,
+    error: float | None,
+    options: RepairOptions,
+    targets: Sequence[Target],
+) -> RepairReport:
+    """Converts the new model if that was asked for, and inspects the file that the user will get."""
+    kept: list[Float32Node] = []
+    if options.dtype:
+        kept = _convert(draft, workspace, options.keep_io_types)
+    after: Inspection | None = written.before
+    if options.dtype or written.changed:
+        after = None if options.no_verify else _inspect_staged(workspace, written.before, options, targets)
+    report = _report(written, after, error).model_copy(update={"kept_float32": kept})
+    for target in report.targets:
+        old, new = target.float16_error, target.float16_error_after
+        if old is not None and new is not None and new > old + _MAX_HARM:
+            report.failure = (
+                f"on {target.name} the error of its outputs rises from {old:.2g} to {new:.2g}. "
+                f"Use {option('exclude')} to leave some norms as they are"
+            )
+    return report
+
+
+def _convert(draft: Workspace, workspace: Workspace, keep_io_types: bool) -> list[Float32Node]:
+    workspace.progress("Converting to float16", 0, None)
+    file = read_model(replace(draft, source=draft.staged, destinations=Destinations()))
+    editor = open_editor(file)
+    kept = to_float16(editor, keep_io_types)
+    replace(file, workspace=workspace).write(editor.model)
+    return kept
+
+
+def _write(
+    workspace: Workspace, options: RepairOptions, targets: Sequence[Target], before: Inspection | None, exact: bool
+) -> _Written:
     file, findings = open_model(workspace)
     excluded = _excluded(findings, options.exclude)
     if before is None:
-        before = measure(findings, inputs_for(findings, options.sample), workspace.progress)
+        inputs = inputs_for(findings, options.sample)
+        before = measure(file, findings, inputs, targets, convert=options.dtype is not None)
     halves = not HALVES.isdisjoint(findings.facts.dtypes.values())
     tolerance = options.tolerance(halves)
 
@@ -100,14 +166,15 @@ def _write(workspace: Workspace, options: RepairOptions, before: Inspection | No
     else:
         file.write_unchanged()
     listed = [
-        outcomes.get(norm, (False, "it is excluded" if norm in excluded else "it is safe")) for norm in findings.norms
+        outcomes.get(norm, (False, "it is excluded" if norm in excluded else row.cause or "it is safe"))
+        for norm, row in zip(findings.norms, before.report.norms, strict=True)
     ]
     return _Written(before, listed, bool(rewriter.editor.touched), tolerance)
 
 
 def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exact: bool) -> tuple[Rewriter, Outcomes]:
-    excluded, rows = _excluded(findings, options.exclude), zip(findings.norms, before.report.norms, strict=True)
-    chosen = [norm for norm, row in rows if norm not in excluded and (options.all or row.float16 != Safety.SAFE)]
+    excluded, needs = _excluded(findings, options.exclude), zip(findings.norms, before.needs_repair, strict=True)
+    chosen = [norm for norm, needs_repair in needs if norm not in excluded and (options.all or needs_repair)]
     rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
     return rewriter, rewriter.rewrite(chosen)
 
@@ -200,15 +267,32 @@ def _check_validity(workspace: Workspace) -> None:
         raise _BrokenModel(f"ONNX's checker says: {quoted(complaint, 300)[1:-1]}")
 
 
-def _inspect_staged(workspace: Workspace, before: Inspection) -> Inspection:
+def _check_types(workspace: Workspace) -> None:
+    """Loads the converted file as it is, since the simulation would hide a node whose types do not match."""
+    try:
+        OrtRunner(RunnableModel(workspace.staged))
+    except Unrunnable as reason:
+        raise_if_out_of_memory(reason)
+        if "NOT_IMPLEMENTED" not in str(reason):  # That means only that the CPU lacks a kernel.
+            raise _BrokenModel(f"the original loads, but its conversion to float16 does not: {reason}") from None
+
+
+def _open_staged(workspace: Workspace) -> tuple[ModelFile, Findings]:
     def progress(stage: str, done: int, total: int | None) -> None:
         workspace.progress(f"The new model: {stage.lower()}", done, total)
 
-    new_model = replace(workspace, source=workspace.staged, destinations=Destinations(), progress=progress)
-    _, findings = open_model(new_model)
-    _check_validity(workspace)
+    return open_model(replace(workspace, source=workspace.staged, destinations=Destinations(), progress=progress))
+
+
+def _inspect_staged(
+    workspace: Workspace, before: Inspection, options: RepairOptions, targets: Sequence[Target]
+) -> Inspection:
+    if options.dtype:
+        _check_validity(workspace)
+    if options.dtype and before.baseline:
+        _check_types(workspace)
     try:
-        after = measure(findings, before.inputs, progress)
+        after = measure(*_open_staged(workspace), before.inputs, targets, original=before.baseline)
     except Invalid as error:
         raise _BrokenModel(f"the original runs, but {error.detail}") from None
     if before.baseline and not after.baseline:
@@ -228,13 +312,23 @@ def _report(written: _Written, after: Inspection | None, error: float | None) ->
     warnings = list(dict.fromkeys([*old.warnings, *(new.warnings if new else ())]))
     if new and (new.float16_error or 0) > 2 * MAX_ERROR and not still_wrong and not new.overflow:
         warnings.append("nothing overflows in the new model; its error in float16 comes from rounding in other nodes")
+    targets = [
+        each.model_copy(update={"float16_error": was.float16_error, "float16_error_after": each.float16_error})
+        for was, each in zip(old.targets, new.targets if new else (), strict=False)
+    ] or old.targets
+    failures = zip(old.targets, targets, strict=True)
+    warnings += [
+        f"{was.name} gave no result for the original model: {was.failure}"
+        for was, now in failures
+        if was.failure and not now.failure
+    ]
     return RepairReport(
         float16_error=old.float16_error,
         float16_error_after=new.float16_error if new else None,
         float32_error=error,
         overflow=new.overflow if new else None,
         still_wrong=still_wrong,
-        targets=old.targets,
+        targets=targets,
         filled_inputs=old.filled_inputs,
         warnings=warnings,
         norms=norms,

@@ -15,6 +15,11 @@ NOT_FINITE = 1e38
 """The error of an output that is not finite, since JSON has no infinity."""
 
 
+def reported_error(errors: dict[str, float]) -> float | None:
+    """The largest of the outputs' errors, as a number that JSON can hold. None if no output could be compared."""
+    return min(max(errors.values()), NOT_FINITE) if errors else None
+
+
 class Safety(StrEnum):
     OVERFLOWS = "overflows"
     UNDERFLOWS = "underflows"
@@ -70,7 +75,8 @@ class Float32Node(BaseModel):
 
 class InspectReport(JobReport):
     float16_error: float | None = Field(
-        description="The worst row's relative error of the outputs in strict float16; 1e38 if one is not finite."
+        description="The worst row's relative error of the outputs, in strict float16 or on the worst target. It is "
+        "1e38 if an output is not finite."
     )
     overflow: str | None = Field(description="The first node outside the norms that overflows and spoils an output.")
     targets: list[TargetResult] = Field(default=[], description="Empty if float16 was simulated.")
@@ -85,7 +91,7 @@ class InspectReport(JobReport):
         verdicts = {norm.float16 for norm in self.norms}
         if any(verdict.is_wrong for verdict in verdicts):
             return ExitCode.FAILED
-        nothing_measured = not verdicts and self.float16_error is None
+        nothing_measured = (not verdicts and self.float16_error is None) or any(each.failure for each in self.targets)
         return ExitCode.INCOMPLETE if Safety.UNKNOWN in verdicts or nothing_measured else ExitCode.PASSED
 
 
@@ -112,8 +118,11 @@ class RepairReport(InspectReport, RewriteReport):
         if self.failure:
             return Invalid.at("model", "verification_failed", f"the repaired model was not written: {self.failure}")
         if self._was_not_checked(options):
+            for target in self.targets:
+                if target.failure:
+                    return not_verified(f"{target.name} gave no result: {target.failure}")
             return not_verified("it could not be run, or it has no output that can be compared with the original's")
         return None
 
     def _was_not_checked(self, options: RepairOptions) -> bool:
-        return self.float32_error is None and not options.no_verify
+        return (self.float32_error is None or any(each.failure for each in self.targets)) and not options.no_verify

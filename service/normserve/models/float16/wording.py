@@ -26,13 +26,15 @@ _MAX_NAMED = 5
 def describe_inspection(report: InspectReport, what_was_written: str) -> Document:
     norms = Table("Norms", (*_HEADINGS, "Why"), [_row(norm, norm.cause or "") for norm in report.norms])
     lines = [_counts(report)]
-    if report.float16_error is not None:
+    if report.targets:
+        lines += _target_lines(report)
+    elif report.float16_error is not None:
         lines.append(f"In strict float16 the outputs' worst row is {_error(report.float16_error)}.")
     if report.overflow:
         lines.append(f"Outside the norms, {report.overflow} is the first to overflow.")
     if any(norm.float16 not in ("safe", "unknown") for norm in report.norms):
         lines.append("normserve repair, with the same samples, rewrites the norms that are not safe.")
-    if any(norm.float16 == "unknown" for norm in report.norms):
+    if any(norm.float16 == "unknown" and not (report.targets and norm.cause) for norm in report.norms):
         lines.append(f"A norm stays unknown until a real input reaches it. Give one with {option('sample')}.")
     return _document(report, norms, [*lines, *_notes(report)], _inspection_summary(report))
 
@@ -67,6 +69,8 @@ def _inspection_summary(report: InspectReport) -> str:
 
     if wrong := [norm.name for norm in report.norms if norm.float16.is_wrong]:
         return f"{_share(wrong, report, 'goes', 'go')} wrong in float16: {listed(wrong, _MAX_NAMED)}."
+    if failed := [target.name for target in report.targets if target.failure]:
+        return f"No norm was seen to go wrong in float16, but the model failed to run on {listed(failed, _MAX_NAMED)}."
     if unknown := named(Safety.UNKNOWN):
         return f"No norm was seen to go wrong in float16, but {_share(unknown, report, 'was', 'were')} not measured."
     start = "No norm goes wrong in float16" if report.norms else "The model has no norms"
@@ -92,7 +96,7 @@ def _repair_summary(report: RepairReport) -> str:
     names = f" ({listed(repaired, _MAX_NAMED)})" if repaired else ""
     if report.overflow:
         return f"{start}{names}, but {report.overflow} still overflows in float16."
-    if report.float32_error is None:
+    if report.float32_error is None or any(target.failure for target in report.targets):
         return f"{start}{names}, but the new model was not checked."
     if not report.passed and report.float16_error_after is not None:
         return f"{start}{names}, but the outputs are still {_error(report.float16_error_after)} in float16."
@@ -136,13 +140,33 @@ def _outcome(report: RepairReport) -> Iterator[str]:
         yield f"{repaired} The new model's outputs were not compared with the old one's."
     else:
         yield f"{repaired} In float32 the outputs move by {report.float32_error:.2g}."
-    if report.float16_error is not None and report.float16_error_after is not None:
+    if report.targets:
+        yield from _target_lines(report)
+    elif report.float16_error is not None and report.float16_error_after is not None:
         before, after = _error(report.float16_error), _error(report.float16_error_after)
         yield f"In strict float16 their worst row was {before}, and is now {after}."
     if report.still_wrong:
         yield f"Still wrong in float16: {', '.join(report.still_wrong)}."
     if report.overflow:
         yield f"Outside the norms, {report.overflow} still overflows, and is the first to."
+    for reason in dict.fromkeys(node.reason for node in report.kept_float32):
+        names = [node.name for node in report.kept_float32 if node.reason == reason]
+        yield f"Kept in float32, because {reason}: {listed(names, 1)}."
+
+
+def _target_lines(report: InspectReport) -> Iterator[str]:
+    for target in report.targets:
+        where = f"{target.name} {target.version} ({target.device})" if target.device else target.name
+        before, after = target.float16_error, target.float16_error_after
+        if before is not None and after is not None:
+            yield f"On {where}, the outputs' worst row was {_error(before)}, and is now {_error(after)}."
+        elif (error := after if before is None else before) is not None:
+            tense = "was" if isinstance(report, RepairReport) and after is None else "is"
+            yield f"On {where}, the outputs' worst row {tense} {_error(error)}."
+        if target.failure:
+            yield f"The target {where} failed: {target.failure}."
+        if target.cpu_nodes:
+            yield f"With {target.name}, these nodes fell back to the CPU: {listed(target.cpu_nodes, 2)}."
 
 
 def _notes(report: InspectReport) -> Iterator[str]:

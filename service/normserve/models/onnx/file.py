@@ -17,7 +17,7 @@ from normserve.errors import Invalid, Malformed, TooLarge, quoted
 from normserve.models.onnx import external_data
 from normserve.models.onnx.graph import operands
 from normserve.models.onnx.runtime import RunnableModel, is_utf8
-from normserve.models.onnx.stand_ins import StandIns
+from normserve.models.onnx.stand_ins import StandIns, bodies
 from normserve.models.workspace import DATA_SUFFIX, Workspace
 
 _MAX_PROTO_BYTES = 2**31 - 1
@@ -58,6 +58,11 @@ class ModelFile:
             raise Malformed("the file is truncated, or is not an ONNX model: it lacks a graph, a version or an opset")
         if proto.training_info:
             raise Invalid("the model holds a training step, which changes its weights; export it for inference")
+        if workspace.self_contained and any(
+            node.op_type == "EPContext" for body in bodies(proto) for node in body.node
+        ):
+            message = "an upload may not have an EPContext node, which can load a binary; send the uncompiled model"
+            raise Invalid.at("model", "ep_context", message)
         external = [(tensor, stays) for tensor, stays in _tensors(proto) if uses_external_data(tensor)]
         if external and workspace.self_contained:
             why = "but an upload may refer to no file; save the model as one file, or use the normserve command"

@@ -15,9 +15,9 @@ from normserve.models.accuracy import RunOutputs
 Feed = dict[str, np.ndarray]
 """The inputs of one run, by name."""
 
-Provider = Callable[[Any], list[str] | None]
-"""Chooses where a session runs. It may change the SessionOptions that it is given, and returns the names of the
-execution providers, or None if it has added a provider to the options."""
+Provider = Callable[[Any], list[Any] | None]
+"""Chooses where a session runs. It may change the SessionOptions that it is given, and returns the execution
+providers as InferenceSession takes them, or None if it has added a provider to the options."""
 
 _MAX_THREADS = 4
 

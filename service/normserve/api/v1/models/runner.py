@@ -20,7 +20,7 @@ from normserve.api.http.routing import FILE, Routes, json_content
 from normserve.api.job_queue import MAX_OPTION_BYTES
 from normserve.api.v1.models.form import JobForm, form_schema
 from normserve.api.v1.models.reply import PAGE_FORMATS, FileReply, page_reply, reply_format
-from normserve.errors import StoreFull, UnsupportedMedia
+from normserve.errors import Forbidden, StoreFull, UnsupportedMedia
 from normserve.models.formats import format_of
 from normserve.models.job import JobOptions, JobReport, ModelJob, UploadLimits, deadline_passed
 from normserve.pipeline.scratch import scratch_folder, sweep
@@ -85,6 +85,9 @@ async def _within_deadline(
             with scratch_folder() as folder:
                 form = await _receive(request, job, folder, restate_size)
                 options = await request.engine.threads.light.run(partial(form.options, job.options))
+                for name in options.targets():
+                    if name not in settings.allowed_targets:
+                        raise Forbidden(f"This server may not run models on {name}; add it to --allowed-targets")
                 async with queue.turn():
                     cancelled = threading.Event()
                     seconds = deadline - time.monotonic() + 1
