@@ -14,13 +14,12 @@ _ATOMIC_BYTES = 4096
 
 
 @lru_cache(1)
-def _format_second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+def _format_time(milliseconds: int) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(milliseconds // 1000))}.{milliseconds % 1000:03}Z"
 
 
 def _now() -> str:
-    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
-    return f"{_format_second(seconds)}.{milliseconds:03}Z"
+    return _format_time(time.time_ns() // 10**6)
 
 
 def _json_line(level: str, message: str, **fields: object) -> str:

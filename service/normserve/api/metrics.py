@@ -4,12 +4,13 @@ Label values come only from route templates and device names. Text from a reques
 cannot create new series.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from operator import itemgetter
 from types import SimpleNamespace
 
+import numpy as np
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
@@ -17,6 +18,7 @@ from normserve.engine.lifecycle import Engine
 
 _BUCKET_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _BUCKET_LABELS = [*(str(float(bound)) for bound in _BUCKET_SECONDS), "+Inf"]
+_PENDING_RECORDS = 1024
 
 
 def exposition(families: list[Metric]) -> bytes:
@@ -28,20 +30,21 @@ class _Durations:
     """A histogram of durations in seconds."""
 
     def __init__(self) -> None:
-        self.counts, self.total = [0] * len(_BUCKET_LABELS), 0.0
+        self.counts, self.total = np.zeros(len(_BUCKET_LABELS), np.int64), 0.0
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_BUCKET_SECONDS, seconds)] += 1
-        self.total += seconds
+    def add(self, seconds: Sequence[float]) -> None:
+        self.counts += np.bincount(np.searchsorted(_BUCKET_SECONDS, seconds), minlength=len(_BUCKET_LABELS))
+        self.total += sum(seconds)
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
-        family.add_metric(labels, list(zip(_BUCKET_LABELS, accumulate(self.counts), strict=True)), self.total)
+        family.add_metric(labels, list(zip(_BUCKET_LABELS, accumulate(self.counts.tolist()), strict=True)), self.total)
 
 
 class Metrics:
     """Counts with plain numbers, which is safe because only the event loop updates them.
 
-    prometheus_client's own counters take a lock, which cost a tenth of the time of a small run.
+    prometheus_client's own counters take a lock, which cost a tenth of the time of a small run. For the same reason, a
+    request only appends its times to a list. The lists are added to the histograms when they are long, and at a scrape.
     """
 
     def __init__(self, engine: Engine, in_flight: Callable[[], int]) -> None:
@@ -50,18 +53,33 @@ class Metrics:
         self._run_bytes: Counter[str] = Counter()
         self._latency: defaultdict[str, _Durations] = defaultdict(_Durations)
         self._stages: defaultdict[tuple[str, str], _Durations] = defaultdict(_Durations)
+        self._pending_requests: defaultdict[tuple[str, str, int], list[float]] = defaultdict(list)
+        self._pending_runs: defaultdict[str, list[Mapping[str, float]]] = defaultdict(list)
         self._process = ProcessCollector(registry=None)
 
     def record_request(self, route: str, method: str, status: int, seconds: float) -> None:
-        self._requests[route, method if method in ("GET", "POST", "DELETE") else "other", status] += 1
-        self._latency[route].add(seconds)
+        pending = self._pending_requests[route, method if method in ("GET", "POST", "DELETE") else "other", status]
+        pending.append(seconds)
+        if len(pending) >= _PENDING_RECORDS:
+            self._add_pending()
 
     def record_run(self, device: str, nbytes: int, seconds: Mapping[str, float]) -> None:
+        """Every run is part of a request, so `record_request` also keeps this list short."""
         self._run_bytes[device] += nbytes
-        for stage, duration in seconds.items():
-            self._stages[device, stage].add(duration)
+        self._pending_runs[device].append(seconds)
+
+    def _add_pending(self) -> None:
+        for (route, method, status), durations in self._pending_requests.items():
+            self._requests[route, method, status] += len(durations)
+            self._latency[route].add(durations)
+        for device, runs in self._pending_runs.items():
+            for stage in runs[0]:
+                self._stages[device, stage].add(list(map(itemgetter(stage), runs)))
+        self._pending_requests.clear()
+        self._pending_runs.clear()
 
     def collect(self) -> Iterator[Metric]:
+        self._add_pending()
         yield from self._process.collect()
         yield from self._traffic()
         yield from self._state()

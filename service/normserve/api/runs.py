@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from normserve.api.http.replies import EncodedHeaders
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import parameter
 from normserve.engine.lifecycle import RunOptions
@@ -17,7 +18,7 @@ RUN_PARAMETERS = [
 ]
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _DEFAULTS = RunOptions()
-_TIMING = "queue;dur=%.3f, upload;dur=%.3f, kernel;dur=%.3f, download;dur=%.3f"
+_TIMING = b"queue;dur=%.3f, upload;dur=%.3f, kernel;dur=%.3f, download;dur=%.3f"
 
 
 def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
@@ -29,18 +30,18 @@ def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
     return RunOptions(parse_selector(query["device"]) if "device" in query else None, verify)
 
 
-async def run(request: HttpRequest, job: Job, options: RunOptions) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+async def run(request: HttpRequest, job: Job, options: RunOptions) -> tuple[dict[str, np.ndarray], EncodedHeaders]:
     """Run the job and record it in the metrics. Return its outputs, and the reply headers that describe the run."""
     outcome = await request.engine.run(request.context, job, options)
     request.device = outcome.device
     request.service.metrics.record_run(outcome.device, job.schedule.upload_bytes, outcome.seconds)
     queue, upload, kernel, download = outcome.seconds.values()
-    headers = {
-        "normserve-device": outcome.device,
-        "normserve-plan-digest": outcome.digest,
-        "server-timing": _TIMING % (1e3 * queue, 1e3 * upload, 1e3 * kernel, 1e3 * download),
-    }
+    headers = [
+        (b"normserve-device", outcome.device.encode()),
+        (b"normserve-plan-digest", outcome.digest.encode()),
+        (b"server-timing", _TIMING % (1e3 * queue, 1e3 * upload, 1e3 * kernel, 1e3 * download)),
+    ]
     if outcome.max_error is not None:
-        headers["normserve-max-error"] = f"{outcome.max_error:.3g}".replace("inf", "Infinity")
-        headers["normserve-within-tolerance"] = str(outcome.within_tolerance).lower()
+        headers.append((b"normserve-max-error", (b"%.3g" % outcome.max_error).replace(b"inf", b"Infinity")))
+        headers.append((b"normserve-within-tolerance", b"true" if outcome.within_tolerance else b"false"))
     return outcome.outputs, headers

@@ -8,7 +8,7 @@ import time
 
 from starlette.types import Message, Receive, Scope, Send
 
-from normserve.api.http.request import ClientLeft, join_headers
+from normserve.api.http.request import WHOLE_BODY, ClientLeft, join_headers
 from normserve.api.settings import Settings
 from normserve.engine.context import deadline_passed
 from normserve.errors import Malformed, NormserveError, Stalled
@@ -58,5 +58,8 @@ class AsgiChannel:
             raise Malformed("The body's length differs from its Content-Length")
 
     async def send(self, message: Message) -> None:
-        """Convert the body to bytes, as ASGI requires. Our replies hold views of pooled buffers."""
+        """Send a message in plain ASGI, which has no `WHOLE_BODY`, and takes bytes and not views of pooled buffers."""
+        if (body := message.pop(WHOLE_BODY, None)) is not None:
+            await self._send(message)
+            message = {"type": "http.response.body", "body": body}
         await self._send({**message, "body": bytes(message["body"])} if "body" in message else message)

@@ -11,13 +11,13 @@ import time
 from typing import Any
 
 import httptools
-from starlette.types import Message, Scope
+from starlette.types import Message
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from uvicorn.server import ServerState
 
 from normserve.api.http.head import Head, HeadParser
-from normserve.api.http.request import EXTENSION, ClientLeft
+from normserve.api.http.request import EXTENSION, WHOLE_BODY, ClientLeft
 from normserve.api.http.stream import Stream
 from normserve.api.settings import Settings
 from normserve.engine.context import deadline_passed
@@ -30,7 +30,6 @@ _FLUSH_BYTES = 2**16
 _PIECES_BETWEEN_YIELDS = 256
 _MAX_CACHED_HEAD_BYTES = 1024
 _REPLY_START = b"HTTP/1.1 "
-_ASGI = {"version": "3.0", "spec_version": "2.4"}
 
 
 class _ChunkCallbacks:
@@ -196,19 +195,8 @@ class Connection(Stream):
         self.headers, self.length, self._keep_alive = head.headers, head.length, head.keep_alive
         self._unread, self._awaits_continue = 1 if head.length is None else head.length, head.awaits_continue
         self._omit_body = head.method == "HEAD"
-        scope: Scope = {
-            "type": "http",
-            "asgi": _ASGI,
-            "http_version": "1.1",
-            "scheme": "http",
-            "method": head.method,
-            "root_path": "",
-            "path": head.path,
-            "raw_path": head.raw_path,
-            "query_string": head.query,
-            "headers": head.lines,
-            "extensions": {EXTENSION: self},
-        }
+        scope = head.scope.copy()
+        scope["extensions"] = {EXTENSION: self}
         self.serving = True
         try:
             await self._app(scope, self._receive, self._send)
@@ -252,6 +240,9 @@ class Connection(Stream):
         """Fill `target` with the whole body, whose length must be known."""
         if self._awaits_continue:
             await self._send_continue()
+        if len(target) <= len(self.buffer):
+            target[:], self._unread = self.take(len(target)), 0
+            return
         keep_alive, self._keep_alive = self._keep_alive, False  # a cancellation would leave the body half read
         if not await self.fill(target):
             raise self._incomplete_body_error()
@@ -312,14 +303,19 @@ class Connection(Stream):
     async def _send(self, message: Message) -> None:
         """ASGI's `send`. It collects small pieces, so that a reply leaves in as few writes as possible."""
         if message["type"] == "http.response.start":
-            self._unsent = [self._start_reply(message["status"], message["headers"])]
-            self._replying = True
-            return
-        if not self._omit_body:
-            self._unsent.append(message.get("body", b""))
-        last = not message.get("more_body")
-        if last or sum(map(len, self._unsent)) >= _FLUSH_BYTES:
+            head, self._replying = self._start_reply(message["status"], message["headers"]), True
+            if WHOLE_BODY not in message:
+                self._unsent = [head]
+                return
+            pieces: list[bytes | memoryview] = [head if self._omit_body else head + message.pop(WHOLE_BODY)]
+            last = True
+        else:
+            if not self._omit_body:
+                self._unsent.append(message.get("body", b""))
+            last = not message.get("more_body")
+            if not last and sum(map(len, self._unsent)) < _FLUSH_BYTES:
+                return
             pieces, self._unsent = self._unsent, []
-            if not await self.write(pieces):
-                raise ClientLeft() if self.transport.is_closing() else Stalled("The reply stalled")
-            self._replied = last
+        if not await self.write(pieces):
+            raise ClientLeft() if self.transport.is_closing() else Stalled("The reply stalled")
+        self._replied = last

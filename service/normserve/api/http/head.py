@@ -1,12 +1,15 @@
 """Parses a request's head, which is its request line and headers, with httptools."""
 
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import unquote
 
 import httptools
 
 from normserve.api.http.request import join_headers
 from normserve.errors import Malformed, TooLarge
+
+_ASGI = {"version": "3.0", "spec_version": "2.4"}
 
 
 @dataclass
@@ -28,7 +31,19 @@ class Head:
     """The bytes that the head was parsed from."""
 
     def __post_init__(self) -> None:
-        self.path = unquote(self.raw_path.decode(errors="replace"))
+        self.scope: dict[str, Any] = {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": "1.1",
+            "scheme": "http",
+            "method": self.method,
+            "root_path": "",
+            "path": unquote(self.raw_path.decode(errors="replace")),
+            "raw_path": self.raw_path,
+            "query_string": self.query,
+            "headers": self.lines,
+        }
+        """The ASGI scope, of which each request gets a copy."""
 
 
 def _not_http(error: httptools.HttpParserError) -> Malformed:

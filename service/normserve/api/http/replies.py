@@ -11,7 +11,12 @@ from starlette.types import Receive, Scope, Send
 
 from normserve import messages
 from normserve.api.http.media_types import JSON, PROBLEM
+from normserve.api.http.request import WHOLE_BODY
 from normserve.errors import Busy, NormserveError, Unauthorized, Unavailable
+
+EncodedHeaders = list[tuple[bytes, bytes]]
+_JOINED_BYTES = 2**14
+"""The pieces of a body up to this size are copied together, which is quicker than sending each."""
 
 
 class Reply(Response):
@@ -23,21 +28,34 @@ class Reply(Response):
         media_type: str | None,
         status: int = 200,
         headers: Mapping[str, str] | None = None,
+        encoded: Sequence[tuple[bytes, bytes]] = (),
     ) -> None:
-        """Each piece is bytes or a flat uint8 array. `media_type` is None for a reply that has no body."""
+        """Each piece is bytes or a flat uint8 array. `media_type` is None for a reply that has no body.
+
+        `encoded` holds more headers, as ASGI wants them. Runs use it, because encoding would take a noticeable time.
+        """
         self.status_code, self.background = status, None
-        self._pieces: list[Any] = [piece.data if isinstance(piece, np.ndarray) else piece for piece in pieces]
-        self.raw_headers = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
+        self._pieces: Sequence[Any] = pieces
+        self._length = sum(map(len, pieces))
+        self.raw_headers = [*encoded, *encode_headers(headers)] if headers else [*encoded]
         if media_type:
-            length = b"%d" % sum(map(len, self._pieces))
-            self.raw_headers += [(b"content-type", media_type.encode()), (b"content-length", length)]
+            self.raw_headers += (b"content-type", media_type.encode()), (b"content-length", b"%d" % self._length)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        (*pieces, last), self._pieces = self._pieces or [b""], []
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for piece in pieces:
+        start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        if self._length <= _JOINED_BYTES:
+            start[WHOLE_BODY], self._pieces = b"".join(self._pieces), ()
+            await send(start)
+            return
+        pieces, self._pieces = [piece.data if isinstance(piece, np.ndarray) else piece for piece in self._pieces], ()
+        await send(start)
+        for piece in pieces[:-1]:
             await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body", "body": last})
+        await send({"type": "http.response.body", "body": pieces[-1]})
+
+
+def encode_headers(headers: Mapping[str, str]) -> EncodedHeaders:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
 def attachment(file_name: str) -> dict[str, str]:

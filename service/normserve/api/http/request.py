@@ -12,6 +12,11 @@ from normserve.suggestions import suggestion
 
 EXTENSION = "normserve"
 """The name of the ASGI extension through which our own server passes its connection as the `Channel`."""
+WHOLE_BODY = "normserve.body"
+"""A key that extends ASGI's `http.response.start` message with the whole body, so that one message is a whole reply.
+
+Both kinds of `Channel` understand it, and no other server ever sees it.
+"""
 
 
 class ClientLeft(NormserveError):

@@ -1,7 +1,7 @@
 """Reads and writes a socket from one coroutine, without copying large data in either direction."""
 
 import asyncio
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, ClassVar
 
@@ -161,13 +161,14 @@ class Stream(asyncio.BufferedProtocol):
             if not await self.receive_more(bulk=bulk):
                 return 0
 
-    async def write(self, pieces: Sequence[bytes | memoryview]) -> bool:
+    def write(self, pieces: Sequence[bytes | memoryview]) -> Awaitable[bool]:
         """Send the pieces, and return once the operating system has accepted all of them.
 
         The request therefore keeps its memory reservation for as long as the reply's buffers are in use.
         """
-        if not pieces or len(pieces[-1]) <= _MIN_SLICE:
-            return await self._write(pieces)
+        return self._write_in_slices(pieces) if pieces and len(pieces[-1]) > _MIN_SLICE else self._write(pieces)
+
+    async def _write_in_slices(self, pieces: Sequence[bytes | memoryview]) -> bool:
         *first, last = pieces
         with closing(self._slices(memoryview(last))) as slices:
             for index, piece in enumerate(slices):

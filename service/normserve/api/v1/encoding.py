@@ -8,7 +8,7 @@ from normserve import messages
 from normserve.api import runs
 from normserve.api.http.json_bodies import dump_json, reserve_json_reply
 from normserve.api.http.media_types import JSON, MULTIPART, NPY, SAFETENSORS, accept_weights
-from normserve.api.http.replies import Reply, attachment
+from normserve.api.http.replies import Reply, attachment, encode_headers
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, json_content
 from normserve.codecs import json, npy, safetensors
@@ -25,6 +25,8 @@ RUN_REPLIES: dict[int, tuple[str, dict[str, Any] | None]] = {
         json_content(messages.OutputsJson) | {NPY: {"schema": FILE}, SAFETENSORS: {"schema": FILE}},
     )
 }
+_NPY_ATTACHMENT = encode_headers(attachment("output.npy"))
+_SAFETENSORS_ATTACHMENT = encode_headers(attachment("outputs.safetensors"))
 
 
 def _choose_format(request: HttpRequest, request_type: str, outputs: Mapping[str, Descriptor]) -> str:
@@ -61,15 +63,15 @@ async def run_and_reply(
         reserve_json_reply(request, descriptors)
     outputs, headers = await runs.run(request, job, options)
     if media_type == NPY:
-        return Reply(npy.write(*outputs.values()), NPY, headers=headers | attachment("output.npy"))
+        return Reply(npy.write(*outputs.values()), NPY, encoded=headers + _NPY_ATTACHMENT)
     if media_type == SAFETENSORS:
-        return Reply(safetensors.write(outputs), SAFETENSORS, headers=headers | attachment("outputs.safetensors"))
+        return Reply(safetensors.write(outputs), SAFETENSORS, encoded=headers + _SAFETENSORS_ATTACHMENT)
 
     def write() -> bytes:
         tensors: dict[str, messages.OutputTensor] = {
             name: {**descriptors[name].to_json(), "data": json.write_elements(outputs[name])} for name in outputs
         }
-        return dump_json(request, messages.OutputsJson(outputs=tensors, device=headers["normserve-device"]))
+        return dump_json(request, messages.OutputsJson(outputs=tensors, device=str(request.device)))
 
     text = await engine.threads.compute(context, write, sum(array.nbytes for array in outputs.values()))
-    return Reply([text], JSON, headers=headers)
+    return Reply([text], JSON, encoded=headers)

@@ -11,7 +11,7 @@ from normserve.api import runs
 from normserve.api.http.body import read_body
 from normserve.api.http.json_bodies import dump_json, parse_json, reserve_json_reply
 from normserve.api.http.media_types import BINARY, JSON
-from normserve.api.http.replies import Reply, attachment
+from normserve.api.http.replies import Reply, attachment, encode_headers
 from normserve.api.http.request import HttpRequest
 from normserve.api.shared_memory import Span
 from normserve.api.v2 import inputs, outputs
@@ -32,7 +32,8 @@ _Parsed = tuple[str | None, dict[str, InputBytes], _Destinations]
 """A request's id, its inputs, and the destinations of its outputs."""
 _MAX_CACHED_JSON_BYTES = 1024
 _LOWER_CASE_HEADER = JSON_LENGTH_HEADER.lower()
-_ATTACHMENT = attachment("outputs.bin")
+_ENCODED_HEADER = _LOWER_CASE_HEADER.encode()
+_ATTACHMENT = encode_headers(attachment("outputs.bin"))
 
 
 class _BinaryRequest(NamedTuple):
@@ -153,8 +154,8 @@ async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
         }
         head = dump_json(request, reply)
         if not pieces:
-            return Reply([head], JSON, headers=headers)
-        return Reply([head, *pieces], BINARY, headers={**headers, **_ATTACHMENT, _LOWER_CASE_HEADER: str(len(head))})
+            return Reply([head], JSON, encoded=headers)
+        return Reply([head, *pieces], BINARY, encoded=[*headers, *_ATTACHMENT, (_ENCODED_HEADER, b"%d" % len(head))])
 
     if as_json:
         return await threads.compute(
