@@ -171,11 +171,12 @@ def verified_unit_vector(http, scale):
     return http.post("/v1/operators/local_response_normalization/run?verify=true", json=as_l2)
 
 
-@pytest.mark.parametrize(("scale", "verdict"), [(1, "true"), (2e-23, "false")])
-def test_verify_tells_whether_the_result_keeps_the_bound(http, scale, verdict):
-    """Squares of 1e-22 keep few digits in float32, which is past what LRN's kernels promise."""
-    reply = verified_unit_vector(http, scale)
-    error = np.abs(outputs(reply)["output"].astype(float) - [[0.6], [0.8]]).max()
+@pytest.mark.parametrize(("beta", "verdict"), [(1, "true"), (1e4, "false")])
+def test_verify_tells_whether_the_result_keeps_the_bound(http, beta, verdict):
+    """A huge beta magnifies the rounding of the base, which is past what LRN's kernels promise."""
+    body = {"size": 1, "alpha": 1e-4, "beta": beta, "input": [[1]]}
+    reply = http.post("/v1/operators/local_response_normalization/run?verify=true", json=body)
+    error = np.abs(outputs(reply)["output"].astype(float) - 1.0001**-beta).max()
     assert float(reply.headers["normserve-max-error"]) == pytest.approx(error, rel=0.01)
     assert reply.headers["normserve-within-tolerance"] == verdict
 
