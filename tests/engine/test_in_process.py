@@ -102,12 +102,13 @@ def test_plans_are_shared_only_through_a_store(client, tmp_path):
 
 
 def test_threads_wait_for_room_in_the_budget():
-    x = np.ones(2**20, np.float32)
+    x = np.ones(2**21, np.float32)[::2]  # The copy that makes it contiguous counts against the budget.
     with Client.in_process(backends="cpu", memory_budget="6MiB") as client, ThreadPoolExecutor(4) as pool:
         plan = client.configure("activation", input={"shape": [-1]}, activation="relu")
         assert set(pool.map(lambda _: client.run(plan, x)["output"].sum(), range(40))) == {x.size}
         with pytest.raises(errors.TooLarge):
-            client.run(plan, np.ones(2**21, np.float32))
+            client.run(plan, np.ones(2**22, np.float32)[::2])
+        assert client.run(plan, np.ones(2**22, np.float32))["output"].all()  # The caller's own arrays do not count.
 
 
 def test_an_infinite_deadline_is_accepted():

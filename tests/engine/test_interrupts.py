@@ -267,7 +267,8 @@ def test_an_interrupt_as_results_and_plans_are_freed_leaks_no_memory(gpu):
             held.clear()
             assert_idle(client)
         assert point > 2
-        client._transport._thread.call(client._transport._pause)  # what a run does when it finds the budget full
+        thread = client._transport._thread
+        thread.call(thread._pause)  # what a run does when it finds the budget full
         assert engine.registry.cache._live_bytes == 0
         assert not any(device.session._residents._values for device in engine.pool.devices)
         assert buffers <= gpu.live_buffers < buffers + point  # The stand-in does not count buffers that are dropped.

@@ -57,6 +57,20 @@ class DriverLaunch:
         self.enqueue(inputs, outputs)
 
 
+class HostLaunch(ABC):
+    """A launch on the host's own processors, which can also be given its operands as bare addresses."""
+
+    at: Callable[..., None]
+    """`at(team, *addresses)` returns when the kernel is done. The caller keeps the operands alive until then.
+
+    There is an address for each of `kernel.inputs` and `kernel.outputs`. `team` is 0 to use the device's own threads,
+    or else an OpenMP team from `backends.cpu.thread_pool.openmp_team`. Results do not depend on that choice.
+    """
+
+    @abstractmethod
+    def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None: ...
+
+
 class Device(ABC):
     """An open device. It runs launches in order."""
 
@@ -66,7 +80,7 @@ class Device(ABC):
     Beside them, a thread that has compiled a `DriverLaunch` runs small trials of it.
     """
     is_host: bool = False
-    """Whether no driver stands between: it borrows every array, and a launch runs on the thread that calls it."""
+    """Whether no driver stands between: it borrows every array, and each of its launches is a `HostLaunch`."""
 
     @abstractmethod
     def check(self, kernel: Kernel) -> str | None:

@@ -1,13 +1,15 @@
-"""The Python client: NumPy in and out. docs/client.md describes it."""
+"""The Python client: arrays in and out. docs/client.md describes it."""
 
 from os import PathLike
 from typing import Any, Self
 
 from normserve.client import _fields
+from normserve.client._function import Function
 from normserve.client._http import HttpTransport
-from normserve.client._transport import Json, Outputs, PlanOrId, Transport, plan_id
+from normserve.client._remote import RemoteRuns
+from normserve.client._transport import Json, Outputs, PlanOrId, Runs, Transport, plan_id
 
-__all__ = ["Client", "Outputs"]
+__all__ = ["Client", "Function", "Outputs"]
 
 _Path = str | PathLike[str]
 
@@ -31,15 +33,17 @@ class Client:
         timeout: float | None = 60,
         retry_seconds: float = 30,
     ) -> None:
-        self._transport: Transport = HttpTransport(url, api_key, timeout, retry_seconds)
+        transport = HttpTransport(url, api_key, timeout, retry_seconds)
+        self._transport: Transport = transport
+        self._runs: Runs = RemoteRuns(transport)
 
     @classmethod
     def in_process(cls, **settings: Any) -> Self:
         """A client with an engine of its own in this process. `settings` are the engine's, such as `threads`."""
         from normserve.client._in_process import InProcessTransport  # a client of a server does without the kernels
 
-        client = cls.__new__(cls)
-        client._transport = InProcessTransport(settings)
+        client, transport = cls.__new__(cls), InProcessTransport(settings)
+        client._transport, client._runs = transport, transport.runs
         return client
 
     def close(self) -> None:
@@ -59,9 +63,18 @@ class Client:
         """Store a plan, in which tensors with data are bound and the others are left open."""
         return self._transport.submit("configure", operator, _request(operator, fields))
 
-    def run(self, plan: PlanOrId, inputs: Any, *, device: str | None = None, verify: bool = False) -> Outputs:
-        """Run a plan on its open tensors by name, or on the only one."""
-        return self._transport.run(plan, inputs, device, verify)
+    def function(self, plan: PlanOrId, *, device: str | None = None) -> Function:
+        """The plan as a callable, which checks each shape only once: `y = function(x)`, or `function(x, out=x)`.
+
+        It takes the only open tensor by position or the open tensors by name, and returns the only output or a dict.
+        """
+        return self._runs.function(plan, device)
+
+    def run(
+        self, plan: PlanOrId, inputs: Any, *, out: Any = None, device: str | None = None, verify: bool = False
+    ) -> Outputs:
+        """Run a plan on its open tensors by name, or on the only one. `out` is an array to write to, or a dict."""
+        return self._runs.run(plan, inputs, out, device, verify)
 
     def run_once(self, operator: str, /, *, verify: bool = False, **fields: Any) -> Outputs:
         """Validate, configure and run in one call, which stores nothing."""

@@ -7,6 +7,7 @@ request and waits on a lock of its own, so an interrupt can at worst abandon the
 import _thread
 import asyncio
 import atexit
+import contextvars
 import os
 import threading
 import time
@@ -18,17 +19,31 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from normserve.engine import startup
-from normserve.engine.context import deadline_passed
+from normserve.engine.context import Context, deadline_passed
 from normserve.engine.lifecycle import Engine
 from normserve.engine.settings import EngineSettings
-from normserve.errors import Unavailable
+from normserve.errors import Busy, Unavailable
+from normserve.runtime.result_pool import ResultPool
 
 T = TypeVar("T")
 
 _START_SECONDS = 600
 _CLOSE_SECONDS = 10
+_BUSY_PAUSE = 0.005
 _POLL_SECONDS = 0.1
 """A waiting caller wakes this often to see if the engine has closed. On Windows that also lets Ctrl-C through."""
+
+
+_running: set["EngineThread"] = set()
+
+
+def _close_inherited() -> None:
+    while _running:
+        _running.pop().closed = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 def _locked() -> threading.Lock:
@@ -63,6 +78,8 @@ class EngineThread:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings, self._process = settings, os.getpid()
         self.closed = False
+        """Also true in a forked child, so that a call has only this to check."""
+        self.results = ResultPool(settings.memory_budget // 4)
         self._stop_requests: SimpleQueue[object] = SimpleQueue()
         self._created, self._stopped = _locked(), False
         self._start_error: BaseException | None = None
@@ -96,10 +113,10 @@ class EngineThread:
             time.sleep(0.001)
 
     def check_open(self) -> None:
+        if self.closed and os.getpid() != self._process:
+            raise Unavailable("An engine's threads do not survive a fork; call Client.in_process in the child")
         if self.closed:
             raise _closed()
-        if os.getpid() != self._process:
-            raise Unavailable("An engine's threads do not survive a fork; call Client.in_process in the child")
 
     def call(self, start: Callable[[], Awaitable[T]], seconds: float | None = None, changes_plans: bool = False) -> T:
         """Runs the coroutine `start()` on the event loop, and waits up to `seconds` for its result.
@@ -129,11 +146,48 @@ class EngineThread:
         finally:
             call.error = call.result = None  # The error refers to this frame, and the cycle would keep arrays alive.
 
+    def call_reserved(self, context: Context, start: Callable[[], Awaitable[T]], changes_plans: bool = False) -> T:
+        """Like `call`. The coroutine holds the request's reservation too, since it may outlast the wait."""
+
+        async def reserved() -> T:
+            with context.reservation:
+                return await start()
+
+        return self.call(reserved, changes_plans=changes_plans)
+
+    def attempt(self, work: Callable[[Context], T]) -> T:
+        """Runs one request on the caller's thread.
+
+        While other threads fill the memory budget, it tries again until the deadline, as the HTTP client does.
+        """
+        self.check_open()
+        context, is_first = self.engine.context(), True
+        while True:
+            try:
+                # In a copy of the context variables, so that an interrupt cannot leave `np.errstate` changed.
+                return contextvars.copy_context().run(context.reservation.hold_during, work, context)
+            except Busy:
+                if time.monotonic() + _BUSY_PAUSE > context.deadline:
+                    raise
+            self.call(self._free_plans if is_first else self._pause)
+            is_first = False
+
     def _post(self, callback: Callable[[_Call], None], call: _Call) -> None:
         with suppress(RuntimeError):  # the loop has closed, which `call` notices
             self._loop.call_soon_threadsafe(callback, call)
 
     # The methods below run on the engine's threads.
+
+    async def _pause(self) -> None:
+        self.engine.registry.cache.settle()  # in case an interrupt stopped a plan that died from asking for this
+        await asyncio.sleep(_BUSY_PAUSE)
+
+    async def _free_plans(self) -> None:
+        """With no store, `Registry.watch` does not run, so plans that take room in the budget are freed on demand."""
+        if not self._settings.store:
+            self.engine.registry.cache.drop_oversized(unused_since=time.monotonic())
+            self.engine.registry.cache.collect_garbage()
+        await self._pause()
 
     def _begin(self, call: _Call) -> None:
         if not call.abandoned:
@@ -173,6 +227,7 @@ class EngineThread:
         """Creates the engine and its event loop, waits for a request to stop, and closes both."""
         # Closing at exit keeps a driver from being unloaded while a thread still compiles in it.
         atexit.register(self.close)
+        _running.add(self)
         try:
             try:
                 self.engine, self._loop = Engine(self._settings), asyncio.new_event_loop()
@@ -184,14 +239,17 @@ class EngineThread:
                 self._created.release()
             self._stop_requests.get()
             self.closed = True
+            self.results.close()
             self.engine.close()
             self._loop.call_soon_threadsafe(self._loop.stop)
         finally:
+            _running.discard(self)
             atexit.unregister(self.close)
             self._stopped = True
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):  # leaving it cancels all tasks, and closes the loop
-            watch = self._loop.create_task(self.engine.registry.watch())
+            watch = self._loop.create_task(self.engine.registry.watch()) if self._settings.store else None
             self._loop.run_forever()
-            watch.cancel()
+            if watch:
+                watch.cancel()

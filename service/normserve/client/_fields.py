@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from normserve.client import _arrays
 from normserve.codecs import json
 from normserve.errors import Invalid
-from normserve.tensors import FLOATS, DType
+from normserve.tensors import BY_NUMPY, FLOATS, DType
 
 _FLOAT_TYPES = {dtype.numpy.type for dtype in FLOATS}
 
@@ -21,11 +22,38 @@ class Request(NamedTuple):
     """The arrays' data, under the names that a form's files would have."""
 
 
+def _as_numpy(value: object, field: str = "a tensor") -> np.ndarray | None:
+    """`value` as a NumPy array, if it is any kind of array or NumPy scalar."""
+    if (array := _arrays.view(value, field)) is None and hasattr(value, "__array__") and not isinstance(value, type):
+        return np.asarray(value)
+    return array
+
+
 def _array(value: object) -> np.ndarray | None:
     """`value`, if it is an array and not a scalar or a scalar's type."""
-    if not hasattr(value, "__array__") or isinstance(value, type):
-        return None
-    return array if (array := np.asarray(value)).ndim else None
+    return array if (array := _as_numpy(value)) is not None and array.ndim else None
+
+
+def data_views(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A view of each tensor's own memory, whether it is given bare or as the `data` of a dict. A list has none."""
+    views = {name: _arrays.view(_as_tensor(value).get("data"), name) for name, value in tensors.items()}
+    return {name: array for name, array in views.items() if array is not None}
+
+
+def served_views(inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A function's inputs as NumPy arrays in the machine's byte order. Each must be an array of a served dtype."""
+    views = {}
+    for name, value in inputs.items():
+        array = _arrays.required_view(value, name)
+        views[name] = array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        if array.dtype not in BY_NUMPY:
+            raise Invalid.at(name, "dtype_mismatch", f"{name} is {array.dtype}; convert it to the plan's dtype")
+    return views
+
+
+def with_dtypes(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The arrays as a run's inputs, with each integer dtype stated so that `for_plan` converts none."""
+    return {name: {"data": x, "dtype": x.dtype.name} if x.dtype.kind in "iu" else x for name, x in arrays.items()}
 
 
 def floats(value: object) -> np.ndarray | None:
@@ -115,8 +143,10 @@ def _plain(value: Any) -> Any:
     """What orjson writes faithfully. Left to itself it writes an infinite bound as null, which means absent."""
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
-    if hasattr(value, "__array__"):
-        value = np.asarray(value).tolist()
+    if name := _arrays.torch_dtype_name(value):
+        return name
+    if not isinstance(value, str | int | float) and (array := _as_numpy(value)) is not None:
+        value = array.tolist()
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -140,6 +170,7 @@ def _detach(fields: Any, arrays: dict[str, np.ndarray], prefix: str | None = "",
     detached = dict(fields)
     for name, value in fields.items():
         stated = _as_tensor(value)
+        _arrays.view(stated.get("data"), name)  # Refuses an array on a device, under its field's name.
         if (array := _binary_data(stated, image=name in images)) is None:
             continue
         del stated["data"]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 
 from normserve.client._fields import Request
+from normserve.client._function import Function
 
 if TYPE_CHECKING:
     from normserve.client._model_jobs import JobRequest
@@ -30,12 +31,18 @@ def plan_id(plan: PlanOrId) -> str:
     return plan if isinstance(plan, str) else plan["id"]
 
 
+class Runs(Protocol):
+    """Runs stored plans on the caller's arrays. The methods mean what `Client`'s do."""
+
+    def run(self, plan: PlanOrId, inputs: Any, out: Any, device: str | None, verify: bool) -> Outputs: ...
+
+    def function(self, plan: PlanOrId, device: str | None) -> Function: ...
+
+
 class Transport(Protocol):
     """The methods mean what `Client`'s do, and raise the errors of `normserve.errors`."""
 
     def submit(self, step: Literal["validate", "configure", "compare"], operator: str, request: Request) -> Json: ...
-
-    def run(self, plan: PlanOrId, inputs: Any, device: str | None, verify: bool) -> Outputs: ...
 
     def run_once(self, operator: str, request: Request, verify: bool) -> Outputs: ...
 

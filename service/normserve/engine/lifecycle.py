@@ -72,15 +72,17 @@ class Engine:
             max_plans=settings.max_plans,
             read_only=settings.read_only,
             counters=counters,
+            in_memory=not settings.store,
         )
         if settings.plans:
             self.registry.declared_plans_ready.clear()  # `startup.start` sets it
+        threads_now = partial(counters.thread_share, settings.threads) if counters.workers > 1 else None
         self.pool = Pool(
             self.memory,
             threads=settings.threads,
             queue_bytes=settings.max_queue_bytes // counters.workers,
             enabled=settings.backends,
-            discover=partial(backends.discover, threads_now=partial(counters.thread_share, settings.threads)),
+            discover=partial(backends.discover, threads_now=threads_now),
         )
         self.planner = Planner(settings)
         self.threads = HostThreads()

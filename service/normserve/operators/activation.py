@@ -18,6 +18,7 @@ class ActivationLayer(Activated):
 
     operator = "activation"
     family = Affine
+    follows_layout = True
     slots = (Slot("input", "The data, of any shape.", streamed=True),)
     example: ClassVar[dict[str, Any]] = {
         "input": [[-2, 0.5], [3, 8]],

@@ -83,6 +83,8 @@ class Operator(Fields):
     derived: ClassVar[tuple[str, ...]] = ()
     """The results that depend on the parameters alone, which the host computes with `derive`."""
     takes_integers: ClassVar[bool] = False
+    follows_layout: ClassVar[bool] = False
+    """Whether it finds its axes by the data's layout, or needs none, so that it means the same in NCHW and NHWC."""
     example: ClassVar[dict[str, Any]]
     """The body of a request to the operator's run route, which the docs page shows."""
 
@@ -109,6 +111,10 @@ class Operator(Fields):
     def in_place(self, tensors: Descriptors) -> bool:
         """Whether each output element has its input element's position, so that outputs may overwrite inputs."""
         return self.family.in_place
+
+    def for_channels_last(self, rank: int) -> Self | None:
+        """The operator that computes the same values once NCHW data has been transposed to NHWC, if there is one."""
+        return self if self.follows_layout else None
 
     def infer_outputs(self, tensors: Descriptors) -> dict[str, Descriptor]:
         """The outputs' descriptors. This must not raise, even for tensors that fail `check`."""

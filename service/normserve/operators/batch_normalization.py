@@ -28,6 +28,7 @@ class BatchNormalization(Activated):
 
     operator = "batch_normalization"
     family = Affine
+    follows_layout = True
     slots = (
         Slot("input", "The data to normalize, of rank 2 or more.", streamed=True),
         MEAN,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -70,6 +70,9 @@ class ImageNormalization(Converting):
 
     def _changes_layout(self, layout: Layout) -> bool:
         return self.output_layout not in (None, layout)
+
+    def for_channels_last(self, rank: int) -> Self:
+        return self.replaced(output_layout=None)
 
     def in_place(self, tensors: Descriptors) -> bool:
         data = tensors["input"]

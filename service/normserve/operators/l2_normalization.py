@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -32,6 +32,9 @@ class L2Normalization(Statistical):
 
     def _check_shapes(self, tensors: Descriptors) -> Iterator[Problem]:
         return rules.check_axis(self.axis, tensors["input"])
+
+    def for_channels_last(self, rank: int) -> Self:
+        return self.replaced(axis=(0, *range(2, rank), 1).index(self.axis % rank))
 
     def view(self, data: Descriptor) -> View:
         axis = self.axis % data.rank

@@ -45,6 +45,7 @@ class LocalResponseNormalization(Operator):
 
     operator = "local_response_normalization"
     family = Window
+    follows_layout = True
     slots = (
         Slot(
             "input",

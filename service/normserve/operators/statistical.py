@@ -121,6 +121,8 @@ class Statistical(Activated):
 class OverChannels(Statistical):
     """Statistics over groups of an item's channels, with gamma and beta for each channel."""
 
+    follows_layout = True
+
     def _grouped(self, data: Descriptor, groups: int) -> View:
         channels = data.shape[data.channel_axis]
         positions = math.prod(data.shape[1:]) // channels

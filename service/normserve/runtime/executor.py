@@ -15,6 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from normserve.errors import Busy
+
 T = TypeVar("T")
 
 _BYTES_PER_SECOND = 50e6
@@ -33,8 +35,11 @@ class _Job:
 
 
 class Executor:
-    def __init__(self, name: str, threads: int) -> None:
-        self.name = name
+    """Its threads start when jobs need them, up to `threads`. `on_submit` is called for each job."""
+
+    def __init__(self, name: str, threads: int, on_submit: Callable[[], None] = lambda: None) -> None:
+        self.name, self._on_submit = name, on_submit
+        self._threads, self._most_threads = 0, threads
         self.jobs = 0
         """The number of jobs that are queued or running. `nbytes` is their total size."""
         self.nbytes = 0
@@ -43,8 +48,6 @@ class Executor:
         self._order = itertools.count()
         self._changed = threading.Condition()
         self._closed: Callable[[], Exception] | None = None
-        for index in range(threads):
-            threading.Thread(target=self._serve, args=(index,), name=f"{name}-{index}", daemon=True).start()
 
     def submit(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> "Future[T]":
         """Queues `work`. Cancelling the future drops the job if it has not started. `timeout` is only used by
@@ -62,12 +65,25 @@ class Executor:
         with self._changed:
             if self._closed:
                 raise self._closed()
+            if self._threads < min(self._most_threads, len(self._queue) + len(self._running) + 1):
+                self._add_thread()
             self.jobs += 1
             self.nbytes += nbytes
             future.add_done_callback(settle)
             heapq.heappush(self._queue, job)
             self._changed.notify()
+        self._on_submit()
         return future
+
+    def _add_thread(self) -> None:
+        index = self._threads
+        try:
+            threading.Thread(target=self._serve, args=(index,), name=f"{self.name}-{index}", daemon=True).start()
+        except RuntimeError:  # The system allows no more threads, so the job waits for one of those that exist.
+            if not self._threads:
+                raise Busy("The system allows no more threads just now; try again shortly") from None
+        else:
+            self._threads += 1
 
     async def run(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> T:
         return await asyncio.wrap_future(self.submit(work, nbytes, timeout))

@@ -10,6 +10,7 @@ import numpy as np
 
 from normserve import messages
 from normserve.errors import MAX_PROBLEMS, Invalid, Problem, quoted
+from normserve.graph.layouts import to_channels_last
 from normserve.graph.model import Graph, Node
 from normserve.graph.passes import optimize
 from normserve.interrupt_safe import cached_property, put_bounded
@@ -18,7 +19,7 @@ from normserve.runtime.document import digest_of
 from normserve.runtime.estimates import NODE_BYTES
 from normserve.runtime.schedule import Schedule
 from normserve.suggestions import MAX_SUGGESTIONS, suggestion
-from normserve.tensors import OPEN, DType, Shape, shapes_agree
+from normserve.tensors import OPEN, DType, Shape, aligned_bytes, raw_bytes, shapes_agree
 
 
 class PlanSummary:
@@ -66,7 +67,7 @@ class Plan(PlanSummary):
         super().__init__(graph, device, digest or digest_of(graph, device))
         self.optimized, self.rewrites = optimize(graph) if passes else (graph, [])
         self.constant_coefficients: dict[str, np.ndarray | None] = {
-            node.name: self.coefficients(node, self.optimized.constants)
+            node.name: _on_cache_line(self.coefficients(node, self.optimized.constants))
             for node in self.optimized.nodes
             if all(value in self.optimized.constants for value in node.parameters.values())
         }
@@ -85,6 +86,12 @@ class Plan(PlanSummary):
         parameters = {slot: values[value] for slot, value in node.parameters.items()}
         data = self.optimized.descriptors[node.data]
         return node.operator.coefficients(parameters, data.dtype, data.quantization)
+
+    @cached_property
+    def channels_last(self) -> "Plan | None":
+        """The same plan for channels-last memory, as `to_channels_last` describes it, or None if there is none."""
+        graph = to_channels_last(self.optimized)
+        return Plan(graph, self.device, self.digest, passes=False) if graph else None
 
     @cached_property
     def nbytes(self) -> int:
@@ -203,3 +210,12 @@ class Plan(PlanSummary):
             for each in self.rewrites
         ]
         return {"nodes": nodes, "rewrites": rewrites}
+
+
+def _on_cache_line(table: np.ndarray | None) -> np.ndarray | None:
+    """A copy that starts on a cache line. A kernel reads the table again for each row, so its alignment shows."""
+    if table is None:
+        return None
+    copy = aligned_bytes(table.nbytes)
+    copy[:] = raw_bytes(table)
+    return copy.view(table.dtype).reshape(table.shape)

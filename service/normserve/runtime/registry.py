@@ -5,6 +5,7 @@ The store is the source of truth. Each server process caches plans, and checks t
 
 import asyncio
 import logging
+import math
 import re
 import time
 import traceback
@@ -102,7 +103,10 @@ class Registry:
         max_plans: int,
         read_only: bool = False,
         counters: SharedCounters | None = None,
+        in_memory: bool = False,
     ) -> None:
+        """`in_memory` says that the store's `version` is so cheap that each use of a plan may ask it, on any thread."""
+        self._in_memory = in_memory
         self._counters = counters or SharedCounters()
         self._store, self._memory, self._read_only = store, memory, read_only
         self._files = PlanFiles(store, memory, max_plans)
@@ -125,17 +129,20 @@ class Registry:
         """Version checks have threads of their own, so that they never wait behind the transfer of a large plan."""
         self._answered_at = 0.0
         """When the store last answered a check."""
-        self.store_up = True
+        self.store_up, self._closed = True, False
         self.on_cached: Callable[[str, int], object] = lambda name, nbytes: None
         """Called when a request has brought a plan into the cache, so that other workers can `preload` it."""
         self.on_deleted: Callable[[str], object] = lambda name: None
         """Called when a plan has been deleted, so that other workers can `drop_if_changed`."""
 
     def close(self) -> None:
+        self._closed = True
         for executor in (self._transfers, self._checks):
             executor.close(lambda: Unavailable("The server is stopping"))
 
     def _record_health(self, failure: Unavailable | None) -> None:
+        if self._closed:  # The failure is then that of our own threads, and not the store's.
+            return
         if failure and self.store_up:
             cause = str(failure.__cause__ or "").partition("\n")[0]
             log.error("%s; cached plans keep running. %s", failure.detail, cause)
@@ -200,8 +207,13 @@ class Registry:
     def peek(self, name: str) -> Plan | None:
         """Returns the plan if it is cached and needs no check against the store. Any thread may call this."""
         entry = self.cache.peek(name)
-        is_fresh = entry and time.monotonic() - entry.checked <= _FRESH_SECONDS
-        return entry.plan if entry and is_fresh else self._declared.get(name)
+        return entry.plan if entry and self._age(name, entry) <= _FRESH_SECONDS else self._declared.get(name)
+
+    def _age(self, name: str, entry: CachedPlan) -> float:
+        """The seconds since the cached plan was last known to be the stored one."""
+        if self._in_memory:
+            return 0 if self._store.version(name) == entry.version else math.inf
+        return time.monotonic() - entry.checked
 
     def cached(self, name: str) -> Plan | None:
         """Returns the plan if that needs no wait for the store. It may start a check of the plan's version in the
@@ -216,7 +228,7 @@ class Registry:
         if entry.stamp != self._counters.stamp(name):  # another worker has changed it
             del self.cache[name]
             return None
-        age = time.monotonic() - entry.checked
+        age = self._age(name, entry)
         if age > _FRESH_SECONDS:
             self._look_up(name)
         return entry.plan if age < _STALE_SECONDS else None

@@ -80,12 +80,25 @@ class Schedule:
         self.download_bytes = sum(nbytes[value] for value in self.downloads)
         self.scratch_bytes = self._peak_bytes()
         """The peak size of the buffers that kernels write, in addition to the uploaded values."""
+        self.intermediate_bytes = min(
+            sum(nbytes[value] for value in written if value not in self.kept), self.scratch_bytes + self.upload_bytes
+        )
+        """The most memory that the CPU needs for kernels' results when each download has been given an array."""
         self.work = self.host_bytes + sum(step.kernel.size * _effort(step.kernel) for step in self.steps)
         kernels = ((step.node.operator.operator, step.kernel.dtype, step.kernel.output_dtype) for step in self.steps)
         self.cost_class = hash((self.work.bit_length(), *kernels))
         """Schedules with the same cost class take about the same time for each unit of `work`."""
         if keep_all:
             self.host_bytes += verification_bytes(asked)
+
+    @property
+    def is_one_kernel(self) -> bool:
+        """Whether a run is a single launch, which reads exactly the inputs and writes exactly the outputs."""
+        graph = self.graph
+        if len(self.steps) != 1 or self._host_visits or self.host_bytes:
+            return False
+        node = self.steps[0].node
+        return sorted(node.streamed) == sorted(graph.inputs) and sorted(node.written) == sorted(graph.outputs.values())
 
     def _step(self, visit: Visit, last_reader: dict[str, Node]) -> Step:
         node = visit.node

@@ -1,6 +1,6 @@
 """Dtypes, quantization and tensor descriptors. A tensor's values are held in a plain NumPy array."""
 
-from normserve.tensors.arrays import as_contiguous, is_contiguous, raw_bytes
+from normserve.tensors.arrays import CACHE_LINE, address_of, aligned_bytes, as_contiguous, is_contiguous, raw_bytes
 from normserve.tensors.descriptors import OPEN, Descriptor, Layout, Shape, ceil_div, extents_agree, shapes_agree, span
 from normserve.tensors.dtypes import BY_NPY, BY_NUMPY, BY_SAFETENSORS, FLOATS, UNSCALED, Choice, DType, Quantization
 
@@ -8,6 +8,7 @@ __all__ = [
     "BY_NPY",
     "BY_NUMPY",
     "BY_SAFETENSORS",
+    "CACHE_LINE",
     "FLOATS",
     "OPEN",
     "UNSCALED",
@@ -17,6 +18,8 @@ __all__ = [
     "Layout",
     "Quantization",
     "Shape",
+    "address_of",
+    "aligned_bytes",
     "as_contiguous",
     "ceil_div",
     "extents_agree",

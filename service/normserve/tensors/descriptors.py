@@ -50,6 +50,11 @@ class Descriptor:
         return self.layout.channel_axis(self.rank)
 
     @property
+    def is_planar(self) -> bool:
+        """Whether it is NCHW with at least two spatial axes, so that a caller may hold it in channels-last order."""
+        return self.layout is Layout.NCHW and len(self.shape) >= 4
+
+    @property
     def size(self) -> int:
         """The number of elements, with each open extent taken as 1."""
         return abs(math.prod(self.shape))

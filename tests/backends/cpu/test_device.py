@@ -10,6 +10,7 @@ import pytest
 
 from normserve.backends import discover
 from normserve.backends.base import DeviceFault, OutOfDeviceMemory
+from normserve.backends.cpu.abi import CALL_THREADS
 from normserve.kernels import Affine
 from normserve.tensors import raw_bytes
 from tests.cases.case import F32
@@ -81,7 +82,7 @@ def test_a_launch_uses_as_many_threads_as_it_is_allowed_just_then():
     allowed, used = iter([4, 1, 2, 99, 0]), []
     device = discover("cpu", 4, lambda: next(allowed))[0].open()
     run = device._pool.run
-    device._pool.run = lambda task, addresses, threads: (used.append(threads), run(task, addresses, threads))
+    device._pool.run = lambda call: (used.append(np.frombuffer(call, np.int64)[CALL_THREADS]), run(call))
     data, add = counter(device, 500_000)
     for _ in range(5):
         add()

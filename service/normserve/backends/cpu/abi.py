@@ -7,6 +7,7 @@ outputs in the order of `kernels.py`.
 
 from typing import NamedTuple
 
+from normserve.tensors import CACHE_LINE as CACHE_LINE
 from normserve.tensors import DType
 
 Structure = tuple[str, ...]
@@ -17,8 +18,6 @@ ENTRY = "entry"
 
 PLAIN, RESIDUAL = "plain", "residual"
 """In a structure, whether the kernel adds a residual."""
-
-CACHE_LINE = 64  # bytes
 
 # Sizes, in elements.
 VECTOR = 16  # The widest vector of floats. Every narrower one divides it.
@@ -182,12 +181,24 @@ class Bytes(NamedTuple):
 # A task is one pass over a kernel's units. These are its int64 words; the routine's arguments come last.
 ROUTINE, UNITS, ARGUMENTS = range(3)
 
+# A call is the only argument of `run_task`, because ctypes spends time on each argument. These are its int64 words.
+CALL_STATE = 0  # The address of the thread pool's shared state.
+CALL_THREADS = 1  # How many threads may share the task.
+CALL_TEAM = 2  # The address of an OpenMP team to use in place of the pool's workers, or 0.
+CALL_ADDRESSES = 3  # A routine's `addresses`, of which there are up to six.
+CALL_TASK = 9
+
+# An OpenMP team is the addresses of these two functions: GOMP_parallel and omp_get_thread_num.
+TEAM_START, TEAM_THREAD_NUMBER = range(2)
+
 # The thread pool's shared state, in int64 words. What different threads write is LINE apart, in cache lines of its own.
 LINE = 16
 POSTED = 0  # The serial number of the task that workers may join, or 0.
 TASK, ADDRESSES = 1, 2  # Where that task and its buffers' addresses are.
 THREADS = 3  # How many threads share it.
 CLOSED = 4
+TEAM = 5  # The OpenMP team that shares the task, if one does.
+TEAM_MEMBER = 6  # The address of the function that each thread of such a team runs.
 ACTIVE = LINE  # How many workers have joined the task.
 OWNED = 2 * LINE  # Whether some launch is using the workers.
 SERIAL = 2 * LINE + 1

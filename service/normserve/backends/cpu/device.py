@@ -1,27 +1,24 @@
 """The device: buffers are host memory, and a launch returns when its work is done."""
 
-import struct
 from collections.abc import Callable, Sequence
-from ctypes import addressof, c_char
+from typing import cast
 
 import numpy as np
 
-from normserve.backends.base import Buffer, CompileError, Device, Launch, OutOfDeviceMemory
+from normserve.backends.base import Buffer, CompileError, Device, HostLaunch, Launch, OutOfDeviceMemory
 from normserve.backends.compiled import CompiledCode
 from normserve.backends.cpu import processor
-from normserve.backends.cpu.abi import CACHE_LINE, Structure
+from normserve.backends.cpu.abi import Structure
 from normserve.backends.cpu.loader import load
-from normserve.backends.cpu.thread_pool import ThreadPool, pack_task
+from normserve.backends.cpu.thread_pool import ThreadPool, call_packer, pack_task
 from normserve.backends.cpu.tiling import Tiling, tile
 from normserve.kernels import Kernel
-from normserve.tensors import DType
+from normserve.tensors import CACHE_LINE, DType, address_of, aligned_bytes
 
 
 class HostBuffer(Buffer):
     def __init__(self, memory: np.ndarray) -> None:
         self.memory = memory
-        # The first way takes a quarter of the time, which shows in a small run.
-        self.address = addressof(c_char.from_buffer(memory.data)) if memory.flags.writeable else memory.ctypes.data
 
     def write(self, host: np.ndarray) -> None:
         self.memory[:] = host
@@ -30,7 +27,35 @@ class HostBuffer(Buffer):
         host[:] = self.memory
 
     def release(self) -> None:
-        vars(self).clear()  # The address goes with the memory, so that a later launch raises.
+        vars(self).clear()  # A later launch on this buffer raises.
+
+
+class CpuLaunch(HostLaunch):
+    def __init__(
+        self, kernel: Kernel, tiling: Tiling, routine: int, pool: ThreadPool, threads_now: Callable[[], int] | None
+    ) -> None:
+        apart = in_place = [pack_task(routine, tiling.units, arguments) for arguments in tiling.passes]
+        if (passes := tiling.passes_in_place) != tiling.passes:
+            in_place = [pack_task(routine, tiling.units, arguments) for arguments in passes]
+        first_output, scratch_bytes, most_threads = len(kernel.inputs), tiling.scratch_bytes, tiling.threads
+        pack = call_packer(apart[0], first_output + len(kernel.outputs))
+        threads_now = threads_now if most_threads > 1 else None
+
+        def at(team: int, *addresses: int) -> None:
+            scratch_address = 0
+            if scratch_bytes:
+                scratch = np.empty(scratch_bytes + CACHE_LINE, np.uint8)
+                scratch_address = (address_of(scratch) + CACHE_LINE) & -CACHE_LINE
+            threads = max(1, min(threads_now(), most_threads)) if threads_now else most_threads
+            for task in in_place if addresses[0] == addresses[first_output] else apart:
+                pool.run(pack(pool.state_address, threads, team, scratch_address, *addresses, task))
+
+        self.at = at
+
+    def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        # The arrays are held here, because another thread may release a buffer while the kernel runs.
+        held = [cast(HostBuffer, buffer).memory for buffer in (*inputs, *outputs)]
+        self.at(0, *map(address_of, held))
 
 
 class CpuDevice(Device):
@@ -62,33 +87,13 @@ class CpuDevice(Device):
         return self._launch(kernel, tiling, routine) if routine else None
 
     def _launch(self, kernel: Kernel, tiling: Tiling, routine: int) -> Launch:
-        apart = in_place = [pack_task(routine, tiling.units, arguments) for arguments in tiling.passes]
-        if (passes := tiling.passes_in_place) != tiling.passes:
-            in_place = [pack_task(routine, tiling.units, arguments) for arguments in passes]
-        pack = struct.Struct(f"{1 + len(kernel.inputs) + len(kernel.outputs)}P").pack
-        run, scratch_bytes = self._pool.run, tiling.scratch_bytes
-        most_threads, threads_now = tiling.threads, self._threads_now if tiling.threads > 1 else None
-
-        def launch(inputs: Sequence[HostBuffer], outputs: Sequence[HostBuffer]) -> None:
-            scratch = self.allocate(scratch_bytes) if scratch_bytes else None
-            held, words = [], [scratch.address if scratch else 0]
-            for buffer in (*inputs, *outputs):
-                held.append(buffer.memory)  # Another thread may release the buffer while the kernel runs.
-                words.append(buffer.address)
-            addresses = pack(*words)
-            threads = max(1, min(threads_now(), most_threads)) if threads_now else most_threads
-            for task in in_place if inputs[0].address == outputs[0].address else apart:
-                run(task, addresses, threads)
-
-        return launch  # type: ignore[return-value]
+        return CpuLaunch(kernel, tiling, routine, self._pool, self._threads_now)
 
     def allocate(self, nbytes: int) -> HostBuffer:
         try:
-            memory = np.empty(nbytes + CACHE_LINE, np.uint8)
+            return HostBuffer(aligned_bytes(nbytes))
         except MemoryError as error:
             raise OutOfDeviceMemory(f"the host cannot allocate {nbytes:,} bytes") from error
-        start = -memory.ctypes.data % CACHE_LINE
-        return HostBuffer(memory[start : start + nbytes])
 
     def borrow(self, host: np.ndarray) -> HostBuffer:
         return HostBuffer(host)

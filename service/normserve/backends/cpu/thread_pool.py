@@ -8,14 +8,16 @@ import ctypes
 import struct
 import threading
 import weakref
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p
-from functools import partial
+from functools import cache
 
 import numpy as np
 
 from normserve.backends.base import DeviceFault
-from normserve.backends.cpu.abi import CLOSED, LINE, WAKE_LOCK, WORKERS
+from normserve.backends.cpu.abi import CALL_ADDRESSES, CALL_TASK, CLOSED, LINE, TEAM_MEMBER, WAKE_LOCK, WORKERS
 from normserve.backends.cpu.loader import load
+from normserve.tensors import address_of, aligned_bytes
 
 # CPython's own locks are the one portable way to sleep that both Python and the machine code can reach.
 _new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -29,18 +31,45 @@ def pack_task(routine: int, units: int, arguments: tuple) -> bytes:
     return struct.pack(f"qq{codes}", routine, units, *arguments)
 
 
+def call_packer(task: bytes, operands: int) -> Callable[..., bytes]:
+    """Returns `pack(state, threads, team, scratch, *addresses, task)`, which lays out a call as `abi` describes it."""
+    words = CALL_ADDRESSES + 1 + operands
+    return struct.Struct(f"{words}q{8 * (CALL_TASK - words)}x{len(task)}s").pack
+
+
+@cache
+def openmp_team(library: str) -> int:
+    """The team of the OpenMP runtime that a loaded shared library uses, for `HostLaunch.at`. It is 0 if there is none.
+
+    OpenMP's threads spin for milliseconds after their work. Our workers would have to compete with them for the
+    processors, so a launch between two of that library's operators is faster on the library's own threads.
+    """
+    try:
+        runtime = ctypes.CDLL(library)
+        functions = [ctypes.cast(runtime[name], c_void_p) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    except (OSError, AttributeError):
+        return 0
+    _teams.append(team := (c_void_p * 2)(*functions))
+    return ctypes.addressof(team)
+
+
+_teams: list[object] = []
+"""Keeps each team's memory alive."""
+
+
 class ThreadPool:
-    """`run(task, addresses, threads)` takes two as packed bytes, releases the GIL, and returns when every unit is done.
+    """`run(call)` takes what `call_packer` packed, releases the GIL, and returns when every unit is done.
 
     Any number of threads may call it at once. The `threads − 1` workers help one of them at a time.
     """
 
     def __init__(self, threads: int) -> None:
-        self._state = np.zeros(WORKERS + threads * LINE, np.int64)
-        address = self._state.ctypes.data
-        run_task = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_char_p, c_int64)(load(("run_task",)))
+        self._state = aligned_bytes(8 * (WORKERS + threads * LINE)).view(np.int64)
+        self._state[:] = 0
+        self._state[TEAM_MEMBER] = load(("team_member",))
+        self.state_address = address = address_of(self._state)
+        self.run = ctypes.CFUNCTYPE(None, c_char_p)(load(("run_task",)))
         worker_loop = ctypes.CFUNCTYPE(None, c_void_p, c_int64)(load(("worker_loop",)))
-        self.run = partial(run_task, address)
 
         # The finalizer is made before any worker starts, because the shared state must outlive them all.
         workers: dict[int, threading.Thread] = {}

@@ -40,10 +40,15 @@ class Costs:
                     put_bounded(self._samples, schedule.cost_class, samples, _MAX_COST_CLASSES)
                 samples.append((time.monotonic(), seconds / schedule.work))
 
-    def estimate(self, schedule: Schedule) -> float:
+    def measured(self, schedule: Schedule) -> float | None:
+        """The seconds that the schedule takes by its class's recent runs, or None if there are too few of them."""
         since = time.monotonic() - _STALE_SECONDS
         with self._lock:
             rates = [rate for when, rate in self._samples.get(schedule.cost_class, ()) if when > since]
-        if len(rates) >= _MIN_SAMPLES:
-            return min(rates) * schedule.work  # the minimum, since noise only ever adds time
+        # The minimum, since noise only ever adds time.
+        return min(rates) * schedule.work if len(rates) >= _MIN_SAMPLES else None
+
+    def estimate(self, schedule: Schedule) -> float:
+        if (seconds := self.measured(schedule)) is not None:
+            return seconds
         return self.fixed + self.per_byte * (schedule.upload_bytes + schedule.download_bytes)

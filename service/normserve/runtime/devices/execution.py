@@ -1,15 +1,19 @@
-"""Runs a job once on one device: uploads its inputs, launches its kernels, and downloads its results."""
+"""Runs a job once on one device.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+The CPU works on the host's arrays where they lie (`run_on_host`). A driver's device uploads the inputs, launches the
+kernels, and downloads the results (`Execution`).
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from normserve.backends.base import Buffer, Device, Launch
+from normserve.backends.base import Buffer, Device, HostLaunch, Launch
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Output, Schedule
-from normserve.tensors import raw_bytes
+from normserve.tensors import Descriptor, address_of, raw_bytes
 
 
 @dataclass(eq=False)
@@ -20,6 +24,13 @@ class Job:
     schedule: Schedule
     inputs: Mapping[str, np.ndarray]
     """The run may overwrite any input that is writeable."""
+    targets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For some of the schedule's downloads, the contiguous array that the CPU must write it to. Drivers ignore these.
+
+    A target may share memory with an input only if it is the very input that the schedule lets that value overwrite.
+    """
+    team: int = 0
+    """The threads that the CPU uses, as `HostLaunch.at` takes them."""
     input_overwritten: bool = False
     """Whether a kernel may have started to overwrite an input. The job then cannot be retried."""
 
@@ -33,23 +44,59 @@ class Job:
         return values, coefficients
 
 
+def run_on_host(
+    job: Job,
+    launches: Sequence[HostLaunch],
+    values: dict[str, np.ndarray],
+    derived: Mapping[str, np.ndarray | None],
+    memory: Memory,
+    before_overwriting: Callable[[Job], None],
+) -> dict[str, np.ndarray]:
+    """Runs the job's kernels, and returns the values that it keeps. It takes what `Job.compute_on_host` returned."""
+    schedule, targets, constant = job.schedule, job.targets, job.plan.constant_coefficients
+    for step, launch in zip(schedule.steps, launches, strict=True):
+        operands = [values[value] for value in step.node.streamed]
+        name = step.node.name
+        if (coefficients := derived[name] if name in derived else constant[name]) is not None:
+            operands.append(coefficients)
+        for value, nbytes, source in step.outputs:
+            if value in targets:
+                values[value] = targets[value]
+            elif source is not None and values[source].flags.writeable:
+                before_overwriting(job)
+                values[value] = values[source]
+            else:
+                values[value] = memory.lease(nbytes)
+            operands.append(values[value])
+        launch.at(job.team, *map(address_of, operands))
+        for value in step.frees:
+            if value not in schedule.kept:
+                del values[value]
+    for value in schedule.downloads:
+        values[value] = _viewed_as(values[value], schedule.graph.descriptors[value])
+    return {value: values[value] for value in schedule.kept}
+
+
+def _viewed_as(array: np.ndarray, tensor: Descriptor) -> np.ndarray:
+    if array.dtype == tensor.dtype.numpy and array.shape == tensor.shape:
+        return array
+    return raw_bytes(array).view(tensor.dtype.numpy).reshape(tensor.shape)
+
+
 def _release(buffers: dict[str, Buffer]) -> None:
     while buffers:
         buffers.popitem()[1].release()
 
 
 class Resident:
-    """A plan's constants on a device. They live as long as this object, which a running job also holds."""
+    """A plan's constants in a driver's memory. They live as long as this object, which a running job also holds.
+
+    They then go back to the driver's pool. If Ctrl-C interrupts that, the remaining buffers are freed with their last
+    reference, and nothing leaks.
+    """
 
     def __init__(self) -> None:
         self.buffers: dict[str, Buffer] = {}
-
-
-class DriverResident(Resident):
-    """Constants in a driver's memory, which go back to the driver's pool when this object dies.
-
-    If Ctrl-C interrupts that, the remaining buffers are freed with their last reference, and nothing leaks.
-    """
 
     def __del__(self) -> None:
         _release(self.buffers)
@@ -57,7 +104,7 @@ class DriverResident(Resident):
 
 @dataclass
 class Execution:
-    """The buffers of one attempt at a job. Call `upload`, `launch` and `download` in turn, and always `close`."""
+    """The buffers of one attempt on a driver's device. Call `upload`, `launch`, `download`, and always `close`."""
 
     job: Job
     device: Device
@@ -82,7 +129,7 @@ class Execution:
             buffer = None if array is None else self._place(f"coefficients of {name}", array, constant=constant)
             self._coefficients.append(buffer)
 
-    def launch(self, launches: list[Launch], before_overwriting: Callable[[Job], None]) -> None:
+    def launch(self, launches: list[Launch]) -> None:
         owned, schedule = self._owned, self.job.schedule
         for step, launch, coefficients in zip(schedule.steps, launches, self._coefficients, strict=True):
             inputs = [owned.get(value) or self.resident.buffers[value] for value in step.node.streamed]
@@ -90,7 +137,7 @@ class Execution:
                 inputs.append(coefficients)
             outputs = []
             for output in step.outputs:
-                owned[output.value] = buffer = self._output_buffer(output, before_overwriting)
+                owned[output.value] = buffer = self._output_buffer(output)
                 outputs.append(buffer)
             launch(inputs, outputs)
             for value in step.frees:
@@ -103,29 +150,22 @@ class Execution:
     def download(self) -> dict[str, np.ndarray]:
         schedule, values = self.job.schedule, self.values
         for value in schedule.downloads:
-            tensor = schedule.graph.descriptors[value]
             if value not in self._borrowed:
                 self._owned[value].read(values[value])
-            if (array := values[value]).dtype != tensor.dtype.numpy or array.shape != tensor.shape:
-                values[value] = raw_bytes(array).view(tensor.dtype.numpy).reshape(tensor.shape)
+            values[value] = _viewed_as(values[value], schedule.graph.descriptors[value])
         return {value: values[value] for value in schedule.kept}
 
     def close(self) -> None:
         _release(self._owned)
 
-    def _output_buffer(self, output: Output, before_overwriting: Callable[[Job], None]) -> Buffer:
+    def _output_buffer(self, output: Output) -> Buffer:
         """The buffer for a kernel to write: the input's own where that is allowed, and otherwise a new one."""
         value, nbytes, source = output
         device, values = self.device, self.values
         if source in self._borrowed:
-            if device.is_host and values[source].flags.writeable:
-                before_overwriting(self.job)
-                values[value] = values[source]
-                self._borrowed.add(value)
-                return self._owned.pop(source)
             source = None  # If a driver fails, the job moves to another device, which needs the inputs intact.
-        if device.is_host or value in self.job.schedule.downloads:
-            values[value] = self.memory.lease(nbytes, None if device.is_host else device.pin)
+        if value in self.job.schedule.downloads:
+            values[value] = self.memory.lease(nbytes, device.pin)
             if buffer := self._borrow(value, values[value]):
                 return buffer
         return device.allocate(nbytes) if source is None else self._owned.pop(source)

@@ -137,10 +137,13 @@ class ManagedDevice:
 
         session.compiler.submit(self_test, timeout=self._timeouts.compile)
         while not session.ended.wait(min(0.25, self._timeouts.job / 4)):
+            is_serving = self._session is session
             if self._closing.is_set():
                 session.end("the server is stopping")
             elif session.runner.overdue() or session.compiler.overdue():
                 session.end("it hung")
+            elif is_serving:  # Before that, `close` cannot reach the session, and so could not end this wait.
+                session.wait_while_idle()
 
 
 def _close(session: Session | None) -> None:

@@ -12,10 +12,18 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from normserve import backends, messages
-from normserve.backends.base import Adapter, BackendAbsent, CompileError, DeviceFault, Launch, OutOfDeviceMemory
+from normserve.backends.base import (
+    Adapter,
+    BackendAbsent,
+    CompileError,
+    DeviceFault,
+    HostLaunch,
+    Launch,
+    OutOfDeviceMemory,
+)
 from normserve.errors import Busy, Unavailable, Unsupported
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import ManagedDevice, Timeouts
@@ -262,7 +270,7 @@ class Pool:
                 launches = on_loop(lambda: self._launches(session, job.schedule))
         except (CompileError, DeviceFault, OutOfDeviceMemory):
             return None
-        reserved, queued = _reserve(device, session, job.schedule, reservation), time.perf_counter()
+        reserved, queued = _reserve(device, session, job, reservation), time.perf_counter()
         try:
             self._add_to_backlog(device, session, job)
             result = session.run(job, launches, on_callers_thread=True)
@@ -275,11 +283,23 @@ class Pool:
             device.costs.unfinished.pop(job, None)
         return self._record_times(device, job, result, queued)
 
+    def settled_host_launches(self, selector: str, job: Job) -> list[HostLaunch] | None:
+        """The job's launches on the CPU, if later jobs of its schedule need not choose a device again.
+
+        That is so when the CPU is the only choice, or is still the best one after its speed has been measured.
+        """
+        device = self._rank(selector, job, ())[0]
+        if (session := device.session) is None or not session.device.is_host:
+            return None
+        if selector == "auto" and self._has_choice and device.costs.measured(job.schedule) is None:
+            return None
+        return cast("list[HostLaunch] | None", session.cached(job.schedule))
+
     async def _run_on(self, device: ManagedDevice, job: Job, reservation: Reservation) -> Result:
         if (session := device.session) is None:
             raise DeviceFault(device.last_fault)
         schedule = job.schedule
-        reserved, queued = _reserve(device, session, schedule, reservation), time.perf_counter()
+        reserved, queued = _reserve(device, session, job, reservation), time.perf_counter()
         try:
             self._add_to_backlog(device, session, job)
             launches = session.schedule_launches.get(schedule) or await self._launches(session, schedule)
@@ -319,10 +339,11 @@ class Pool:
         return session.runner.submit(work, nbytes, timeout)
 
 
-def _reserve(device: ManagedDevice, session: Session, schedule: Schedule, reservation: Reservation) -> int:
+def _reserve(device: ManagedDevice, session: Session, job: Job, reservation: Reservation) -> int:
     """Reserves the host memory that a run on this device needs beyond its inputs, and returns how much that is."""
+    schedule = job.schedule
     if session.device.is_host:
-        buffers = schedule.scratch_bytes
+        buffers = schedule.intermediate_bytes if job.targets else schedule.scratch_bytes
     elif device.adapter.emulated:  # its device memory is the host's too
         buffers = schedule.upload_bytes + schedule.download_bytes + schedule.scratch_bytes
     else:

@@ -6,17 +6,25 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from cachetools import LRUCache
 
-from normserve.backends.base import CompileError, Device, DeviceFault, DriverLaunch, Launch, OutOfDeviceMemory
+from normserve.backends.base import (
+    CompileError,
+    Device,
+    DeviceFault,
+    DriverLaunch,
+    HostLaunch,
+    Launch,
+    OutOfDeviceMemory,
+)
 from normserve.backends.compiled import CompiledCode
 from normserve.errors import NormserveError
 from normserve.interrupt_safe import WeakKeyMap
 from normserve.kernels import Kernel
-from normserve.runtime.devices.execution import DriverResident, Execution, Job, Resident
+from normserve.runtime.devices.execution import Execution, Job, Resident, run_on_host
 from normserve.runtime.devices.proof import prove
 from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory
@@ -43,8 +51,10 @@ class Result:
 class Session:
     def __init__(self, name: str, device: Device, memory: Memory) -> None:
         self.name, self.device, self._memory = name, device, memory
-        self.runner = Executor(name, device.concurrent_jobs)
-        self.compiler = Executor(f"{name}-compiler", 2)
+        self._stirred = threading.Event()
+        """Set when a job is submitted, and when the session ends."""
+        self.runner = Executor(name, device.concurrent_jobs, self._stir)
+        self.compiler = Executor(f"{name}-compiler", 2, self._stir)
         self.ended = threading.Event()
         self.fault = ""
         self.launches: LRUCache[Kernel, Launch] = LRUCache(4096)
@@ -61,8 +71,19 @@ class Session:
         with self._lock:
             self.fault = self.fault or fault
         self.ended.set()
+        self._stirred.set()
         for executor in (self.runner, self.compiler):
             executor.close(lambda: DeviceFault(self.fault))
+
+    def _stir(self) -> None:
+        if not self._stirred.is_set():
+            self._stirred.set()
+
+    def wait_while_idle(self) -> None:
+        """Returns when the session has a job or has ended. An idle device's watchdog sleeps here."""
+        self._stirred.clear()
+        if not (self.runner.jobs or self.compiler.jobs or self.ended.is_set()):
+            self._stirred.wait()
 
     def why_cannot_run(self, kernel: Kernel) -> str | None:
         if self._compile_errors:
@@ -128,15 +149,21 @@ class Session:
         values, coefficients = job.compute_on_host()
         on_host = perf_counter() - start
 
-        def attempt() -> Result:
+        def attempt_on_host() -> Result:
+            start, host_launches = perf_counter(), cast("list[HostLaunch]", launches)
+            kept = run_on_host(job, host_launches, dict(values), coefficients, self._memory, self._before_overwriting)
+            seconds = {"queue": 0.0, "upload": 0.0, "kernel": on_host + perf_counter() - start, "download": 0.0}
+            return Result(kept, self.name, seconds)
+
+        def attempt_on_driver() -> Result:
             start = perf_counter()
             if (resident := self._residents.get(job.plan)) is None:
-                resident = self._residents.setdefault(job.plan, Resident() if self.device.is_host else DriverResident())
+                resident = self._residents.setdefault(job.plan, Resident())
             execution = Execution(job, self.device, self._memory, resident, dict(values))
             try:
                 execution.upload(coefficients)
                 uploaded = perf_counter()
-                execution.launch(launches, self._before_overwriting)
+                execution.launch(launches)
                 computed = perf_counter()
                 kept = execution.download()
             finally:
@@ -149,6 +176,7 @@ class Session:
             }
             return Result(kept, self.name, seconds)
 
+        attempt = attempt_on_host if self.device.is_host else attempt_on_driver
         if on_callers_thread:
             return attempt()
         return self._guarded(attempt, may_repeat=lambda: not job.input_overwritten)

@@ -22,6 +22,7 @@ _BUILDERS: dict[str, Callable[..., Routine]] = {
     "image": image.image,
     "lookup": lookup.lookup,
     "run_task": thread_pool.run_task,
+    "team_member": thread_pool.team_member,
     "worker_loop": thread_pool.worker_loop,
 }
 _MEMBERS = {member.value: member for enumeration in (DType, Function, Layout) for member in enumeration}

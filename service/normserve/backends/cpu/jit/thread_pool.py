@@ -21,6 +21,7 @@ IDLE_YIELDS = 400
 SPINS = 200_000
 """How often a launch checks for its workers' last units before it yields, which may give a whole time slice away."""
 
+_INT32 = ir.IntType(32)
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sleep_on = types.ExternalFunction("PyThread_acquire_lock", types.int32(types.int64, types.int32))
 _wake = types.ExternalFunction("PyThread_release_lock", types.void(types.int64))
@@ -59,6 +60,34 @@ def _words_at(context: Any, address: Any) -> Any:
     return WORDS(types.int64), lambda context, builder, _, arguments: builder.inttoptr(arguments[0], INT64.as_pointer())
 
 
+@intrinsic
+def _address_of(context: Any, words: Any) -> Any:
+    return types.int64(WORDS), lambda context, builder, _, arguments: builder.ptrtoint(arguments[0], INT64)
+
+
+@intrinsic
+def _run_on_team(context: Any, start: Any, member: Any, state: Any) -> Any:
+    """`GOMP_parallel(member, state, 0, 0)`. It asks for the team's usual size, since libgomp ends any spare threads."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        start, member, state = arguments
+        kind = ir.FunctionType(ir.VoidType(), [INT64, state.type, _INT32, _INT32])
+        builder.call(builder.inttoptr(start, kind.as_pointer()), [member, state, _INT32(0), _INT32(0)])
+
+    return types.void(types.int64, types.int64, WORDS), emit
+
+
+@intrinsic
+def _thread_number(context: Any, function: Any) -> Any:
+    """Calls `omp_get_thread_num` at the given address."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        pointer = builder.inttoptr(arguments[0], ir.FunctionType(_INT32, []).as_pointer())
+        return builder.sext(builder.call(pointer, []), INT64)
+
+    return types.int64(types.int64), emit
+
+
 @subroutine
 def _take_units(state: Any, index: int) -> None:
     """Run the units of thread `index`'s range, then whatever is left of the other threads' ranges."""
@@ -75,8 +104,9 @@ def _take_units(state: Any, index: int) -> None:
 def run_task() -> Routine:
     """What the launching thread does."""
 
-    def routine(state: Any, task_address: int, addresses: int, threads: int) -> None:
-        task = _words_at(task_address)
+    def routine(call: Any) -> None:
+        state, threads, team = _words_at(call[abi.CALL_STATE]), call[abi.CALL_THREADS], call[abi.CALL_TEAM]
+        task, addresses = call + abi.CALL_TASK, _address_of(call + abi.CALL_ADDRESSES)
         first, units = 0, task[abi.UNITS]
         # While another launch owns the workers, work alone, and ask for them again after each unit.
         while first < units and (threads == 1 or first + 1 == units or _exchange(state + OWNED, 1)):
@@ -85,11 +115,17 @@ def run_task() -> Routine:
         if first == units:
             return
 
-        state[abi.TASK], state[abi.ADDRESSES], state[THREADS] = task_address, addresses, threads
+        state[abi.TASK], state[abi.ADDRESSES], state[THREADS] = _address_of(task), addresses, threads
         for index in range(threads):
             thread = state + (WORKERS + index * LINE)
             thread[NEXT] = first + udivmod((units - first) * index, threads)[0]
             thread[END] = first + udivmod((units - first) * (index + 1), threads)[0]
+        if team:
+            state[abi.TEAM] = team
+            _run_on_team(_words_at(team)[abi.TEAM_START], state[abi.TEAM_MEMBER], state)
+            _exchange(state + OWNED, 0)
+            return
+
         state[abi.SERIAL] += 1
         _exchange(state + POSTED, state[abi.SERIAL])
         for index in range(1, threads):
@@ -105,7 +141,18 @@ def run_task() -> Routine:
                 _yield()
         _exchange(state + OWNED, 0)
 
-    return types.void(WORDS, types.int64, types.int64, types.int64), routine
+    return types.void(WORDS), routine
+
+
+def team_member() -> Routine:
+    """What each thread of an OpenMP team does. The team may have more threads than the task, or fewer."""
+
+    def routine(state: Any) -> None:
+        index = _thread_number(_words_at(state[abi.TEAM])[abi.TEAM_THREAD_NUMBER])
+        if index < state[THREADS]:
+            _take_units(state, index)
+
+    return types.void(WORDS), routine
 
 
 def worker_loop() -> Routine:

@@ -1,0 +1,222 @@
+"""Repeats an in-process run without repeating its checks and choices.
+
+When a run turns out to be a single kernel on the CPU, working directly on the caller's arrays, its launch is remembered
+under the *signatures* of those arrays: their shapes, strides, dtypes and flags. A later call with the same signatures
+has to check only what depends on the addresses, which is overlap. Whatever is unusual is left to the full run, so
+nothing here raises an error of its own.
+
+This code runs on the caller's thread, under the rules in `normserve.interrupt_safe`.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from normserve.backends.base import HostLaunch
+from normserve.backends.buffer_pool import size_class
+from normserve.client import _arrays
+from normserve.client._engine_thread import EngineThread
+from normserve.interrupt_safe import put_bounded
+from normserve.runtime.devices.execution import Job
+from normserve.runtime.result_pool import ResultPool
+from normserve.tensors import address_of
+
+_MAX_SHORTCUTS = 256
+_TORCH_POOLED_FROM = 2**17
+"""Below this many bytes, the C allocator keeps its memory and PyTorch's own `empty_like` is the fastest way."""
+
+Inspect = Callable[[Any], tuple[Hashable, int]]
+"""Returns an array's signature and address. The signature is None if the array is of no use to a shortcut."""
+Allocate = Callable[[Any], tuple[Any, int]]
+"""Takes the run's main input, and returns a new result with its address."""
+
+
+def _inspect_numpy(array: np.ndarray) -> tuple[Hashable, int]:
+    return (array.shape, array.strides, array.dtype, array.flags.num), address_of(array)
+
+
+def _inspect_torch(tensor: Any) -> tuple[Hashable, int]:
+    try:
+        address = tensor.data_ptr()
+        alignment = address % 8 if address else None  # A tensor whose storage has been freed has the address 0.
+        return (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg(), alignment), address
+    except RuntimeError:  # It is sparse, or has no memory of its own.
+        return None, 0
+
+
+_INSPECTORS: dict[type, Inspect] = {np.ndarray: _inspect_numpy, np.memmap: _inspect_numpy}
+"""By exact type, since a subclass may change what the attributes mean. PyTorch's are added when it has been imported.
+"""
+
+
+def team_for(inputs: Mapping[str, Any]) -> Callable[[], int]:
+    """Returns a function that gives the `team` of a launch on these inputs: PyTorch's threads for its tensors."""
+    if not any(map(_arrays.is_torch, inputs.values())):
+        return int
+    from normserve.backends.cpu.thread_pool import openmp_team
+
+    torch = sys.modules["torch"]
+    team, threads = openmp_team(torch._C.__file__), torch.get_num_threads
+    return lambda: team if threads() > 1 else 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Shortcut:
+    launch: Callable[..., None]
+    team: Callable[[], int]
+    table: tuple[int, ...]
+    """The address of the coefficients, if the kernel has any."""
+    inputs: tuple[tuple[str, int], ...]
+    """The name and the size in bytes of each, in the kernel's order."""
+    outputs: tuple[tuple[str, int, bool, Allocate], ...]
+    """Likewise, with whether it may overwrite the input in the same position, and how to allocate it."""
+    order: tuple[str, ...]
+    """The outputs' names in the plan's order."""
+    mark_written: Callable[[Any], None] | None
+    """If `out` has a PyTorch tensor, the function that tells autograd of a change to one."""
+    coefficients: np.ndarray | None
+    """Keeps the memory of `table` alive."""
+
+
+class Shortcuts:
+    """The shortcuts of one plan on one device selector. They do not keep the plan alive."""
+
+    def __init__(self, thread: EngineThread, pool: ResultPool, *, returns_torch: bool) -> None:
+        self._thread, self._pool, self._returns_torch = thread, pool, returns_torch
+        self._known: dict[Hashable, _Shortcut] = {}
+        """Only writing takes the lock."""
+        self._lock = threading.Lock()
+        self.device = ""
+        """The name of the device that they run on."""
+
+    def run_one(self, tensor: Any, out: Any) -> Any:
+        """`run` for a plan with one input and one output, which returns that output. It is apart only for speed."""
+        if (inspect := _INSPECTORS.get(type(tensor))) is None or self._thread.closed:
+            return None
+        key, source = inspect(tensor)
+        if out is not None:
+            if (inspect := _INSPECTORS.get(type(out))) is None:
+                return None
+            out_signature, target = inspect(out)
+            key = key, out_signature
+        if (shortcut := self._known.get(key)) is None:
+            return None
+        _, target_bytes, may_overwrite, allocate = shortcut.outputs[0]
+        if out is None:
+            out, target = allocate(tensor)
+        elif -target_bytes < target - source < shortcut.inputs[0][1] and not (may_overwrite and target == source):
+            return None
+        elif shortcut.mark_written:
+            shortcut.mark_written(out)
+        shortcut.launch(shortcut.team(), source, *shortcut.table, target)
+        return out
+
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Runs the plan and returns its outputs by name, or does nothing and returns None."""
+        sources, targets = dict[str, int](), dict[str, int]()
+        key = _signatures(inputs, sources), _signatures(out, targets), "by name"
+        if (shortcut := self._known.get(key)) is None or self._thread.closed:
+            return None
+        if out and _overlaps(shortcut, sources, targets):
+            return None
+        if shortcut.mark_written:
+            _arrays.mark_written(out.values())
+        addresses, main_input = [sources[name] for name, _ in shortcut.inputs], inputs[shortcut.inputs[0][0]]
+        addresses += shortcut.table
+        results = dict.fromkeys(shortcut.order)
+        for name, _, _, allocate in shortcut.outputs:
+            results[name], address = (out[name], targets[name]) if name in out else allocate(main_input)
+            addresses.append(address)
+        shortcut.launch(shortcut.team(), *addresses)
+        return results
+
+    def learn(
+        self,
+        job: Job,
+        launch: HostLaunch,
+        device: str,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any],
+        results: Mapping[str, np.ndarray],
+    ) -> None:
+        """Remembers a full run that was one launch. `inputs` and `out` are the caller's own, and were not copied."""
+        if torch := sys.modules.get("torch"):
+            _INSPECTORS.update(dict.fromkeys([torch.Tensor, torch.nn.Parameter], _inspect_torch))
+        given, written = _signatures(inputs, {}), _signatures(out, {})
+        if any(signature is None for signature in (*given, *written)):
+            return
+        (step,), graph = job.schedule.steps, job.schedule.graph
+        names = {value: name for name, value in graph.outputs.items()}
+        as_torch = self._returns_torch and any(map(_arrays.is_torch, inputs.values()))
+        main_input, coefficients = inputs[step.node.data], job.plan.constant_coefficients[step.node.name]
+        outputs = [
+            (names[value], nbytes, bool(overwrites), self._allocator(results[names[value]], main_input, as_torch))
+            for value, nbytes, overwrites in step.outputs
+        ]
+        shortcut = _Shortcut(
+            launch.at,
+            team_for(inputs),
+            () if coefficients is None else (address_of(coefficients),),
+            tuple((name, job.inputs[name].nbytes) for name in step.node.streamed),
+            tuple(outputs),
+            tuple(graph.outputs),
+            torch.autograd.graph.increment_version if torch and any(map(_arrays.is_torch, out.values())) else None,
+            coefficients,
+        )
+        self.device = device
+        with self._lock:
+            put_bounded(self._known, (given, written, "by name"), shortcut, _MAX_SHORTCUTS)
+            if len(inputs) == len(outputs) == 1:
+                put_bounded(self._known, (given[1], written[1]) if out else given[1], shortcut, _MAX_SHORTCUTS)
+
+    def _allocator(self, result: np.ndarray, main_input: Any, as_torch: bool) -> Allocate:
+        """Returns a function that allocates arrays like `result`."""
+        shape, dtype, strides, take = result.shape, result.dtype, result.strides, self._pool.take
+        size = size_class(result.nbytes)
+
+        def numpy_result(_: object) -> tuple[Any, int]:
+            memory, offset, address = take(size)
+            return np.ndarray(shape, dtype, memory, offset, strides), address
+
+        if not as_torch:
+            return numpy_result
+        empty_like, example = sys.modules["torch"].empty_like, _arrays.to_torch(result)
+
+        def small_torch_result(main_input: Any) -> tuple[Any, int]:
+            tensor = empty_like(main_input)
+            return tensor, tensor.data_ptr()
+
+        def torch_result(_: object) -> tuple[Any, int]:
+            array, address = numpy_result(None)
+            return _arrays.to_torch(array), address
+
+        is_alike = _arrays.is_torch(main_input) and (main_input.shape, main_input.dtype) == (shape, example.dtype)
+        is_small = result.nbytes < _TORCH_POOLED_FROM
+        return small_torch_result if is_small and is_alike and main_input.stride() == example.stride() else torch_result
+
+
+def _signatures(arrays: Mapping[str, Any], addresses: dict[str, int]) -> tuple[Hashable, ...]:
+    """Each array's name followed by its signature. The arrays' addresses are put in `addresses`."""
+    signatures: list[Hashable] = []
+    for name, array in arrays.items():
+        inspect = _INSPECTORS.get(type(array))
+        signature, addresses[name] = inspect(array) if inspect else (None, 0)
+        signatures += name, signature
+    return tuple(signatures)
+
+
+def _overlaps(shortcut: _Shortcut, sources: Mapping[str, int], targets: Mapping[str, int]) -> bool:
+    """Whether any of the caller's outputs shares memory with another array in a way that the kernel does not allow."""
+    spans = [(sources[name], nbytes) for name, nbytes in shortcut.inputs]
+    for position, (name, nbytes, may_overwrite, _) in enumerate(shortcut.outputs):
+        if name in targets:
+            target = targets[name]
+            for index, (start, length) in enumerate(spans):
+                if -nbytes < target - start < length and not (may_overwrite and index == position and target == start):
+                    return True
+            spans.append((target, nbytes))
+    return False
