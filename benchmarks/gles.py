@@ -88,10 +88,10 @@ def gl_copies(device, source, target, nbytes, burst):
     from OpenGL import GLES3 as gl
 
     from normserve.backends.gles.buffers import copy
-    from normserve.backends.gles.program import Program
+    from normserve.backends.gles.program import ShaderProgram
 
     on_thread, most = device._context.call, device.limits.tile // 128 * 128 * 16
-    program = on_thread(partial(Program, "the copy", COPY_SHADER))
+    program = on_thread(partial(ShaderProgram, "the copy", COPY_SHADER))
 
     def by_shader():
         for offset in range(0, nbytes, most):

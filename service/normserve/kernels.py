@@ -1,13 +1,14 @@
-"""The kernel families: all that a back end is told about a job, and the contract that it must keep.
+"""The kernel families. A kernel is all that a back end is told about a job, and this file is the back ends' contract.
 
 **Operands.** A launch takes one buffer for each of `kernel.inputs` and `kernel.outputs`, in that order:
 
     inputs:  the data, then the residual (if `kernel.residual`), then the coefficients (if the family has any)
     outputs: the output, then the sum (if `kernel.residual`)
 
-All are contiguous. All but the coefficients have `kernel.size` elements, and no extent is 0. A kernel writes its
-outputs and nothing else. Where `kernel.may_overwrite(i)`, output `i` may be the very buffer of input `i`; each pair is
-chosen on its own. No other buffer is shared with an output, but the data and the residual may be one buffer.
+Every buffer is contiguous. Every buffer except the coefficients has `kernel.size` elements, and no dimension is 0. A
+kernel writes its outputs and nothing else. If `kernel.may_overwrite(i)` is true, output `i` may be the same buffer as
+input `i`, whatever the other outputs do. An output never shares memory with any other buffer, but the data and the
+residual may be the same buffer.
 
 **Each element** goes through these stages, in one pass over memory, in the type `kernel.dtype.compute`:
 
@@ -20,10 +21,11 @@ chosen on its own. No other buffer is shared with an output, but the data and th
    `clamp(round(y · multiplier) + zero_point)`, with the numbers of `kernel.conversion`: `round` takes ties to even and
    comes before the addition, `clamp` is to the type's range (infinities too), and a NaN becomes `zero_point`.
 
-The input is float64 exactly when the output is. Every other pair of dtypes occurs, unless the family says otherwise.
+The input is float64 if and only if the output is. Any other pair of dtypes can occur, unless the family forbids it.
 
-**Structure and numbers.** Compiled code may depend on the dtypes, the flags, the enumerations, and a class of the
-extents that has few members. Every other field is passed as an argument, so no request can compile without end.
+**Structure and numbers.** A kernel's *structure* is the part of it that selects compiled code: the dtypes, the flags,
+the enumerations, and which of a few classes its shape falls in. Every other field is passed to the code as an argument,
+so requests can cause only a bounded number of compilations.
 """
 
 import math
@@ -40,11 +42,11 @@ BACKENDS = ("cpu", "opencl", "gles")
 """The packages in `backends/`, each of which implements every family."""
 
 NEGLIGIBLE = 1e-6
-"""A Window's result of this size is within the error bound even if its divisor is off by a factor of several."""
+"""A Window result no larger than this meets the error bound even if its divisor is several times too large or small."""
 
 
 class Function(StrEnum):
-    """The last step of a kernel. Each keeps a NaN, and treats infinities as its formula does in IEEE arithmetic."""
+    """The activation that ends a kernel. Each propagates NaN, and treats infinity as its formula does in IEEE 754."""
 
     IDENTITY = "identity"
     CLAMP = "clamp"  # min(b, max(a, x)); either bound may be infinite
@@ -70,11 +72,11 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Conversion:
-    """How results are stored, unless that is in the input's own float type."""
+    """The type and quantization of the output. A kernel has none if it writes the same float type that it reads."""
 
     dtype: DType
     multiplier: float = 1.0
-    """For an integer type, 1 / its scale: a positive normal float32. It is 1 for a float type."""
+    """For an integer type, the reciprocal of its scale, which is a positive normal float32. For a float type, 1."""
     zero_point: int = 0
 
 
@@ -94,10 +96,10 @@ class Family(ABC):
     """What all kernels have in common."""
 
     in_place: ClassVar[bool] = True
-    """Whether each result goes where its element came from, after the last time that the element is needed."""
+    """Whether the output may overwrite the input, because an element is never read after its result is written."""
 
     dtype: DType
-    """That of the data, and of the residual and the sum."""
+    """The type of the data, and also of the residual and the sum."""
     _: KW_ONLY
     conversion: Conversion | None = None
     residual: bool = False
@@ -109,7 +111,9 @@ class Family(ABC):
 
     @property
     def coefficients(self) -> Operand | None:
-        """The table that the host derives from an operator's parameters, in float64, and rounds once."""
+        """The coefficient table, if any. The host computes it from the operator's parameters in float64, and rounds it
+        once.
+        """
         return None
 
     @property
@@ -158,12 +162,14 @@ class Affine(Family):
 class Window(Family):
     """`x / (kappa + coeff · Σ x²)^beta` over `[outer, height, width, inner]`.
 
-    The sum runs from `before` positions below to `after` above, along both the height and the width (so `height` is 1
-    for a window on one axis). Positions outside add 0. Each is at most 127, and may exceed the axis.
-    The data is of a float type. There are no coefficients, no residual and no conversion.
+    The sum runs from `before` positions below an element to `after` positions above it, along both the height and the
+    width. For a window on one axis, `height` is 1. Positions outside the tensor add 0. `before` and `after` are each at
+    most 127, and may be longer than the axis. The data is of a float type. There are no coefficients, no residual and
+    no conversion.
 
-    A divisor that overflows makes the result 0. Where that could be wrong, it must be NaN: see `largest_zeroed`.
-    Likewise a divisor that underflows must give NaN, unless the result is negligible: see `least_base`.
+    The *base* is `kappa + coeff · Σ x²`. If the divisor overflows, plain arithmetic gives 0. Where 0 could be wrong,
+    the kernel must write NaN instead: see `largest_zeroed`. If the divisor underflows, the kernel must also write NaN,
+    unless the result is negligible: see `least_base`.
     """
 
     in_place: ClassVar[bool] = False
@@ -184,9 +190,11 @@ class Window(Family):
 
     @property
     def largest_zeroed(self) -> float:
-        """The largest |x| whose true result is surely within 1e-5 of 0 if its base has overflowed. It may be infinite.
+        """The largest |x| for which 0 is certainly within 1e-5 of the true result when the base overflows. May be
+        infinite.
 
-        Such a base is at least `least`, and also coeff · x², so from a beta of ½ on, results peak where those two meet.
+        A base that overflows is at least `least`, and is also at least coeff · x². So for a beta of ½ or more, the
+        result is largest at the x where those two bounds are equal.
         """
         highest, weight = self.dtype.compute.highest, abs(self.coeff)
         terms = (self.before + self.after + 1) ** 2
@@ -199,17 +207,18 @@ class Window(Family):
         return math.exp(logarithm)
 
     def least_base(self, *, subnormals: bool, power_dtype: DType | None = None) -> float:
-        """The |base| below which underflow may have spoiled the divisor. It is 0 if kappa keeps the base above that.
+        """The |base| below which underflow may have made the divisor wrong, or 0 if kappa keeps every base above that.
 
-        Below it, the result must be NaN unless both it and `x` are within NEGLIGIBLE of 0. `subnormals` says whether
-        the device keeps subnormal numbers. `power_dtype` is what it takes the power in, by default the compute type.
+        For a smaller base the result must be NaN, unless both the result and `x` are within NEGLIGIBLE of 0.
+        `subnormals` says whether the device keeps subnormal numbers. `power_dtype` is the type in which the device
+        computes the power, and defaults to the compute type.
         """
         if not self.beta or not (self.kappa or self.coeff):  # The divisor is exactly 1, 0 or infinite.
             return 0.0
         info, least = np.finfo(self.dtype.compute.numpy), 0.0
         if self.coeff:
-            # Each square can lose `loss`, and so can the product with coeff. All that must stay below 2^-18 of the
-            # base, even after beta has magnified it.
+            # Underflow can take up to `loss` from each square, and from the product with coeff. The total error must
+            # stay below 2^-18 of the base, even after the power has multiplied it by beta.
             loss = float(info.smallest_subnormal if subnormals else info.tiny)
             terms = (self.before + self.after + 1) ** (1 if self.height == 1 else 2)
             least = 2**18 * loss * (abs(self.coeff) * terms + 1) * max(1, abs(self.beta))
@@ -232,12 +241,13 @@ class Statistics(Family):
     `j = (k · columns + column) // repeat`, and the coefficients are `[2, kept · columns // repeat]`: scales, shifts.
     `repeat` divides `columns`, or is `kept · columns`. `epsilon` is 0, or a positive normal number of the compute type.
 
-    With a residual, `rows` and `kept` are 1, and each input is read once if a row fits the caches.
+    With a residual, `rows` and `kept` are 1, and each input is read from memory only once if a row fits in the caches.
 
-    The result must be right for all finite elements, even where their squares or their differences overflow or vanish
-    in the compute type: `[1e30, −1e30]` has the norm 1.41e30. A kernel notices such a statistic by its sum of squares,
-    which is not finite, or is tiny and not outweighed by epsilon. It then measures it again, with the elements and
-    epsilon scaled by a power of two. Ordinary statistics must not pay for that. A GPU may take a subnormal for 0.
+    The result must be right for all finite elements, even if their squares or differences overflow or underflow in the
+    compute type: `[1e30, −1e30]` has the norm 1.41e30. A kernel detects this case from the sum of squares, which is
+    either not finite, or tiny while epsilon is tiny too. It then computes that statistic again, with the elements and
+    epsilon scaled by a power of two. This check must not slow down ordinary data. A GPU may flush subnormal numbers to
+    0.
     """
 
     statistic: Statistic
@@ -268,8 +278,8 @@ class Image(Family):
     channel `channels − 1 − c` if `reverse`, and else from `c`. The coefficients are `[3, channels]`: centres, scales,
     shifts, in the output's order. There is no epilogue and no residual.
 
-    `channels` is 2 or more, with no upper limit; 3 and 4, from uint8 NHWC to NCHW, are what must be fastest.
-    Where no element moves, the operator uses `Affine`.
+    `channels` is 2 or more, with no upper limit. The cases that must be fastest are 3 and 4 channels, from uint8 NHWC
+    to NCHW. If no element changes its position, the operator uses `Affine` instead.
     """
 
     in_place: ClassVar[bool] = False
@@ -292,7 +302,7 @@ class Image(Family):
 
 @dataclass(frozen=True)
 class Lookup(Family):
-    """`output[i] = table[input[i]]`, on bytes: any activation from one 8-bit type to another, in one structure.
+    """`output[i] = table[input[i]]`, on bytes. One compiled kernel thus serves every activation between 8-bit types.
 
     The coefficients are the table, 256 bytes, and the index is the input's byte read as unsigned. The host has done all
     the arithmetic, so a kernel ignores both dtypes and the numbers of the conversion. There is no residual.

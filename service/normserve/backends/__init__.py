@@ -11,9 +11,9 @@ __all__ = ["BACKENDS", "discover"]
 
 
 def discover(backend: str, threads: int, threads_now: Callable[[], int] | None = None) -> list[Adapter]:
-    """The back end's devices, or `BackendAbsent`.
+    """Lists the back end's devices, or raises `BackendAbsent`.
 
-    `threads` is how many of the host's processors one may use. `threads_now` is for `CpuDevice` alone.
+    `threads` is how many of the host's processors a device may use. Only `CpuDevice` uses `threads_now`.
     """
     if backend == "cpu":
         return import_module(f"{__name__}.cpu").discover(threads, threads_now)

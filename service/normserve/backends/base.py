@@ -18,11 +18,13 @@ class DeviceFault(Exception):
 
 
 class CompileError(Exception):
-    """One structure does not compile on this device, or compiles to wrong code. The device serves the others still."""
+    """One kernel structure fails to compile on this device, or compiles to wrong code. Other kernels still run
+    there.
+    """
 
 
 class OutOfDeviceMemory(Exception):
-    """No fault: the job may be tried again after `Device.trim`."""
+    """The device ran out of memory but still works. The job may be tried again after `Device.trim`."""
 
 
 class Buffer(ABC):
@@ -30,15 +32,15 @@ class Buffer(ABC):
 
     @abstractmethod
     def write(self, host: np.ndarray) -> None:
-        """Copy in; returns once `host` is no longer needed."""
+        """Copies `host` into the buffer, and returns once `host` is no longer needed."""
 
     @abstractmethod
     def read(self, host: np.ndarray) -> None:
-        """Copy out, after all that was launched; returns once `host` is filled."""
+        """Waits for earlier launches, copies the buffer into `host`, and returns once `host` is filled."""
 
     @abstractmethod
     def release(self) -> None:
-        """Give the memory back. Never raises or waits for the device, and is harmless after `Device.close`."""
+        """Frees the memory. It never raises or waits for the device, and it is safe to call after `Device.close`."""
 
 
 Launch = Callable[[Sequence[Buffer], Sequence[Buffer]], None]
@@ -50,7 +52,9 @@ class DriverLaunch:
     """A launch of programs that a driver compiled. The runtime checks them on known answers before their first use."""
 
     programs: frozenset[Hashable]
-    """A key for each program that it runs. Equal keys mean the same source and the same defines."""
+    """A key for each program that the launch runs. Equal keys mean the same source and the same preprocessor
+    defines.
+    """
     enqueue: Launch
 
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
@@ -75,12 +79,12 @@ class Device(ABC):
     """An open device. It runs launches in order."""
 
     concurrent_jobs: int = 1
-    """How many jobs it can usefully run at once. No more threads than that are given jobs to launch on it.
+    """How many jobs the device can usefully run at once. The runtime launches jobs on at most this many threads.
 
-    Beside them, a thread that has compiled a `DriverLaunch` runs small trials of it.
+    In addition, a thread that has just compiled a `DriverLaunch` runs small known-answer trials of it.
     """
     is_host: bool = False
-    """Whether no driver stands between: it borrows every array, and each of its launches is a `HostLaunch`."""
+    """Whether this is the host's CPU, with no driver. It borrows every array, and each launch is a `HostLaunch`."""
 
     @abstractmethod
     def check(self, kernel: Kernel) -> str | None:
@@ -88,19 +92,22 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, kernel: Kernel) -> Launch:
-        """Bind a kernel's numbers to its compiled code. Slow the first time that a structure is seen, then cheap.
+        """Compiles the kernel's structure, and returns a launch with the kernel's arguments. Only a new structure is
+        slow.
 
         All compiling happens here and none in the launch. A launch holds no device memory between calls.
         """
 
     def bind(self, kernel: Kernel) -> Launch | None:
-        """As `compile` if the kernel's structure is compiled already, and None if not. It never waits for a compile."""
+        """Like `compile` if the kernel's structure is already compiled, and otherwise None. It never waits for a
+        compile.
+        """
         return None
 
     def bind_in_pieces(self, kernel: Kernel, elements: int) -> Launch | None:
-        """As `bind`, but as if the driver's limits allowed only about so many elements at a time.
+        """Like `bind`, but splits the tensor as if the driver allowed only about `elements` elements per dispatch.
 
-        This lets a small tensor reach the code that is there for huge ones. It is None if the device never cuts one up.
+        A small tensor can thus test the code that splits huge ones. Returns None if the device never splits a tensor.
         """
         return None
 
@@ -109,15 +116,17 @@ class Device(ABC):
         """A buffer of `nbytes` > 0 with arbitrary contents."""
 
     def borrow(self, host: np.ndarray) -> Buffer | None:
-        """`host` itself as a buffer, if kernels can work on it where it lies.
+        """Wraps `host` as a buffer without copying it, or returns None if kernels cannot use host memory directly.
 
-        It is flat uint8, aligned to its elements' size, and may be read-only if it is never an output.
-        A launch that uses it has ended when it returns, and its results are then in `host`.
+        `host` is flat uint8, and is aligned to the size of the tensor's elements. It may be read-only if it is never an
+        output. A launch that uses the buffer returns only when it has finished and its results are in `host`.
         """
         return None
 
     def pin(self, nbytes: int) -> np.ndarray | None:
-        """Flat uint8 host memory that transfers faster, if there is such. It stays valid for as long as it is held."""
+        """Allocates pinned host memory as flat uint8, or returns None. The memory is valid while the array is
+        referenced.
+        """
         return None
 
     @abstractmethod
@@ -139,5 +148,5 @@ class Adapter:
     name: str
     open: Callable[[], Device]
     emulated: bool = False
-    """A GPU interface that runs on the host's processors, such as PoCL or llvmpipe."""
+    """Whether this is a GPU interface that runs on the host's processors, such as PoCL or llvmpipe."""
     details: Mapping[str, str | int] = field(default_factory=dict)

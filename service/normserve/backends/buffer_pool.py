@@ -1,4 +1,4 @@
-"""Idle memory that is kept for the next job. The host and every driver keep theirs in one of these."""
+"""A pool that keeps freed blocks of memory for the next job. The host and each driver have one."""
 
 import threading
 from collections import deque
@@ -9,16 +9,16 @@ from typing import Generic, NamedTuple, TypeVar
 Block = TypeVar("Block")
 
 MAX_IDLE_HOST_BYTES = 64 * 2**20
-"""The cap for a device that takes its memory from the host, where the server's budget does not count it."""
+"""The most idle memory for a device that shares the host's memory. The server's memory budget does not count it."""
 
 _MAX_BLOCKS = 256
 _SIZE = attrgetter("size")
 
 
 def size_class(nbytes: int, spare: int = 0) -> int:
-    """The size of the block that serves `nbytes`: a multiple of 256, and one of eight sizes to each power of two.
+    """Rounds `nbytes` up to a block size. Sizes are multiples of 256, with eight of them per power of two.
 
-    Each class is `spare` bytes larger than its round number, so that a size just past that number still falls in it.
+    `spare` bytes are added to every block size, so that a request just above a round size does not take the next one.
     """
     step = max(256, 1 << nbytes.bit_length() >> 4)
     return -((spare - nbytes) // step) * step + spare
@@ -31,13 +31,15 @@ class _Idle(NamedTuple, Generic[Block]):
 
 
 class BufferPool(Generic[Block]):
-    """Past `cap` bytes, the blocks that have been idle the longest are dropped, and passed to `free` if it is given."""
+    """Keeps up to `cap` bytes. Beyond that it drops the blocks that have been idle longest, and passes each to
+    `free`.
+    """
 
     def __init__(self, cap: int, free: Callable[[Block], object] | None = None) -> None:
         self.cap = cap
         self._free = free
         self._idle: list[_Idle[Block]] = []
-        """The longest idle first."""
+        """The idle blocks, with the one that has been idle longest first."""
         self._returned: deque[_Idle[Block]] = deque()
         self._lock = threading.Lock()
 
@@ -56,7 +58,11 @@ class BufferPool(Generic[Block]):
         return None
 
     def give(self, block: Block, size: int, kind: Hashable = None) -> None:
-        """A finalizer may call this on a thread that holds the lock. The block then joins the pool at the next call."""
+        """Returns a block to the pool.
+
+        A finalizer may call this on a thread that already holds the lock. The block then joins the pool at the next
+        call.
+        """
         self._returned.append(_Idle(size, kind, block))
         if not self._lock.locked():
             with self._lock:

@@ -1,4 +1,4 @@
-"""A device's compiled code, by structure."""
+"""A cache of a device's compiled code, keyed by the kernel's structure."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -31,7 +31,9 @@ class CompiledCode(Generic[Structure, Code]):
             return self._code.get(structure)
 
     def get(self, structure: Structure, build: Callable[[], Code]) -> Code:
-        """Threads that want the same structure wait for one build, and the others do not wait at all."""
+        """The code, built if necessary. Threads that need one structure share one build, which blocks no other
+        thread.
+        """
         with self._changed:
             self._changed.wait_for(lambda: structure not in self._compiling)
             if (code := self.find(structure)) is not None:

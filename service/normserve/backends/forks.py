@@ -1,7 +1,7 @@
 """Keeps a forked child away from the OpenCL and GLES drivers that its parent has loaded.
 
-A driver's threads do not exist in the child, but the driver still believes that they do. It stays loaded after its last
-device is closed, so this holds for the rest of the child's life.
+A driver's threads do not exist in the child, but the driver still believes that they do. A driver stays loaded after
+its last device is closed, so the child can never use it.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ def fork_safe_lock() -> AbstractContextManager[object]:
 
 
 _loading = fork_safe_lock()
-"""Loading a driver imports modules, and a child would wait for ever for one that was half imported at the fork."""
+"""Held while a driver is loaded. That imports modules, and a child would wait forever for a half-imported one."""
 
 
 @contextmanager

@@ -1,16 +1,19 @@
 """How the GPU kernels keep a statistic's squares within float32's range.
 
-If the squares overflow or vanish, the values are multiplied by a power of two, which is exact, and measured again. Two
-factors are enough. SHRINK, 2^-82, brings a sum of squares of 2^100 or more into 2^-64 … 2^126. GROW, 2^90, brings a
-mean square below 2^-100 into 2^-118 … 2^80. Values around a mean of 2^-20 or more differ by 0 or by 2^-44 or more, so
-they never need GROW. Only float32 and bfloat16 have the range to need either.
+If the squares overflow or underflow, the values are multiplied by a power of two, which is exact, and the statistic is
+computed again. Two factors are enough. SHRINK, which is 2^-82, brings a sum of squares of 2^100 or more into the range
+from 2^-64 to 2^126. GROW, which is 2^90, brings a mean square below 2^-100 into the range from 2^-118 to 2^80. If the
+mean is 2^-20 or more, values near it differ by 0 or by at least 2^-44, so they never need GROW. Only float32 and
+bfloat16 have a wide enough range to need either factor.
 """
 
 from normserve.kernels import Statistic, Statistics
 from normserve.tensors import DType
 
 _TINY = 2.0**-100
-"""A square below 2^-126 may be flushed to 0. Beside this mean square, that loss is below the rounding."""
+"""A GPU may flush a square below 2^-126 to 0. If the mean square is at least this, that loses less than rounding
+does.
+"""
 
 
 def tiny_mean_square(kernel: Statistics) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from normserve.backends.gles.commands import BINDINGS, RESIDUAL_BINDINGS, Dispatch, DriverLimits, divisor
+from normserve.backends.gles.commands import BINDINGS, RESIDUAL_BINDINGS, DriverLimits, ShaderDispatch, divisor
 from normserve.kernels import Affine, Conversion, Image, Lookup, Statistic, Statistics, Window
 from normserve.operators import OPERATORS
 from normserve.tensors import DType, Layout
@@ -50,7 +50,7 @@ def assert_within(limits, kernel):
     from normserve.backends.gles.device import commands_of
 
     for command in commands_of(kernel, limits):
-        if isinstance(command, Dispatch):
+        if isinstance(command, ShaderDispatch):
             assert 0 < command.groups <= limits.groups
             assert command.shader.width <= limits.width
             for binding, (_, offset, nbytes) in command.ranges.items():

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from normserve.backends.base import DriverLaunch
-from normserve.backends.gles.commands import Dispatch, DriverLimits
+from normserve.backends.gles.commands import DriverLimits, ShaderDispatch
 from normserve.backends.opencl.device import dispatches_of
 from normserve.backends.opencl.dispatch import MAX_ELEMENTS, GroupLimits
 from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
@@ -38,7 +38,7 @@ class GlesPlanner:
         from normserve.backends.gles.device import commands_of
 
         commands = commands_of(kernel, limits or self.limits)
-        return DriverLaunch(frozenset(each.shader for each in commands if isinstance(each, Dispatch)), None)
+        return DriverLaunch(frozenset(each.shader for each in commands if isinstance(each, ShaderDispatch)), None)
 
     def bind_in_pieces(self, kernel, elements):
         return self.bind(kernel, self.limits.with_tile(elements))

@@ -1,7 +1,8 @@
 """The CPU back end: vector kernels on the host's own processors.
 
-`tiling` picks a routine for a kernel and cuts the work into units. `loader` finds the routine's machine code, on the
-disk or from `jit/`, which alone imports Numba. `thread_pool` runs the units. `abi` is what all of them agree on.
+A *routine* is a compiled function, and a *unit* is the piece of a tensor that one call of it processes. `tiling` picks
+the routine for a kernel and cuts the work into units. `loader` gets the routine's machine code from the disk cache or
+from `jit/`, the only part that imports Numba. `thread_pool` runs the units. `abi` defines the data that they share.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """What the Python side and the machine code agree on: sizes, and the layout of every block of memory that they share.
 
 A routine is `void entry(arguments, addresses, unit)`, and does one unit of a kernel's work. `arguments` is one of the
-named tuples below, as 8-byte words. `addresses` is that of the scratch memory, then those of the kernel's inputs and
-outputs in the order of `kernels.py`.
+named tuples below, packed as 8-byte words. `addresses` holds the address of the scratch memory, and then the addresses
+of the kernel's inputs and outputs in the order that `kernels.py` gives.
 """
 
 from typing import NamedTuple
@@ -11,27 +11,32 @@ from normserve.tensors import CACHE_LINE as CACHE_LINE
 from normserve.tensors import DType
 
 Structure = tuple[str, ...]
-"""All that picks machine code: the name of a builder in `jit.compiler`, and its arguments."""
+"""Identifies a routine's machine code: the name of a builder in `jit.compiler`, followed by the builder's arguments."""
 
 ENTRY = "entry"
 """The one symbol that each object file exports."""
 
 PLAIN, RESIDUAL = "plain", "residual"
-"""In a structure, whether the kernel adds a residual."""
+"""The two values with which a structure says whether the kernel adds a residual."""
 
 # Sizes, in elements.
-VECTOR = 16  # The widest vector of floats. Every narrower one divides it.
+VECTOR = 16  # The number of floats in the widest vector. It is a multiple of every narrower width.
 TILE = 1024  # How many coefficients or moments a unit keeps on its stack, in the first-level cache.
-PITCH = TILE + 2 * VECTOR  # From one such array to the next. A whole page would make them collide in that cache.
-BATCH = 4096  # How much of a tensor can be read again from that cache.
-STAGE = 16 * 1024  # A window's sums on the stack: room for four times the widest halo, one vector deep.
+# The distance between two such arrays. If it were a whole page, they would evict each other from that cache.
+PITCH = TILE + 2 * VECTOR
+BATCH = 4096  # How many elements of a tensor stay in the first-level cache until they are read again.
+# The stack space for a window's sums. It holds four times the widest halo, with one vector per position.
+STAGE = 16 * 1024
 TAPS = 16  # The most terms of a window that are added one after another.
-SHORT_LINE = 128  # Up to this length, a line's fixed cost outweighs its elements'.
+SHORT_LINE = 128  # A line up to this long takes more time to set up than to process.
 BANDS = 4  # How many rows a loop takes at once, where it can.
 
 
 class Runs(NamedTuple):
-    """Affine, where each channel's run of elements is at least a vector long. A unit is `step` elements."""
+    """Arguments of an Affine kernel whose channels each have at least a vector of consecutive elements (a *run*).
+
+    A unit is `step` elements.
+    """
 
     size: int
     step: int
@@ -41,21 +46,22 @@ class Runs(NamedTuple):
     entries: int  # The length of each row of the coefficients.
     ahead: int  # How many elements ahead to prefetch, or 0 for no prefetching.
     streaming: int  # Whether results may bypass the caches.
-    a: float  # Here and below: the epilogue's parameters, and the conversion's.
+    # In each of these tuples, `a` and `b` are the epilogue's parameters, and the next two are the conversion's.
+    a: float
     b: float
     multiplier: float
     zero_point: int
 
 
 class Columns(NamedTuple):
-    """Affine, with each group seen as rows of `span` elements. A unit is `rows` of those by `tile` columns."""
+    """Arguments of an Affine kernel that views each group as rows of `span` elements. A unit is `rows` × `tile`."""
 
     group_size: int
     span: int
     rows: int
-    blocks: int  # Units down a group.
+    blocks: int  # The number of units along a group's rows.
     tile: int
-    tiles: int  # Units across a row.
+    tiles: int  # The number of units along one row.
     channels: int
     inner: int
     entries: int
@@ -68,7 +74,10 @@ class Columns(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """Window, over `lines` of `[width, inner]`. A unit is `block` lines by `span` positions by `depth` of inner."""
+    """Arguments of a Window kernel, which views the tensor as `[lines, width, inner]`.
+
+    A unit is `[block, span, depth]` of that view. `spans` and `depths` count the units along the last two axes.
+    """
 
     lines: int
     height: int
@@ -76,10 +85,10 @@ class Windows(NamedTuple):
     inner: int
     before: int
     after: int
-    left: int  # `before` and `after`, cut to what the width can hold.
+    left: int  # `left` and `right` are `before` and `after`, limited to `width` − 1.
     right: int
     block: int
-    batch: int  # Lines whose sums are on the stack at once.
+    batch: int  # How many lines have their sums on the stack at once.
     span: int
     spans: int
     depth: int
@@ -101,7 +110,7 @@ MOMENTS = 4
 
 
 class Moments(NamedTuple):
-    """Statistics. A unit is one of `parts` of the elements of `tile` statistics."""
+    """Arguments of a Statistics kernel. A unit covers `tile` statistics, and one of the `parts` parts of each."""
 
     phases: int
     outer: int
@@ -112,16 +121,21 @@ class Moments(NamedTuple):
     entries: int
     tile: int
     tiles: int
-    part: int  # The length of a part: in elements for `along`, in rows for `across`.
+    part: int  # The length of a part, in elements for the routine `along` and in rows for the routine `across`.
     parts: int
-    batch: int  # For `along`, statistics measured before any is applied. For `across`, rows taken as one.
-    banded: int  # For `along`, whether BANDS lines are applied at once, and measured at once if they are short.
+    # For `along`, how many statistics are measured before any is applied. For `across`, how many narrow rows are
+    # treated as one long row.
+    batch: int
+    # For `along`, whether BANDS lines are normalized in one loop. Short lines are then also measured in one loop.
+    banded: int
     centred: int  # Whether squares are taken about the mean. If not, they are taken about `origin`.
     origin: float
     weight: float  # The divisor is max(sqrt(weight · Σ + epsilon), floor).
     epsilon: float
     floor: float
-    least: float  # A smaller Σ may have lost digits to underflow. It is −∞ if epsilon or the floor outweighs that.
+    # A sum of squares below this may have lost digits to underflow. It is −∞ if epsilon or the floor is so large that
+    # the loss cannot matter.
+    least: float
     next_batch: int  # For `along`, the distance to the next batch, or 0 if lines are too long to prefetch whole.
     ahead: int
     streaming: int
@@ -132,19 +146,23 @@ class Moments(NamedTuple):
 
 
 class SafeRange(NamedTuple):
-    """Where a compute type can be trusted with a statistic, and the powers of two that bring one back there."""
+    """The range in which a compute type gives accurate statistics, and the powers of two that scale data into it."""
 
     least_square: float
-    """The least squared divisor. What 2³¹ squares can lose to underflow is a negligible part of it."""
+    """The smallest safe square of the divisor. Even 2³¹ squares lose only a negligible part of this to underflow."""
     most_squares: float
     most_mean: float
-    """Within these two, no difference overflows, and 1 / divisor is a normal number, even once parts are merged."""
+    """While the sum of squares and the mean are below these two limits, no difference overflows, and 1 / divisor is a
+    normal number, even after the parts of a statistic are merged.
+    """
     shrink: float
-    """The largest number, multiplied by this and squared, can still be summed."""
+    """The factor for huge data. After it, even the squares of the largest number can be summed without overflow."""
     grow: float
-    """The smallest subnormal number, multiplied by this and squared, is normal."""
+    """The factor for tiny data. After it, even the square of the smallest subnormal number is normal."""
     small_mean: float
-    """Elements near a larger mean are equal or differ by enough, so they need no `grow`, and might not survive it."""
+    """`grow` is used only if the mean is below this. Elements near a larger mean are equal, or differ by enough not to
+    underflow, and `grow` could make them overflow.
+    """
 
 
 SAFE_RANGES = {
@@ -154,7 +172,7 @@ SAFE_RANGES = {
 
 
 class Pixels(NamedTuple):
-    """Image. A unit is `block` pixels of one item, or `items` whole items."""
+    """Arguments of an Image kernel. A unit is `block` pixels of one image, or `items` whole images."""
 
     batch: int
     channels: int
@@ -162,7 +180,7 @@ class Pixels(NamedTuple):
     reverse: int
     items: int
     block: int
-    blocks: int  # Units in an item.
+    blocks: int  # The number of units in one image.
     ahead: int
     streaming: int
     multiplier: float
@@ -170,7 +188,7 @@ class Pixels(NamedTuple):
 
 
 class Bytes(NamedTuple):
-    """Lookup. A unit is `step` elements."""
+    """Arguments of a Lookup kernel. A unit is `step` elements."""
 
     size: int
     step: int
@@ -191,7 +209,8 @@ CALL_TASK = 9
 # An OpenMP team is the addresses of these two functions: GOMP_parallel and omp_get_thread_num.
 TEAM_START, TEAM_THREAD_NUMBER = range(2)
 
-# The thread pool's shared state, in int64 words. What different threads write is LINE apart, in cache lines of its own.
+# The thread pool's shared state, in int64 words. Words that different threads write are LINE words apart, so that they
+# never share a cache line.
 LINE = 16
 POSTED = 0  # The serial number of the task that workers may join, or 0.
 TASK, ADDRESSES = 1, 2  # Where that task and its buffers' addresses are.
@@ -202,6 +221,7 @@ TEAM_MEMBER = 6  # The address of the function that each thread of such a team r
 ACTIVE = LINE  # How many workers have joined the task.
 OWNED = 2 * LINE  # Whether some launch is using the workers.
 SERIAL = 2 * LINE + 1
-WORKERS = 3 * LINE  # From here on each thread has a LINE, with the words below. The first is the launching thread's.
-NEXT, END = 0, 1  # Its range of units.
+# From here on, each thread has LINE words, which are laid out as below. The launching thread comes first.
+WORKERS = 3 * LINE
+NEXT, END = 0, 1  # The next unit in the thread's range, and the end of that range.
 ASLEEP, WAKE_LOCK = 2, 3

@@ -60,7 +60,7 @@ class CpuLaunch(HostLaunch):
 
 class CpuDevice(Device):
     is_host = True
-    # One job has the thread pool. The other runs alone beside it, so that a small one need not wait.
+    # One job uses the thread pool. A second runs on its own thread, so that a small job need not wait for a large one.
     concurrent_jobs = 2
 
     def __init__(self, threads: int, threads_now: Callable[[], int] | None = None) -> None:
@@ -111,7 +111,7 @@ class CpuDevice(Device):
 def _build(structure: Structure) -> int:
     try:
         return load(structure)
-    except (MemoryError, OSError):  # These may pass, so they are not held against the structure.
+    except (MemoryError, OSError):  # These errors may be temporary, so they are not cached as a failure to compile.
         raise
     except Exception as error:  # LLVM raises RuntimeError, and Numba has classes of its own.
         raise CompileError(f"{' '.join(structure)} did not compile: {error}") from error

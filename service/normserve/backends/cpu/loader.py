@@ -1,7 +1,8 @@
-"""Machine code by structure: from memory, else from the disk, else from the compiler.
+"""Finds the machine code of a structure in memory or in the disk cache, and compiles it if neither has it.
 
-Numba's own disk cache misses edits to callees, and needs Numba imported. These files are plain object code, named by a
-digest of all that went into them and ending in a checksum. A cache that is full, damaged or read-only only costs time.
+Numba's own disk cache does not notice edits to the functions that a routine calls, and using it means importing Numba.
+So this cache holds plain object files. Each is named by a digest of everything that affects its code, and ends in a
+checksum. If the cache is full, damaged or read-only, the only effect is that code is compiled again.
 
 There are about 2,500 structures, and each takes some 16 KiB once it is loaded, which bounds the code in memory.
 """
@@ -26,7 +27,9 @@ from normserve.backends.forks import fork_safe_lock
 
 MAX_FILES = 4096
 MAX_COMPILES_IN_PROCESS = 128
-"""Numba keeps about 1.5 MiB of each compile for good. Past this many, each runs in a child, which takes 1 s longer."""
+"""Numba never frees about 1.5 MiB per compile. After this many, compiles run in a child process, which adds 1 s
+each.
+"""
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _addresses: dict[Structure, int] = {}
@@ -84,7 +87,7 @@ def _compile(structure: Structure) -> bytes:
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
-    """It covers the name too, so that sound code under another structure's name is never run."""
+    """The checksum covers the file's name too, so that valid code is never run under another structure's name."""
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
@@ -113,7 +116,9 @@ def _folder() -> Path:
 
 
 def _digest_of_sources() -> str:
-    """Of all that decides the machine code: the compilers' versions, the processor, and this package's source."""
+    """A digest of all that affects the machine code: the compilers' versions, the processor and this package's
+    source.
+    """
     versions = version("numba"), version("llvmlite")
     digest = hashlib.sha256(" ".join([*versions, processor.TRIPLE, processor.NAME, processor.FEATURES]).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):

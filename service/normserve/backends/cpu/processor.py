@@ -21,15 +21,17 @@ _X86_SETS = {"avx512bw": "AVX-512", "avx2": "AVX2", "avx": "AVX"}
 
 VECTORS = "NEON" if _ARM else next((name for flag, name in _X86_SETS.items() if flag in ENABLED), "SSE2")
 VECTOR_BYTES = 64 if VECTORS == "AVX-512" else 32
-"""The size of a kernel's vectors. Narrower registers work in pairs, which hides their latency."""
+"""The size of a kernel's vectors. With 16-byte registers a vector is a pair of them, which hides instruction
+latency.
+"""
 CONVERTS_FLOAT16 = _ARM or "f16c" in ENABLED
 CONVERTS_BFLOAT16 = VECTORS == "AVX-512" and "avx512bf16" in ENABLED
 STREAMS = NAME.startswith("znver")
 """Whether non-temporal stores are known to be faster than prefetched ones, for a tensor that no cache holds."""
 PREFETCHES_IN_PLACE = NAME.startswith("znver")
-"""Whether its own prefetcher is known to beat ours on one steady pass in place."""
+"""Whether the hardware prefetcher is known to be faster than software prefetches for one sequential pass in place."""
 FAST_LAST_CACHE = NAME.startswith("znver")
-"""Whether its last-level cache is known to be read faster without our prefetches."""
+"""Whether data in the last-level cache is known to be read faster without software prefetches."""
 
 
 def target_machine() -> llvm.TargetMachine:
@@ -38,7 +40,7 @@ def target_machine() -> llvm.TargetMachine:
 
 
 def model() -> str:
-    """The name that the maker gives it, where the system tells."""
+    """The processor's model name, or its architecture and LLVM's name for it if the system does not report a model."""
     with suppress(OSError):
         if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return found[1].strip()

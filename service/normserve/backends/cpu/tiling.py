@@ -10,21 +10,21 @@ from normserve.kernels import Affine, Image, Kernel, Lookup, Statistic, Statisti
 from normserve.tensors import DType, Layout, ceil_div
 
 LEAST_SHARE = 16 * 1024
-"""The fewest elements that repay a thread's help."""
+"""The fewest elements for which another thread saves more time than it costs."""
 LARGEST_UNIT = 64 * 1024
-"""The most elements in a unit, where there is a choice: what one thread may be left waiting for."""
+"""The most elements in a unit, where there is a choice. It bounds how long one thread waits for another at the end."""
 CACHED_BYTES = (8 if processor.FAST_LAST_CACHE else 4) * 2**20
-"""A tensor up to this size is likely in a fast cache, where prefetching only takes load slots."""
+"""A tensor up to this size is probably in a fast cache, where prefetches would only compete with the real loads."""
 STREAMING_BYTES = 30 * 2**20
 """A kernel that reads and writes this much pushes its own results out of the caches."""
 PREFETCH_BYTES = 8192
-"""How far ahead a kernel prefetches, shared among the places where it reads or writes at once."""
+"""How far ahead a kernel prefetches. The distance is divided among the streams that it reads or writes at once."""
 MEASURED_AT_ONCE = 3072
-"""The elements in a batch of lines. It shares the first-level cache with its output and with the next batch."""
+"""The elements in a batch of lines. The batch, its output and the next batch must fit in the first-level cache."""
 SHORT_LINES_AT_ONCE = 512
-"""The same for short lines. Their arithmetic takes longer, and memory would idle through that of a larger batch."""
+"""The same for short lines. They need more arithmetic per element, and memory would be idle during a larger batch."""
 SHUFFLED_CHANNELS = 4
-"""Up to so many interleaved channels have code of their own."""
+"""Up to this many NHWC channels, the channel count is compiled in and shuffles replace gathers."""
 
 
 @dataclass(frozen=True)
@@ -69,20 +69,23 @@ def tile(kernel: Kernel, threads: int) -> Tiling:
 
 
 def _piece_size(total: int, most: int, multiple: int = 1, among: int = 1) -> int:
-    """The size of equal pieces of about `most` at most, in a number that `among` threads share evenly."""
+    """Splits `total` into equal pieces of at most about `most`, and returns their size.
+
+    The size is a multiple of `multiple`, and is chosen so that `among` threads get equally many pieces.
+    """
     pieces = ceil_div(ceil_div(total, max(most, 1)), among) * among
     return min(total, ceil_div(ceil_div(total, pieces), multiple) * multiple)
 
 
 def _cache_use(kernel: Kernel, places: int = 1) -> tuple[int, bool]:
-    """The arguments `ahead` and `streaming`, for a kernel that works at so many places of each tensor at once."""
+    """The arguments `ahead` and `streaming`, for a kernel that works at `places` positions of each tensor at once."""
     itemsize, tensors = max(kernel.dtype.itemsize, kernel.output_dtype.itemsize), 1 + kernel.residual
     ahead = PREFETCH_BYTES // (itemsize * tensors * places) if kernel.size * itemsize > CACHED_BYTES else 0
     return ahead, sum(operand.nbytes for operand in (*kernel.inputs, *kernel.outputs)) >= STREAMING_BYTES
 
 
 def _rows_to_join(width: int, rows: int, vectors: int) -> int:
-    """How many narrow rows to take as one, so that it is so many vectors long, and whole vectors if possible."""
+    """How many narrow rows to join into one that is `vectors` vectors long, and whole vectors if possible."""
     whole = VECTOR // math.gcd(width, VECTOR)
     return max(1, min(rows, TILE // width, whole * ceil_div(vectors * VECTOR, whole * width)))
 
@@ -107,7 +110,8 @@ def _affine(kernel: Affine, threads: int, step: int) -> Tiling:
     if outer == 1:
         groups, channels = 1, groups * channels
     entries = groups * channels
-    # Runs of a few vectors spend much of their time at the borders. Many rows repay broadcasting the coefficients.
+    # `runs` is slow if runs are only a few vectors long, since it blends coefficients at each border. `columns` is
+    # better there, provided that there are enough rows to pay for expanding the coefficients.
     if inner >= (4 * max(VECTOR, CACHE_LINE // kernel.dtype.itemsize) if outer >= 16 else VECTOR):
         runs = abi.Runs(kernel.size, step, outer, channels, inner, entries, *_ending(kernel))
         return Tiling(("runs", *_choices(kernel)), ceil_div(kernel.size, step), threads, (runs,))
@@ -168,7 +172,8 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     count = rows * columns
     if rows == 1 or columns > TILE // 4:
         routine, length, grain = "along", count, VECTOR
-        # Short lines gain by sharing a loop's fixed cost, and long ones by sharing coefficients that crowd the cache.
+        # Processing several lines at once helps short lines, which then share the loop's overhead. It also helps long
+        # lines, which then share loads of coefficients that would crowd the cache.
         short, crowded = count <= abi.SHORT_LINE, kept == kernel.repeat == 1 and count > BATCH // 2
         banded = rows == 1 and (short or crowded) and step // count >= BANDS
         bands, at_once = BANDS if banded else 1, SHORT_LINES_AT_ONCE if short else MEASURED_AT_ONCE
@@ -183,7 +188,7 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
         tiles = ceil_div(kept, tile)
         groups, states = outer * tiles, batch * tile * columns
 
-    # Too few statistics to keep the threads evenly busy: measure parts of them, and merge those before applying.
+    # If there are too few statistics to keep the threads evenly busy, each is measured in parts, which are then merged.
     few = groups % threads and groups < 4 * threads and (routine == "across" or tile == 1)
     # Long lines take many parts, so that a part of their coefficients stays in cache from one line to the next.
     longest = max(step, length // (16 * threads)) if routine == "along" else length

@@ -29,7 +29,7 @@ def discover(threads: int) -> list[Adapter]:
 
 
 def _adapters(displays: Iterable[object], refusals: list[str]) -> Iterator[Adapter]:
-    """One for each display that gives a context. Why each other one did not is added to `refusals`."""
+    """Yields an adapter for each display that can create a context. The others' errors are appended to `refusals`."""
     from normserve.backends.gles.context import EglContext
     from normserve.backends.gles.device import GlesDevice
 

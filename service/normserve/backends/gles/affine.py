@@ -1,4 +1,4 @@
-"""The commands of an Affine kernel: one dispatch to a tile."""
+"""The commands of an Affine kernel, which needs one dispatch per tile."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ from normserve.backends.gles.commands import (
 from normserve.kernels import Affine
 
 QUADS = {4: 2, 2: 4, 1: 4}
-"""By the input's item size. The narrower it is, the more loads must be in flight to keep the memory busy."""
+"""Quads per invocation, by the input's item size. Narrower types need more loads in flight to keep the memory busy."""
 
 
 def affine_commands(kernel: Affine, limits: DriverLimits) -> Iterator[Command]:

@@ -21,13 +21,15 @@ class Block(NamedTuple):
 
 class Buffers:
     def __init__(self, renderer: str) -> None:
-        # ES cannot ask whose memory it is. Software renderers, and the GPUs of phones and boards, use the host's.
+        # OpenGL ES cannot report whether a device has its own memory, so this goes by the renderer's name. Software
+        # renderers, and the GPUs of phones and boards, use the host's memory.
         has_own_memory = any(maker in renderer.lower() for maker in _CARD_MAKERS)
         self.pool = BufferPool(MAX_IDLE_BYTES if has_own_memory else MAX_IDLE_HOST_BYTES, free=_delete)
         self._staging: Block | None = None
 
     def take(self, nbytes: int) -> Block:
-        capacity = size_class(nbytes)  # whole quads, since shaders load a tensor's end as one
+        # This is a whole number of quads, because shaders load the end of a tensor as a full quad.
+        capacity = size_class(nbytes)
         return self.pool.take(capacity) or create(capacity)
 
     def give(self, block: Block) -> None:

@@ -1,7 +1,8 @@
-"""What a kernel is cut into so that no dispatch passes the driver's limits. Nothing here calls the driver.
+"""Splits a kernel into commands that each stay within the driver's limits. Nothing here calls the driver.
 
-A tensor is one buffer of any size, but a shader sees only a bounded range of it. So a kernel runs tile by tile.
-No shader loops more than a few hundred times whatever the extents, as llvmpipe silently ends a long loop.
+A tensor is one buffer of any size, but a shader can bind only a limited range of it, so a kernel runs one *tile* at a
+time. Shaders load and store *quads*, which are groups of four elements. Whatever the shape, no shader loops more than a
+few hundred times, because llvmpipe silently ends a long loop.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from normserve.tensors import DType, ceil_div
 
 BINDINGS = 4
 WIDTH = 128
-"""The storage blocks, and the invocations in a work group, that every ES 3.1 driver allows."""
+"""Every ES 3.1 driver allows at least BINDINGS storage blocks, and at least WIDTH invocations in a work group."""
 RESIDUAL_BINDINGS = 6
 """The storage blocks that a kernel with a residual may need."""
 
@@ -44,15 +45,18 @@ class DriverLimits:
 
     @property
     def granule(self) -> int:
-        """Ranges begin at a multiple of this many elements, so that those of any type line up quad for quad."""
+        """Bound ranges begin at a multiple of this many elements, so that quads line up between tensors of any
+        types.
+        """
         return max(4, self.alignment)
 
     @property
     def tile(self) -> int:
         """The most elements in a tile, in whole quads.
 
-        A range has room for 16 bytes to each: moments, or three coefficients, or a float with its neighbours. There
-        is an invocation for each, and an index 16 times as large fits an int.
+        A bound range must have room for 16 bytes per element, which holds a set of moments, three coefficients, or a
+        float and its neighbours. The driver must also allow one invocation per element, and 16 times an element's index
+        must fit in an int.
         """
         return (min(self.block_bytes // 16, self.groups * WIDTH, 1 << 27) - 2 * self.granule) // 4 * 4
 
@@ -61,7 +65,7 @@ class DriverLimits:
         return replace(self, block_bytes=min(self.block_bytes, 16 * (max(elements, 4) + 2 * self.granule)))
 
     def lead(self, start: int) -> int:
-        """How far into its range the element `start` lies."""
+        """The number of elements between the aligned start of a bound range and the element `start`."""
         return start % self.granule
 
     def range(self, role: str, start: int, count: int, itemsize: int) -> Range:
@@ -70,7 +74,7 @@ class DriverLimits:
 
 
 class Shader(NamedTuple):
-    """All that picks a program: a .comp file, its #defines, and the quads that an invocation takes."""
+    """Identifies a program by its .comp file, its #defines, its quads per invocation and its work group size."""
 
     name: str
     flags: tuple[str, ...]
@@ -78,7 +82,7 @@ class Shader(NamedTuple):
     width: int = WIDTH
 
 
-class Dispatch(NamedTuple):
+class ShaderDispatch(NamedTuple):
     shader: Shader
     groups: int
     ranges: Mapping[int, Range]
@@ -90,11 +94,11 @@ class Copy(NamedTuple):
     target: Range
 
 
-Command = Dispatch | Copy
+Command = ShaderDispatch | Copy
 
 
 class Tile(NamedTuple):
-    """A box of a view that is also one run of memory, from the element `start`."""
+    """A rectangular part of a tensor that is contiguous in memory, and begins at the element `start`."""
 
     origin: tuple[int, ...]
     shape: tuple[int, ...]
@@ -106,7 +110,7 @@ class Tile(NamedTuple):
 
 
 def tiles(view: tuple[int, ...], most: int) -> Iterator[Tile]:
-    """Cuts the outermost axis of which one slice has at most `most` elements."""
+    """Yields tiles of at most `most` elements, by splitting the outermost axis whose single slices are that small."""
     strides = [math.prod(view[axis + 1 :]) for axis in range(len(view))]
     axis = next(axis for axis, stride in enumerate(strides) if stride <= most)
     step, rest = most // strides[axis], view[axis + 1 :]
@@ -123,7 +127,7 @@ def over_tile(
     limits: DriverLimits,
     ranges: Mapping[int, Range],
     uniforms: Mapping[str, Uniform],
-) -> Dispatch:
+) -> ShaderDispatch:
     """A dispatch of a shader that includes tile.glsl, with invocations for all the tile's quads."""
     lead = limits.lead(tile.start)
     streams = {0: ("source", kernel.dtype), 1: ("target", kernel.output_dtype)}
@@ -132,24 +136,30 @@ def over_tile(
     tensors = {at: limits.range(role, tile.start, tile.size, dtype.itemsize) for at, (role, dtype) in streams.items()}
     groups = ceil_div(lead + tile.size, 4 * shader.quads * shader.width)
     uniforms = {"lead": lead, "count": tile.size, **conversion_uniforms(kernel), **uniforms}
-    return Dispatch(shader, groups, {**tensors, **ranges}, uniforms)
+    return ShaderDispatch(shader, groups, {**tensors, **ranges}, uniforms)
 
 
 def storage_flags(dtype: DType, output_dtype: DType, residual: bool = False) -> tuple[str, ...]:
-    """For storage.glsl and tile.glsl."""
+    """The #defines that storage.glsl and tile.glsl need."""
     return f"INPUT {dtype.name}", f"OUTPUT {output_dtype.name}", *["RESIDUAL"] * residual
 
 
 def conversion_uniforms(kernel: Kernel) -> dict[str, Uniform]:
     if not (kernel.conversion and kernel.output_dtype.is_integer):
         return {}
-    return {"multiplier": single(kernel.conversion.multiplier), "output_zero_point": kernel.conversion.zero_point}
+    return {
+        "multiplier": round_to_float32(kernel.conversion.multiplier),
+        "output_zero_point": kernel.conversion.zero_point,
+    }
 
 
 def table_part(
     sections: int, length: int, first: int, count: int, limits: DriverLimits
 ) -> tuple[list[Copy], Range, dict[str, Uniform]]:
-    """How table.glsl reaches `count` entries of each section. Of a table past the limit they are copied out."""
+    """The copies, range and uniforms with which table.glsl reads `count` entries from each section of the table.
+
+    A section holds one kind of coefficient. If the table is too large to bind, the entries are first copied out.
+    """
     whole = limits.range("table", 0, sections * length, 4)
     if sections * length <= 4 * limits.tile:
         return [], whole, {"table_start": first, "table_pitch": length}
@@ -161,25 +171,28 @@ def table_part(
 
 
 def table_flag(repeat: int, period: int) -> str:
-    """Which entries a quad needs, if each serves `repeat` elements and `period` of them follow one another."""
+    """The #define that says which table entries a quad needs.
+
+    Each entry serves `repeat` consecutive elements, and the entries start over after `period` of them.
+    """
     if repeat % 4 == 0:
         return "ONE_ENTRY"
     return "CONSECUTIVE_ENTRIES" if repeat == 1 and period % 4 == 0 else "ANY_ENTRIES"
 
 
 def channel_uniforms(outer: int, channels: int, inner: int) -> dict[str, Uniform]:
-    """For channels.glsl."""
+    """The uniforms that channels.glsl needs."""
     return {"group_size": divisor(outer * channels * inner), "channels": divisor(channels), "inner": divisor(inner)}
 
 
 def epilogue_uniforms(epilogue: Epilogue) -> dict[str, Uniform]:
-    return {"a": single(epilogue.a), "b": single(epilogue.b)}
+    return {"a": round_to_float32(epilogue.a), "b": round_to_float32(epilogue.b)}
 
 
 def scratch_sizes(commands: Iterable[Command]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for command in commands:
-        for role, offset, nbytes in command.ranges.values() if isinstance(command, Dispatch) else command:
+        for role, offset, nbytes in command.ranges.values() if isinstance(command, ShaderDispatch) else command:
             if role not in GIVEN:
                 sizes[role] = max(sizes.get(role, 0), offset + nbytes)
     return sizes
@@ -192,6 +205,6 @@ def divisor(value: int) -> Divisor:
     return value, multiplier - (multiplier >> 31 << 32), shift
 
 
-def single(value: float) -> float:
+def round_to_float32(value: float) -> float:
     with np.errstate(over="ignore"):
         return float(np.float32(value))

@@ -73,14 +73,19 @@ class EglContext:
             raise translate(error) from error
 
     def post_when_dropped(self, owner: object, job: Callable[[], object]) -> Callable[[], None]:
-        """Queue `job` once, without waiting: when `owner` is collected, or sooner if the result is called."""
+        """Queues `job` once, when `owner` is garbage collected or the returned function is called. Neither waits for
+        it.
+        """
         # The callback is a built-in method, so it takes no lock and Ctrl-C cannot interrupt it.
         reference = weakref.ref(owner, self._jobs.put)
         self._cleanups[id(reference)] = reference, job
         return partial(self._jobs.put, reference)
 
     def require_alive(self) -> None:
-        """Call this within a job: after a reset, waits return and reads succeed as if the work were done."""
+        """Raises `DeviceFault` if the GPU was reset. It must be called from a job.
+
+        After a reset, waits return and reads succeed as if the work had been done, so nothing else would report it.
+        """
         if self._reset_status and self._reset_status():
             raise DeviceFault(_LOST)
 
@@ -101,12 +106,15 @@ class EglContext:
                 EGL.eglReleaseThread()
 
     def _run_next(self) -> bool:
-        """A function of its own, so that an idle thread holds nothing of the last job, such as a pooled host array."""
+        """Runs one job. It is a separate function so that an idle thread keeps no reference to the last job's
+        arrays.
+        """
         if (item := self._jobs.get()) is None:
             return False
         if isinstance(item, weakref.ref):
             if cleanup := self._cleanups.pop(id(item), None):
-                with suppress(Exception):  # nobody waits for it, and the next job reports a driver that has failed
+                # Nobody waits for a cleanup. If the driver has failed, the next job reports that.
+                with suppress(Exception):
                     cleanup[1]()
             return True
         job, result = item

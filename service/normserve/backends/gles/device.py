@@ -16,15 +16,15 @@ from normserve.backends.gles.commands import (
     RESIDUAL_BINDINGS,
     Command,
     Copy,
-    Dispatch,
     DriverLimits,
     Shader,
+    ShaderDispatch,
     scratch_sizes,
 )
 from normserve.backends.gles.context import Display, EglContext, translate
 from normserve.backends.gles.image import image_commands
 from normserve.backends.gles.lookup import lookup_commands
-from normserve.backends.gles.program import Program, glsl
+from normserve.backends.gles.program import ShaderProgram, glsl
 from normserve.backends.gles.statistics import statistics_commands
 from normserve.backends.gles.window import window_commands
 from normserve.kernels import Affine, Image, Kernel, Lookup, Statistics, Window
@@ -77,7 +77,7 @@ class GlesDevice(Device):
             self._context.close()
             raise
         self._buffers = Buffers(self._context.driver.renderer)
-        self._programs: CompiledCode[Shader, Program] = CompiledCode()
+        self._programs: CompiledCode[Shader, ShaderProgram] = CompiledCode()
         self.limits = self._context.driver.limits
 
     def check(self, kernel: Kernel) -> str | None:
@@ -101,11 +101,11 @@ class GlesDevice(Device):
         return self._launch_of(kernel, self.limits.with_tile(elements), self._programs.find)
 
     def _launch_of(
-        self, kernel: Kernel, limits: DriverLimits, program_of: Callable[[Shader], Program | None]
+        self, kernel: Kernel, limits: DriverLimits, program_of: Callable[[Shader], ShaderProgram | None]
     ) -> Launch | None:
         commands = commands_of(kernel, limits)
         scratch = scratch_sizes(commands)
-        shaders = {command.shader for command in commands if isinstance(command, Dispatch)}
+        shaders = {command.shader for command in commands if isinstance(command, ShaderDispatch)}
         programs = {shader: program for shader in shaders if (program := program_of(shader))}
         if len(programs) < len(shaders):
             return None
@@ -136,18 +136,21 @@ class GlesDevice(Device):
         self._compiler.close()
         self._context.close()
 
-    def _build(self, shader: Shader) -> Program:
+    def _build(self, shader: Shader) -> ShaderProgram:
         label = f"{shader.name}.comp ({', '.join(shader.flags)})"
-        program = self._compiler.call(partial(Program, label, glsl(shader)))
-        # Deleted with its last reference, since a launch keeps its programs when the cache drops them.
+        program = self._compiler.call(partial(ShaderProgram, label, glsl(shader)))
+        # The program is deleted when its last reference goes, because a launch may still use it after the cache has
+        # dropped it.
         self._context.post_when_dropped(program, partial(gl.glDeleteProgram, program.name))
         # llvmpipe generates code for each context. The second time it finds that code in its cache.
         for context in (self._compiler, self._context):
             context.call(partial(self._warm_up, program))
         return program
 
-    def _warm_up(self, program: Program) -> None:
-        """Drivers generate code at the first dispatch. With its uniforms still 0, a shader has no elements."""
+    def _warm_up(self, program: ShaderProgram) -> None:
+        """Dispatches the program once, which is when drivers generate code. Its uniforms are 0, so it touches
+        nothing.
+        """
         for binding in range(min(self.limits.bindings, RESIDUAL_BINDINGS)):
             gl.glBindBufferBase(gl.GL_SHADER_STORAGE_BUFFER, binding, self._placeholder.name)
         program.dispatch(1, {})
@@ -156,7 +159,7 @@ class GlesDevice(Device):
     def _run(
         self,
         commands: Sequence[Command],
-        programs: Mapping[Shader, Program],
+        programs: Mapping[Shader, ShaderProgram],
         given: Mapping[str, Block],
         scratch: Mapping[str, int],
     ) -> None:
@@ -170,7 +173,7 @@ class GlesDevice(Device):
                 self._buffers.give(block)
 
 
-def _issue(commands: Sequence[Command], programs: Mapping[Shader, Program], blocks: Mapping[str, Block]) -> None:
+def _issue(commands: Sequence[Command], programs: Mapping[Shader, ShaderProgram], blocks: Mapping[str, Block]) -> None:
     try:
         for command in commands:
             if isinstance(command, Copy):
@@ -182,5 +185,6 @@ def _issue(commands: Sequence[Command], programs: Mapping[Shader, Program], bloc
             programs[command.shader].dispatch(command.groups, command.uniforms)
         gl.glFlush()
     except Error as error:
-        # A fault even if memory ran out: a kernel in place may have overwritten part of its input.
+        # Even running out of memory is a fault here, because a kernel that runs in place may already have overwritten
+        # part of its input.
         raise DeviceFault(str(translate(error))) from error

@@ -16,7 +16,7 @@ _EGL_PLATFORM_SURFACELESS_MESA = 0x31DD
 
 
 def device_displays() -> Iterator[Display]:
-    """One for each device. There are none without EGL_EXT_device_enumeration, which Arm's Mali driver lacks."""
+    """A display for each device. There are none without EGL_EXT_device_enumeration, which Arm's Mali driver lacks."""
     with suppress(Error):
         for device in egl_get_devices(_MAX_DEVICES):
             with suppress(Error):

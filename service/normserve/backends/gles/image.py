@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from normserve.backends.gles.commands import (
     Command,
-    Dispatch,
     DriverLimits,
     Shader,
+    ShaderDispatch,
     Uniform,
     conversion_uniforms,
     divisor,
@@ -52,17 +52,22 @@ def _to_planes(kernel: Image, limits: DriverLimits) -> Iterator[Command]:
             "plane": divisor(kernel.pixels // 4),
             "reverse": kernel.reverse,
         }
-        yield Dispatch(shader, ceil_div(count, QUADS * shader.width), ranges, uniforms | conversion_uniforms(kernel))
+        yield ShaderDispatch(
+            shader, ceil_div(count, QUADS * shader.width), ranges, uniforms | conversion_uniforms(kernel)
+        )
 
 
 def _gather(kernel: Image, limits: DriverLimits) -> Iterator[Command]:
-    """A box is whole images, or so few channels and pixels of one that it spans at most a tile in either layout."""
+    """The commands for any shape and layouts. Each dispatch fills one box of images, channels and pixels.
+
+    A box is either whole images, or a part of one image that spans at most a tile in both layouts.
+    """
     image_size, planar = kernel.channels * kernel.pixels, kernel.output_layout is Layout.NCHW
     flags = *storage_flags(kernel.dtype, kernel.output_dtype), "ANY_ENTRIES", *["PLANAR"] * planar
     shader = Shader("image_gather", flags)
 
     def steps(layout: Layout) -> tuple[int, int]:
-        """From one channel to the next, and from one pixel to the next."""
+        """The strides between channels and between pixels, in elements."""
         return (kernel.pixels, 1) if layout is Layout.NCHW else (1, kernel.channels)
 
     def span(layout: Layout, images: range, channels: range, pixels: range) -> tuple[int, int]:
@@ -74,7 +79,7 @@ def _gather(kernel: Image, limits: DriverLimits) -> Iterator[Command]:
         return first, last - first + 1
 
     def bounded(step: int) -> int:
-        """A step past a tile's length is never taken, and might not fit an int."""
+        """Limits a stride to the tile's length. A longer stride is never used, and might not fit in an int."""
         return min(step, limits.tile)
 
     for images, channels, pixels in itertools.product(
@@ -106,4 +111,4 @@ def _gather(kernel: Image, limits: DriverLimits) -> Iterator[Command]:
             "minor_step": pixel_step if planar else channel_step,
         }
         yield from copies
-        yield Dispatch(shader, ceil_div(limits.lead(start) + size, 4 * shader.width), ranges, uniforms)
+        yield ShaderDispatch(shader, ceil_div(limits.lead(start) + size, 4 * shader.width), ranges, uniforms)

@@ -1,4 +1,4 @@
-"""The commands of a Lookup kernel: one dispatch to a tile."""
+"""The commands of a Lookup kernel, which needs one dispatch per tile."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Compiles shaders and dispatches them. All but `glsl` runs on a context's thread."""
+"""Compiles shaders and dispatches them. Everything except `glsl` must run on a context's thread."""
 
 import re
 from collections.abc import Mapping
@@ -30,14 +30,14 @@ def glsl(shader: Shader) -> str:
     return "\n".join([*head, re.sub("//.*", "", text)])
 
 
-class Program:
+class ShaderProgram:
     def __init__(self, label: str, text: str) -> None:
         stage = gl.glCreateShader(gl.GL_COMPUTE_SHADER)
         gl.glShaderSource(stage, text)
         gl.glCompileShader(stage)
         self.name = int(gl.glCreateProgram())
         gl.glAttachShader(self.name, stage)
-        gl.glDeleteShader(stage)  # it goes when the program does
+        gl.glDeleteShader(stage)  # The driver keeps the shader until the program is deleted.
         gl.glLinkProgram(self.name)
         if not gl.glGetProgramiv(self.name, gl.GL_LINK_STATUS):
             logs = gl.glGetShaderInfoLog(stage), gl.glGetProgramInfoLog(self.name)

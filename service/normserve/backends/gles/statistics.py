@@ -10,17 +10,17 @@ from normserve.backends.gles.commands import (
     WIDTH,
     Command,
     Copy,
-    Dispatch,
     DriverLimits,
     Range,
     Shader,
+    ShaderDispatch,
     Tile,
     Uniform,
     channel_uniforms,
     divisor,
     epilogue_uniforms,
     over_tile,
-    single,
+    round_to_float32,
     storage_flags,
     table_flag,
     table_part,
@@ -67,7 +67,10 @@ def _in_registers(kernel: Statistics, limits: DriverLimits) -> Iterator[Command]
 
 
 def _reductions(kernel: Statistics) -> list[tuple[int, int, int]]:
-    """Views `[outer, length, inner]`, each of the last one's result, that end with one set of moments a statistic."""
+    """The shape `[outer, length, inner]` of each reduction pass.
+
+    Each pass reduces the result of the previous one, and the last leaves one set of moments per statistic.
+    """
     views = []
     over_rows = (kernel.outer, kernel.rows, kernel.kept * kernel.columns)
     over_columns = (kernel.outer * kernel.kept, kernel.columns, 1)
@@ -91,7 +94,7 @@ def _reduce(
         shader, itemsize = Shader("reduce", (*storage, "MERGE")), _MOMENTS_BYTES
     outer, length, inner = view
     plane, slots = length * inner, ceil_div(length, REDUCED_AT_ONCE) * inner
-    # A plane is laid out in turns of `slots` items, of which the last may be short.
+    # A plane is one `[length, inner]` slice. It is read in turns of `slots` items, and the last turn may be shorter.
     for tile in tiles((outer, ceil_div(plane, slots), slots), limits.tile):
         (first_plane, turn, slot), (planes, turns, tile_slots) = tile.origin, tile.shape
         offset = turn * slots + slot
@@ -114,7 +117,7 @@ def _reduce(
             "slots": divisor(tile_slots),
             "resume": turn > 0,
         }
-        yield Dispatch(shader, ceil_div(count, shader.width), ranges, uniforms)
+        yield ShaderDispatch(shader, ceil_div(count, shader.width), ranges, uniforms)
 
 
 def _normalize(kernel: Statistics, partials: str, limits: DriverLimits) -> Iterator[Command]:
@@ -138,7 +141,7 @@ def _tiles(kernel: Statistics, limits: DriverLimits) -> Iterator[Tile]:
 
 def _output_flags(kernel: Statistics, limits: DriverLimits) -> tuple[str, ...]:
     length = kernel.kept * kernel.columns // kernel.repeat
-    # A tile may begin at any kept slice if it cannot hold them all.
+    # If a tile cannot hold the whole `kept` axis, it may begin at any index of that axis.
     period = kernel.kept * kernel.columns if kernel.kept * kernel.columns <= limits.tile else kernel.columns
     table = "ONE_ENTRY" if length == 1 else table_flag(kernel.repeat, period)
     storage = storage_flags(kernel.dtype, kernel.output_dtype, kernel.residual)
@@ -148,12 +151,12 @@ def _output_flags(kernel: Statistics, limits: DriverLimits) -> tuple[str, ...]:
 def _output_arguments(
     kernel: Statistics, tile: Tile, limits: DriverLimits
 ) -> tuple[list[Copy], Range, dict[str, Uniform]]:
-    """For table.glsl, epilogue.glsl and normalized.glsl."""
+    """The copies, table range and uniforms that table.glsl, epilogue.glsl and normalized.glsl need."""
     (_, _, first_kept, first_entry, _), (_, _, kept, entries, repeat) = tile.origin, tile.shape
     length = kernel.kept * kernel.columns // kernel.repeat
     first, count = (first_kept * length // kernel.kept + first_entry, kept * entries) if length > 1 else (0, 1)
     copies, table, uniforms = table_part(2, length, first, count, limits)
-    uniforms |= {"epsilon": single(kernel.epsilon), "repeat": divisor(repeat), "entries": divisor(count)}
+    uniforms |= {"epsilon": round_to_float32(kernel.epsilon), "repeat": divisor(repeat), "entries": divisor(count)}
     return copies, table, uniforms | epilogue_uniforms(kernel.epilogue) | _moments_uniforms(kernel)
 
 

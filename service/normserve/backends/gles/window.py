@@ -1,7 +1,8 @@
 """The commands of a Window kernel.
 
-One pass does it, unless the window is 2-D and large: that is summed along the width and then along the height.
-Taps that lie too far apart for one range are summed a run at a time.
+Most windows take one pass. A large 2-D window takes two, which sum along the width and then along the height. A *tap*
+is one position in the window. If the taps are too far apart for one bound range, several dispatches each add a run of
+them.
 """
 
 import math
@@ -18,7 +19,7 @@ from normserve.backends.gles.commands import (
     Uniform,
     divisor,
     over_tile,
-    single,
+    round_to_float32,
     storage_flags,
     tiles,
 )
@@ -45,7 +46,7 @@ def window_commands(kernel: Window, limits: DriverLimits) -> Iterator[Command]:
 
 
 def _reach(limits: DriverLimits) -> int:
-    """How far apart the taps of one dispatch may lie: what a range of floats holds beside a tile."""
+    """The greatest distance between the taps of one dispatch: the floats that a bound range holds besides one tile."""
     return 3 * limits.tile
 
 
@@ -58,7 +59,7 @@ def _pass(
     sums: str = "sums",
     finish: bool = True,
 ) -> Iterator[Command]:
-    """`kernel` is the part of the `whole` kernel's window that this pass sums."""
+    """The commands of one pass. `kernel` describes the part of the window of `whole` that this pass sums."""
     view = (kernel.outer, kernel.height, kernel.width, kernel.inner)
     line = kernel.width * kernel.inner
     storage = storage_flags(kernel.dtype, kernel.dtype)
@@ -97,13 +98,13 @@ def _pass(
 
 
 def _taps(kernel: Window, view: tuple[int, ...], tile: Tile, axis: int) -> range:
-    """The offsets that keep some element of the tile on the axis."""
+    """The tap offsets along `axis` that fall inside the tensor for at least one element of the tile."""
     first, last = tile.origin[axis], tile.origin[axis] + tile.shape[axis] - 1
     return range(-min(kernel.before, last), min(kernel.after, view[axis] - 1 - first) + 1)
 
 
 def _axis_uniforms(name: str, view: tuple[int, ...], tile: Tile, axis: int, taps: range) -> dict[str, Uniform]:
-    # The shader is told only of the stretch of the axis that these taps touch, whose numbers fit an int.
+    # The shader gets only the part of the axis that these taps touch, so that its indices fit in an int.
     start = tile.origin[axis] + taps[0]
     stop = min(tile.origin[axis] + tile.shape[axis] + taps[-1], view[axis])
     return {
@@ -117,10 +118,12 @@ def _axis_uniforms(name: str, view: tuple[int, ...], tile: Tile, axis: int, taps
 
 
 def _underflow_uniforms(kernel: Window) -> dict[str, Uniform]:
-    """power.glsl takes a subnormal base for 0 on every driver."""
+    """The underflow limits. They are at least the smallest normal number, as power.glsl treats a subnormal base as
+    0.
+    """
     return {
-        "least_base": single(max(kernel.least_base(subnormals=True), _LEAST_NORMAL)),
-        "least_flushed_base": single(max(kernel.least_base(subnormals=False), _LEAST_NORMAL)),
+        "least_base": round_to_float32(max(kernel.least_base(subnormals=True), _LEAST_NORMAL)),
+        "least_flushed_base": round_to_float32(max(kernel.least_base(subnormals=False), _LEAST_NORMAL)),
         "negligible": NEGLIGIBLE,
     }
 
@@ -129,11 +132,11 @@ def _power_uniforms(kernel: Window) -> dict[str, Uniform]:
     fraction, exponent = math.frexp(kernel.beta)
     high = math.ldexp(math.trunc(fraction * 2**16), exponent - 16)
     return {
-        "kappa": single(kernel.kappa),
-        "coeff": single(kernel.coeff),
-        "beta": single(kernel.beta),
-        "largest_zeroed": single(kernel.largest_zeroed),
-        "beta_high": single(high),
-        "beta_low": single(kernel.beta - high),
+        "kappa": round_to_float32(kernel.kappa),
+        "coeff": round_to_float32(kernel.coeff),
+        "beta": round_to_float32(kernel.beta),
+        "largest_zeroed": round_to_float32(kernel.largest_zeroed),
+        "beta_high": round_to_float32(high),
+        "beta_low": round_to_float32(kernel.beta - high),
         "negative_power": {0.0: 1.0, 1.0: -1.0}.get(abs(kernel.beta) % 2, math.nan),
     }

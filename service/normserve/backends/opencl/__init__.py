@@ -24,7 +24,8 @@ def discover(threads: int) -> list[Adapter]:
     # Drivers cache their own builds, and pyopencl's cache raises where no folder is writable.
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(threads))
-    # PoCL would compile again for each size class of a launch, and in this process, which pocl.py is there to prevent.
+    # Otherwise PoCL would compile again for each class of launch size, and would do so in this process. pocl.py
+    # explains why it must compile in a child process.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     reserve_cache_index()
     try:

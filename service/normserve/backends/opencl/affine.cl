@@ -1,9 +1,9 @@
-// epilogue((x − centre) · scale + shift). The tensor is cut into aligned vectors whatever its shape, and a work-item
-// takes DEPTH of them, `stride` apart. What differs is how a vector finds its coefficients:
-//   PLANES    a channel's run is no shorter than a vector, so a vector meets two channels at most
-//   CHANNELS  its lanes are consecutive channels, at an aligned place in the table
-//   GATHER    each lane looks up its own
-// In the last two, `stride` is a whole number of periods, so that one look-up serves all DEPTH vectors.
+// Computes epilogue((x − centre) · scale + shift). Whatever its shape, the tensor is cut into aligned vectors, and a
+// work-item processes DEPTH of them, `stride` apart. One of three macros says how a vector finds its coefficients:
+//   PLANES    A channel has at least a vector of consecutive elements, so a vector spans at most two channels.
+//   CHANNELS  The lanes are consecutive channels, whose coefficients are an aligned vector in the table.
+//   GATHER    Each lane looks up its own coefficients.
+// With CHANNELS and GATHER, the channels repeat after `stride` vectors, so one look-up serves all DEPTH vectors.
 
 #ifdef CHANNELS
 typedef table_vector table_item;

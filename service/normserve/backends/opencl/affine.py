@@ -19,7 +19,7 @@ from normserve.tensors import ceil_div
 
 GROUP = 128
 CACHE_LINE = 8
-"""In vectors."""
+"""The size of a GPU's cache line, in vectors."""
 
 
 def dispatches(kernel: Affine, limits: GroupLimits) -> list[Dispatch]:

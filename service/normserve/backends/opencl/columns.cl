@@ -1,10 +1,13 @@
-// Statistics down the middle axis of [outer, rows, line], where `line` counts vectors and each lane has moments of
-// its own. A work-group holds a tile in registers: 2^order vectors wide, and DEPTH rows for each work-item.
-// `columns` neighbouring lanes share a statistic; if that is more than one, merge.cl joins them.
-// Work-groups never wait for each other. That would allow wider and faster tiles, but OpenCL does not promise that
-// they run at the same time, so the kernel could hang.
+// Computes statistics along the middle axis of [outer, rows, line], where `line` counts vectors and each lane has its
+// own moments. A work-group holds a tile in registers. The tile is 2^order vectors wide, and each work-item holds DEPTH
+// rows of it. `columns` neighbouring lanes share a statistic, and if that is more than one, merge.cl merges their
+// moments.
+//
+// Work-groups never wait for each other. Waiting would allow wider and faster tiles, but OpenCL does not promise that
+// work-groups run at the same time, so the kernel could hang.
 
-// A tile may be narrower than a cache line. Its neighbours want the rest of that, so NVIDIA's cache fetches it at once.
+// A tile may be narrower than a cache line, and the neighbouring tiles need the rest of the line. So on NVIDIA this
+// load tells the cache to fetch the whole line at once.
 INLINE packed load_with_line(global const packed *source) {
 #if PTX >= 75 && INPUT_VECTOR_BYTES == 8
     packed x;
@@ -42,7 +45,7 @@ KERNEL columns(global const packed *source, global packed_output *target, global
     if (RESCALES && !id) ballot = 0;
     lanes centre, sum, squares;
 #define MOMENTS(l) moments_about(centre.lane[l], sum.lane[l], squares.lane[l], held)
-    // Unlike in rows.cl, `x` is never scaled where it lies: NVIDIA's compiler would then spill it.
+    // Unlike rows.cl, this never rescales `x` in place, because NVIDIA's compiler would then spill it from registers.
     EACH(attempt, 2) {
         centre.all = sum.all = squares.all = 0.0f;
 #ifdef VARIANCE

@@ -141,7 +141,9 @@ class OpenCLDevice(Device):
         return DriverLaunch(frozenset(dispatch.structure for dispatch, _ in prepared), launch)
 
     def _show_to_host(self, memory: cl.Buffer) -> None:
-        """Only a mapping is sure to update a borrowed array. It copies nothing if the kernel wrote there."""
+        """Maps the buffer, since OpenCL updates a borrowed array only then. If the kernel wrote there, nothing is
+        copied.
+        """
         # pyopencl's annotations leave out the event that comes with the array.
         mapped: Any = cl.enqueue_map_buffer(
             self.queue, memory, cl.map_flags.READ, 0, (memory.size,), np.dtype(np.uint8)
@@ -170,7 +172,8 @@ class OpenCLDevice(Device):
                 raise OutOfDeviceMemory(
                     f"{nbytes:,} bytes are more than the {self._largest:,} of this device's buffers"
                 )
-            size = min(size_class(nbytes), self._largest)  # whole vectors, since kernels load a tensor's end as one
+            # This is a whole number of vectors, because kernels load the end of a tensor as a full vector.
+            size = min(size_class(nbytes), self._largest)
             memory = self.pool.take(size) or cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
             return OpenCLBuffer(self, memory, size)
 
@@ -197,7 +200,9 @@ class OpenCLDevice(Device):
         self.pool.shrink()
 
     def close(self) -> None:
-        """Waits for nothing, as the device may hang. The context ends with the last buffer or pinned array."""
+        """Closes without waiting, since the device may hang. The context lives until its last buffer or pinned array
+        goes.
+        """
         self.pool.cap = 0
         self.pool.shrink()
         self._programs.close()

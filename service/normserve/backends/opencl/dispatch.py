@@ -11,9 +11,9 @@ from normserve.tensors import DType
 
 VECTOR_BYTES = 16
 MAX_LANES = 8
-"""With more, neighbouring work-items would load their float32 coefficients from different cache lines."""
+"""The most lanes in a vector. With more, neighbouring work-items would load coefficients from different cache lines."""
 MAX_ELEMENTS = 2**30
-"""Kernels index in 32 bits, divide only below 2^31, and count past a tensor's end."""
+"""The largest tensor. Kernels use 32-bit indices that can pass the tensor's end, and divide exactly only below 2^31."""
 
 
 class Role(IntEnum):
@@ -39,16 +39,18 @@ class GroupLimits:
     """Whether float32 arithmetic keeps subnormal numbers, which OpenCL leaves optional."""
 
     def group_for(self, local_bytes_each: int) -> int:
-        """Some local memory is left over, because a driver may keep the arguments there."""
+        """The largest work-group that fits in local memory. It leaves 1 KiB, since a driver may keep arguments
+        there.
+        """
         return min(self.group, power_of_two_within((self.local_bytes - 1024) // local_bytes_each))
 
 
 @dataclass(frozen=True)
 class Structure:
-    """All that picks compiled code. Each field has a few possible values, whatever the extents."""
+    """Identifies a compiled program. Each field has only a few possible values, whatever the tensor's shape."""
 
     files: tuple[str, ...]
-    """The last one names the entry point."""
+    """The .cl files to concatenate. The last one has the same name as the entry point."""
     macros: tuple[str, ...]
     dtype: DType
     output_dtype: DType
@@ -61,7 +63,7 @@ class Structure:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """Every program touches no memory when all its arguments are 0, which is how it is warmed up."""
+    """One call of a program. A program touches no memory if all its arguments are 0, which is how it is warmed up."""
 
     structure: Structure
     items: int

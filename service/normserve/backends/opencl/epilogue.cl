@@ -1,4 +1,4 @@
-// The functions of kernels.py. Comparisons stand where fmax and clamp would drop a NaN.
+// The activations of kernels.Function. They use comparisons wherever fmax or clamp would turn a NaN into a number.
 
 INLINE float activate(float x, float a, float b) {
 #if defined(IDENTITY)

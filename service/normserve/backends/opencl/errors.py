@@ -7,7 +7,7 @@ import pyopencl as cl
 
 from normserve.backends.base import DeviceFault, OutOfDeviceMemory
 
-# OUT_OF_RESOURCES is not among them: NVIDIA gives it for a context that a kernel has broken.
+# OUT_OF_RESOURCES does not count as running out of memory, because NVIDIA reports it after a kernel breaks the context.
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 

@@ -1,5 +1,5 @@
-// (x − centre[c]) · scale[c] + shift[c], while the channels move to another axis, are reversed (REVERSE), or both.
-// A side is PLANAR (NCHW) or else interleaved (NHWC).
+// Computes (x − centre[c]) · scale[c] + shift[c], while the channels move to another axis, are reversed (REVERSE), or
+// both. The input and the output are each either PLANAR (NCHW) or interleaved (NHWC).
 //
 // A work-item takes LANES neighbouring pixels of CHANNELS channels, which are CHANNELS whole vectors in either layout,
 // and rearranges them in registers. It does so DEPTH times, a work-group's width apart. If the image has more than
@@ -11,7 +11,8 @@
 #define MIRRORED(c, count) (c)
 #endif
 
-// Which vector holds the `part`th of the channels' vectors for the pixels `at`. A plane is `plane` vectors long.
+// These two return the index of a vector. The pixels at `at` fill one vector per channel, and `part` selects one of
+// those. One channel of one image is `plane` vectors long.
 INLINE uint planar(uint image, uint at, uint part, uint channels, uint plane) {
     return (image * channels + part) * plane + at;
 }

@@ -17,9 +17,9 @@ GROUP = 128
 MOST_CHANNELS = 4
 """Up to this many channels, their count is compiled in, and the pixels move in whole vectors."""
 BLOCK = 8
-"""With more channels, a work-item takes this many of one pixel."""
+"""With more than MOST_CHANNELS channels, a work-item processes this many channels of one pixel."""
 DEPTH = {1: 4, 2: 2, 4: 1, 8: 2}
-"""By lanes."""
+"""How many vectors of each channel a work-item processes, by the number of lanes in a vector."""
 
 
 def dispatches(kernel: Image, limits: GroupLimits) -> list[Dispatch]:

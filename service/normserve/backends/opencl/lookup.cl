@@ -6,7 +6,7 @@ KERNEL lookup(global const input_vector *source, global input_vector *target, gl
     packed x[DEPTH];
     EACH(d, DEPTH) x[d] = first + d * GROUP < vectors ? load_within(source, first + d * GROUP, size) : (packed)0;
 
-    // As 64 words in local memory, the table has at most two words in a bank.
+    // The table is copied to local memory as 64 words, so that each memory bank holds at most two of them.
     local union { uint words[64]; uchar bytes[256]; } entries;
     for (uint w = id; w < 64 && size; w += GROUP) entries.words[w] = table[w];
     barrier(CLK_LOCAL_MEM_FENCE);

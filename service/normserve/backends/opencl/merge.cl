@@ -1,7 +1,8 @@
-// Joins the moments of tiles. Scratch memory holds `count` scalings, which this fills, and then `parts` moments for
-// each of them. A team of 2^order work-items takes one statistic.
+// Merges the moments of the tiles of each statistic. Scratch memory begins with `count` values of type `scaling`, which
+// this kernel writes. After them come `parts` sets of moments per statistic. A team of 2^order work-items handles one
+// statistic.
 
-// A tile's moments as if its values had been multiplied by `factor`, in place of the factor that its count is marked with.
+// Converts a tile's moments from the factor that is recorded in their count to `factor`.
 INLINE moments converted(moments m, float factor) {
     float undo = m.w < 1.0f ? 1.0f / SHRINK : m.w >= GROW ? 1.0f / GROW : 1.0f;
     m.w *= undo;
@@ -9,7 +10,8 @@ INLINE moments converted(moments m, float factor) {
     return (moments)(m.xy * undo * factor, m.z * undo * undo * factor * factor, m.w);
 }
 
-// This member's share of the sums of x − pivot and of its square, added in blocks so that rounding does not pile up.
+// This work-item's part of the sums of x − pivot and of its square. They are added in blocks, so that rounding errors
+// do not add up.
 INLINE term sums_about(float pivot, float factor, global const moments *part, uint parts, uint member, uint team) {
     term total = 0.0f;
     for (uint start = member; start < parts; start += DEPTH * team) {

@@ -1,17 +1,18 @@
 // What the statistics kernels share.
 //
-// Precision. A mean is kept as pivot + offset, since one float32 is too coarse for values such as 1e4 + noise. The pivot
-// is first + mean(x − first) over a sample: exact for constant values, and near the mean even if the first is an outlier.
-// The sample is an eighth of the values or more, so offset = mean(x − pivot) is at most √7 deviations, and
-// Σ(x − pivot)² − count · offset² loses at most three bits. It is what arrives first, while the other loads are under way.
+// Precision. A mean is kept as pivot + offset, because one float32 is too coarse for values such as 1e4 + noise. The
+// pivot is first + mean(x − first) over a sample of the values. That is exact for constant values, and is near the mean
+// even if the first value is an outlier. The sample is at least an eighth of the values, so offset = mean(x − pivot) is
+// at most √7 standard deviations, and Σ(x − pivot)² − count · offset² loses at most three bits. The sample is the
+// values that are loaded first, so the pivot is computed while the other loads are still in flight.
 //
 // Stages. A tile that holds all of a statistic's values reads them once (WHOLE). Otherwise one launch takes each tile's
 // moments (MEASURE), merge.cl joins them, and a third launch reads the values again (APPLY).
 //
-// Range. If the squares overflow or vanish, the values are measured again, times a `factor` of SHRINK or GROW: see
-// rescaling.py. An ordinary statistic pays for one comparison and one vote.
+// Range. If the squares overflow or underflow, the values are multiplied by a `factor` of SHRINK or GROW and measured
+// again: see rescaling.py. For ordinary data, this check costs one comparison and one vote among the work-items.
 
-#define SAMPLED ((DEPTH + 7) / 8)  // of each work-item's vectors
+#define SAMPLED ((DEPTH + 7) / 8)  // How many of each work-item's vectors are in the sample.
 #define RESCALES (INPUT == FLOAT32 || INPUT == BFLOAT16)  // The squares of the other types always fit.
 #define SHRINK 0x1p-82f
 #define GROW 0x1p90f
@@ -48,7 +49,8 @@ INLINE scaling scaling_of(moments m, float epsilon, float factor) {
     return (scaling)(m.x, gain, -m.y * gain, factor);
 }
 
-// What is measured of an unpacked element. With VARIANCE a zero point cancels.
+// The value that enters the moments for an unpacked element. With VARIANCE, the zero point cancels and is not
+// subtracted.
 #if RESCALES
 #define VALUE(x, factor) ((x) * (factor))
 #elif INPUT >= UINT8 && !defined(VARIANCE)
@@ -78,8 +80,9 @@ typedef floatn term;
 typedef float2 term;
 #endif
 
-// Each work-item has its own `slot`, and gets the sum over the slots that equal it modulo `width`, a power of two.
-// In place, the first barrier also keeps every store behind every load of a statistic's first element.
+// Each work-item passes its own `slot`, and gets the sum over all slots that are equal to it modulo `width`, which is a
+// power of two. When the kernel runs in place, the first barrier also ensures that every work-item has loaded the
+// statistic's first element before any result overwrites it.
 INLINE term reduce(term value, uint slot, uint width, local term *terms) {
     uint id = get_local_id(0);
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);

@@ -23,12 +23,12 @@ IDLE_SECONDS = 30.0
 """After this long with nothing to compile, the helper ends, which frees its memory."""
 
 _ROOM_BYTES = 4 * 2**20
-"""More than the temporary files of one compile take."""
+"""The free disk space that a compile must have. It is more than the compile's temporary files need."""
 _DISK_ERRORS = "No space left on device", "Disk quota exceeded"
 
 
 def cache_folder() -> Path:
-    """By PoCL's own rule."""
+    """The folder of PoCL's kernel cache, found by the same rule that PoCL uses."""
     home = os.environ.get("HOME")
     caches = os.environ.get("XDG_CACHE_HOME") or (f"{home}/.cache" if home else "/tmp")
     return Path(os.environ.get("POCL_CACHE_DIR") or f"{caches}/pocl/kcache")
@@ -61,7 +61,7 @@ class PoclCompiler:
                 self._idle_timer.start()
 
     def interrupt(self) -> None:
-        """End a compile that may hang. It raises `DeviceFault`."""
+        """Ends a compile that may be hanging. The interrupted `compile` call raises `DeviceFault`."""
         if self._lock.locked() and (helper := self._helper):
             helper.interrupt()
 

@@ -20,8 +20,8 @@ class Program:
     def __init__(self, source: ProgramSource, built: cl.Program, queue: cl.CommandQueue) -> None:
         self._kernel, self._group = source.kernel_of(built), source.group
         self._lock = threading.Lock()  # A kernel's arguments are shared state until it is queued.
-        # A kernel that needs many registers may allow fewer work-items than its device. NVIDIA's compiler keeps to
-        # the required size instead, while its driver answers 256 for every kernel.
+        # A kernel that needs many registers may allow fewer work-items than its device does. NVIDIA is exempt from this
+        # test: its compiler always meets the required work-group size, but its driver reports 256 for every kernel.
         allowed = self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device)
         self.fits = allowed >= source.group or bool(_compute_capability(queue.device))
         """False if the kernel must be compiled again, for a smaller work-group."""
@@ -83,7 +83,9 @@ def _source(dispatch: Dispatch, device: cl.Device, borrows: bool) -> ProgramSour
 
 
 def _compute_capability(device: cl.Device) -> int:
-    """90 for an H100, and 0 unless the driver is NVIDIA's own, whose compiler takes inline PTX."""
+    """The compute capability, such as 90 for an H100. It is 0 except on NVIDIA's own driver, which accepts inline
+    PTX.
+    """
     if device.platform.name != "NVIDIA CUDA":
         return 0
     return 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv

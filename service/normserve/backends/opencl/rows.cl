@@ -1,6 +1,7 @@
-// Statistics over contiguous rows. A team of 2^order work-items holds a tile of a row in registers, DEPTH aligned
-// vectors each. A RAGGED row starts or ends inside a vector: its first and last few elements, the edges, are held one to
-// a work-item. The coefficients change PER_ROW, PER_VECTOR or PER_LANE, or else at any element (PER_RUN).
+// Computes statistics over contiguous rows. A team of 2^order work-items holds a tile of one row in registers, with
+// DEPTH aligned vectors per work-item. A RAGGED row starts or ends inside a vector. Its first and last few elements,
+// called the edges, are then held one per work-item. The coefficients change with each row (PER_ROW), each vector
+// (PER_VECTOR) or each lane (PER_LANE), or else after runs of any length (PER_RUN).
 
 #ifdef RAGGED
 #define EDGES 2
@@ -130,7 +131,7 @@ KERNEL rows(global const input_vector *source, global const input_vector *residu
     float size = end - begin, factor = 1.0f;
     moments m;
 #if INPUT >= UINT8
-    // A member's sums of integers are exact, and so are those about a whole pivot, which follow from them.
+    // A work-item's sums of integers are exact. So are its sums about an integer pivot, which are derived from them.
     int sum = 0, squares = 0, elements = 0, pivot = zero_point;
     EACH(d, DEPTH) {
         input_words in = words_of(x[d]);

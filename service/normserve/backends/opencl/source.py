@@ -17,7 +17,7 @@ class ProgramSource:
     entry: str
     group: int
     argument_bytes: tuple[int | None, ...]
-    """None for a buffer."""
+    """The size of each argument, or None if the argument is a buffer."""
 
     def build(self, context: cl.Context) -> cl.Program:
         return cl.Program(context, self.text).build(self.options)

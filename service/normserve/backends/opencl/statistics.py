@@ -22,46 +22,48 @@ from normserve.tensors import DType, ceil_div
 
 MOMENTS_BYTES = 16
 ROW_TILES = [(256, 4), (256, 8), (512, 10), (512, 20)]
-"""(work-items, vectors for each). A row takes the first that holds it."""
+"""Tile sizes, as (work-items, vectors per work-item). A row uses the first tile that is large enough to hold it."""
 DEEP_ROW_TILE = 128, 8
-"""For the pieces of a longer row, and in place of the first for 8-bit elements, whose vectors are half as long."""
+"""The tile for the pieces of a longer row. It also replaces ROW_TILES[0] for 8-bit types, whose vectors are 8 bytes."""
 COLUMN_TILES = [(256, 16), (512, 32)]
-"""As ROW_TILES. Columns that neither holds are cut into pieces."""
+"""Tile sizes for columns, in the same form as ROW_TILES. A column that fits in neither is cut into pieces."""
 COLUMN_VECTOR_BYTES = 8
-"""Each lane has a statistic to add up and finish, so that work halves with the vector."""
+"""Columns use short vectors, because each lane has its own statistic to reduce. Half the lanes is half that work."""
 SHORTEST_TEAM = 4
-"""With fewer work-items, a load would use only part of the memory that it fetches."""
+"""The fewest work-items that share a row. With fewer, a load would use only part of the memory that it fetches."""
 LINE_BYTES, SECTOR_BYTES = 128, 32
-"""What a tile of columns should read from each row, and the least that is worth it to read the tensor only once."""
+"""A tile of columns should read LINE_BYTES of each row. It may read only SECTOR_BYTES if that saves a second pass."""
 MERGE_TILE = 256, 32
 APPLY_ROW_TEAM, APPLY_ROW_DEPTH, APPLY_COLUMN_DEPTH = 16, 1, 4
-"""APPLY adds nothing up, so its tiles can be small. A work-group then spans rows, which share their coefficients."""
+"""The APPLY stage sums nothing, so its tiles can be small. A work-group then spans several rows that share
+coefficients.
+"""
 
 
-class Tiling(NamedTuple):
+class LaunchGrid(NamedTuple):
     """How one launch of rows.cl or columns.cl covers the tensor."""
 
     structure: Structure
     items: int
     shape: Arguments
     parts: int
-    """The sets of moments that it takes of each statistic."""
+    """How many separate sets of moments the launch computes for each statistic."""
 
 
 def dispatches(kernel: Statistics, limits: GroupLimits) -> list[Dispatch]:
     """One dispatch if each statistic is in one part, and else three."""
-    tiling_of = _rows if kernel.rows == 1 else _columns
-    tiling = tiling_of(kernel, limits, measures=True)
-    if tiling.parts == 1:
-        return [_stage(kernel, tiling, "WHOLE")]
+    grid_of = _rows if kernel.rows == 1 else _columns
+    grid = grid_of(kernel, limits, measures=True)
+    if grid.parts == 1:
+        return [_stage(kernel, grid, "WHOLE")]
     return [
-        _stage(kernel, tiling, "MEASURE"),
-        _merge(kernel, limits, tiling.parts),
-        _stage(kernel, tiling_of(kernel, limits, measures=False), "APPLY"),
+        _stage(kernel, grid, "MEASURE"),
+        _merge(kernel, limits, grid.parts),
+        _stage(kernel, grid_of(kernel, limits, measures=False), "APPLY"),
     ]
 
 
-def _rows(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
+def _rows(kernel: Statistics, limits: GroupLimits, measures: bool) -> LaunchGrid:
     [deep] = _fitting([DEEP_ROW_TILE], limits, term_bytes=8)
     choices = _fitting([deep, *ROW_TILES[1:]] if kernel.dtype.is_integer else ROW_TILES, limits, term_bytes=8)
     lanes = vector_lanes(kernel)
@@ -87,15 +89,15 @@ def _rows(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
         ("moments", "epilogue", "rows"), macros, kernel.dtype, kernel.output_dtype, lanes, group, depth
     )
     shape = divisor(count), *map(uint, (kernel.columns, order, tiles)), divisor(kernel.kept)
-    return Tiling(structure, count * tiles << order, shape, parts=tiles)
+    return LaunchGrid(structure, count * tiles << order, shape, parts=tiles)
 
 
-def _columns(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
+def _columns(kernel: Statistics, limits: GroupLimits, measures: bool) -> LaunchGrid:
     lanes = vector_lanes(kernel, kernel.kept * kernel.columns, COLUMN_VECTOR_BYTES // kernel.dtype.itemsize)
     line = kernel.kept * kernel.columns // lanes
 
     def tallest(group: int, nbytes: int) -> int:
-        """How many work-items can stand above each other in a tile that is `nbytes` wide."""
+        """The height, in work-items, of a tile that is `nbytes` wide and has `group` work-items."""
         return max(1, group >> ceil_log2(min(line, nbytes // (lanes * kernel.dtype.itemsize))))
 
     choices = _fitting(COLUMN_TILES, limits, term_bytes=4 * lanes)
@@ -114,31 +116,31 @@ def _columns(kernel: Statistics, limits: GroupLimits, measures: bool) -> Tiling:
         *map(uint, (kernel.outer, kernel.rows, ceil_log2(group // team))),
         *(divisor(line), divisor(tiles), uint(kernel.kept), divisor(kernel.columns)),
     )
-    return Tiling(structure, kernel.outer * tiles * line * team, shape, parts=tiles * kernel.columns)
+    return LaunchGrid(structure, kernel.outer * tiles * line * team, shape, parts=tiles * kernel.columns)
 
 
 def _fitting(tiles: list[tuple[int, int]], limits: GroupLimits, term_bytes: int) -> list[tuple[int, int]]:
-    """The first tile, shrunk if it must be, and those of the others that the device can run."""
+    """The tiles that the device can run. The first is always kept, with fewer work-items if necessary."""
     most = limits.group_for(term_bytes)
     (group, depth), *larger = tiles
     return [(min(group, most), depth), *(tile for tile in larger if tile[0] <= most)]
 
 
-def _stage(kernel: Statistics, tiling: Tiling, name: str) -> Dispatch:
+def _stage(kernel: Statistics, grid: LaunchGrid, name: str) -> Dispatch:
     # MEASURE stores no result, so one program serves every epilogue and output type. It does store the sums.
     measures, adds = name == "MEASURE", kernel.residual and name != "APPLY"
     function = "IDENTITY" if measures else kernel.epilogue.function.name
-    macros = *tiling.structure.macros, name, kernel.statistic.name, function, *["RESIDUAL"] * adds
-    structure = replace(tiling.structure, macros=macros, output_dtype=kernel.dtype if measures else kernel.output_dtype)
+    macros = *grid.structure.macros, name, kernel.statistic.name, function, *["RESIDUAL"] * adds
+    structure = replace(grid.structure, macros=macros, output_dtype=kernel.dtype if measures else kernel.output_dtype)
     source = Role.SUM if kernel.residual and not adds else Role.SOURCE
     streams = (source, Role.RESIDUAL, Role.TARGET, Role.SUM) if kernel.rows == 1 else (source, Role.TARGET)
     arguments = (
-        *(*streams, Role.TABLE, Role.SCRATCH, *tiling.shape),
+        *(*streams, Role.TABLE, Role.SCRATCH, *grid.shape),
         *(divisor(kernel.repeat), uint(kernel.kept * kernel.columns // kernel.repeat)),
         *map(floats, (kernel.epsilon, tiny_mean_square(kernel), kernel.zero_point)),
         *(floats(kernel.epilogue.a), floats(kernel.epilogue.b), quantization(kernel)),
     )
-    return Dispatch(structure, tiling.items, arguments)
+    return Dispatch(structure, grid.items, arguments)
 
 
 def _merge(kernel: Statistics, limits: GroupLimits, parts: int) -> Dispatch:

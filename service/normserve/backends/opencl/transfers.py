@@ -16,11 +16,15 @@ MAX_STAGERS = 8
 
 Mover = Callable[[cl.Buffer, np.ndarray, int], None]
 Pieces = SimpleQueue[tuple[Callable[[], None], Future[None]] | None]
-"""None ends a stager."""
+"""The queue of pieces to copy. A None tells one stager thread to exit."""
 
 
 class Transfers:
-    """A driver copies pageable memory through pinned memory on one thread. `stagers` threads do that side by side."""
+    """Uploads and downloads for one device.
+
+    A driver copies pageable memory through a pinned buffer on a single thread. For large arrays, `stagers` threads do
+    that copying in parallel instead, each through its own pinned buffer.
+    """
 
     def __init__(self, context: cl.Context, stagers: int) -> None:
         self._context = context
@@ -35,7 +39,7 @@ class Transfers:
             threading.Thread(target=_serve, args=(self._pieces,), name="opencl-stager", daemon=True).start()
 
     def close(self) -> None:
-        """The stagers end after the pieces that they were given. Later transfers go without them."""
+        """Lets the stager threads finish their queued pieces and exit. Later transfers go straight to the driver."""
         with self._closing:
             for _ in range(self._stagers):
                 self._pieces.put(None)
@@ -106,4 +110,4 @@ def _serve(pieces: Pieces) -> None:
             done.set_exception(error)
         else:
             done.set_result(None)
-        del piece, move, done  # A pooled host array goes back with its last reference.
+        del piece, move, done  # A pooled host array returns to its pool only when the last reference is gone.

@@ -1,9 +1,11 @@
 // Loads and stores vectors of LANES elements. Every program begins with this file.
 //
-// A vector is `packed` as it lies in the input, `packed_output` as it lies in the output, and `floatn` in between.
-// programs.py defines INPUT and OUTPUT as two of the types below, their sizes, and PTX: the compute capability on
-// NVIDIA's own driver, and 0 on any other. BORROWS is 1 if a buffer may be an array of the host. HAS_HALF is 1 if
-// the device lists cl_khr_fp16. Some compilers define that macro for a device that cannot convert halves.
+// A vector has the type `packed` in the input, `packed_output` in the output, and `floatn` during arithmetic.
+// programs.py defines INPUT and OUTPUT as two of the types below, together with their sizes. It also defines these:
+//   PTX       The compute capability on NVIDIA's own driver, and 0 on any other.
+//   BORROWS   1 if a buffer may be one of the host's arrays.
+//   HAS_HALF  1 if the device lists cl_khr_fp16. The macro of that name is not used, because some compilers define it
+//             for a device that cannot convert halves.
 //
 // No kernel casts a pointer. A compiler may assume that pointers to different types never reach the same memory, and
 // PoCL then drops stores. Bits change their type through `as_type` or a union, which OpenCL C defines for that purpose.
@@ -41,7 +43,7 @@ typedef floatn table_vector;
 #define FROM_TABLE(item) (item)
 #endif
 
-// Narrow types travel several to a word, because compilers split the load of a ushort8 or a uchar16.
+// Narrow elements are loaded as whole words, because compilers split the load of a ushort8 or a uchar16 into several.
 typedef uchar bytes1;
 typedef ushort bytes2;
 typedef uint bytes4;
@@ -68,7 +70,7 @@ typedef uint4 divisor;
 INLINE uint quotient(uint n, divisor d) { return (mul_hi(n, d.y) + n) >> d.z; }
 INLINE uint modulo(uint n, divisor d) { return n - quotient(n, d) * d.x; }
 
-// The one, two or four elements of a word of the input.
+// Converts the one, two or four elements in a word of the input to floats.
 INLINE float4 widen(uint word) {
 #if INPUT == FLOAT32
     return as_float(word);
@@ -83,12 +85,14 @@ INLINE float4 widen(uint word) {
     return convert_float2(as_half2(word)).xyxy;
 #elif INPUT == FLOAT16
     uint2 halves = (uint2)(word, word >> 16), size = halves & 0x7fffu;
-    // A float32's exponent is biased by 112 more. That of an infinity or a NaN rises by twice as much, to all ones.
+    // The exponent bias of float32 is 112 more than that of float16. For an infinity or a NaN, twice that is added,
+    // which makes the exponent all ones.
     uint2 bits = (size << 13) + (size < 0x7c00u ? (uint2)(112u << 23) : (uint2)(224u << 23));
     bits = size < 0x400u ? as_uint2(convert_float2(as_int2(size)) * 0x1p-24f) : bits;  // subnormal
     return as_float2(bits | (halves & 0x8000u) << 16).xyxy;
 #elif PTX
-    // NVIDIA converts integers at an eighth of the usual rate. A byte put in the last place of 2^23 adds its value.
+    // NVIDIA converts integers to floats at an eighth of the usual instruction rate. Instead, the byte is placed in the
+    // lowest bits of the float 2^23, which gives 2^23 + byte.
     four_lanes x;
     if (INPUT == INT8) word ^= 0x80808080u;
     EACH(i, 4) {
@@ -164,7 +168,7 @@ INLINE uint to_bytes(float4 y, quantization q) {
 #endif
 }
 
-// A word of `type`, from the first one, two or four of these values.
+// Packs the first one, two or four of these values into a word of elements of `type`.
 INLINE uint narrow(float4 y, int type, quantization q) {
     if (type == FLOAT32) return as_uint(y.x);
     if (type == FLOAT16) return to_float16(y.x, y.y);
@@ -199,7 +203,7 @@ INLINE floatn unpack(packed x) {
 #endif
 }
 
-// To the input's type, which must be a float type.
+// Rounds a vector to the input's type, which must be a float type.
 INLINE packed pack(floatn y) {
 #if INPUT == FLOAT32
     return ((union { floatn values; packed bits; }){y}).bits;
@@ -223,8 +227,8 @@ INLINE packed_output pack_output(floatn y, quantization q) {
 INLINE float unpack_one(element x) { return widen(x).x; }
 INLINE element pack_one(float y) { return narrow(y, INPUT, 0.0f); }
 
-// Vector `at` of a tensor of `size` elements. The device's own buffers are padded to whole vectors, but a borrowed one
-// may end inside its last.
+// load_within loads vector `at` of a tensor of `size` elements. The device's own buffers are padded to whole vectors,
+// but a borrowed host array may end inside its last vector.
 #if BORROWS
 __attribute__((noinline)) packed load_start(global const input_vector *source, uint count) {
     input_vector loaded = {(packed)0};
@@ -240,7 +244,7 @@ INLINE packed load_within(global const input_vector *source, uint at, uint size)
     return source[at].all;
 }
 
-// A store that tells NVIDIA's cache to drop it first, and so to keep the input that is still to be read.
+// Tells NVIDIA's cache to evict the stored data first, so that it keeps the input that has not been read yet.
 INLINE void store_streaming(global packed_output *target, packed_output y) {
 #if PTX && OUTPUT_VECTOR_BYTES == 16
     asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" :: "l"(target), "r"(y.x), "r"(y.y), "r"(y.z), "r"(y.w));

@@ -1,7 +1,8 @@
-// What the window kernels share: x / (kappa + coeff · Σ x²)^beta. Each sums every window afresh, because a running sum
-// would remember a huge value. A small window's reach is compiled in, as BEFORE and AFTER, to keep it in registers.
+// What the window kernels share: x / (kappa + coeff · Σ x²)^beta. They sum each window from its own terms, because a
+// sliding sum would lose all precision after one huge value. For a small window, BEFORE and AFTER are compiled in, so
+// that its terms stay in registers.
 
-#if PTX  // Only NVIDIA states the error of these: two units in the last place.
+#if PTX  // Only NVIDIA documents the error of its fast log2 and exp2: two units in the last place.
 INLINE float quick_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float quick_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 #else
@@ -56,8 +57,8 @@ INLINE floatn squared(packed x) { floatn wide = unpack(x); return wide * wide; }
 #define HALO(elements) (((elements) + LANES - 1) / LANES)
 #define REACH (BEFORE > AFTER ? BEFORE : AFTER)
 
-// The sum of TERM(k) over window `i` of a line. Windows 2n and 2n + 1 begin with the same terms, which the compiler
-// then adds only once. Adding to −0 costs nothing.
+// The sum of TERM(k) over window `i` of a line. Windows 2n and 2n + 1 add their common terms first and in the same
+// order, so the compiler adds those only once. The sum starts at −0, because the compiler can drop an addition to −0.
 #define WINDOW_SUM(sum, i, TERM) \
     sum = -0.0f; \
     EACH(k, BEFORE + AFTER) sum += TERM(((i) | 1) + k); \

@@ -22,35 +22,37 @@ from normserve.tensors import DType, ceil_div
 
 GROUP = 128
 SMALL_REACH = 4
-"""Windows of up to 9 are unrolled."""
+"""A window that extends at most this far to each side, and so has up to 9 terms per axis, is unrolled."""
 STRIP_DEPTH = 6
 """Lines for each work-item. A longer strip reads its halo less often, and needs more registers."""
 ACROSS_GROUP, ACROSS_DEPTH = 64, 5
-"""For a strip whose window reaches across too, and so needs many registers."""
+"""The work-group size and strip depth for a 2-D window in window_strips.cl, which needs many registers."""
 PLANE_DEPTH, NARROW_PLANE_DEPTH = 4, 12
-"""Rows of a plane for each work-item, a multiple of 4: more if it takes fewer than four elements of each."""
+"""Rows per work-item, which must be a multiple of 4. The second is for work-items with under four elements per row."""
 CHANNEL_LANES, CHANNEL_SPAN = 4, 2
-"""Where channels are last, a work-item takes this many of them, in this many columns of a plane."""
+"""In NHWC, a work-item processes CHANNEL_LANES channels in each of CHANNEL_SPAN columns."""
 ITEMS_PER_SLAB = 16
-"""A work-group spans at least this many work-items along a row of a plane, so that two overlap by little."""
+"""A work-group spans at least this many work-items along a row, so that neighbouring work-groups overlap only a
+little.
+"""
 QUICK_RANGE = 16.0
-"""2^t is within 4e-6 while |t| is below this."""
-GENTLE_BETA = 8
-"""A larger one magnifies the logarithm's error near base 1 past the tolerance."""
+"""The fast 2^t has a relative error below 4e-6 while |t| is below this."""
+MAX_QUICK_BETA = 8
+"""The largest beta for the fast power. A larger one would magnify the error of log2 near 1 beyond the tolerance."""
 TINY = float(np.finfo(np.float32).tiny)
 
 
 def dispatches(kernel: Window, limits: GroupLimits) -> list[Dispatch]:
     """The passes, each with the numbers of the power as its last argument."""
     least_base = kernel.least_base(subnormals=limits.subnormals)
-    quick_range = QUICK_RANGE if abs(kernel.beta) <= GENTLE_BETA else 0
+    quick_range = QUICK_RANGE if abs(kernel.beta) <= MAX_QUICK_BETA else 0
     if least_base:  # A smaller base must take the careful path. The margin covers the logarithm's error.
         quick_range = min(quick_range, abs(kernel.beta) * (-math.log2(least_base) - 1))
     guards = kernel.largest_zeroed, least_base, NEGLIGIBLE, quick_range
     power = floats(kernel.kappa, kernel.coeff, kernel.beta, *guards, 0)
 
     # With a positive base, the error of 2^t stays far below the last place of a half type.
-    ordinary = kernel.kappa >= TINY and kernel.coeff >= 0 and TINY <= kernel.beta <= GENTLE_BETA
+    ordinary = kernel.kappa >= TINY and kernel.coeff >= 0 and TINY <= kernel.beta <= MAX_QUICK_BETA
     careful = kernel.dtype is DType.FLOAT32 or not ordinary or kernel.largest_zeroed < math.inf or least_base > 0
     return [
         replace(

@@ -1,6 +1,6 @@
-// A small window along rows whose positions are only INNER elements apart, one vector for each work-item.
-// If rows are ALIGNED, `width` counts their whole vectors, and neighbours outside the row are not loaded. If not, it
-// counts their elements, and each lane leaves such neighbours out.
+// A small window along rows whose positions are only INNER elements apart. Each work-item computes one vector. If
+// ALIGNED is defined, a row is `width` whole vectors, and vectors outside the row are not loaded. Otherwise a row is
+// `width` elements, and each lane skips its neighbours that are outside the row.
 
 #define SIDE HALO(REACH * INNER)
 

@@ -1,7 +1,8 @@
 // A window of any size down the middle axis of [outer, length, line]. One over two axes is two launches: the first
 // leaves its sums in scratch memory (TO_SUMS), and the second adds those up along the other axis (FROM_SUMS).
 
-#define TAPS 16  // Terms are added in blocks, or the rounding of 255 equal ones would add up.
+// Terms are added in blocks of this many. In one running sum, the rounding errors of 255 equal terms would add up.
+#define TAPS 16
 
 KERNEL window_loop(global const packed *restrict source, global packed *restrict target, global floatn *restrict sums,
                    uint vectors, divisor length, divisor line, uint before, uint after, power_numbers power) {

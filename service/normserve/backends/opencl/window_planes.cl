@@ -2,8 +2,9 @@
 // of DEPTH rows. It sums down each column, and gets the sums of the columns on either side through local memory.
 // Work-groups overlap by that reach.
 //
-// The columns are the ADJACENT lanes of one vector, or else each is a vector of channels. `inner` then counts vectors,
-// and is cut into slabs so that a work-group spans many columns: neighbours are `slab` work-items apart.
+// If ADJACENT is defined, the columns are the lanes of one vector. Otherwise each column is a vector of channels, and
+// `inner` counts vectors. `inner` is then cut into slabs, so that a work-group spans many columns, and neighbouring
+// columns are `slab` work-items apart.
 
 #ifdef ADJACENT
 #define CHANNELS 1
@@ -18,7 +19,7 @@
 #define UNSHARED (SPAN > BEFORE + AFTER ? SPAN - BEFORE - AFTER : 0)
 #define SHARED_INDEX(column) ((column) < AFTER ? (column) : (column) - UNSHARED)
 
-// A column's sums travel in chunks of four, since local memory is fastest at 16 bytes a work-item.
+// A column's sums are exchanged in chunks of four, because local memory is fastest at 16 bytes per work-item.
 #define CHUNKS (DEPTH * CHANNELS / 4)
 
 KERNEL window_planes(global const packed *restrict source, global packed *restrict target, uint items, uint height,
@@ -48,7 +49,7 @@ KERNEL window_planes(global const packed *restrict source, global packed *restri
     }
 #define ELEMENT(r, column, c) x[r][((column) * CHANNELS + (c)) / LANES].lane[((column) * CHANNELS + (c)) % LANES]
 
-    // The last work-item's place is followed by one of zeros, which stands for the columns outside the plane.
+    // An extra slot after the last work-item's holds zeros, and is read for the columns outside the plane.
     local float4 shared[REACH ? SPAN - UNSHARED : 1][CHUNKS][GROUP + 1];
     float down[BEFORE + SPAN + AFTER][DEPTH * CHANNELS];
     EACH(column, SPAN) {

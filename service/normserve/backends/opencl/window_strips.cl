@@ -4,7 +4,8 @@
 // positions on is then k lines down and k · SKEW lanes along, so even an odd `inner` is read and written in whole
 // vectors. A work-item takes one vector from each of DEPTH consecutive lines.
 //
-// A window may reach ACROSS too, along `inner`: that is how a plane of odd width is read and written in whole vectors.
+// If ACROSS is defined, the window also extends along `inner`. That lets a 2-D window on a plane of odd width read and
+// write whole vectors.
 
 #define LINES (BEFORE + DEPTH + AFTER)
 #ifdef ACROSS
@@ -17,7 +18,7 @@
 #define SIDE HALO(REACH * ((SKEW < 0 ? -SKEW : SKEW) + (LEFT || RIGHT)))
 #define PLACE(r, v) (first + ((r) - BEFORE) * pitch.x + (v) - SIDE)
 
-// The bits of a vector's first `count` elements.
+// A mask that covers the bits of a vector's first `count` elements.
 INLINE uint4 leading(uint count) {
     uint4 low = (uint4)(0, 4, 8, 12), bytes = count * (uint)sizeof(element);
     return (as_uint4(low < bytes) & 0xffffu) | (as_uint4(low + 2 < bytes) & 0xffff0000u);
@@ -44,7 +45,7 @@ KERNEL window_strips(global const input_vector *restrict source, global input_ve
     uint4 head = ~leading(begin % LANES), tail = leading((end - 1) % LANES + 1);
     float squares[LINES][(2 * SIDE + 1) * LANES];
     EACH(r, LINES) {
-        // Few lines hold either, so one test for the whole line spares most work-items the masks.
+        // Few lines contain one of those two vectors, so one test per line lets most work-items skip the masks.
         if (SKEW && r <= BEFORE + SIDE && -PLACE(r, 0) <= 2 * SIDE) {
             EACH(v, 2 * SIDE + 1) if (PLACE(r, v) == 0) x[r][v].bits &= head;
         }
@@ -62,18 +63,19 @@ KERNEL window_strips(global const input_vector *restrict source, global input_ve
         EACH(l, LEFT + LANES + RIGHT) {
 #ifdef ACROSS
             WINDOW_SUM(down[l], line - BEFORE, SQUARE);
-#else  // Memory is the limit here, so registers are worth more than shared terms.
+#else  // This case is limited by memory, so saving registers gains more than sharing terms between windows.
             down[l] = SQUARE(r);
             EACH(w, BEFORE + AFTER) down[l] += SQUARE(r - w - 1);
 #endif
         }
 
-        // A row of the plane begins at down[edge]. With ACROSS rows are longer than 8, so one more at most begins here.
+        // A row of the plane begins at down[edge]. With ACROSS, rows are longer than 8 elements, so at most one more
+        // row begins within `down`.
         uint edge = inner.x - 1 - modulo((origin + PLACE(line, SIDE)) * LANES - begin + 2 * inner.x - LEFT - 1, inner);
 #define BEGINS(l) ((l) == edge || ((l) > 8 && (l) == edge + inner.x))
         lanes sum;
         EACH(l, LANES) {
-            // Both sums run towards the lane, and start afresh at a row's end.
+            // The left and right sums each run from the window's end towards its centre, and restart at a row boundary.
             int far = l + LEFT + RIGHT;
             float left = down[l], right = down[far];
             EACH(w, LEFT) left = BEGINS(l + w + 1) ? down[l + w + 1] : left + down[l + w + 1];

@@ -1,7 +1,7 @@
 """Checks a driver's programs against known answers before their first use.
 
-A driver compiles each program apart, and can get one wrong while all the others are right. So each set of programs runs
-a few small trials first, and their results are held to the same error bound as any job's.
+A driver compiles each program separately, and can miscompile one while all the others are right. So each set of
+programs first runs a few small trials, whose results must meet the same error bound as those of any job.
 """
 
 import math
@@ -19,7 +19,7 @@ from normserve.runtime.devices.trials import Trial, find_trials, spread_of
 from normserve.tensors import Layout, Quantization, raw_bytes
 
 _POISON = 0x7B
-"""Fills the outputs beforehand, and a margin after each operand. It is huge but finite in every float type."""
+"""The byte that fills the outputs, and a margin after each operand, before a trial. It makes a huge, finite float."""
 _MARGIN_BYTES = 64
 
 
@@ -35,12 +35,12 @@ def prove(device: Device, kernel: Kernel, programs: frozenset[Hashable]) -> None
 
 
 def _draw_inputs(kernel: Kernel) -> list[np.ndarray]:
-    """The data, any residual and the coefficients, such that the epilogue sees values of a few units."""
+    """Draws the data, the residual if any, and the coefficients, so that the epilogue's inputs are of order 1."""
     random, dtype, spread = np.random.default_rng(0), kernel.dtype, spread_of(kernel)
     if dtype.is_integer:
         inputs = [random.integers(0, 256, kernel.size, np.uint8).view(dtype.numpy)]
     else:
-        # No element is near 0, where a Window without kappa has a pole.
+        # No element is near 0, because a Window with a kappa of 0 would divide by almost 0 there.
         values = random.uniform(-1.5, 2, (1 + kernel.residual, kernel.size))
         inputs = list(dtype.round((values + np.copysign(0.25, values)) * spread))
     if kernel.coefficients is None:
@@ -64,7 +64,7 @@ def _draw_inputs(kernel: Kernel) -> list[np.ndarray]:
 
 
 def _run(device: Device, trial: Trial, inputs: list[np.ndarray]) -> list[np.ndarray]:
-    """The bytes of each output, with its margin."""
+    """Runs the trial, and returns the bytes of each output together with the margin after it."""
     with ExitStack() as stack:
 
         def upload(nbytes: int, contents: np.ndarray | None = None) -> Buffer:

@@ -1,4 +1,4 @@
-"""Before a device serves, a whole job on it is checked against the reference, and its least cost is measured."""
+"""Before a device takes requests, a whole job on it is checked against the reference, and its overhead is measured."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -62,15 +62,17 @@ _ALSO_USUAL = [
 def check_answers(session: Session) -> None:
     """Raises `DeviceFault` if a whole job, transfers included, gives a wrong result, or if no case can run at all.
 
-    One case is enough on a driver, where the session proves each structure at its first use. The CPU runs them all,
-    which also compiles the usual kernels for the device that `auto` usually picks.
+    One passing case is enough for a GPU driver, because the session checks each program on known answers at its first
+    use. The CPU runs every case. That also compiles the most common kernels in advance, on the device that `auto`
+    usually picks.
     """
     cases = _ONE_OF_EACH_FAMILY + (_ALSO_USUAL if session.device.is_host else [])
     refusals = []
     for case in cases:
         try:
             case.check(session)
-        except CompileError as error:  # The session refuses that structure, and the others may serve.
+        # The session now refuses that kernel structure, but other structures may still work.
+        except CompileError as error:
             refusals.append(str(error))
         else:
             if not session.device.is_host:
@@ -80,7 +82,7 @@ def check_answers(session: Session) -> None:
 
 
 def measure_least_cost(session: Session) -> tuple[float, float]:
-    """The seconds that the cheapest job takes: a fixed part, and a part for each byte that it reads and writes."""
+    """Times the cheapest kind of job. Returns its fixed cost in seconds, and its seconds per byte read or written."""
 
     def seconds(batch: int) -> tuple[float, int]:
         job = _BATCH_NORM.job(np.ones([batch, *_SHAPE[1:]], np.float32), keep_all=False)

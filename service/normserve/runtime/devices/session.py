@@ -1,4 +1,4 @@
-"""A device from its opening to its first fault: its threads, its bound kernels and the constants that it holds."""
+"""A session is one open device until its first fault, with its threads, cached launches and uploaded constants."""
 
 import logging
 import threading
@@ -45,7 +45,7 @@ class Result:
     values: dict[str, np.ndarray]
     device: str
     seconds: dict[str, float] = field(default_factory=dict)
-    """By stage: queue, upload, kernel, download."""
+    """The time spent in each stage: queue, upload, kernel and download."""
 
 
 class Session:
@@ -93,14 +93,16 @@ class Session:
         return self.device.check(kernel)
 
     def cached(self, schedule: Schedule) -> list[Launch] | None:
-        """The schedule's launches, if its kernels have been bound with these very numbers."""
+        """The schedule's launches if all its kernels, with the same arguments, are cached. Otherwise None."""
         if (launches := self.schedule_launches.get(schedule)) is None:
             with self._lock, suppress(KeyError):
                 self.schedule_launches[schedule] = launches = [self.launches[step.kernel] for step in schedule.steps]
         return launches
 
     def bind(self, schedule: Schedule) -> list[Launch] | None:
-        """The schedule's launches, if their structures are compiled and proved. It never waits for the driver."""
+        """The schedule's launches if all its programs are compiled and checked, or None. It never waits for the
+        driver.
+        """
         launches = []
         for step in schedule.steps:
             if (launch := self._launch(step.kernel, self._bind_if_proved)) is None:
@@ -143,9 +145,13 @@ class Session:
         return launch
 
     def run(self, job: Job, launches: list[Launch], *, on_callers_thread: bool = False) -> Result:
-        """On the caller's thread any exception may come from a signal's handler, so none is blamed on the device."""
+        """Runs the job.
+
+        On the caller's thread, a signal handler can raise any exception, so there no exception counts as a device
+        fault.
+        """
         start = perf_counter()
-        # Unguarded, because a failure on the host is no fault of the device's.
+        # This runs outside `_guarded`, because a failure on the host must not end the device's session.
         values, coefficients = job.compute_on_host()
         on_host = perf_counter() - start
 
@@ -199,7 +205,8 @@ class Session:
             raise DeviceFault(self.fault) from error
 
     def _before_overwriting(self, job: Job) -> None:
-        # Set first and check second: whoever sees the session ended and this flag unset may then use the inputs.
+        # The flag is set before the session is checked. So a thread that sees the session ended and the flag unset
+        # knows that the inputs will stay intact, and can run the job elsewhere.
         job.input_overwritten = True
         if self.ended.is_set():
             raise DeviceFault(self.fault)

@@ -1,12 +1,14 @@
-"""Finds small kernels that run the very programs of a given kernel, for proof.py to check.
+"""Finds *trials* for proof.py: small kernels that run exactly the same GPU programs as a given kernel.
 
-A back end picks its programs by the extents: by their remainders, by ranges of their sizes, and by the driver's limits.
-This module knows none of those rules. It varies the kernel at random, with a fixed seed, and asks the device which
-programs each variation would launch. A program also has branches that only some extents take, such as those for a
-ragged edge. So of the variations that match, it keeps a few that between them have each kind of extent that was seen.
+A back end picks its programs from the kernel's extents (its dimensions), by their remainders, their sizes and the
+driver's limits. This module knows none of those rules. It varies the kernel at random, with a fixed seed, and asks the
+device which programs each variation would launch. A program also has branches that only some extents reach, such as the
+one for a row that ends inside a vector. So among the variations that match, the module keeps a few that together cover
+every kind of extent that it saw.
 
-The trials have numbers of their own, which float32 handles well. The user's epsilon, scales and slopes could
-magnify rounding past the error bound on a sound driver, and they are only arguments of the same programs.
+Trials replace the user's epsilon, scales and slopes with values that are well conditioned in float32. The user's values
+could magnify rounding errors beyond the error bound even on a correct driver. They are only arguments, so replacing
+them does not change which programs run.
 """
 
 import itertools
@@ -23,9 +25,11 @@ from normserve.tensors import DType, Layout
 
 USUAL_ELEMENTS = 2**15
 MOST_ELEMENTS = 2**20
-"""Trials grow past the usual size only for programs that serve nothing smaller, such as those for long rows."""
+"""The largest trial. A trial exceeds USUAL_ELEMENTS only if no smaller tensor uses its program, as with very long
+rows.
+"""
 _MATCHES = 96
-"""How many random variations that match the trials are chosen from."""
+"""How many matching random variations are collected before the trials are chosen among them."""
 _DRAWS_PER_DOUBLING = 48
 _MOST_DRAWS = 20_000
 
@@ -49,13 +53,15 @@ class Trial(NamedTuple):
 
 
 def find_trials(device: Device, kernel: Kernel, programs: frozenset[Hashable]) -> list[Trial]:
-    """Trials that between them run all of `programs`, which are compiled, and no other. Nothing is compiled here."""
-    random, starts = Random(0), _with_benign_numbers(kernel)
+    """Trials that together run all of `programs` and no other program. Those must be compiled; this compiles
+    nothing.
+    """
+    random, starts = Random(0), _with_trial_parameters(kernel)
     own_shape = [trial for start in starts if start.size <= USUAL_ELEMENTS for trial in _match(device, start, programs)]
     cover = _cover(device, kernel, starts, programs, random)
     matches = own_shape + cover
 
-    # The variations of the smallest match have room for several of its rows.
+    # Allow variations four times as large as the smallest match, so that they can have several of its rows.
     whole = [trial.kernel.size for trial in matches if trial.launch.programs == programs]
     room = min(max(USUAL_ELEMENTS, 4 * min(whole, default=0)), MOST_ELEMENTS)
     for trial in cover:
@@ -74,7 +80,7 @@ def find_trials(device: Device, kernel: Kernel, programs: frozenset[Hashable]) -
 def _cover(
     device: Device, kernel: Kernel, starts: list[Kernel], programs: frozenset[Hashable], random: Random
 ) -> list[Trial]:
-    """A first trial for each program. The longer that takes, the larger they may be, and the more pieces they have."""
+    """Finds one trial for each program. As draws fail, it tries larger tensors, and splits them into more pieces."""
     found, missing = [], programs
     for draw in range(_MOST_DRAWS):
         doublings = draw // _DRAWS_PER_DOUBLING % (MOST_ELEMENTS // USUAL_ELEMENTS).bit_length()
@@ -92,7 +98,7 @@ def _cover(
 def _match(
     device: Device, kernel: Kernel, programs: frozenset[Hashable], pieces: int = 1, *, in_place: bool = False
 ) -> Iterator[Trial]:
-    """The kernel as a trial, if it launches none but these programs."""
+    """Yields the kernel as a trial if every program that it launches is in `programs`, and otherwise yields nothing."""
     launch = None
     with suppress(CompileError):  # It needs some other program, which is known not to compile.
         launch = device.bind(kernel) if pieces == 1 else device.bind_in_pieces(kernel, kernel.size // pieces)
@@ -101,7 +107,7 @@ def _match(
 
 
 def spread_of(kernel: Kernel) -> float:
-    """The size of a trial's elements. A Statistics trial has an epsilon in proportion to it."""
+    """The typical magnitude of a trial's elements. For a Statistics trial, it is derived from the trial's epsilon."""
     if isinstance(kernel, Statistics):
         return 2 * (kernel.epsilon if kernel.statistic is Statistic.NORM else math.sqrt(kernel.epsilon))
     return _usual_spread(kernel.dtype)
@@ -111,8 +117,8 @@ def _usual_spread(dtype: DType) -> float:
     return 64.0 if dtype.is_integer else 1.0
 
 
-def _with_benign_numbers(kernel: Kernel) -> list[Kernel]:
-    """The kernel with each set of numbers that its trials may have."""
+def _with_trial_parameters(kernel: Kernel) -> list[Kernel]:
+    """Copies of the kernel, one for each well-conditioned set of parameters that its trials may use."""
     if kernel.output_dtype.is_integer:
         kernel = replace(kernel, conversion=Conversion(kernel.output_dtype, 40, int(kernel.output_dtype.lowest) + 100))
     if isinstance(kernel, Affine | Statistics):
@@ -126,8 +132,9 @@ def _with_benign_numbers(kernel: Kernel) -> list[Kernel]:
         power = 1 if kernel.statistic is Statistic.NORM else 2
         return [replace(kernel, epsilon=(spread / 2) ** power) for spread in spreads]
     if isinstance(kernel, Window):
-        # A Window's numbers do pick programs, by whether the divisor can overflow and whether it can underflow. The
-        # huge coeff is the only way for float16 to overflow. The last two take the slow, exact path to the power.
+        # A Window's parameters do affect which program runs, since they decide whether the divisor can overflow or
+        # underflow. Only a huge coeff can make it overflow for float16 data. The last two sets of parameters make the
+        # kernel compute the power by its slow, exact method.
         powers = [(kappa, 0.5, beta) for kappa in (1.5, 0) for beta in (0.75, 0.5, 1.25)]
         powers += (2.0**98, 2.0**98, 0.05), (0, 2.0**98, 0.05), (-0.5, -0.125, 3), (0.875, 0.01, 9)
         return [replace(kernel, kappa=kappa, coeff=coeff, beta=beta) for kappa, coeff, beta in powers]
@@ -146,7 +153,10 @@ def _vary(shaped: Any, numbered: Any, room: int, random: Random) -> Kernel:
 
 
 def _ragged_variations(kernel: Kernel, room: int, random: Random) -> Iterator[Kernel]:
-    """Each extent as it is, odd, and twice an odd number, in all combinations. Ragged edges are not left to chance."""
+    """Yields every combination in which each extent is unchanged, odd, or twice an odd number.
+
+    This guarantees that rows which end inside a vector are tested, whatever the random draws give.
+    """
     names = _EXTENTS[type(kernel)]
     choices = [
         (extent, max(extent | 1, 3), extent // 4 * 4 + 2) for extent in (getattr(kernel, name) for name in names)
@@ -177,7 +187,10 @@ def _reshaped(shaped: Any, numbered: Any, changes: dict[str, Any], random: Rando
 
 
 def _draw_extent(old: int, room: int, random: Random) -> int:
-    """Every order of magnitude is as likely, but one draw in three is near the top. Half keep the old remainder."""
+    """Draws an extent of at most `room`.
+
+    Two thirds of the draws are log-uniform, and the rest are near `room`. Half keep the remainder of `old` modulo 16.
+    """
     extent = round(room ** random.random()) if random.random() < 0.67 else random.randint(room // 4 + 1, room)
     alike = extent // 16 * 16 + (old % 16 or 16)
     return alike if alike <= room and random.random() < 0.5 else extent
@@ -191,12 +204,15 @@ def _draw_repeat(old: Statistics, kept: int, columns: int, random: Random) -> in
         return columns if old.repeat == old.columns else kept * columns
     if old.repeat == 1 or columns % old.repeat == 0:
         return old.repeat
-    # There were several entries, each for several columns. Keep that so, unless the number of columns is a prime.
+    # The old kernel had several table entries that each served several columns. Keep that property, unless the number
+    # of columns is prime.
     return columns // next((count for count in range(2, math.isqrt(columns) + 1) if columns % count == 0), columns)
 
 
 def _traits(trial: Trial) -> set[Hashable]:
-    """What may send a program down another branch: how each extent ends and how large it is, and the kind of launch."""
+    """The properties that may select a branch in a program: each extent's alignment and size, and the kind of
+    launch.
+    """
     kernel = trial.kernel
     traits: set[Hashable] = {("in pieces", trial.in_pieces), ("in place", trial.in_place)}
     for name in (*_EXTENTS[type(kernel)], "size"):
@@ -214,7 +230,7 @@ def _traits(trial: Trial) -> set[Hashable]:
 
 
 def _most_varied(chosen: list[Trial], matches: list[Trial]) -> list[Trial]:
-    """Adds matches to those chosen until every trait is among them, each time the one with the most new traits."""
+    """Greedily adds the match with the most new traits to `chosen`, until the chosen trials cover every trait."""
     seen = set().union(*map(_traits, chosen))
     left = [(trial, _traits(trial)) for trial in sorted(matches, key=lambda trial: trial.kernel.size)]
     while left := [(trial, new) for trial, traits in left if (new := traits - seen)]:

@@ -1,4 +1,5 @@
-"""What Numba compiles. Routines do their index arithmetic in plain Python, and their innermost loops are vector loops.
+"""The code that Numba compiles. A routine does its index arithmetic in plain Python, and calls vector loops.
 
-A builder such as `affine.runs` takes the choices of a structure, and returns a routine that has them compiled in.
+A *builder* such as `affine.runs` takes the choices in a structure, such as the dtypes, and returns a routine in which
+they are constants. In every routine, `n` is the named tuple of arguments that `abi` defines.
 """

@@ -1,4 +1,4 @@
-"""Compiles the structure that the arguments spell, and writes its object code to standard output."""
+"""Compiles the structure given by the command's arguments, and writes its object code to standard output."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The Affine family."""
+"""The routines for Affine kernels: batch norm, activations, and the fusing of a batch norm into weights."""
 
 from typing import Any
 
@@ -26,9 +26,10 @@ from normserve.tensors import DType
 
 
 def _subnormal_tester(function: Function) -> Any:
-    """`(shift, n)` says whether it is known that no result with this shift is subnormal.
+    """Returns `never_subnormal(shift, n)`, which is true if no result with this shift can be subnormal.
 
-    A product has 48 bits, so adding it to the shift gives 0, or about 2⁻⁴⁸ of the shift at least.
+    The product of two float32 values has 48 significant bits. So adding it to the shift gives either 0, or at least
+    about 2⁻⁴⁸ times the shift.
     """
     known, least = function in (Function.IDENTITY, Function.CLAMP), 2.0**-70
 
@@ -49,7 +50,10 @@ def _transform(
     ahead: Any,
     factor: Any = None,
 ) -> None:
-    """The family's formula on one vector of each row. A `factor` multiplies the data first; `normal` is `encode`'s."""
+    """Applies the Affine formula to one vector of each row, and stores the results.
+
+    If `factor` is given, the data is multiplied by it first. `normal` is passed on to `encode`.
+    """
     loaded = [row.read() for row in rows]
     centre, scale, shift = map(loaded[0].like, coefficients)
     results = []
@@ -62,7 +66,10 @@ def _transform(
 
 
 def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
-    """Takes whole vectors whatever a run's length: a vector that spans two runs blends their coefficients."""
+    """The routine for channels with long runs of consecutive elements.
+
+    It always processes whole vectors. A vector that spans two runs gets a blend of both channels' coefficients.
+    """
     width, buffers = width_of(dtype), buffer_reader(dtype, output_dtype, dtype.compute, residual)
     never_subnormal = _subnormal_tester(function)
 
@@ -73,7 +80,9 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
     @vector_loop(dtype)
     def across_border(tensors: Tensors, border: Any, old: list[Any], new: list[Any], normal: Any, n: Any) -> None:
         x = tensors.data.load()
-        blended = [x.like(after).unless(x.indices() < border, before) for before, after in zip(old, new, strict=True)]
+        blended = [
+            x.like(after).replaced_where(x.indices() < border, before) for before, after in zip(old, new, strict=True)
+        ]
         _transform(function, [tensors], blended, normal, n, n.ahead)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
@@ -85,7 +94,8 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
         row, channel = udivmod(run, channels)
         group, row = udivmod(row, n.outer)
         k, border = group * channels + channel, at - into + n.inner
-        wrap = k - channel + channels  # Where k goes back to this group's first channel, or on to the next group.
+        # When k reaches `wrap`, it returns to this group's first channel, or moves on to the next group.
+        wrap = k - channel + channels
         new = coefficients[k], coefficients[entries + k], coefficients[2 * entries + k]
         while at < stop:
             old, normal = new, never_subnormal(new[2], n)
@@ -112,13 +122,14 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
 
 
 def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> Any:
-    """A subroutine that applies one set of coefficients for each column to many rows.
+    """Returns a subroutine that applies the Affine formula to many rows, with separate coefficients for each column.
 
     The coefficients are arrays that lie PITCH apart: centres, scales, shifts and, if `rescaled`, factors for the data.
     """
 
     def in_bands(bands: int) -> Any:
-        @vector_loop(dtype, unroll=2 if dtype.itemsize == 2 and bands > 1 else 1)  # to fill a register when stored
+        # Half types are unrolled so that each store writes a full register.
+        @vector_loop(dtype, unroll=2 if dtype.itemsize == 2 and bands > 1 else 1)
         def transform(tensors: Tensors, centres: Cursor, gap: Any, ahead: Any, normal: Any, n: Any) -> None:
             rows = rows_from(tensors, gap, bands)
             factor = centres.at(3 * PITCH).load() if rescaled else None
@@ -131,7 +142,7 @@ def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> An
 
     @subroutine
     def apply(size: int, width: int, stride: int, tensors: Any, coefficients: Any, n: Any) -> None:
-        """Rows of `width` elements that lie `stride` apart, up to the offset `size`."""
+        """Processes rows of `width` elements that start `stride` apart, up to the offset `size`."""
         normal = True
         for column in range(width):
             normal &= never_subnormal(coefficients[2 * PITCH + column], n)
@@ -149,7 +160,7 @@ def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> An
 
 
 def columns(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
-    """For short runs: broadcasts the coefficients to one for each column of a tile, then takes the tile's rows."""
+    """The routine for channels with short runs. It expands the coefficients to one per column, then processes rows."""
     buffers, room = buffer_reader(dtype, output_dtype, dtype.compute, residual), stack_array(dtype.compute, 3 * PITCH)
     broadcast, apply = broadcaster(dtype.compute), tile_applier(dtype, function)
 

@@ -1,4 +1,7 @@
-"""Loops that take BANDS rows at once, so that those share their coefficients and the cost of starting a loop."""
+"""Support for loops that process BANDS rows at once, so that the rows share coefficient loads and loop overhead.
+
+A tile's rows are divided into BANDS bands of consecutive rows, and such a loop takes one row from each band.
+"""
 
 from typing import Any, TypeVar
 
@@ -10,7 +13,7 @@ Row = TypeVar("Row", Cursor, Tensors)
 
 
 def rows_from(first: Row, gap: Any, count: int) -> list[Row]:
-    """The same vector of `count` rows that lie `gap` apart."""
+    """Cursors at the same column of `count` rows that start `gap` elements apart."""
     first = first.opaque() if count > 1 else first
     return [first.at(first.builder.mul(gap, gap.type(i))) for i in range(count)]
 

@@ -1,9 +1,10 @@
-"""The moments of each column of a tile, in one reading of its rows.
+"""Computes the moments of each column of a tile, and reads the tile only once.
 
-A block of rows is summed in the compute type about a pivot, and then merged into the float64 state of `moments`. The
-first block is one row of each band, and its pivot is their mean. Later pivots are the mean so far, and a block has no
-more rows than came before it. Its squares are then at most twice what it adds to the state's, so little can cancel.
-Blocks that grow faster save a tenth of the time on 49 rows, but double the error of the mean.
+A block of rows is summed in the compute type as deviations from a *pivot*, which is an estimate of the mean. The sums
+are then merged into the float64 state that `moments` describes. The first block is one row from each band, and its
+pivot is the mean of those rows. Each later block uses the mean so far, and has no more rows than all earlier blocks
+together. Its sum of squares is then at most twice what it adds to the state's, so cancellation loses little. Blocks
+that grow faster would save a tenth of the time on 49 rows, but would double the error of the mean.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ from normserve.backends.cpu.jit.vector_loops import vector_loop
 from normserve.tensors import DType
 
 MOST_STEPS = 16
-"""How often a block's sums are added to, in the compute type. A step takes one row of each band."""
+"""The most additions to a block's sums in the compute type. Each step adds one row from each band."""
 
 
 def _block_arrays(block: Cursor) -> list[Cursor]:
@@ -30,8 +31,8 @@ def _begin(source: Cursor, state: Cursor, block: Cursor, gap: Any, n: Any) -> No
     rows = concatenated([row.load() for row in rows_from(source, gap, BANDS)])
     factor, zero = block.load().like(state.at(FACTOR)), block.load().like(0.0)
     first_mean = (rows * concatenated([factor * (1 / BANDS)] * BANDS)).halved().halved()
-    mean = first_mean.unless(zero.like(state.at(COUNT)) > 0.0, state.at(MEAN))
-    pivot = mean.unless(zero.like(n.centred) < 1.0, n.origin)
+    mean = first_mean.replaced_where(zero.like(state.at(COUNT)) > 0.0, state.at(MEAN))
+    pivot = mean.replaced_where(zero.like(n.centred) < 1.0, n.origin)
     for array, lanes in zip(_block_arrays(block), (factor, pivot, zero, zero), strict=True):
         array.store(lanes)
 
@@ -52,7 +53,7 @@ def _adder(dtype: DType, bands: int) -> Any:
 
 def _end(state: Cursor, block: Cursor, rows: Any, n: Any) -> None:
     _, pivot, total, squares = (array.load().to(DOUBLE) for array in _block_arrays(block))
-    total = total.unless(total.like(n.centred) < 1.0, 0.0)
+    total = total.replaced_where(total.like(n.centred) < 1.0, 0.0)
     offset = total * (1.0 / total.like(rows))
     arrays = [state.at(at) for at in (COUNT, MEAN, SQUARES)]
     count, mean, so_far = (array.load() for array in arrays)
@@ -68,7 +69,7 @@ def column_measurer(dtype: DType) -> Any:
 
     @subroutine
     def measure(size: int, width: int, stride: int, source: Any, state: Any, n: Any) -> None:
-        """Rows of `width` elements that lie `stride` apart, up to the offset `size`. The last may be cut short."""
+        """Adds rows of `width` elements that start `stride` apart, up to the offset `size`. The last may be shorter."""
         block, at, done = room(), 0, 0
         band, ahead = cut_into_bands(size, width, stride, n)
         gap = band * stride

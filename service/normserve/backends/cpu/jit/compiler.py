@@ -1,4 +1,4 @@
-"""From a structure to an LLVM module that needs nothing of Numba's to run."""
+"""Compiles a structure to an LLVM module that runs without Numba."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,8 @@ def lower(structure: Structure) -> llvm.ModuleRef:
         if not function.is_declaration and function.name != ENTRY:
             function.linkage = "internal"
 
-    # With all but the entry internal, LLVM sees that nothing raises, and drops the calls that would report it.
+    # Once every function but the entry is internal, LLVM can prove that none of them raises an exception. It then
+    # removes the calls into Numba that would report one.
     passes = llvm.create_new_module_pass_manager()
     passes.add_ipsccp_pass()
     passes.add_simplify_cfg_pass()

@@ -1,4 +1,4 @@
-"""Between the type that elements are stored in and the type that kernels compute in."""
+"""Conversions between the type that elements are stored in and the type that kernels compute in."""
 
 import operator
 from functools import reduce
@@ -25,13 +25,13 @@ DTYPES = {stored: dtype for dtype, stored in STORED.items()}
 FLOATS = processor.VECTOR_BYTES // DType.FLOAT32.itemsize
 """How many float32 values a vector has."""
 
-_SUBNORMAL = 0x20  # Its bit among the classes that `vfpclassps` tests for.
+_SUBNORMAL = 0x20  # The bit that makes `vfpclassps` test for subnormal numbers.
 _ROUNDER = 1.5 * 2**23
 """Adding this to a float32 rounds it to a whole number, ties to even, and leaves that number in the lowest bits."""
 
 
 def decode(raw: Lanes, dtype: DType) -> Lanes:
-    """Stored elements as floats of the same values."""
+    """Converts stored elements to floats that have the same values."""
     match dtype:
         case DType.FLOAT16:
             return raw.view(ir.HalfType()).to(FLOAT)
@@ -48,34 +48,35 @@ def decode(raw: Lanes, dtype: DType) -> Lanes:
 
 
 def encode(values: Lanes, dtype: DType, conversion: Any = None, normal: ir.Value | None = None) -> Lanes:
-    """Floats as stored elements. For an integer type, `conversion` has the `multiplier` and the `zero_point`.
+    """Converts floats to stored elements. For an integer type, `conversion` gives the `multiplier` and `zero_point`.
 
     Where the flag `normal` is true, the caller knows that no value is subnormal.
     """
     match dtype:
         case DType.FLOAT16:
-            # Unfenced, LLVM drops the hint of a non-temporal store, or converts straight into memory, which is slower.
+            # Without the fence, LLVM either drops the non-temporal hint from the store, or uses the form of the
+            # conversion that writes straight to memory, which is slower.
             halves = [register.to(ir.HalfType()).fenced() for register in values.split(FLOATS)]
             return concatenated([half.view(INT16) for half in halves])
         case DType.BFLOAT16:
             return _to_bfloat16(values, normal)
         case DType.UINT8 | DType.INT8:
             steps, zero_point = values * conversion.multiplier, values.like(conversion.zero_point)
-            steps = steps.unless(values.is_nan(), 0.0)
+            steps = steps.replaced_where(values.is_nan(), 0.0)
             steps = steps.at_least(dtype.lowest - zero_point).at_most(dtype.highest - zero_point)
             return (steps + _ROUNDER).bits().to(INT8) + conversion.zero_point
     return values.to(FLOAT if dtype is DType.FLOAT32 else ir.DoubleType())
 
 
 def _round_to_bfloat16(values: Lanes) -> Lanes:
-    """By integer arithmetic, to nearest even. A NaN is not rounded, since a carry could make it a number."""
+    """Rounds to nearest even with integer arithmetic. A NaN is truncated, since a carry could turn it into a number."""
     bits = values.bits()
-    rounded = bits + bits.like(0x7FFF).unless(bits & 0x10000 > 0, 0x8000)
-    return rounded.unless(values.is_nan(), bits).view(INT16).shuffle(range(1, 2 * values.width, 2))
+    rounded = bits + bits.like(0x7FFF).replaced_where(bits & 0x10000 > 0, 0x8000)
+    return rounded.replaced_where(values.is_nan(), bits).view(INT16).shuffle(range(1, 2 * values.width, 2))
 
 
 def _to_bfloat16(values: Lanes, normal: ir.Value | None) -> Lanes:
-    """AVX-512's conversion is right but for subnormal numbers, which it takes for 0."""
+    """Uses AVX-512's conversion where it exists. That flushes subnormals to 0, so those are rounded by hand."""
     if not processor.CONVERTS_BFLOAT16:
         return _round_to_bfloat16(values)
     builder, registers = values.builder, [each.value for each in values.split(16)]

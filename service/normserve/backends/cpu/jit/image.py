@@ -1,4 +1,4 @@
-"""The Image family: each vector is one channel of consecutive pixels, wherever those lie in memory."""
+"""The routine for Image kernels. In either layout, a vector holds one channel of consecutive pixels."""
 
 from dataclasses import replace
 from typing import Any
@@ -28,7 +28,7 @@ def _transform(raw: Lanes, dtype: DType, coefficients: list[ir.Value], output_dt
 
 
 def _mirrored(builder: ir.IRBuilder, channel: ir.Value, n: Any) -> ir.Value:
-    """The channel on the other side that this one comes from or goes to."""
+    """The output channel for an input channel, or the reverse. The two differ only if the channel order is reversed."""
     opposite = builder.sub(builder.sub(n.channels, INT64(1)), channel)
     return builder.select(builder.icmp_signed("!=", n.reverse, INT64(0)), opposite, channel)
 
@@ -47,11 +47,12 @@ def _interleaved(start: Cursor, channels: int, iteration: Iteration) -> Cursor:
 
 
 def _few_channels(dtype: DType, source_layout: Layout, target_layout: Layout, channels: int) -> Any:
-    """All channels go in one iteration, and shuffles in registers separate or interleave them."""
+    """Returns a loop that processes all channels in each iteration, and separates or interleaves them by shuffles."""
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> None:
         source, target, by_channel, n = bind(Iteration(INT64(0), 1))
-        # Shuffles need constant indices, so channels are counted in the interleaved side's order, and planes follow.
+        # Shuffles need constant indices. So channels are numbered in the order of the NHWC tensor, and a reversal is
+        # done by choosing different planes of the NCHW tensor.
         own = [INT64(channel) for channel in range(channels)]
         mirrored = [_mirrored(builder, channel, n) for channel in own]
         coefficients = [_coefficients(by_channel, c, n) for c in (own if target_layout is Layout.NHWC else mirrored)]
@@ -63,7 +64,7 @@ def _few_channels(dtype: DType, source_layout: Layout, target_layout: Layout, ch
                 sources = [_interleaved(source, channels, iteration)]
                 packed = sources[0].load_raw()
                 planes = [packed.shuffle(range(channel, width * channels, channels)) for channel in range(channels)]
-                if target_layout is Layout.NHWC:  # The layout stays, so the order is reversed.
+                if target_layout is Layout.NHWC:  # An Image kernel from NHWC to NHWC always reverses the channels.
                     planes.reverse()
             else:
                 sources = [_in_plane(source, channel, iteration, n) for channel in mirrored]
@@ -92,7 +93,7 @@ def _lane_pointers(start: Cursor, channel: ir.Value, iteration: Iteration, n: An
 
 
 def _many_channels(dtype: DType, source_layout: Layout, target_layout: Layout) -> Any:
-    """One channel at a time, gathered from NHWC or scattered to it. A unit's pixels stay in cache meanwhile."""
+    """Returns a loop over one channel at a time, with gathers and scatters for NHWC. A unit's pixels stay in cache."""
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> None:
         source, target, by_channel, n = bind(Iteration(INT64(0), 1))
@@ -118,7 +119,7 @@ def _many_channels(dtype: DType, source_layout: Layout, target_layout: Layout) -
 
 
 def image(dtype: DType, output_dtype: DType, source_layout: Layout, target_layout: Layout, channels: str) -> Routine:
-    """`channels` is their number, or "many"."""
+    """`channels` is the number of channels as text, or "many" for the routine that works with any number."""
     buffers, layouts = buffer_reader(dtype, output_dtype, dtype.compute), (source_layout, target_layout)
     move = _few_channels(dtype, *layouts, int(channels)) if channels.isdigit() else _many_channels(dtype, *layouts)
     source_interleaved, target_interleaved = (layout is Layout.NHWC for layout in layouts)

@@ -1,4 +1,4 @@
-"""What Numba lacks for code that works on bare pointers."""
+"""Numba intrinsics for code that works on raw pointers."""
 
 import operator
 from collections.abc import Callable
@@ -24,13 +24,13 @@ KERNEL_SIGNATURE = types.void(WORDS, WORDS, types.int64)
 """(arguments, addresses, unit), as `abi` describes them."""
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}
-"""Nothing raises and nothing allocates."""
+"""Numba's options for code that never raises an exception and never allocates memory."""
 subroutine = register_jitable(**OPTIONS, forceinline=True)
 
 
 @type_callable(operator.add)
 def _type_offset(context: Any) -> Any:
-    """`pointer + offset`, and `tensors + offset`, which moves each of their pointers."""
+    """Lets Numba code write `pointer + offset`, and `tensors + offset`, which moves every pointer in the tuple."""
 
     def result(base: Any, offset: Any) -> Any:
         movable = isinstance(base, types.CPointer) or is_tensors(base)
@@ -52,7 +52,7 @@ def _offset_tensors(context: Any, builder: ir.IRBuilder, signature: Any, argumen
 
 @intrinsic
 def unpack(context: Any, words: Any, named_tuple: Any) -> Any:
-    """The named tuple that `thread_pool.pack_task` packed."""
+    """Reads back the named tuple of arguments that `thread_pool.pack_task` packed."""
     fields = [
         types.float64 if kind is float else types.int64 for kind in named_tuple.instance_class.__annotations__.values()
     ]
@@ -88,7 +88,7 @@ def buffer_reader(dtype: DType, output_dtype: DType, coefficients: DType | None,
 
 
 def stack_array(dtype: DType, count: int) -> Any:
-    """A function that gives room for `count` elements, aligned to a cache line, until its caller returns."""
+    """Returns a function that allocates `count` elements on its caller's stack, aligned to a cache line."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         with builder.goto_entry_block():

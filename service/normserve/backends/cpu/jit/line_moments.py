@@ -1,7 +1,8 @@
-"""The moments of statistics whose elements lie along the vectors.
+"""Computes the moments of lines, for kernels in which a whole vector belongs to one statistic.
 
-Elements are summed in the compute type about a pivot, which is a guess at their mean. Squares about a pivot far from
-the mean would cancel, so then they are summed again from the mean just found.
+Elements are summed in the compute type as deviations from a *pivot*, which is an estimate of their mean. If the pivot
+turns out to be far from the mean, the variance would lose digits to cancellation. The elements are then summed again,
+with the mean that was just found as the pivot.
 """
 
 from functools import cache
@@ -29,20 +30,24 @@ subroutine(merged)
 
 
 def _prefetch(first: Tensors, lines: int, n: Any) -> None:
-    """Keeps memory busy. A short batch was prefetched while the last one was applied, so now its output is."""
+    """Prefetches during the measuring pass, so that the memory bus is not idle.
+
+    The input of a batch of short lines was prefetched while the previous batch was applied, so its output is prefetched
+    here. For a long line, the input further ahead is prefetched.
+    """
     builder = first.builder
     with (
         builder.if_then(builder.icmp_signed("!=", n.ahead, INT64(0))),
         builder.if_else(builder.icmp_signed("!=", n.next_batch, INT64(0))) as (short, long),
     ):
         with short, builder.if_then(builder.icmp_signed("==", n.streaming, INT64(0))):
-            first.output.faster(lines).prefetch(writing=True)
+            first.output.spanning(lines).prefetch(writing=True)
         with long:
-            first.normalized.faster(lines).at(n.ahead).prefetch()
+            first.normalized.spanning(lines).at(n.ahead).prefetch()
 
 
 def _zeros(builder: ir.IRBuilder, dtype: DType, width: int) -> Lanes:
-    """Of the compute type."""
+    """A vector of zeros in the compute type of `dtype`."""
     return Lanes(builder, ir.VectorType(DOUBLE if dtype is DType.FLOAT64 else FLOAT, width)(None))
 
 
@@ -56,13 +61,15 @@ class _Sums:
 
     def add(self, deviations: Lanes, mask: Lanes | None) -> None:
         if mask is not None:
-            deviations = deviations.like(0.0).unless(mask, deviations)
+            deviations = deviations.like(0.0).replaced_where(mask, deviations)
         for variable, more in zip((self.total, self.squares), summed(deviations.split(self.width)), strict=True):
             variable.set(variable.get() + more)
 
 
 def _sample_means(lines: list[Tensors], count: ir.Value, factor: Any) -> Lanes:
-    """A lane for each line: the mean of a vector at each of four places, times the factor. Exact if all are equal."""
+    """Estimates each line's mean, times `factor`, from four vectors of it. It is exact if those elements are all
+    equal.
+    """
     builder, width = lines[0].builder, lines[0].normalized.width
     last = builder.sub(count, INT64(width))
     places = INT64(0), builder.lshr(last, INT64(2)), builder.lshr(last, INT64(1)), last
@@ -72,7 +79,10 @@ def _sample_means(lines: list[Tensors], count: ir.Value, factor: Any) -> Lanes:
 
 
 def _guess_means(dtype: DType, lines: int, count: ir.Value, bind: Any, factor: Any) -> Lanes:
-    """For so many lines in a row, from the first operand on. A nearer pivot makes the mean's rounding error smaller."""
+    """Estimates the means of `lines` consecutive lines, which start at the loop's first operand.
+
+    The closer a pivot is to the mean, the smaller the rounding error of the computed mean.
+    """
     builder, width = bind(Iteration(INT64(0), 1))[0].builder, width_of(dtype)
     guesses = Variable(_zeros(builder, dtype, lines))
     with builder.if_else(builder.icmp_signed("<", count, INT64(width))) as branches:
@@ -134,10 +144,11 @@ def line_measurer(dtype: DType) -> Any:
 
 
 def band_measurer(dtype: DType) -> Any:
-    """A subroutine that fills the states of the next BANDS statistics at once, and says how many it did: all, or none.
+    """Returns a subroutine that measures the next BANDS statistics at once. That returns BANDS, or 0 if it gave up.
 
-    The lines follow one another, and their factors are 1. It does none if they are not short, or if a pivot
-    proves far from its mean. Each must then be measured alone, which overwrites what this left in its state.
+    The lines must be consecutive in memory, and their rescaling factors must be 1. The subroutine gives up if the lines
+    are longer than SHORT_LINE, or if a pivot turns out to be far from its mean. The caller must then measure each line
+    alone, which overwrites whatever was left in that line's state.
     """
     width = width_of(dtype)
 
@@ -155,7 +166,7 @@ def band_measurer(dtype: DType) -> Any:
                 sums[i].add(line.normalized.load() - pivots.shuffle([i] * iteration.width), iteration.mask)
         totals = concatenated([each.total.get() for each in sums] + [each.squares.get() for each in sums])
         total, squares = totals.totals(2 * BANDS).to(DOUBLE).split(BANDS)
-        total = total.unless(total.like(n.centred) < 1.0, 0.0)
+        total = total.replaced_where(total.like(n.centred) < 1.0, 0.0)
         offset = total * (1.0 / total.like(count))
         state = bind(Iteration(INT64(0), BANDS))[1]
         for at, lanes in (COUNT, total.like(count)), (MEAN, offset + pivots), (SQUARES, squares - offset * total):

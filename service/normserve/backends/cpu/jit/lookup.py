@@ -1,4 +1,4 @@
-"""The Lookup family, by byte shuffles: the table sits in registers, in as few pieces as the processor allows."""
+"""The routine for Lookup kernels. It keeps the table in registers, in as few pieces as the byte shuffles allow."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,7 +40,7 @@ def _tbl(piece: Lanes, indices: Lanes) -> Lanes:
 
 
 def _pshufb(name: str, width: int) -> Shuffle:
-    """It looks up within each 16 bytes of a register, so the piece is repeated in all of them."""
+    """`pshufb` looks up separately in each 16 bytes of a register, so the piece is repeated in each of them."""
     return Shuffle(
         width, 16, lambda piece, indices: _intrinsic(name, piece.shuffle([*range(16)] * (width // 16)), indices)
     )
@@ -72,7 +72,8 @@ def _by_shuffles(shuffle: Shuffle) -> Any:
             while len(candidates) > 1:
                 chosen = indices * (128 // bit) < 0  # Moves the bit to the sign, which is what blends test.
                 candidates = [
-                    low.unless(chosen, high) for low, high in zip(candidates[::2], candidates[1::2], strict=True)
+                    low.replaced_where(chosen, high)
+                    for low, high in zip(candidates[::2], candidates[1::2], strict=True)
                 ]
                 bit *= 2
             write_results([target], candidates, [source.at(n.ahead)], n.ahead, n)

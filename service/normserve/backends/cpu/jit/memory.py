@@ -18,7 +18,7 @@ from normserve.tensors import DType
 
 @dataclass(frozen=True)
 class Cursor:
-    """The vector that a loop has reached in one array. Lanes past the loop's end load 0 and store nothing."""
+    """A vector loop's position in one array. Lanes past the end of the loop load 0 and store nothing."""
 
     builder: ir.IRBuilder
     pointer: ir.Value
@@ -31,12 +31,17 @@ class Cursor:
     def at(self, offset: ir.Value | int) -> "Cursor":
         return replace(self, pointer=self.builder.gep(self.pointer, [INT64(offset) if type(offset) is int else offset]))
 
-    def faster(self, times: int) -> "Cursor":
-        """Multiplies the index and the width. A loop over so many lines at once can thus prefetch them as one run."""
+    def spanning(self, times: int) -> "Cursor":
+        """A cursor that is `times` as wide and advances `times` as fast.
+
+        A loop that processes `times` consecutive lines at once uses it to prefetch them as one sequential run.
+        """
         return replace(self.at(self.builder.mul(self.index, INT64(times - 1))), width=times * self.width)
 
     def every(self, stride: ir.Value, count: ir.Value) -> Iterator["Cursor"]:
-        """For a `for` statement, whose body becomes that of a loop over `count` vectors that lie `stride` apart."""
+        """Emits a loop over `count` vectors that are `stride` apart. The body of the caller's `for` is the loop's
+        body.
+        """
         with loop(self.builder, INT64(0), count) as index:
             yield self.at(self.builder.mul(index, stride))
 
@@ -64,18 +69,22 @@ class Cursor:
             call(self.builder, name, ir.VoidType(), raw.value, pointer, INT32(1), self.mask.value)
 
     def pieces(self, raw: Lanes) -> list[tuple["Cursor", Lanes]]:
-        """The stores for encoded results. Float16 comes in half registers, and joining two is slower than a store."""
+        """Splits encoded results into stores. Float16 results fill half a register, and two stores beat joining
+        them.
+        """
         if self.dtype is not DType.FLOAT16 or self.mask is not None:
             return [(self, raw)]
         return [(replace(self.at(i * FLOATS), width=FLOATS), half) for i, half in enumerate(raw.split(FLOATS))]
 
     def opaque(self) -> "Cursor":
-        """Hides how the pointer advances. LLVM would give each address derived from it a register, and run out."""
+        """Hides from LLVM how the pointer advances. LLVM would run out of registers by keeping each derived address."""
         kind = self.pointer.type
         return replace(self, pointer=self.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [self.pointer], False))
 
     def stream(self, raw: Lanes) -> None:
-        """A non-temporal store, of a whole vector at an address that `alignment` divides."""
+        """Stores a whole vector past the caches (a non-temporal store). The address must be a multiple of
+        `alignment`.
+        """
         pointer = self.builder.bitcast(self.pointer, raw.value.type.as_pointer())
         store = self.builder.store(raw.value, pointer, self.alignment)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
@@ -116,7 +125,7 @@ class Tensors:
         return Tensors([cursor.opaque() for cursor in self._cursors])
 
     def read(self) -> Lanes:
-        """The data. With a residual it is their rounded sum, which is stored too."""
+        """Loads the data. With a residual, it stores the rounded sum of the two, and returns that sum."""
         if not self.has_residual:
             return self.data.load()
         data, residual = self.inputs
@@ -124,7 +133,7 @@ class Tensors:
         return decode(raw, data.dtype)
 
     def prefetch(self) -> None:
-        """All but the output, which `write_results` looks after."""
+        """Prefetches every tensor except the output, which `write_results` prefetches."""
         for cursor in self.inputs:
             cursor.prefetch()
         if self.has_residual:
@@ -136,9 +145,9 @@ def write_results(
 ) -> None:
     """Ends an iteration by storing its encoded results, in the way that suits the tensor's size.
 
-    If it is in the caches (`n.ahead` is 0), that is all. Otherwise `upcoming` is prefetched, and so are the targets,
-    `ahead` elements on, unless that is 0. But with `n.streaming` aligned results go straight to memory, which spares
-    reading their place.
+    If the tensor fits in the caches, `n.ahead` is 0 and the results are simply stored. Otherwise `upcoming` is
+    prefetched, and the targets are prefetched `ahead` elements further on, unless `ahead` is 0. If `n.streaming` is
+    set, aligned results bypass the caches instead, so that the processor need not read the memory that they overwrite.
     """
     builder, first = targets[0].builder, targets[0]
     stores = [piece for target, raw in zip(targets, results, strict=True) for piece in target.pieces(raw)]

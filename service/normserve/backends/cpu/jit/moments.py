@@ -1,7 +1,8 @@
 """Counts, means and sums of squared deviations, in float64, from short blocks that are summed in the compute type.
 
-A state is four arrays that lie PITCH apart: those three, and the power of two by which the elements were multiplied
-before they were measured. That factor is 1, unless a first attempt showed that their squares leave the type's range.
+A *state* is four arrays that start PITCH apart. Three hold those moments. The fourth holds the *factor*: the power of
+two by which the elements were multiplied before they were measured. The factor is 1, unless a first attempt showed that
+the squares overflow or underflow in the compute type.
 """
 
 from typing import Any
@@ -27,7 +28,9 @@ def merged(count: Any, mean: Any, squares: Any, more: Any, their_mean: Any, thei
 
 
 def summed(deviations: list[Lanes]) -> tuple[Lanes, Lanes]:
-    """Σd and Σd² of a few vectors. Adding those to a longer sum, and not each vector, spares it roundings."""
+    """Σd and Σd² of a few vectors. Adding these subtotals to a long sum rounds it less often than adding each
+    vector.
+    """
     first, *others = deviations
     squares = first * first
     for deviation in others:
@@ -37,7 +40,7 @@ def summed(deviations: list[Lanes]) -> tuple[Lanes, Lanes]:
 
 @vector_loop(DType.FLOAT64)
 def clear(state: Cursor) -> None:
-    """Leaves the factors as they are."""
+    """Sets the counts, means and sums of squares to 0, and leaves the factors unchanged."""
     for offset in (COUNT, MEAN, SQUARES):
         state.at(offset).store(state.load().like(0.0))
 
@@ -57,7 +60,7 @@ def save(state: Cursor, saved: Cursor, pitch: Any) -> None:
 
 @vector_loop(DType.FLOAT64)
 def merge_saved(state: Cursor, saved: Cursor, pitch: Any, parts: Any) -> None:
-    """The state of whole statistics from those of their parts. It takes the least factor, that of the largest part."""
+    """Merges the saved states of each statistic's parts. The result uses the smallest factor among the parts."""
     builder = state.builder
     mean_at, squares_at, factor_at, stride = (builder.mul(pitch, INT64(i)) for i in range(1, MOMENTS + 1))
     factor = Variable(saved.at(factor_at).load())
@@ -75,7 +78,9 @@ def merge_saved(state: Cursor, saved: Cursor, pitch: Any, parts: Any) -> None:
 
 
 def factor_chooser(dtype: DType) -> Any:
-    """`(count, state, n)` sets the factors of the statistics that are out of range, and says if there was any."""
+    """Returns a function `(count, state, n)` that sets the factor of each out-of-range statistic, and says if any
+    was.
+    """
     safe = SAFE_RANGES[dtype.compute]
 
     def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> ir.Value:
@@ -87,7 +92,9 @@ def factor_chooser(dtype: DType) -> Any:
             tiny = (squares < n.least) & (size < safe.small_mean)
             unusual = tiny | ~bounded
             with builder.if_then((unusual if iteration.mask is None else unusual & iteration.mask).any(), likely=False):
-                state.at(FACTOR).store(size.like(safe.shrink).unless(bounded, 1.0).unless(tiny, safe.grow))
+                state.at(FACTOR).store(
+                    size.like(safe.shrink).replaced_where(bounded, 1.0).replaced_where(tiny, safe.grow)
+                )
                 builder.store(ir.IntType(1)(1), found)
         return builder.load(found)
 
@@ -98,7 +105,7 @@ def factor_chooser(dtype: DType) -> Any:
 def to_coefficients(state: Cursor, coefficients: Cursor, scale: Any, shift: Any, n: Any) -> None:
     """Turns a state into centres, scales, shifts and factors, PITCH apart: `(x · factor − centre) · scale + shift`.
 
-    What the centre loses in rounding goes into the shift.
+    The centre is the mean rounded to the compute type, and the shift makes up for that rounding.
     """
     mean, squares, factor = (state.at(offset).load() for offset in (MEAN, SQUARES, FACTOR))
     centre = coefficients.load().like(mean)
@@ -106,6 +113,7 @@ def to_coefficients(state: Cursor, coefficients: Cursor, scale: Any, shift: Any,
     epsilon = (factor * n.epsilon * factor).at_least(mean.like(n.epsilon).at_most(1e-300))
     divisor = squares.at_least(0.0).fma(n.weight, epsilon).sqrt().at_least(factor * n.floor)
     gain, most = mean.like(scale) / divisor, float(centre.info.max)
-    gain = gain.unless(divisor > 0.0, gain.at_least(-most).at_most(most))  # 0 stays 0 under any positive epsilon.
+    # The gain is kept finite, so that a deviation of 0 gives 0 with any positive epsilon.
+    gain = gain.replaced_where(divisor > 0.0, gain.at_least(-most).at_most(most))
     for i, lanes in enumerate((centre, gain, (mean.like(centre) - mean).fma(gain, shift), factor)):
         coefficients.at(i * PITCH).store(lanes)

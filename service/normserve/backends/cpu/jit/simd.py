@@ -22,7 +22,7 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
 
 @contextmanager
 def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-    """A counted loop that LLVM leaves rolled: most are short, and unrolling multiplies the time to compile."""
+    """Emits a counted loop that LLVM may not unroll. Most loops are short, and unrolling makes compiling far slower."""
     with cgutils.for_range_slice(builder, start, stop, INT64(step)) as (index, _):
         yield index
         latch = builder.block
@@ -101,7 +101,7 @@ class Lanes:
         return np.finfo(np.float64 if self.element == DOUBLE else np.float32)
 
     def like(self, other: Any) -> "Lanes":
-        """A number, an LLVM scalar, a `Cursor`'s vector or other lanes, as lanes of this type."""
+        """Converts a number, an LLVM scalar, other lanes, or the vector at a `Cursor` to lanes of this type."""
         kind = self.value.type
         if isinstance(other, int | float):
             return Lanes(self.builder, kind([self.element(other)] * self.width))
@@ -114,7 +114,7 @@ class Lanes:
         return Lanes(self.builder, convert(self.builder, self.value, ir.VectorType(element, self.width)))
 
     def view(self, element: ir.Type) -> "Lanes":
-        """The same bits as lanes of another type, and so perhaps another number of them."""
+        """Reinterprets the bits as lanes of another type, which may change the number of lanes."""
         width = self.width * _bits(self.element) // _bits(element)
         return Lanes(self.builder, self.builder.bitcast(self.value, ir.VectorType(element, width)))
 
@@ -133,11 +133,11 @@ class Lanes:
         return Lanes(self.builder, call(self.builder, f"llvm.{name}.{mangled(kind)}", kind, self.value, *operands))
 
     def fenced(self) -> "Lanes":
-        """The same bits as floats, behind a barrier: LLVM does not merge what made them with what uses them."""
+        """The same bits as floats, behind a barrier that keeps LLVM from merging their producer with their consumer."""
         return self.view(FLOAT).intrinsic("arithmetic.fence")
 
     def each(self, name: str, *scalars: ir.Value) -> "Lanes":
-        """The C library's function of that name, a lane at a time."""
+        """Calls the C library's function `name` on each lane in turn."""
         builder, result = self.builder, Variable(self)
         with loop(builder, INT64(0), INT64(self.width)) as lane:
             lanes = result.get().value
@@ -152,18 +152,18 @@ class Lanes:
         """`self · factor + addend`, rounded once where the processor can."""
         return self.intrinsic("fmuladd", factor, addend)
 
-    def unless(self, condition: "Lanes", other: Any) -> "Lanes":
+    def replaced_where(self, condition: "Lanes", other: Any) -> "Lanes":
         """These lanes, but `other`'s where the condition holds."""
         return Lanes(self.builder, self.builder.select(condition.value, self.like(other).value, self.value))
 
     def at_least(self, bound: Any) -> "Lanes":
-        """A NaN stays, here and in `at_most`."""
+        """The larger of these lanes and `bound`. Like `at_most`, it keeps a NaN in these lanes."""
         bound = self.like(bound)
-        return self.unless(bound > self, bound)
+        return self.replaced_where(bound > self, bound)
 
     def at_most(self, bound: Any) -> "Lanes":
         bound = self.like(bound)
-        return self.unless(bound < self, bound)
+        return self.replaced_where(bound < self, bound)
 
     def is_nan(self) -> "Lanes":
         return Lanes(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
@@ -179,7 +179,7 @@ class Lanes:
         return self.builder.extract_element(self.totals(1).value, INT32(0))
 
     def totals(self, parts: int) -> "Lanes":
-        """The sum of each of so many equal parts."""
+        """Divides the lanes into `parts` equal parts, and returns the sum of each."""
         if (half := self.width // parts // 2) == 0:
             return self
         lower = [lane for lane in range(self.width) if not lane & half]
@@ -189,7 +189,9 @@ class Lanes:
         return call(self.builder, f"llvm.vector.reduce.or.{mangled(self.value.type)}", ir.IntType(1), self.value)
 
     def only_if(self, condition: "Lanes", rarely: Callable[[], "Lanes"]) -> "Lanes":
-        """These lanes if the condition holds in all; else what `rarely` computes, on a branch of its own."""
+        """These lanes if the condition holds in every lane. Otherwise the result of `rarely()`, on an unlikely
+        branch.
+        """
         result = Variable(self)
         with self.builder.if_then((~condition).any(), likely=False):
             result.set(rarely())
@@ -197,7 +199,7 @@ class Lanes:
 
 
 def concatenated(vectors: list[Lanes]) -> Lanes:
-    """Vectors of one type end to end. The last is repeated to make their number a power of two."""
+    """Joins vectors of one type. The last one is repeated as needed to make the number of vectors a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     builder, picks = vectors[0].builder, list(range(2 * vectors[0].width))

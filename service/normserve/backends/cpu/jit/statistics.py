@@ -1,7 +1,8 @@
-"""The Statistics family: measure, then apply, while the elements are still in cache.
+"""The routines for Statistics kernels. They *measure* a statistic, then *apply* it while the elements are in cache.
 
-A statistic in several parts takes two passes. The first saves each part's moments, and the second merges them.
-Statistics that turn out too large or too small for the compute type are measured a second time, rescaled.
+A *line* is the elements that share one statistic. If a line is split into parts for several threads, there are two
+passes: the first saves the moments of each part, and the second merges them and normalizes. A statistic that is too
+large or too small for the compute type is measured again on rescaled elements.
 """
 
 from typing import Any
@@ -45,13 +46,13 @@ _state_room = stack_array(DType.FLOAT64, MOMENTS * PITCH)
 
 
 @subroutine
-def _of_line(coefficients: Any) -> Any:
+def _line_coefficients(coefficients: Any) -> Any:
     """One statistic's centre, scale, shift and factor."""
     return coefficients[0], coefficients[PITCH], coefficients[2 * PITCH], coefficients[3 * PITCH]
 
 
 def along(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
-    """Vectors lie along `columns`, within one statistic."""
+    """The routine in which a vector holds consecutive `columns` of one statistic, as in layer norm."""
     buffers = buffer_reader(dtype, output_dtype, dtype.compute, residual)
     room = stack_array(dtype.compute, MOMENTS * PITCH)
     measure, choose_factors = line_measurer(dtype), moments.factor_chooser(dtype)
@@ -66,14 +67,14 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
             tensors.read()
 
     def transform(tensors: Tensors, scale: Any, shift: Any, lines: list[list[Any]], ahead: Any, n: Any) -> None:
-        """The formula on one vector of each of some lines that follow one another, given each one's coefficients."""
+        """Normalizes one vector from each of several consecutive lines. `lines` holds each line's coefficients."""
         rows, results = rows_from(tensors, n.columns, len(lines)), []
         for row, own in zip(rows, lines, strict=True):
             x = row.normalized.load()
             centre, gain, rest, factor = map(x.like, own)
             y = x.fma(factor, -centre).fma(gain, rest).fma(scale, shift)
             results.append(encode(EPILOGUES[function](y, n.a, n.b), output_dtype, n))
-        upcoming = [cursor.faster(len(lines)).at(n.next_batch) for cursor in tensors.inputs]
+        upcoming = [cursor.spanning(len(lines)).at(n.next_batch) for cursor in tensors.inputs]
         write_results([row.output for row in rows], results, upcoming, ahead, n)
 
     apply = vector_loop(dtype, unroll=4)(transform)
@@ -91,7 +92,7 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
         skipped, into = udivmod(column, n.repeat)
         per_line = udivmod(n.columns, n.repeat)[0] if n.entries > 1 else 0
         shifts, ahead = scales + n.entries, 0 if n.next_batch else n.ahead
-        shared = n.repeat == 1 and n.kept == 1  # Whether all lines have one vector of scales, and of shifts.
+        shared = n.repeat == 1 and n.kept == 1  # Whether all lines use the same per-column scales and shifts.
 
         line, stop = tile * n.tile, minimum((tile + 1) * n.tile, n.outer * n.kept)
         while line < stop:
@@ -101,7 +102,8 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
             line += batch
 
             if n.phases & MEASURE:
-                add_residual(batch * length, tensors + (origin + column), n)  # Such rows follow one another.
+                # With a residual, the lines of a batch are consecutive in memory.
+                add_residual(batch * length, tensors + (origin + column), n)
                 reset_factors(batch, state)
                 rescaled = False
                 while True:
@@ -127,12 +129,17 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
             done = 0
             while n.banded and shared and done + BANDS <= batch:
                 at = coefficients + done
-                lines = _of_line(at), _of_line(at + 1), _of_line(at + 2), _of_line(at + 3)
+                lines = (
+                    _line_coefficients(at),
+                    _line_coefficients(at + 1),
+                    _line_coefficients(at + 2),
+                    _line_coefficients(at + 3),
+                )
                 apply_to_bands(length, tensors + (origin + done * stride), scales, shifts, lines, ahead, n)
                 done += BANDS
             base, k = origin + done * stride, first
             for i in range(done, batch):
-                own = (_of_line(coefficients + i),)
+                own = (_line_coefficients(coefficients + i),)
                 start, c, left = base + k * n.columns, column, length
                 j, run = k * per_line + skipped, n.repeat - into
                 while left > 0:
@@ -152,7 +159,10 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
 
 @subroutine
 def _pool_columns(state: Any, width: int, columns: int, folds: int, count: int) -> None:
-    """Gives each column the moments of its whole statistic: `columns` neighbours, in each of `folds` rows."""
+    """Merges the moments of the columns that share a statistic, and gives each of those columns the result.
+
+    A statistic covers `columns` neighbouring columns in each of the `folds` rows that were joined into one.
+    """
     first = 0
     while first < width:
         pivot, total, squares = state[MEAN + first], 0.0, 0.0
@@ -171,7 +181,10 @@ def _pool_columns(state: Any, width: int, columns: int, folds: int, count: int) 
 
 
 def across(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
-    """Vectors lie across statistics, and `batch` narrow rows are taken as one. There is never a residual."""
+    """The routine in which the lanes of a vector belong to different statistics, as in instance norm in NHWC.
+
+    It treats `batch` narrow rows as one long row. Its kernels never have a residual.
+    """
     buffers, broadcast = buffer_reader(dtype, output_dtype, dtype.compute, residual), broadcaster(dtype.compute)
     room = stack_array(dtype.compute, (MOMENTS + 2) * PITCH)
     measure, choose_factors = column_measurer(dtype), moments.factor_chooser(dtype)

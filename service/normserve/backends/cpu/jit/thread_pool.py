@@ -1,8 +1,8 @@
 """How threads share a task, without the GIL.
 
-Each thread has a range of the units, so that it meets the same memory in every pass, and steals from the others' ranges
-when its own is done. So the launching thread never waits for a worker to wake, only for units that have begun.
-`abi` has the layout of the shared state.
+Each thread gets a fixed range of the units, so that it touches the same memory in every pass. When its own range is
+done, it takes units from the other threads' ranges. So the launching thread never waits for a worker to wake up, but
+only for units that a worker has already begun. `abi` defines the layout of the shared state.
 """
 
 from typing import Any
@@ -17,9 +17,9 @@ from normserve.backends.cpu.jit.intrinsics import WORDS, Routine, subroutine, ud
 from normserve.backends.cpu.jit.simd import INT64, call
 
 IDLE_YIELDS = 400
-"""How often an idle worker yields before it sleeps: some 100 µs, a few times what waking it costs."""
+"""How many times an idle worker yields before it sleeps. That takes about 100 µs, a few times the cost of waking it."""
 SPINS = 200_000
-"""How often a launch checks for its workers' last units before it yields, which may give a whole time slice away."""
+"""How many times a launch polls for its workers to finish before it yields, which can cost a whole time slice."""
 
 _INT32 = ir.IntType(32)
 _yield = types.ExternalFunction("sched_yield", types.int32())

@@ -30,7 +30,7 @@ class Iteration(NamedTuple):
 
 
 def iterations(builder: ir.IRBuilder, count: ir.Value, widths: list[int]) -> Iterator[Iteration]:
-    """Emits a loop for each width in turn, then one masked vector for the rest, and yields inside each of them."""
+    """Emits a loop for each width in turn, and one masked vector for the remainder. The caller emits each body."""
     start = INT64(0)
     for width in widths:
         stop = builder.and_(count, INT64(-width))
@@ -62,7 +62,7 @@ def operand(builder: ir.IRBuilder, kind: Any, value: ir.Value, iteration: Iterat
 
 
 def emitted(emit: Callable[..., ir.Value | None], result: Any = types.void) -> Any:
-    """A function `(count, *operands)` for Numba code, whose instructions `emit(builder, count, bind)` writes.
+    """Returns a Numba function `(count, *operands)`, whose instructions are written by `emit(builder, count, bind)`.
 
     `bind(iteration)` gives the operands as that iteration sees them.
     """
@@ -82,7 +82,7 @@ def emitted(emit: Callable[..., ir.Value | None], result: Any = types.void) -> A
 def vector_loop(dtype: DType, unroll: int = 1) -> Callable[[Callable[..., None]], Any]:
     """Turns `body(*operands)` into `function(count, *operands)`, which runs it over `count` ≥ 0 elements.
 
-    All pointers advance together. With `unroll`, an iteration takes that many vectors for as long as they last.
+    All pointers advance together. An iteration processes `unroll` vectors while that many remain, and one after that.
     """
     widths = sorted({width_of(dtype), unroll * width_of(dtype)}, reverse=True)
 

@@ -1,4 +1,7 @@
-"""The Window family. Each window is summed from its own terms: a sliding sum would be wrong after one huge value."""
+"""The routines for Window kernels (local response normalization).
+
+Each window is summed from its own terms, because a sliding sum would lose all precision after one huge value.
+"""
 
 import math
 from typing import Any
@@ -32,7 +35,7 @@ def _sum(first: Cursor, stride: Any, count: Any, squared: bool) -> Lanes:
 
 
 def _sum_in_blocks(first: Cursor, stride: Any, count: Any, squared: bool) -> Lanes:
-    """Sums TAPS terms at a time. Added one after another, the rounding errors of 255 equal terms would pile up."""
+    """Sums in blocks of TAPS terms. In one running sum, the rounding errors of 255 equal terms would add up."""
     builder, total = first.builder, Variable(first.load().like(0.0))
     with loop(builder, INT64(0), count, TAPS) as begin:
         left = builder.sub(count, begin)
@@ -53,13 +56,13 @@ def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
         target.at(target_ahead).prefetch(writing=True)
         x, base = source.load(), _SUMS[length](taps, stride, count, squared).fma(n.coeff, n.kappa)
         if source.mask is not None:
-            base = base.like(1.0).unless(source.mask, base)
+            base = base.like(1.0).replaced_where(source.mask, base)
 
         def by_libm() -> Lanes:
             y = x.like(x.to(DOUBLE) / base.to(DOUBLE).each("pow", n.beta))
             overflowed = (abs(base) >= math.inf) & (abs(x) > n.largest_zeroed)
             underflowed = (abs(base) < n.least_base) & ((abs(x) > NEGLIGIBLE) | (abs(y) > NEGLIGIBLE))
-            return y.unless(overflowed | underflowed, math.nan)
+            return y.replaced_where(overflowed | underflowed, math.nan)
 
         target.store((x * POWERS[power](base, n.beta)).only_if((base > n.least) & (base < n.most), by_libm))
 
@@ -67,7 +70,7 @@ def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
 
 
 def direct(dtype: DType, power: str, length: str) -> Routine:
-    """A window on one axis whose positions lie far apart: each sum is read straight from the source."""
+    """The routine for a window on one axis whose positions are far apart. It sums straight from the source."""
     normalize = _normalizer(dtype, power, length, squared=True)
     buffers = buffer_reader(dtype, dtype, None)
 
@@ -90,7 +93,7 @@ def direct(dtype: DType, power: str, length: str) -> Routine:
 
 
 def staged(dtype: DType, power: str, length: str) -> Routine:
-    """Sums squares along the height into a tile on the stack, between margins of 0, then sums those along the width."""
+    """The routine for other windows. It sums squares along the height into a zero-padded tile, then along the width."""
     room, normalize = stack_array(dtype.compute, STAGE), _normalizer(dtype, power, length, squared=False)
     clear = vector_loop(dtype)(lambda sums: sums.store(sums.load().like(0.0)))
 

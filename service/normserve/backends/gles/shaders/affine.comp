@@ -1,4 +1,4 @@
-// epilogue((x − centre) · scale + shift), QUADS quads to an invocation.
+// Computes epilogue((x − centre) · scale + shift). Each invocation processes QUADS quads.
 
 #include "arithmetic.glsl"
 #include "storage.glsl"

@@ -1,20 +1,21 @@
-// GLSL lets a compiler reorder sums and assume that no NaN or infinity occurs. What must hold is spelt out in bits.
+// GLSL lets a compiler reorder sums and assume that no NaN or infinity occurs. Where that would change a result, these
+// functions work on the bits instead.
 
 #define INFINITY uintBitsToFloat(0x7F800000u)
 #define NAN uintBitsToFloat(0x7FC00000u)
 #define TWO_TO(power) intBitsToFloat(127 + (power) << 23)
 
-// Never set, so 0, which the compiler cannot know.
+// This uniform is never set, so it is 0, but the compiler cannot know that.
 uniform uint unknown_zero;
 
-// x itself, rounded here: no algebra reaches across it.
+// Returns x unchanged, but forces it to be rounded here. The compiler cannot rearrange arithmetic across this call.
 float opaque(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ unknown_zero); }
 vec4 opaque(vec4 x) { return uintBitsToFloat(floatBitsToUint(x) ^ unknown_zero); }
 
 uvec4 magnitude(vec4 x) { return floatBitsToUint(x) & 0x7FFFFFFFu; }
 bvec4 is_nan(vec4 x) { return greaterThan(magnitude(x), uvec4(0x7F800000u)); }
 
-// y, but NaN where x is.
+// Returns y, with NaN in the lanes where x is NaN.
 vec4 keep_nan(vec4 y, vec4 x) { return mix(y, x, is_nan(x)); }
 
 vec4 exponential2(vec4 x) {

@@ -1,4 +1,4 @@
-// group · channels + channel, for a place in a tile of [groups, outer, channels, inner].
+// Finds group · channels + channel for a position in a tile of shape [groups, outer, channels, inner].
 
 uniform ivec3 group_size;
 uniform ivec3 channels;

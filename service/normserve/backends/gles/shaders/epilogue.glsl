@@ -1,11 +1,12 @@
-// normserve.kernels.Function, with the parameters a and b.
+// The activations of normserve.kernels.Function, with the parameters a and b.
 
 uniform float a;
 uniform float b;
 
 vec4 exponential(vec4 x) { return exponential2(x * 1.44269504); }
 
-// e^x − 1. Near 0 the subtraction would leave few digits for a large `a` to multiply, so Taylor's series stands in.
+// e^x − 1. Near 0 the subtraction would lose most digits, and a large `a` would magnify that, so a Taylor series is
+// used there.
 vec4 exponential_less_one(vec4 x) {
     vec4 series = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0))))));
     return opaque(mix(exponential(x) - 1.0, series, lessThan(magnitude(x), uvec4(floatBitsToUint(0.25)))));

@@ -1,7 +1,8 @@
 // An Image of any shape, from either layout to either. An invocation gathers the elements of one quad of the output.
 //
-// The output is [images, major, minor]: channels are the major axis if it is PLANAR (NCHW), and else the minor one.
-// A dispatch fills a box of it. Elements that lie between the box's lines keep their bits.
+// The output has the shape [images, major, minor]. Channels are the major axis if PLANAR is defined (NCHW), and
+// otherwise the minor axis. A dispatch fills one rectangular box of the output, and leaves the elements between the
+// box's lines unchanged.
 
 #include "arithmetic.glsl"
 #include "storage.glsl"
@@ -16,7 +17,8 @@ uniform int count;
 uniform ivec3 image_size;
 uniform ivec3 line_size;
 uniform int minors;
-// Where the box's first element comes from in the bound source, and the steps there. Reversed channels step back.
+// The position of the box's first element in the bound source, and the source's strides. If the channels are reversed,
+// their stride is negative.
 uniform int source_start;
 uniform int major_step;
 uniform int minor_step;

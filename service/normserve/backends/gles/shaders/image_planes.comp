@@ -1,5 +1,5 @@
-// An Image from NHWC to NCHW, for whole images of CHANNELS channels whose planes are whole quads.
-// Four pixels are CHANNELS quads in either layout, so an invocation rearranges them in registers, QUADS times.
+// An Image kernel from NHWC to NCHW, for whole images with CHANNELS channels and a multiple of four pixels. Four pixels
+// make CHANNELS quads in either layout, so an invocation rearranges them in registers. It does so QUADS times.
 
 #include "arithmetic.glsl"
 #include "storage.glsl"
@@ -8,7 +8,8 @@ layout(std430, binding = 0) readonly buffer Source { Quad source[]; };
 layout(std430, binding = 1) writeonly buffer Target { OutputQuad target[]; };
 layout(std430, binding = 2) readonly buffer Table { float table[]; };
 
-// All in quads: where the images begin in the bound ranges, one channel of all the images, and one plane.
+// These count quads. `lead` is where the images begin in the bound ranges, `count` is the size of one channel of all
+// the images, and `plane` is the size of one channel of one image.
 uniform int lead;
 uniform int count;
 uniform ivec3 plane;

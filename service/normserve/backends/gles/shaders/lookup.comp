@@ -1,4 +1,4 @@
-// output[i] = table[input[i]], on bytes, QUADS quads to an invocation.
+// Computes output[i] = table[input[i]] on bytes. Each invocation processes QUADS quads.
 
 #include "arithmetic.glsl"
 #include "storage.glsl"

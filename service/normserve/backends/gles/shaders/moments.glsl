@@ -1,8 +1,8 @@
-// The moments of a set of elements. The mean is HIGH + LOW: one float32 is off by 5e-4 at 1e4.
-// Without VARIANCE nothing is centred, and the mean stays 0.
+// The moments of a set of elements. The mean is kept as HIGH + LOW, because a single float32 can be off by 5e-4 at a
+// mean of 1e4. Unless VARIANCE is defined, no mean is subtracted and the stored mean stays 0.
 //
-// A set whose squares overflow or vanish is measured again, with its elements multiplied by SHRINK or GROW: see
-// rescaling.py. Where an invocation decides that alone, it marks the set's ELEMENTS, as −count · factor.
+// If a set's squares overflow or underflow, it is measured again with its elements multiplied by SHRINK or GROW: see
+// rescaling.py. An invocation that decides this on its own *marks* the moments, by storing −count · factor in ELEMENTS.
 
 #define Moments vec4
 #define ELEMENTS x
@@ -36,7 +36,8 @@ Moments marked(Moments m, float factor) {
     return m;
 }
 
-// One of three values for each ELEMENTS: if it is not marked, if it is marked with SHRINK, and with GROW.
+// For each ELEMENTS value, returns `plain` if it is not marked, `shrunk` if it is marked with SHRINK, and otherwise
+// `grown`.
 vec4 by_mark(vec4 elements, float plain, float shrunk, float grown) {
     return mix(vec4(plain), mix(vec4(shrunk), vec4(grown), lessThan(elements, vec4(-1.0))), lessThan(elements, vec4(0.0)));
 }
@@ -45,14 +46,16 @@ vec4 factors_of(vec4 elements) { return by_mark(elements, 1.0, SHRINK, GROW); }
 vec4 inverse_factors_of(vec4 elements) { return by_mark(elements, 1.0, TWO_TO(82), TWO_TO(-90)); }
 vec4 counts_of(vec4 elements) { return opaque(abs(elements) * inverse_factors_of(elements)); }
 
-// Unmarked, and as if the elements had been multiplied by `factor`. The square of a factor is out of float32's range.
+// Returns unmarked moments, as if the elements had been multiplied by `factor`. SQUARES is multiplied twice, because
+// the square of a factor is outside float32's range.
 Moments at_factor(Moments m, float factor) {
     float change = opaque(inverse_factors_of(vec4(m.ELEMENTS)).x * factor);
     Moments changed = opaque(m * change);
     return Moments(counts_of(vec4(m.ELEMENTS)).x, changed.HIGH, changed.LOW, opaque(changed.SQUARES * change));
 }
 
-// All of the mean `near + offset` that fits moves into HIGH, so that an outlier does not stay the point of reference.
+// Builds moments with the mean `near + offset`. As much of the mean as fits goes into HIGH, so that later deviations
+// are not measured from an outlier.
 Moments moments_about(float near, float offset, float elements, float sum_of_squares) {
     float mean = opaque(near + offset);
     return Moments(elements, mean, offset - opaque(mean - near), sum_of_squares);
@@ -79,7 +82,8 @@ Moments merge(Moments one, Moments other) {
     return both;
 }
 
-// Quad i, with 0 for what lies past the first `elements`. Only if RAGGED may those end within a quad.
+// Returns quad i with 0 in the lanes past the first `elements` elements. Those may end inside a quad only if RAGGED is
+// defined.
 vec4 counted(vec4 x, int i, int elements) {
 #ifdef RAGGED
     return mix(vec4(0.0), x, lessThan(4 * i + LANES, ivec4(elements)));
@@ -90,7 +94,7 @@ vec4 counted(vec4 x, int i, int elements) {
 
 float sum_of(vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 
-// Of the first `elements` of x, in two passes.
+// Computes the moments of the first `elements` elements of x, in two passes.
 Moments measure(vec4 x[QUADS], int elements) {
     float near = 0.0, offset = 0.0;
 #ifdef VARIANCE

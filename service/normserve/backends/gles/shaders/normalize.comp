@@ -1,4 +1,4 @@
-// Normalizes a tile by the moments that reduce.comp left, QUADS quads to an invocation.
+// Normalizes a tile with the moments that reduce.comp computed. Each invocation processes QUADS quads.
 
 #include "arithmetic.glsl"
 #include "storage.glsl"

@@ -1,10 +1,10 @@
-// The end of a Statistics kernel: from the moments to the output.
+// The last step of a Statistics kernel, which computes the output from the moments.
 
 uniform float epsilon;
 uniform ivec3 repeat;
 uniform ivec3 entries;
 
-// For elements that were multiplied by `factor` before they were measured.
+// The reciprocal of the divisor, for elements that were multiplied by `factor` before they were measured.
 vec4 gain(vec4 elements, vec4 sum_of_squares, vec4 factor) {
 #ifdef NORM
     return keep_nan(1.0 / max(sqrt(sum_of_squares), epsilon * factor), sum_of_squares);

@@ -28,7 +28,8 @@ vec4 inverse_power(vec4 base, bool ordinary) {
     }
     if (beta == 0.0) return vec4(1.0);
 
-    // |base| = m · 2^e. The whole part of beta · e is kept from the fraction, whose digits it would take.
+    // |base| = m · 2^e. The integer part of beta · e is kept separate, because adding it would cost the fraction its
+    // digits.
     ivec4 bits = ivec4(magnitude(base));
     ivec4 e = (bits - 0x3F3504F3) >> 23;
     vec4 product = opaque(beta_high * vec4(e));

@@ -1,5 +1,6 @@
-// Folds each of a tile's planes onto `slots` moments: slot l takes the items l, l + slots, l + 2 · slots and so on, so
-// that neighbours read neighbours. The items are the tensor's elements or, with MERGE, the moments of an earlier fold.
+// Reduces each plane of a tile to `slots` sets of moments. Slot l takes the items l, l + slots, l + 2 · slots and so
+// on, so that neighbouring invocations read neighbouring items. The items are the tensor's elements or, if MERGE is
+// defined, the moments from an earlier pass.
 
 #include "arithmetic.glsl"
 #include "storage.glsl"
@@ -12,7 +13,7 @@ uniform int partial_lead;
 uniform int partial_count;
 uniform int plane;
 uniform ivec3 slots;
-// Whether an earlier tile has begun these slots.
+// Whether these slots already hold moments from an earlier tile.
 uniform bool resume;
 
 #ifdef MERGE

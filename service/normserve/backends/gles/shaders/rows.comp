@@ -21,7 +21,8 @@ void main() {
     int start = (lead >> 2) + min(row, row_count - 1) * row_quads, first = start + member;
     int held = row < row_count ? (row_quads - member + team - 1) >> team_bits : 0;
 
-    // With no branch between them the loads overlap. One with nothing to fetch repeats another of this work group's.
+    // The loads overlap because there is no branch between them. A load past the end of the row repeats one of this
+    // work group's valid loads.
     Quad loaded[QUADS];
     vec4 x[QUADS];
     for (int i = 0; i < QUADS; i++) loaded[i] = load(start + min(member + i * team, row_quads - 1));
@@ -34,7 +35,8 @@ void main() {
     }
 #endif
 
-    // If any row's squares overflow or vanish, the whole work group goes round again, since all must reach the barriers.
+    // If any row's squares overflow or underflow, the whole work group measures again, because every invocation must
+    // reach the barriers.
     if (self == 0) rows_to_rescale = 0;
     Moments whole;
     float factor = 1.0;

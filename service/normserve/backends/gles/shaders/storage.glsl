@@ -1,5 +1,6 @@
-// Tensors move in quads of four elements. ES 3.1 has no 8-bit or 16-bit storage, so a word holds several of those.
-// INPUT and OUTPUT are two of these types. A `Quad` lies in the input, and an `OutputQuad` in the output.
+// Tensors are loaded and stored in quads of four elements. ES 3.1 has no 8-bit or 16-bit storage, so such elements are
+// packed into 32-bit words. INPUT and OUTPUT are each one of the types below. `Quad` is a quad as the input stores it,
+// and `OutputQuad` is a quad as the output stores it.
 
 #define FLOAT32 1
 #define FLOAT16 2
@@ -7,7 +8,7 @@
 #define UINT8 4
 #define INT8 5
 
-// Of an integer output: 1 / scale, and the zero point.
+// For an integer output, these are 1 / scale and the zero point.
 uniform float multiplier;
 uniform int output_zero_point;
 
@@ -17,7 +18,7 @@ uvec2 pack_halves(uvec4 halves) { return halves.xz | halves.yw << 16; }
 uint pack_bytes(uvec4 bytes) { return bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24; }
 uvec4 unpack_bytes(uint word) { return uvec4(word) >> 8 * LANES & 0xFFu; }
 
-// packHalf2x16 may round in any direction.
+// Rounds to nearest even by hand, because packHalf2x16 may round in any direction.
 uvec2 to_float16(vec4 x) {
     uvec4 bits = magnitude(x);
     uvec4 normal = min((bits - 0x37FFF001u + (bits >> 13 & 1u)) >> 13, 0x7C00u);
@@ -90,7 +91,7 @@ vec4 decode_each(uvec4 words, uvec4 at) {
 #endif
 }
 
-// `fresh` in the chosen lanes, and the very bits of `old` in the others.
+// Returns `fresh` in the chosen lanes, and the unchanged bits of `old` in the others.
 vec4 blend(vec4 old, vec4 fresh, bvec4 chosen) { return mix(old, fresh, chosen); }
 uvec2 blend(uvec2 old, uvec2 fresh, bvec4 chosen) { return old ^ (old ^ fresh) & pack_halves(uvec4(chosen) * 0xFFFFu); }
 uint blend(uint old, uint fresh, bvec4 chosen) { return old ^ (old ^ fresh) & pack_bytes(uvec4(chosen) * 0xFFu); }

@@ -14,7 +14,8 @@ bool in_tile(int quad) { return 4 * quad + 3 >= lead && 4 * quad < lead + count;
 bool is_shared(int quad) { return 4 * quad < lead || 4 * quad + 4 > lead + count; }
 bvec4 own_lanes(int quad) { return lessThan(uvec4(4 * quad - lead + LANES), uvec4(count)); }
 
-// The place in the tile of each element of a quad. Those outside get the nearest inside, which is safe to look up.
+// The position in the tile of each element of a quad. An element outside the tile gets the nearest position inside, so
+// that looking up its coefficients is safe.
 ivec4 positions(int quad) { return clamp(4 * quad - lead + LANES, 0, count - 1); }
 
 // The first and last quads may hold another tile's elements. Tiles run one after another, so this is no race.

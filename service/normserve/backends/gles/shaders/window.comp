@@ -1,4 +1,5 @@
-// Sums a window's taps along the width, and along the height too if PLANAR, one quad to an invocation.
+// Sums a window's taps along the width, and also along the height if PLANAR is defined. Each invocation processes one
+// quad.
 //
 // SQUARES  the terms are the tensor's squares; otherwise they are sums that a pass along the other axis left
 // RESUME   add to the sums of earlier taps
@@ -78,7 +79,7 @@ vec4 terms_at(int quad, int offset) {
     return x;
 }
 
-// In blocks, or the rounding of 255 equal terms would add up.
+// Sums in blocks of 16 taps. In one running sum, the rounding errors of 255 equal terms would add up.
 vec4 sum_along_width(int quad, int offset, ivec4 place) {
     vec4 sum = vec4(0.0);
     for (int begin = 0; begin < width.taps; begin += 16) {
@@ -127,7 +128,7 @@ void main() {
 #ifdef FINISH
     vec4 base = kappa + coeff * sum, y;
 #ifdef TINY
-    // This test takes the place of the one below, so that ordinary values pay nothing for it.
+    // This range test replaces the one in the other branch, so TINY does not slow down ordinary values.
     if (all_from(floatBitsToUint(least_flushed_base), base)) y = x * opaque(inverse_power(base, true));
     else y = divide_by_unusual_power(x, base);
 #else
