@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
@@ -15,6 +16,7 @@ from normserve.api import probes
 from normserve.api.docs.routes import add_docs
 from normserve.api.http.gateway import Gateway
 from normserve.api.http.replies import error_reply
+from normserve.api.repeats import Repeats
 from normserve.api.service import Service
 from normserve.api.settings import Settings
 from normserve.api.v1 import about, check, models, operators, plans
@@ -74,7 +76,8 @@ def create_app(service: Service | None = None) -> ASGIApp:
     add_docs(app, service)
     # Leave out FastAPI's outermost middleware, which would turn our errors into a 500 before the gateway saw them.
     app.middleware_stack = ExceptionMiddleware(AsyncExitStackMiddleware(app.router), {HTTPException: _no_route})
-    gateway = Gateway(service, app, [route for routes in _ROUTES for route in routes.direct])
+    answer, direct = Repeats().answer, [route for routes in _ROUTES for route in routes.direct]
+    gateway = Gateway(service, app, [(pattern, path, partial(answer, handler)) for pattern, path, handler in direct])
     if origins := service.settings.allowed_origins:
         return CORSMiddleware(gateway, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
     return gateway

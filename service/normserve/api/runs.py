@@ -1,5 +1,8 @@
 """The parts of a run that /v1 and /v2 share: its query parameters, its metrics, and the headers of its reply."""
 
+import random
+from collections.abc import Mapping
+
 import numpy as np
 
 from normserve.api.http.replies import EncodedHeaders
@@ -18,6 +21,8 @@ RUN_PARAMETERS = [
 ]
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _DEFAULTS = RunOptions()
+TIMING_POSITION = 2
+"""Where Server-Timing stands among the headers that `run` returns."""
 _TIMING = b"queue;dur=%.3f, upload;dur=%.3f, kernel;dur=%.3f, download;dur=%.3f"
 
 
@@ -30,16 +35,26 @@ def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
     return RunOptions(parse_selector(query["device"]) if "device" in query else None, verify)
 
 
+def random_id() -> bytes:
+    return b"%032x" % random.getrandbits(128)
+
+
+def record(request: HttpRequest, device: str, nbytes: int, seconds: Mapping[str, float]) -> tuple[bytes, bytes]:
+    """Record a run for the metrics and the log, and return its Server-Timing header."""
+    request.device = device
+    request.service.metrics.record_run(device, nbytes, seconds)
+    queue, upload, kernel, download = seconds.values()
+    return b"server-timing", _TIMING % (1e3 * queue, 1e3 * upload, 1e3 * kernel, 1e3 * download)
+
+
 async def run(request: HttpRequest, job: Job, options: RunOptions) -> tuple[dict[str, np.ndarray], EncodedHeaders]:
     """Run the job and record it in the metrics. Return its outputs, and the reply headers that describe the run."""
     outcome = await request.engine.run(request.context, job, options)
-    request.device = outcome.device
-    request.service.metrics.record_run(outcome.device, job.schedule.upload_bytes, outcome.seconds)
-    queue, upload, kernel, download = outcome.seconds.values()
+    request.finished_run = (job, options, outcome.outputs) if request.keeps_body else None
     headers = [
         (b"normserve-device", outcome.device.encode()),
         (b"normserve-plan-digest", outcome.digest.encode()),
-        (b"server-timing", _TIMING % (1e3 * queue, 1e3 * upload, 1e3 * kernel, 1e3 * download)),
+        record(request, outcome.device, job.schedule.upload_bytes, outcome.seconds),
     ]
     if outcome.max_error is not None:
         headers.append((b"normserve-max-error", (b"%.3g" % outcome.max_error).replace(b"inf", b"Infinity")))

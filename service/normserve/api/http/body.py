@@ -43,6 +43,8 @@ async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align
     The byte at offset `align_at` is aligned to 64 bytes, so that a tensor that starts there can be used in place.
     `limit` and `advice` are as in `stream_body`.
     """
+    if request.body is not None:
+        return request.body
     engine, context, length = request.engine, request.context, request.length
     encoding = request.headers.get("content-encoding", "").lower() or "identity"
     if encoding not in _ENCODINGS:
@@ -65,6 +67,8 @@ async def read_body(request: HttpRequest, limit: int, advice: str = "", *, align
         body = engine.memory.lease(length + padding)[padding:]
         await request.channel.read_into(body.data)
         request.admitted_as = kind
+        if request.keeps_body and encoding == "identity":
+            request.body = body
     if encoding == "identity":
         return body
     try:

@@ -35,7 +35,7 @@ class Reply(Response):
         `encoded` holds more headers, as ASGI wants them. Runs use it, because encoding would take a noticeable time.
         """
         self.status_code, self.background = status, None
-        self._pieces: Sequence[Any] = pieces
+        self.pieces: Sequence[Any] = pieces
         self._length = sum(map(len, pieces))
         self.raw_headers = [*encoded, *encode_headers(headers)] if headers else [*encoded]
         if media_type:
@@ -44,10 +44,10 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
         if self._length <= _JOINED_BYTES:
-            start[WHOLE_BODY], self._pieces = b"".join(self._pieces), ()
+            start[WHOLE_BODY], self.pieces = b"".join(self.pieces), ()
             await send(start)
             return
-        pieces, self._pieces = [piece.data if isinstance(piece, np.ndarray) else piece for piece in self._pieces], ()
+        pieces, self.pieces = [piece.data if isinstance(piece, np.ndarray) else piece for piece in self.pieces], ()
         await send(start)
         for piece in pieces[:-1]:
             await send({"type": "http.response.body", "body": piece, "more_body": True})

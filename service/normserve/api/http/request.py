@@ -4,10 +4,13 @@ from collections.abc import Collection, Hashable
 from typing import Protocol
 from urllib.parse import parse_qsl
 
+import numpy as np
 from starlette.types import Scope
 
 from normserve.api.service import Service
+from normserve.engine.lifecycle import RunOptions
 from normserve.errors import Invalid, NormserveError, quoted
+from normserve.runtime.devices.execution import Job
 from normserve.suggestions import suggestion
 
 EXTENSION = "normserve"
@@ -53,19 +56,26 @@ class Channel(Protocol):
 
 
 class HttpRequest:
+    route = "other"
+    """The path template of the matched route, for the metrics."""
+    device: str | None = None
+    """The device that ran the request, for the log."""
+    admitted_as: Hashable = None
+    """The key under which `Admission` records this request's memory use. It is set once a large body has arrived."""
+
+    keeps_body = False
+    """Set by `api/repeats.py`, which learns from the next three attributes what the handler of a run has done."""
+    body: np.ndarray | None = None
+    """The body, once it has been read, unless it was chunked or compressed."""
+    finished_run: tuple[Job, RunOptions, dict[str, np.ndarray]] | None = None
+    """The job, its options and its outputs."""
+    random_id = b""
+    """The id that the server made up for the body of its reply, if any."""
+
     def __init__(self, service: Service, scope: Scope, channel: Channel) -> None:
         self.service, self.engine, self.scope, self.channel = service, service.engine, scope, channel
         self.headers, self.length = channel.headers, channel.length
         self.context = service.engine.context(channel.began)
-        self.route = "other"
-        """The path template of the matched route, for the metrics."""
-        self.device: str | None = None
-        """The device that ran the request, for the log."""
-        self.admitted_as: Hashable = None
-        """The key under which `Admission` records this request's memory use.
-
-        It is set once a large body has arrived.
-        """
 
     def extend_deadline(self, seconds: float) -> None:
         """Change the time limit to `seconds`, counted from the request's first byte."""

@@ -1,6 +1,5 @@
 """Serves an infer request of the Open Inference Protocol: decodes its inputs, runs the plan, and writes the reply."""
 
-import random
 from functools import partial
 from typing import NamedTuple
 
@@ -48,8 +47,8 @@ class _BinaryRequest(NamedTuple):
 _binary_requests: FIFOCache[tuple[str, bytes, int], _BinaryRequest] = FIFOCache(256)
 """A cache of parsed requests, keyed by the plan's digest, the JSON text, and the number of bytes after it.
 
-A client that sends binary tensors sends the same JSON each time. Without this cache, a request of 4 KB takes 1.6 times
-the CPU time.
+A client that sends binary tensors sends the same JSON each time. This serves the runs that `api/repeats.py` cannot,
+such as a graph's or a GPU's. Parsing the JSON takes about half as long as all the rest of a small run.
 """
 
 
@@ -143,13 +142,16 @@ async def infer(request: HttpRequest, name: str, plan: Plan) -> Reply:
     if as_json:
         reserve_json_reply(request, as_json, flat=True)
     results, headers = await runs.run(request, job, options)
+    if request_id is None:
+        request.random_id = runs.random_id()
+        request_id = request.random_id.decode()
 
     def write() -> Reply:
         described, pieces = outputs.write(wanted, results)
         reply: InferResponse = {
             "model_name": name,
             "model_version": MODEL_VERSION,
-            "id": f"{random.getrandbits(128):032x}" if request_id is None else request_id,
+            "id": request_id,
             "outputs": described,
         }
         head = dump_json(request, reply)

@@ -1,0 +1,111 @@
+"""Answers a run that repeats an earlier one with new values, without parsing, checking or choosing anything again.
+
+Most clients send one plan the same shapes again and again. Such requests differ only in their tensors' bytes, and so do
+their replies. In every binary format those bytes come last, after a *preamble* such as an npy header or /v2's JSON. So
+after a handler has answered a small run in full, both preambles are remembered, together with the engine's `Replay`.
+Nothing here raises an error of its own: any request that differs goes to the handler.
+"""
+
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from starlette.responses import Response
+
+from normserve.api import runs
+from normserve.api.http.body import read_body
+from normserve.api.http.replies import EncodedHeaders, Reply
+from normserve.api.http.request import HttpRequest
+from normserve.api.http.routing import Handler
+from normserve.engine.replay import Replay
+from normserve.interrupt_safe import put_bounded
+from normserve.runtime.plan import Plan
+from normserve.tensors import CACHE_LINE, address_of
+
+DECISIVE_HEADERS = ("content-type", "content-encoding", "accept", "inference-header-content-length")
+"""Every header that the handler of a run reads. Others, such as those for tracing, may change with each request."""
+_MAX_REPEATS = 256
+_MAX_BODY_BYTES = 2**21
+"""A longer request takes so long that its fixed cost does not matter."""
+_MAX_TEXT_BYTES = 1024
+"""The limit on a remembered preamble, and on the text of its key."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Repeat:
+    plan_id: str
+    plan: weakref.ref[Plan]
+    preamble: bytes
+    align_at: int
+    replay: Replay
+    reply_headers: EncodedHeaders
+    reply_preamble: list[bytes]
+    """It is split into two parts if a new random id must go between them."""
+    reply_outputs: tuple[str, ...]
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Repeat] = {}
+
+    async def answer(self, handler: Handler, request: HttpRequest) -> Response:
+        """Return the reply that `handler` would give."""
+        scope, length = request.scope, request.length or 0
+        key = length, scope["path"], scope["query_string"], *map(request.headers.get, DECISIVE_HEADERS)
+        known, request.keeps_body = self._known.get(key), length <= _MAX_BODY_BYTES
+        if known and (plan := known.plan()) and request.engine.registry.cached(known.plan_id) is plan:
+            body = await read_body(request, request.service.settings.max_body_bytes, align_at=known.align_at)
+            replay = known.replay
+            if body.data[: len(known.preamble)].tobytes() == known.preamble and not replay.session.ended.is_set():
+                outputs, seconds = replay.run(body, request.context.reservation)
+                headers = known.reply_headers.copy()
+                headers[runs.TIMING_POSITION] = runs.record(request, replay.session.name, replay.upload_bytes, seconds)
+                parts = known.reply_preamble
+                preamble = runs.random_id().join(parts) if len(parts) > 1 else parts[0]
+                return Reply([preamble, *map(outputs.__getitem__, known.reply_outputs)], None, encoded=headers)
+            del body
+        try:
+            reply = await handler(request)
+            if sum(map(len, filter(None, key[1:]))) <= _MAX_TEXT_BYTES and (repeat := _learn(request, reply)):
+                put_bounded(self._known, key, repeat, _MAX_REPEATS)
+            return reply
+        finally:
+            request.body = request.finished_run = None  # Their buffers need not wait for the reply to be sent.
+
+
+def _learn(request: HttpRequest, reply: Response) -> _Repeat | None:
+    """How to repeat the run that the request has made, or None if it cannot be repeated."""
+    body, plan_id = request.body, request.scope["path_params"].get("id")
+    if body is None or not (plan_id and request.finished_run and isinstance(reply, Reply)):
+        return None
+    job, options, outputs = request.finished_run
+    preamble_bytes = body.size - job.schedule.upload_bytes
+    if not 0 <= preamble_bytes <= _MAX_TEXT_BYTES or (offsets := _locate(job.inputs, body, preamble_bytes)) is None:
+        return None
+    # The reply must be a preamble followed by every output, or else the preamble could hold values, as JSON does.
+    pieces = reply.pieces if isinstance(reply.pieces[0], bytes) else [b"", *reply.pieces]
+    names = {(address_of(array), array.nbytes): name for name, array in outputs.items()}
+    order = [names.get((address_of(each), each.nbytes), "") if isinstance(each, np.ndarray) else "" for each in pieces]
+    if sorted(order[1:]) != sorted(outputs) or not (replay := Replay.of(request.engine, job, options, offsets)):
+        return None
+    return _Repeat(
+        plan_id,
+        weakref.ref(job.plan),
+        body[:preamble_bytes].tobytes(),
+        -address_of(body) % CACHE_LINE,
+        replay,
+        reply.raw_headers.copy(),
+        pieces[0].split(request.random_id) if request.random_id else [pieces[0]],
+        tuple(order[1:]),
+    )
+
+
+def _locate(inputs: Mapping[str, np.ndarray], body: np.ndarray, start: int) -> dict[str, int] | None:
+    """Each input's offset in the body, or None unless the inputs are views that fill the body from `start` on."""
+    offsets, base = {}, address_of(body)
+    for name in sorted(inputs, key=lambda name: address_of(inputs[name])):
+        if address_of(inputs[name]) != base + start:
+            return None
+        offsets[name], start = start, start + inputs[name].nbytes
+    return offsets if start == body.size else None
