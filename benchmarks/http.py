@@ -57,13 +57,17 @@ def checked(name, client, request, x):
 
 def race(ports, x, asked, **timing):
     clients = {name: Client(ports[name]) for name in asked}
-    for name, request in asked.items():
-        checked(name, clients[name], request, x)
+
+    def check_all():
+        for name, request in asked.items():
+            checked(name, clients[name], request, x)
 
     def call(name):
         assert clients[name](asked[name])[0] == 200
 
+    check_all()
     times = interleave({name: partial(call, name) for name in asked}, **timing)
+    check_all()  # normserve answers a repeated request by a shorter way than the first.
     for client in clients.values():
         client.close()
     return times
@@ -90,9 +94,9 @@ def clients(ports):
     with http_libraries.opened(ports[V1]) as libraries:
 
         def row(label, x, burst):
+            times = interleave({name: partial(run, x) for name, run in libraries.items()}, seconds=4, burst=burst)
             for run in libraries.values():
                 check(x, run(x))
-            times = interleave({name: partial(run, x) for name, run in libraries.items()}, seconds=4, burst=burst)
             ratios = ratio(times, "tritonclient", "Client"), ratio(times, "Client", "http.client")
             return [label, *map(times.get, http_libraries.NAMES), *ratios]
 
@@ -125,6 +129,8 @@ def throughput(ports):
         row = [*rates.values(), ratio(rates, V2, "Triton"), ratio(rates, "/v2, workers", "Triton")]
         header = [*rates, "/v2 ÷ Triton", "With workers"]
         print_table("4 KB, 16 connections, requests a second", header, [row])
+    else:
+        print("The rate at 16 connections is left out, because wrk is not installed", file=sys.stderr)
 
     rows = (
         [f"{x.nbytes / 1e6:.3g} MB", *(streams(ports[V1], run_npy(x), count) * x.nbytes / 1e9 for count in (1, 4))]

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+import numpy as np
 import orjson
 
 from normserve.client import _bodies, _fields
@@ -15,6 +17,7 @@ from normserve.client._route import Route
 from normserve.client._transport import Json, Outputs, PlanOrId, plan_id
 from normserve.codecs import safetensors
 from normserve.codecs.limits import TensorLimits
+from normserve.codecs.signatures import SIGNATURE_BYTES
 from normserve.errors import NotFound, quoted
 
 if TYPE_CHECKING:
@@ -114,8 +117,16 @@ def _query(**values: str | None) -> str:
     return text and f"?{text}"
 
 
+@lru_cache(32)
+def _locate_outputs(header: bytes, body_size: int) -> list[safetensors.TensorLocation]:
+    """Cached because a plan's replies repeat their header, and checking it takes a fifth of a small call's own time."""
+    return safetensors.read_header(np.frombuffer(header, np.uint8), body_size, _REPLY_LIMITS)[0]
+
+
 def _outputs(reply: Exchange) -> Outputs:
-    outputs, headers = Outputs(safetensors.read(reply.read(), _REPLY_LIMITS)[0]), reply.headers
+    body, headers = reply.read(), reply.headers
+    size = safetensors.header_size(body[:SIGNATURE_BYTES].tobytes(), body.size)
+    outputs = Outputs(safetensors.tensors_in(body[size:], _locate_outputs(body[:size].tobytes(), body.size)))
     outputs.device, outputs.digest = headers["normserve-device"], headers["normserve-plan-digest"]
     outputs.timing = {stage: float(ms) for stage, ms in _STAGE.findall(headers["server-timing"])}
     if "normserve-max-error" in headers:

@@ -3,7 +3,7 @@ bytes.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,13 +49,20 @@ def read(
     """Returns the tensors and the metadata. Each tensor is a view of `buffer`, or a copy if it is unaligned."""
     size = header_size(buffer[:SIGNATURE_BYTES].tobytes(), buffer.size)
     entries, metadata = read_header(buffer[:size], buffer.size, limits, reserve)
-    data = buffer[size:]
-    views = {
-        name: data[begin:end].view(BY_SAFETENSORS[code].numpy).reshape(shape)
-        for begin, end, name, code, shape in entries
-    }
-    reserve(sum(view.nbytes for view in views.values() if not view.flags.aligned))
-    return {name: np.require(view, requirements="A") for name, view in views.items()}, metadata
+    return tensors_in(buffer[size:], entries, reserve), metadata
+
+
+def tensors_in(
+    data: np.ndarray, entries: Iterable[TensorLocation], reserve: Reserve = lambda _: None
+) -> dict[str, np.ndarray]:
+    """The tensors that `read_header` found, given the bytes after the header. Only an unaligned one is copied."""
+    tensors = {}
+    for begin, end, name, code, shape in entries:
+        tensors[name] = view = data[begin:end].view(BY_SAFETENSORS[code].numpy).reshape(shape)
+        if not view.flags.aligned:
+            reserve(view.nbytes)
+            tensors[name] = view.copy()
+    return tensors
 
 
 def header_size(start: bytes, file_size: int) -> int:
