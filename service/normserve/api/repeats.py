@@ -67,7 +67,7 @@ class Repeats:
             del body
         try:
             reply = await handler(request)
-            if sum(map(len, filter(None, key[1:]))) <= _MAX_TEXT_BYTES and (repeat := _learn(request, reply)):
+            if (repeat := _learn(request, reply)) and len(repr(key)) <= _MAX_TEXT_BYTES:
                 put_bounded(self._known, key, repeat, _MAX_REPEATS)
             return reply
         finally:
