@@ -57,7 +57,7 @@ class Repeats:
         if known and (plan := known.plan()) and request.engine.registry.cached(known.plan_id) is plan:
             body = await read_body(request, request.service.settings.max_body_bytes, align_at=known.align_at)
             replay = known.replay
-            if body.data[: len(known.preamble)].tobytes() == known.preamble and not replay.session.ended.is_set():
+            if body[: len(known.preamble)].tobytes() == known.preamble and not replay.session.ended.is_set():
                 outputs, seconds = replay.run(body, request.context.reservation)
                 headers = known.reply_headers.copy()
                 headers[runs.TIMING_POSITION] = runs.record(request, replay.session.name, replay.upload_bytes, seconds)
