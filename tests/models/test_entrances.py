@@ -134,7 +134,7 @@ def test_every_option_is_a_flag_and_a_form_field(http, job):
     route = http.get("/openapi.json").json()["paths"][f"/v1/models/{job.name}"]["post"]
     fields = route["requestBody"]["content"]["multipart/form-data"]["schema"]["properties"]
     assert flags >= {f"--{name.replace('_', '-')}" for name in job.options.model_fields}
-    assert fields.keys() == {"model", *job.options.model_fields}
+    assert fields.keys() == {"model", *job.options.model_fields} - {"target_option"}  # It can name a library to load.
 
 
 @with_local_files

@@ -86,6 +86,7 @@ class _Conversion:
                 if self.facts.is_float(value):
                     self._cast_output(graph, index, self.old[value] if stays else _HALF)
         self._remove_idle_casts()
+        self._split_comparisons()
         return listed
 
     # What stays as it is
@@ -197,6 +198,20 @@ class _Conversion:
             node.outputs[0].replace_all_uses_with(operands(node)[0])
             detach(node)
         remove(idle)
+
+    def _split_comparisons(self) -> None:
+        """Replaces LessOrEqual and GreaterOrEqual by their definitions, in the opsets that infer no shape for them.
+
+        Attention masks use them. An NPU takes only nodes of known shape, so all later layers would run on the CPU.
+        """
+        for node in self.nodes if self.editor.opset < 16 else ():
+            if op(node) in ("LessOrEqual", "GreaterOrEqual"):
+                inputs = node.inputs
+                for index, part in enumerate((node.op_type.removesuffix("OrEqual"), "Equal")):
+                    name = self.editor.names.fresh(f"{self.editor.labels[node]}_{part}")
+                    new = self.editor.add_node(node, part, inputs, {}, name=name, output=f"{name}_output")
+                    node.replace_input_with(index, new.outputs[0])
+                node.op_type = "Or"
 
 
 @cache

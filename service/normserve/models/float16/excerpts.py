@@ -5,7 +5,7 @@ norm, and a reader for each value that the rest of the model reads.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -18,8 +18,8 @@ from normserve.models.float16.probes import HEADROOM
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
-from normserve.models.norms.formula import Kind
-from normserve.models.norms.norm import Norm, OperatorNorm
+from normserve.models.norms.formula import FLOAT16_MAX, Kind
+from normserve.models.norms.norm import Norm, OperatorNorm, SpelledNorm
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.editor import Editor
 from normserve.models.onnx.graph import UniqueNames, op, operands, readers, subgraphs
@@ -43,11 +43,14 @@ class NormErrors:
 
     error: float
     enlarged_error: float
-    """The same on an input that is `HEADROOM` times as large."""
+    """The same on an input that is `HEADROOM` times as large, or as large as float16 allows."""
+    input_has_headroom: bool
     on_cpu: bool
 
 
-def excerpts(findings: Findings, weights: Weights, inputs: RunInputs, convert: bool) -> Iterator["NormExcerpt"]:
+def excerpts(
+    findings: Findings, weights: Weights, inputs: RunInputs, peaks: Mapping[Norm, float], convert: bool
+) -> Iterator["NormExcerpt"]:
     """An excerpt of each norm for each run that reaches it. With `convert`, the excerpts are converted to float16."""
     order = {node: index for index, node in enumerate(findings.facts.editor.model.graph.all_nodes())}
     for group in _groups(findings, weights, inputs):
@@ -58,15 +61,14 @@ def excerpts(findings: Findings, weights: Weights, inputs: RunInputs, convert: b
             outputs = trace.run(inputs.feed(run))
             for norm, (names, loops) in exposed.items():
                 for captured in _turns({value: outputs[name][0] for value, name in names.items()}, loops):
-                    yield NormExcerpt(
-                        findings.facts, norm, sorted(norm.nodes, key=order.__getitem__), captured, convert
-                    )
+                    nodes = sorted(norm.nodes, key=order.__getitem__)
+                    yield NormExcerpt(findings.facts, norm, nodes, captured, peaks.get(norm, 0), convert)
 
 
 def _outside_values(facts: GraphFacts, norm: Norm) -> list[ir.Value]:
-    """The values that the norm reads and that are not constant. Its input comes first."""
+    """The norm's input, and then the other values that it reads and that are not constant."""
     read = (value for node in norm.nodes for value in operands(node) if value.producer() not in norm.nodes)
-    return [value for value in dict.fromkeys([norm.input, *read]) if value not in facts.constants]
+    return list(dict.fromkeys([norm.input, *(value for value in read if value not in facts.constants)]))
 
 
 def _groups(findings: Findings, weights: Weights, inputs: RunInputs) -> Iterator[list[Norm]]:
@@ -126,7 +128,7 @@ def _expose(facts: GraphFacts, norm: Norm, undo: ExitStack) -> tuple[dict[ir.Val
 
 def _turns(captured: Captured, loops: int) -> list[Captured]:
     """What the norm read in one run. Of a loop's turns, this takes those with the smallest and the largest input."""
-    first = next(iter(captured.values()), np.zeros(0))
+    first = next(iter(captured.values()))
     if not first.size:
         return []
     turns = np.ndindex(first.shape[:loops])
@@ -138,7 +140,7 @@ class NormExcerpt:
     """One norm as a model of its own with fixed shapes, its inputs, and its outputs in float32."""
 
     def __init__(
-        self, facts: GraphFacts, norm: Norm, nodes: Sequence[ir.Node], captured: Captured, convert: bool
+        self, facts: GraphFacts, norm: Norm, nodes: Sequence[ir.Node], captured: Captured, peak: float, convert: bool
     ) -> None:
         self.norm, self.shape = norm, captured[norm.input].shape
         is_skip_norm = isinstance(norm, OperatorNorm) and norm.operator.sum_output is not None
@@ -151,14 +153,17 @@ class NormExcerpt:
             self.halves = set(cut.feed)
         else:
             self.halves = {each.name or "" for each in model.graph.inputs if each.dtype is ir.DataType.FLOAT16}
-        self.feeds = [feed for factor in (1, HEADROOM) if (feed := self._scaled(cut, factor))]
+        room = FLOAT16_MAX / max(peak, 1) if self.halves & cut.data else np.inf
+        self.input_has_headroom = room >= HEADROOM
+        factors = (1, HEADROOM if self.input_has_headroom else max(1, 0.99 * room))
+        self.feeds = [feed for factor in factors if (feed := self._scaled(cut, factor)) is not None]
         self.expected = [reference.run(feed) for feed in self.feeds]
         if convert:
             to_float16(editor, keep_io_types=False)
         self.model = RunnableModel(ir.serde.serialize_model(model).SerializeToString())
         self.results = cut.results
 
-    def _scaled(self, cut: "_Cut", factor: int) -> Feed | None:
+    def _scaled(self, cut: "_Cut", factor: float) -> Feed | None:
         """The inputs as the target gets them, so that their rounding is no part of the error. None if they overflow."""
         feed = {}
         for name, array in cut.feed.items():
@@ -178,7 +183,7 @@ class NormExcerpt:
         ]
         on_cpu = any(not name.startswith(_NEIGHBOUR) and op_type != "Cast" for name, op_type in run.cpu_nodes)
         error, enlarged_error = [*errors, np.inf, np.inf][:2]
-        return NormErrors(error, enlarged_error, on_cpu)
+        return NormErrors(error, enlarged_error, self.input_has_headroom, on_cpu)
 
     def _worst_row(self, expected: np.ndarray, actual: np.ndarray) -> float:
         formula, kind = self.norm.formula, self.norm.kind
@@ -214,7 +219,7 @@ class _Cut(Subgraph):
         if terms and not any(each in self.editor.constants for each in terms):
             self._after_sum = self.name(norm.input)
         self._defined = {value for node in nodes for value in node.outputs}
-        later = {norm.result}
+        later = {norm.result, *(each.value for each in (norm.results if isinstance(norm, SpelledNorm) else ()))}
         for node in nodes:
             self.add_node(NodeSnapshot.of(node))
             if not later.isdisjoint(node.inputs):
@@ -225,7 +230,8 @@ class _Cut(Subgraph):
             if is_read and self.facts.is_float(value):
                 outputs.append(self._neighbour("Neg", [self.name(value)], f"{self.name(value)}_read"))
                 self.results += outputs[-1:] * (value in later)
-        return self.model(outputs or [self.name(norm.result)]).model  # type: ignore[return-value]
+        self.results = self.results or [self.name(norm.result)]
+        return self.model(dict.fromkeys(outputs + self.results)).model  # type: ignore[return-value]
 
     def _neighbour(self, op_type: str, inputs: list[str], output: str) -> str:
         self.graph.node.add(op_type=op_type, name=f"{_NEIGHBOUR}_{output}", input=inputs, output=[output])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from normserve.errors import Invalid, quoted
 from normserve.models.accuracy import RunOutputs, row_errors, shapes
-from normserve.models.float16.on_target import NormVerdict, judge_on_targets, measure_on_targets, open_targets
+from normserve.models.float16.on_target import Need, NormVerdict, judge_on_targets, measure_on_targets, open_targets
 from normserve.models.float16.options import InspectOptions
 from normserve.models.float16.overflows import first_overflow
 from normserve.models.float16.probes import MAX_ERROR, NormProbes, Readings, judge, readings_of
@@ -39,7 +39,7 @@ class Inspection:
     report: InspectReport
     readings: list[Readings | None]
     """What the probes measured, for each norm of the report."""
-    needs_repair: list[bool]
+    needs: list[Need]
     inputs: RunInputs
     baseline: Baseline | None
     """The model's outputs in float32. None if it does not run."""
@@ -105,14 +105,14 @@ def measure(
         )
 
     reference = baseline and (original or baseline)
-    measured = measure_on_targets(file, findings, weights, reference, targets, convert)
-    rows, needs_repair = [], []
+    measured = measure_on_targets(file, findings, weights, reference, readings, targets, convert)
+    rows, needs = [], []
     for norm, read in zip(findings.norms, readings, strict=True):
         safety, cause = judge(norm, read, sampled)
-        verdict = NormVerdict(safety, cause, safety is not Safety.SAFE)
+        verdict = NormVerdict(safety, cause, Need.NOTHING if safety is Safety.SAFE else Need.REWRITE)
         if targets:
             verdict = judge_on_targets(findings.facts, norm, measured, verdict, read, sampled)
-        needs_repair.append(verdict.needs_repair)
+        needs.append(verdict.need)
         rows.append(
             InspectedNorm(
                 name=norm.name,
@@ -147,7 +147,7 @@ def measure(
         norms=rows,
         other_roots=roots,
     )
-    return Inspection(report, readings, needs_repair, baseline.inputs if baseline else inputs, baseline)
+    return Inspection(report, readings, needs, baseline.inputs if baseline else inputs, baseline)
 
 
 def raise_if_out_of_memory(reason: Unrunnable) -> None:

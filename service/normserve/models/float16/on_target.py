@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import partial
 from pathlib import Path
 
@@ -45,11 +46,20 @@ def open_targets(workspace: Workspace, options: InspectOptions) -> Iterator[list
         yield [stack.enter_context(Target(name, options.target_option, seconds)) for name in options.target]
 
 
+class Need(IntEnum):
+    """What a repair has to do for a norm."""
+
+    NOTHING = 0
+    SMALLER_INPUT = 1
+    """The norm is right on any input that float16 holds, so a rewrite helps only if it also scales the input down."""
+    REWRITE = 2
+
+
 @dataclass(frozen=True)
 class NormVerdict:
     safety: Safety
     cause: str | None
-    needs_repair: bool
+    need: Need
 
 
 @dataclass
@@ -83,6 +93,7 @@ def measure_on_targets(
     findings: Findings,
     weights: Weights,
     baseline: Baseline | None,
+    readings: Sequence[Readings | None],
     targets: Sequence[Target],
     convert: bool,
 ) -> list[TargetMeasurement]:
@@ -100,8 +111,9 @@ def measure_on_targets(
             except Unrunnable as reason:
                 each.failure = str(reason)
             each.cpu_nodes = runner.cpu_nodes
+    peaks = {norm: read.peak for norm, read in zip(findings.norms, readings, strict=True) if read}
     try:
-        for excerpt in excerpts(findings, weights, baseline.inputs, convert):
+        for excerpt in excerpts(findings, weights, baseline.inputs, peaks, convert):
             progress("Running each norm on the targets", findings.norms.index(excerpt.norm), len(findings.norms))
             for each in measurements:
                 try:
@@ -171,24 +183,34 @@ def judge_on_targets(
     names = tuple(f"{facts.editor.labels[node]}/" for node in computing if facts.from_shapes(node.outputs[0]) is None)
     may_overflow = readings.peak**2 * ((norm.formula and norm.formula.count) or 1) > FLOAT16_MAX
     wrong = simulated.safety if simulated.safety.is_wrong else Safety.OVERFLOWS if may_overflow else Safety.UNDERFLOWS
+    limit = 2 * MAX_ERROR if norm.guard else MAX_ERROR  # A guarded norm may lose that much to flushing.
 
     def judge(measured: TargetMeasurement) -> NormVerdict:
         name, runs = measured.target.name, measured.norms[norm]
         results = [each for each in runs if isinstance(each, NormErrors)]
-        if (error := max((each.error for each in results), default=0)) > MAX_ERROR:
+        if (error := max((each.error for each in results), default=0)) > limit:
             if readings.peak > FLOAT16_MAX:
-                return NormVerdict(Safety.OVERFLOWS, "its input itself passes 65,504", True)
+                return NormVerdict(Safety.OVERFLOWS, "its input itself passes 65,504", Need.REWRITE)
             how = f"off by {error:.2g}" if math.isfinite(error) else "not finite"
-            return NormVerdict(wrong, f"on {name} its result is {how}", True)
+            return NormVerdict(wrong, f"on {name} its result is {how}", Need.REWRITE)
         if len(results) < len(runs) or not runs:
-            why = next((each for each in runs if isinstance(each, str)), "its input is empty or constant")
-            return NormVerdict(Safety.UNKNOWN, f"{name} gave no result: {why}", simulated.needs_repair)
+            why = next((each for each in runs if isinstance(each, str)), "its input is empty")
+            return NormVerdict(Safety.UNKNOWN, f"{name} gave no result: {why}", simulated.need)
         if any(each.on_cpu for each in results) or any(f"{each}/".startswith(names) for each in measured.cpu_nodes):
-            return NormVerdict(Safety.UNKNOWN, f"with {name} it ran on the CPU, which computes in float32", False)
-        if max(each.enlarged_error for each in results) > MAX_ERROR:
-            return NormVerdict(Safety.AT_RISK, f"on {name}, inputs {HEADROOM} times as large would break it", True)
-        return NormVerdict(Safety.SAFE, None, False) if sampled else NormVerdict(Safety.UNKNOWN, None, True)
+            return NormVerdict(
+                Safety.UNKNOWN, f"with {name} it ran on the CPU, which computes in float32", Need.NOTHING
+            )
+        if max(each.enlarged_error for each in results) > limit:
+            return NormVerdict(
+                Safety.AT_RISK, f"on {name}, inputs {HEADROOM} times as large would break it", Need.REWRITE
+            )
+        if not sampled:
+            return NormVerdict(Safety.UNKNOWN, None, Need.REWRITE)
+        if not all(each.input_has_headroom for each in results):
+            cause = f"an input {HEADROOM} times as large would itself pass 65,504"
+            return NormVerdict(Safety.AT_RISK, cause, Need.SMALLER_INPUT)
+        return NormVerdict(Safety.SAFE, None, Need.NOTHING)
 
     verdicts = list(map(judge, measurements))
     worst = min(verdicts, key=lambda each: _WORST_FIRST.index(each.safety))
-    return replace(worst, needs_repair=any(each.needs_repair for each in verdicts))
+    return replace(worst, need=max(each.need for each in verdicts))

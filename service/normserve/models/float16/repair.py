@@ -20,10 +20,17 @@ from normserve.models.float16.inspection import (
     raise_if_out_of_memory,
     read_model,
 )
-from normserve.models.float16.on_target import open_targets
+from normserve.models.float16.on_target import Need, open_targets
 from normserve.models.float16.options import RepairOptions
 from normserve.models.float16.probes import MAX_ERROR
-from normserve.models.float16.report import Float32Node, RepairedNorm, RepairReport, reported_error
+from normserve.models.float16.report import (
+    Float32Node,
+    InspectedNorm,
+    RepairedNorm,
+    RepairReport,
+    Safety,
+    reported_error,
+)
 from normserve.models.float16.rewrite import Outcomes, Rewriter
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import GraphFacts
@@ -154,6 +161,8 @@ def _write(
     if before is None:
         inputs = inputs_for(findings, options.sample)
         before = measure(file, findings, inputs, targets, convert=options.dtype is not None)
+        if Need.SMALLER_INPUT in before.needs:
+            before = _without_useless_rewrites(file, options, before)
     halves = not HALVES.isdisjoint(findings.facts.dtypes.values())
     tolerance = options.tolerance(halves)
 
@@ -166,17 +175,32 @@ def _write(
     else:
         file.write_unchanged()
     listed = [
-        outcomes.get(norm, (False, "it is excluded" if norm in excluded else row.cause or "it is safe"))
+        outcomes.get(norm, (False, "it is excluded" if norm in excluded else _why_kept(row)))
         for norm, row in zip(findings.norms, before.report.norms, strict=True)
     ]
     return _Written(before, listed, bool(rewriter.editor.touched), tolerance)
 
 
+def _why_kept(norm: InspectedNorm) -> str:
+    if norm.float16 is Safety.AT_RISK:
+        return f"{norm.cause}, but no weights before it can be scaled down"
+    return norm.cause or "it is safe"
+
+
 def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exact: bool) -> tuple[Rewriter, Outcomes]:
-    excluded, needs = _excluded(findings, options.exclude), zip(findings.norms, before.needs_repair, strict=True)
-    chosen = [norm for norm, needs_repair in needs if norm not in excluded and (options.all or needs_repair)]
+    excluded, needs = _excluded(findings, options.exclude), zip(findings.norms, before.needs, strict=True)
+    chosen = [norm for norm, need in needs if norm not in excluded and (options.all or need)]
     rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
     return rewriter, rewriter.rewrite(chosen)
+
+
+def _without_useless_rewrites(file: ModelFile, options: RepairOptions, before: Inspection) -> Inspection:
+    """Tries the rewrite on a copy, and drops each norm that needs only a smaller input but cannot be given one."""
+    findings = find_norms(GraphFacts(open_editor(file)))
+    scaled = _rewrite(findings, options, before, exact=False)[0].scaled
+    pairs = zip(findings.norms, before.needs, strict=True)
+    needs = [Need.NOTHING if need is Need.SMALLER_INPUT and norm not in scaled else need for norm, need in pairs]
+    return replace(before, needs=needs)
 
 
 def _explain_drift(workspace: Workspace, options: RepairOptions, before: Inspection, exact: bool) -> str | None:

@@ -36,6 +36,8 @@ class Rewriter:
         """With `exact`, every epsilon is computed for each row, so every norm operator that has one is spelled out."""
         self.facts, self.readings, self.exact = findings.facts, readings, exact
         self.editor = findings.facts.editor
+        self.scaled: set[Norm] = set()
+        """The norms whose input was scaled down."""
 
     def rewrite(self, chosen: list[Norm]) -> Outcomes:
         """Adds the new nodes, and returns what was done to each norm. The old nodes stay until the editor is swept."""
@@ -63,6 +65,7 @@ class Rewriter:
                 continue
             how = self._rewrite(norm, scaled.value, scaled.factor)
             if scaled.factor != 1:
+                self.scaled.add(norm)
                 how += f", and the nodes that write its input are scaled by 1/{1 / scaled.factor:,.0f}"
             elif too_large:
                 how += ", but its input itself passes 65,504, and no layer before it has weights to scale down"
