@@ -130,7 +130,7 @@ def test_the_reply_is_the_handlers(app, replays, case):
 
 
 def test_a_body_of_the_same_length_with_another_preamble_is_read_for_what_it_is(app, replays):
-    for x in [values(0, 6, 4), values(1, 4, 6), values(2, 4, 6), values(3, 6, 4)]:
+    for x in [values(0, 6, 4), values(1, 4, 6), values(2, 4, 6), values(3, 4, 6), values(4, 6, 4)]:
         assert np.array_equal(outputs(post(app, as_npy("relu", {"input": x})))["output"], np.maximum(x, 0))
     assert len(replays) == 1
     assert post(app, as_npy("relu", {"input": x.view(np.int32)})).status_code == 422

@@ -32,7 +32,7 @@ _MAX_TEXT_BYTES = 1024
 """The limit on a remembered preamble, and on the text of its key."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Repeat:
     plan_id: str
     plan: weakref.ref[Plan]
@@ -43,6 +43,8 @@ class _Repeat:
     reply_preamble: list[bytes]
     """It is split into two parts if a new random id must go between them."""
     reply_outputs: tuple[str, ...]
+    rival: bytes | None = None
+    """The preamble of the last request that had the same key and did not match. If it comes twice, it is learned."""
 
 
 class Repeats:
@@ -54,20 +56,22 @@ class Repeats:
         scope, length = request.scope, request.length or 0
         key = length, scope["path"], scope["query_string"], *map(request.headers.get, DECISIVE_HEADERS)
         known, request.keeps_body = self._known.get(key), length <= _MAX_BODY_BYTES
+        learns = True
         if known and (plan := known.plan()) and request.engine.registry.cached(known.plan_id) is plan:
             body = await read_body(request, request.service.settings.max_body_bytes, align_at=known.align_at)
-            replay = known.replay
-            if body[: len(known.preamble)].tobytes() == known.preamble and not replay.session.ended.is_set():
+            replay, start = known.replay, body[: len(known.preamble)].tobytes()
+            if start == known.preamble and not replay.session.ended.is_set():
                 outputs, seconds = replay.run(body, request.context.reservation)
                 headers = known.reply_headers.copy()
                 headers[runs.TIMING_POSITION] = runs.record(request, replay.session.name, replay.upload_bytes, seconds)
                 parts = known.reply_preamble
                 preamble = runs.random_id().join(parts) if len(parts) > 1 else parts[0]
                 return Reply([preamble, *map(outputs.__getitem__, known.reply_outputs)], None, encoded=headers)
+            learns, known.rival = start == known.rival, start  # Learning would only slow a client that varies its ids.
             del body
         try:
             reply = await handler(request)
-            if (repeat := _learn(request, reply)) and len(repr(key)) <= _MAX_TEXT_BYTES:
+            if learns and (repeat := _learn(request, reply)) and len(repr(key)) <= _MAX_TEXT_BYTES:
                 put_bounded(self._known, key, repeat, _MAX_REPEATS)
             return reply
         finally:
@@ -83,11 +87,13 @@ def _learn(request: HttpRequest, reply: Response) -> _Repeat | None:
     preamble_bytes = body.size - job.schedule.upload_bytes
     if not 0 <= preamble_bytes <= _MAX_TEXT_BYTES or (offsets := _locate(job.inputs, body, preamble_bytes)) is None:
         return None
+    if not (replay := Replay.of(request.engine, job, options, offsets)):
+        return None
     # The reply must be a preamble followed by every output, or else the preamble could hold values, as JSON does.
     pieces = reply.pieces if isinstance(reply.pieces[0], bytes) else [b"", *reply.pieces]
     names = {(address_of(array), array.nbytes): name for name, array in outputs.items()}
     order = [names.get((address_of(each), each.nbytes), "") if isinstance(each, np.ndarray) else "" for each in pieces]
-    if sorted(order[1:]) != sorted(outputs) or not (replay := Replay.of(request.engine, job, options, offsets)):
+    if sorted(order[1:]) != sorted(outputs):
         return None
     return _Repeat(
         plan_id,
