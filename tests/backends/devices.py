@@ -45,6 +45,16 @@ def adapter(device_id):
     return found[int(index)]
 
 
+def callers_queue(properties=0):
+    """A queue in a new context on the first OpenCL device, as a user of pyopencl would make it."""
+    name = adapter("opencl:0").name
+    import pyopencl as cl
+
+    devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
+    context = cl.Context([next(device for device in devices if device.name.strip() == name)])
+    return cl.CommandQueue(context, properties=properties)
+
+
 class _Memory:
     """A device's buffer that starts as `contents`: lent host memory between guards where possible, else its own."""
 

@@ -6,6 +6,8 @@ import math
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,8 @@ import pytest
 
 from normserve import errors
 from normserve.client import Client
+from normserve.runtime.executor import Executor
+from normserve.runtime.registry import Registry
 from tests.api.bodies import X, Y, batch_norm
 from tests.servers import wait_for
 
@@ -109,6 +113,23 @@ def test_threads_wait_for_room_in_the_budget():
         with pytest.raises(errors.TooLarge):
             client.run(plan, np.ones(2**22, np.float32)[::2])
         assert client.run(plan, np.ones(2**22, np.float32))["output"].all()  # The caller's own arrays do not count.
+
+
+def test_with_no_store_nothing_is_polled_and_no_idle_thread_wakes(monkeypatch, caplog):
+    monkeypatch.setattr("normserve.runtime.registry._FRESH_SECONDS", 0)
+    monkeypatch.setattr("normserve.runtime.registry._WATCH_SECONDS", 0.01)
+    before = set(threading.enumerate())
+    with Client.in_process(backends="cpu", threads=2) as client:
+        plan = client.configure("activation", input={"shape": [1]}, activation="relu")
+        asked = []
+        monkeypatch.setattr(Registry, "_version", lambda *_: asked.append("the store"))
+        assert client.run(plan, [-1])["output"] == 0
+        assert len(set(threading.enumerate()) - before) <= 10
+        time.sleep(0.6)  # The watchdog looks once more after the last job.
+        monkeypatch.setattr(Executor, "overdue", lambda _: asked.append("the watchdog"))
+        time.sleep(0.6)
+        assert not asked
+    assert not caplog.text
 
 
 def test_an_infinite_deadline_is_accepted():

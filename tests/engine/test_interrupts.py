@@ -15,6 +15,7 @@ from normserve import backends, errors
 from normserve.client import Client
 from normserve.runtime.store.memory import MemoryStore
 from tests import marks
+from tests.backends.devices import callers_queue
 from tests.runtime.flaky import Script
 from tests.servers import wait_for
 
@@ -158,6 +159,42 @@ def test_an_interrupted_run_leaves_nothing_behind_on_a_real_driver(backend):
         for _ in every_point(lambda: client.run_once("rms_normalization", **fields), stride=3):
             pass
         assert client.run_once("rms_normalization", **fields, verify=True).within_tolerance
+        assert_idle(client)
+
+
+@pytest.mark.parametrize(("error", "times"), [(KeyboardInterrupt, 1), (KeyboardInterrupt, 2), (Alarm, 1)])
+@pytest.mark.parametrize("device", ["cpu", "auto", "opencl"])
+def test_an_interrupted_function_goes_on_giving_right_results(gpu, device, error, times):
+    with open_client("cpu,opencl") as client:
+        relu, out = client.function(client.configure("activation", **RELU), device=device), np.empty_like(X)
+        kept = [relu(X) for _ in range(5)]
+        for call in (lambda: relu(-X), lambda: relu(-X, out=out), lambda: relu(input=-X, out={"output": out})):
+            for _ in every_point(call, 1 if device == "cpu" else stride(), error=error, times=times):
+                assert relu(X).tobytes() == relu(X, out=out).tobytes() == Y.tobytes()
+        assert all(result.tobytes() == Y.tobytes() for result in kept)
+        del kept
+        assert_idle(client)
+
+
+def test_an_interrupted_first_call_of_a_function_leaves_it_usable():
+    with open_client() as client:
+        relu, sizes = client.function(client.configure("activation", **RELU)), itertools.count(2**14, 300)
+        for _ in every_point(lambda: relu(np.ones(next(sizes), np.float32)), stride()):
+            size = next(sizes) - 300  # the shape that was interrupted
+            for _ in range(2):
+                assert relu(np.resize(X, size)).tobytes() == np.resize(Y, size).tobytes()
+        assert_idle(client)
+
+
+def test_an_interrupted_function_on_a_pyopencl_array_goes_on_giving_right_results():
+    queue = callers_queue()
+    from pyopencl.array import to_device
+
+    with open_client() as client:
+        relu, x = client.function(client.configure("activation", **RELU)), to_device(queue, X)
+        relu(x[2:], out=(out := x.copy())[2:])  # These slices need temporary buffers.
+        for _ in every_point(lambda: relu(x[2:], out=out[2:]), stride()):
+            assert relu(x[2:]).get().tobytes() == Y[2:].tobytes()
         assert_idle(client)
 
 

@@ -56,7 +56,7 @@ def view(value: Any, field: str) -> np.ndarray | None:
     if is_torch(value):
         return _torch_view(value, field)
     if is_opencl(value):
-        advice = "only a run of Client.in_process takes one, so copy it to the host with .get()"
+        advice = "it can only be the data of an in-process run, or then its `out`; copy it to the host with .get()"
         raise refusal(field, value, advice)
     if isinstance(value, type) or not (hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")):
         return None
@@ -127,6 +127,11 @@ def to_nhwc(array: Any) -> Any:
 
 def to_nchw(array: Any) -> Any:
     return array.transpose((0, array.ndim - 1, *range(1, array.ndim - 1)))
+
+
+def planar_to_nhwc(arrays: Mapping[str, Any], tensors: Mapping[str, Descriptor]) -> dict[str, Any]:
+    """The arrays as `Plan.channels_last` takes them. `tensors` describes them as the original plan does."""
+    return {name: to_nhwc(array) if tensors[name].is_planar else array for name, array in arrays.items()}
 
 
 def is_channels_last(array: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,11 +17,15 @@ from normserve.engine.context import Context
 from normserve.engine.lifecycle import RunOptions, RunOutcome
 from normserve.engine.planning import Arrays
 from normserve.engine.requests.schema import parse_selector
-from normserve.interrupt_safe import WeakKeyMap
+from normserve.errors import Invalid
+from normserve.interrupt_safe import WeakKeyMap, cached_property
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.plan import Plan
 from normserve.runtime.schedule import Schedule
 from normserve.tensors import as_contiguous, is_contiguous
+
+if TYPE_CHECKING:
+    from normserve.client._opencl import OpenCLRuns
 
 _MAX_SELECTORS = 16
 
@@ -48,6 +52,8 @@ class LocalRuns:
         def run(inputs: Tensors, out: Tensors) -> Tensors:
             if (results := shortcuts.run(inputs, out)) is not None:
                 return results
+            if any(map(_arrays.is_opencl, inputs.values())):
+                return self._run_opencl(found, inputs, out, options)
             arrays = _fields.served_views(inputs)
             outputs = self._thread.attempt(
                 lambda context: self.run_in_full(context, found, arrays, options, inputs, out, shortcuts)
@@ -69,10 +75,10 @@ class LocalRuns:
                 by_device[device] = shortcuts
         start = perf_counter()
         if not verify and (results := shortcuts.run(named, out)) is not None:
-            outputs = Outputs(results)
-            outputs.timing = {"queue": 0.0, "upload": 0.0, "kernel": (perf_counter() - start) * 1e3, "download": 0.0}
-            outputs.device, outputs.digest = shortcuts.device, found.digest
-            return outputs
+            return _timed_outputs(results, shortcuts.device, found, "kernel", start)
+        if any(map(_arrays.is_opencl, named.values())):
+            results = self._run_opencl(found, named, out, _options(device, verify))
+            return _timed_outputs(results, "opencl", found, "queue", start)
 
         def work(context: Context) -> Outputs:
             typed = _fields.for_plan(named, lambda: {key: tensor.dtype for key, tensor in found.graph.inputs.items()})
@@ -83,6 +89,20 @@ class LocalRuns:
             return self.run_in_full(context, found, arrays, _options(device, verify), named, out, shortcuts)
 
         return self._thread.attempt(work)
+
+    def _run_opencl(self, plan: Plan, inputs: Tensors, out: Tensors, options: RunOptions) -> dict[str, Any]:
+        if options.verify:
+            raise Invalid.at("verify", "wrong_type", "verify needs the data on the host; copy it there with .get()")
+        if options.device not in (None, "auto", "opencl"):
+            message = f"device is {options.device}, but a pyopencl Array runs on its own queue; leave device out"
+            raise Invalid.at("device", "wrong_type", message)
+        return self._opencl.run(plan, inputs, out)
+
+    @cached_property
+    def _opencl(self) -> "OpenCLRuns":
+        from normserve.client._opencl import OpenCLRuns  # It imports pyopencl, which the caller has done by now.
+
+        return OpenCLRuns(self._thread)
 
     def run_in_full(
         self,
@@ -106,9 +126,7 @@ class LocalRuns:
         places, transposed = dict(targets), list[str]()
         if channels_last and not options.verify and plan.channels_last:
             transposed = [name for name, tensor in results.items() if tensor.is_planar]
-            planar = [name for name, tensor in plan.graph.inputs.items() if tensor.is_planar]
-            arrays = {**arrays, **{name: _arrays.to_nhwc(arrays[name]) for name in planar}}
-            places |= {name: _arrays.to_nhwc(targets[name]) for name in transposed if name in targets}
+            arrays, places = _arrays.planar_to_nhwc(arrays, plan.graph.inputs), _arrays.planar_to_nhwc(targets, results)
             plan = plan.channels_last
             schedule = plan.schedule(arrays)
         inputs = {name: borrow(context, array) for name, array in arrays.items()}
@@ -169,6 +187,20 @@ class LocalRuns:
                 tensor = schedule.graph.descriptors[value]
                 targets[value] = np.ndarray(tensor.shape, tensor.dtype.numpy, memory, offset)
         return targets
+
+
+def _timed_outputs(results: Tensors, device: str, plan: Plan, stage: str, start: float) -> Outputs:
+    """The outputs of a run that had only one stage."""
+    outputs = Outputs(results)
+    outputs.timing = {
+        "queue": 0.0,
+        "upload": 0.0,
+        "kernel": 0.0,
+        "download": 0.0,
+        stage: (perf_counter() - start) * 1e3,
+    }
+    outputs.device, outputs.digest = device, plan.digest
+    return outputs
 
 
 def _options(device: str | None, verify: bool) -> RunOptions:

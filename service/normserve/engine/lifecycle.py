@@ -17,6 +17,7 @@ from normserve.engine.threads import HostThreads
 from normserve.errors import Invalid, Problem, TooLarge, Unavailable, Unsupported
 from normserve.graph import reference
 from normserve.runtime import estimates
+from normserve.runtime.devices.caller_contexts import CallerContexts
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.pool import OnLoop, Pool
 from normserve.runtime.devices.session import Result
@@ -84,6 +85,7 @@ class Engine:
             enabled=settings.backends,
             discover=partial(backends.discover, threads_now=threads_now),
         )
+        self.caller_contexts = CallerContexts(self.memory)
         self.planner = Planner(settings)
         self.threads = HostThreads()
         self.admission = Admission(self.memory)
@@ -91,6 +93,7 @@ class Engine:
     def close(self) -> None:
         self.threads.close()
         self.registry.close()
+        self.caller_contexts.close()
         self.pool.close()
 
     def context(self, began: float | None = None) -> Context:

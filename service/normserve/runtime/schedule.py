@@ -92,6 +92,12 @@ class Schedule:
             self.host_bytes += verification_bytes(asked)
 
     @property
+    def host_inputs(self) -> set[str]:
+        """The values that the host reads, as parameters or to compute them."""
+        parameters = {value for node in self.graph.nodes for value in node.parameters.values()}
+        return parameters.union(*(node.streamed for node in self._host_nodes))
+
+    @property
     def is_one_kernel(self) -> bool:
         """Whether a run is a single launch, which reads exactly the inputs and writes exactly the outputs."""
         graph = self.graph

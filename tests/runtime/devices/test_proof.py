@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from normserve.backends.base import CompileError
+from normserve.client import Client
 from normserve.errors import Unsupported
 from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
 from normserve.runtime.devices import session
 from normserve.runtime.devices.proof import prove
 from normserve.tensors import DType, Layout
-from tests.backends.devices import adapter
+from tests.backends.devices import adapter, callers_queue
 from tests.graph.nodes import graph
 from tests.marks import quick_if
 from tests.runtime.devices.test_trials import any_kernel
@@ -108,6 +109,25 @@ def test_a_miscompiled_structure_is_refused_once_and_alone(plant, proofs, pool, 
     assert activate(pool, "auto", -np.arange(128 + extra, dtype=np.float16)) == second
     assert activate(pool, "auto", -np.arange(32 + extra, dtype=np.float16), "square") == first
     assert (pool.devices[0].state, pool.devices[0].faults) == ("ready", 0)
+
+
+def test_a_miscompiled_structure_is_refused_in_a_callers_own_context(plant, proofs):
+    queue = callers_queue()
+    from pyopencl.array import to_device
+
+    plant("opencl", ["ABS"], *IN_ABS["opencl", "ragged edge"])
+    x = to_device(queue, -np.arange(64, dtype=np.float16))
+    with Client.in_process(backends="cpu") as client:
+        wrong, right = (
+            client.function(client.configure("activation", input={"shape": [-1], "dtype": x.dtype}, activation=name))
+            for name in ("abs", "square")
+        )
+        for _ in range(2):
+            with pytest.raises(Unsupported, match="known-answer check"):
+                wrong(x, out=x)
+            np.testing.assert_array_equal(right(x).get(), np.arange(64, dtype=np.float16) ** 2)
+    assert len(proofs) == 2
+    assert (x.get() <= 0).all()
 
 
 @pytest.mark.parametrize("backend", DRIVERS)

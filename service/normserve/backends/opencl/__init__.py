@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from normserve.backends.base import Adapter, BackendAbsent
+from normserve.backends.base import Adapter, BackendAbsent, Device
+from normserve.backends.forks import loading_driver
 from normserve.backends.mesa import reserve_cache_index
 
 if TYPE_CHECKING:
@@ -24,9 +25,7 @@ def discover(threads: int) -> list[Adapter]:
     # Drivers cache their own builds, and pyopencl's cache raises where no folder is writable.
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
     os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(threads))
-    # Otherwise PoCL would compile again for each class of launch size, and would do so in this process. pocl.py
-    # explains why it must compile in a child process.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    _turn_off_pocl_specialization()
     reserve_cache_index()
     try:
         import pyopencl as cl
@@ -65,12 +64,29 @@ def discover(threads: int) -> list[Adapter]:
     return sorted(found.values(), key=lambda adapter: adapter.emulated)
 
 
+def open_in_context(context: "cl.Context", device: "cl.Device") -> Device:
+    """Opens a device within a context that the caller has made, so that kernels can use the caller's buffers."""
+    _turn_off_pocl_specialization()
+    with loading_driver("opencl"):
+        if not _usable(device):
+            raise BackendAbsent(f"{device.name} has no OpenCL C 1.2 compiler")
+        return _adapter(device, 1, context).open()
+
+
+def _turn_off_pocl_specialization() -> None:
+    """Otherwise PoCL would compile again for each class of launch size, and would do so in this process.
+
+    pocl.py explains why it must compile in a child process.
+    """
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+
+
 def _usable(device: "cl.Device") -> bool:
     modern = not device.opencl_c_version.startswith(("OpenCL C 1.0", "OpenCL C 1.1"))
     return bool(modern and device.available and device.compiler_available and device.endian_little)
 
 
-def _adapter(device: "cl.Device", threads: int) -> Adapter:
+def _adapter(device: "cl.Device", threads: int, context: "cl.Context | None" = None) -> Adapter:
     import pyopencl as cl
 
     from normserve.backends.opencl import pocl
@@ -84,4 +100,5 @@ def _adapter(device: "cl.Device", threads: int) -> Adapter:
         "memory_bytes": device.global_mem_size,
     }
     compiler = pocl.PoclCompiler(device.name) if device.platform.name == pocl.PLATFORM else None
-    return Adapter(device.name.strip(), partial(OpenCLDevice, device, threads, emulated, compiler), emulated, details)
+    open_device = partial(OpenCLDevice, device, threads, emulated, compiler, context)
+    return Adapter(device.name.strip(), open_device, emulated, details)

@@ -1,9 +1,9 @@
 """An open OpenCL device."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,16 @@ def dispatches_of(kernel: Kernel, limits: GroupLimits) -> list[Dispatch]:
             return lookup.dispatches(kernel, limits)
 
 
+@dataclass(frozen=True)
+class OpenCLLaunch(DriverLaunch):
+    on_queue: Callable[..., Iterator[cl.Event]]
+    """`on_queue(queue, inputs, outputs, scratch, after)` queues the dispatches in turn, and yields the event of each.
+
+    It takes pyopencl's own buffers and any queue of their context. The first dispatch waits for the events `after`.
+    """
+    scratch_bytes: int
+
+
 class OpenCLBuffer(Buffer):
     def __init__(self, device: "OpenCLDevice", memory: cl.Buffer, size: int, borrowed: bool = False) -> None:
         self._device, self._size, self.borrowed = device, size, borrowed
@@ -72,9 +82,17 @@ class OpenCLBuffer(Buffer):
 class OpenCLDevice(Device):
     """Every launch goes through one queue, in order, so memory can return to the pool while it is still in use."""
 
-    def __init__(self, device: cl.Device, threads: int, emulated: bool, pocl: PoclCompiler | None) -> None:
+    def __init__(
+        self,
+        device: cl.Device,
+        threads: int,
+        emulated: bool,
+        pocl: PoclCompiler | None,
+        callers_context: cl.Context | None = None,
+    ) -> None:
+        """The buffers of `callers_context` are not padded to whole vectors, so kernels treat them as borrowed."""
         with translated("open the device"):
-            context = self._context = cl.Context([device])
+            context = self._context = callers_context or cl.Context([device])
             group = min(device.max_work_group_size, device.max_work_item_sizes[0])
             subnormals = bool(device.single_fp_config & cl.device_fp_config.DENORM)
             self.limits = GroupLimits(power_of_two_within(group), device.local_mem_size, subnormals)
@@ -84,7 +102,7 @@ class OpenCLDevice(Device):
             self.queue = cl.CommandQueue(context)
             # The driver frees a buffer that the pool drops once the launches that use it have ended.
             self.pool: BufferPool[cl.Buffer] = BufferPool(cap)
-            self._programs = Programs(context, pocl, borrows=shared)
+            self._programs = Programs(context, pocl, borrows=shared or bool(callers_context))
             self.transfers = Transfers(context, stagers=0 if shared else threads)
         self.concurrent_jobs = 1 if shared else 3  # One job uploads and another downloads while a third computes.
         self._launching = threading.Lock()
@@ -115,19 +133,28 @@ class OpenCLDevice(Device):
             return None
         scratch_bytes = max(dispatch.scratch_bytes for dispatch, _ in prepared)
 
-        def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        has_table = kernel.coefficients is not None
+
+        def on_queue(
+            queue: cl.CommandQueue, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any, after: list[cl.Event]
+        ) -> Iterator[cl.Event]:
             residual, sums = (inputs[1], outputs[1]) if kernel.residual else (None, None)
-            table = inputs[-1] if kernel.coefficients else None
+            # In the order of Role.
+            operands = inputs[0], residual, outputs[0], sums, inputs[-1] if has_table else None, scratch
+            for dispatch, program in prepared:
+                arguments: list[Any] = [operands[each] if type(each) is Role else each for each in dispatch.arguments]
+                after = [program.enqueue(queue, dispatch.items, arguments, after)]
+                yield after[0]
+
+        def launch(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
             scratch = self.allocate(scratch_bytes) if scratch_bytes else None
-            buffers = inputs[0], residual, outputs[0], sums, table, scratch  # in the order of Role
-            operands = [_own(buffer).memory if buffer else None for buffer in buffers]
+            sources, targets = ([_own(buffer).memory for buffer in buffers] for buffers in (inputs, outputs))
             try:
                 with self._launching, translated("launch a kernel"):
                     events: list[cl.Event] = []
-                    for dispatch, program in prepared:
-                        arguments = [operands[each] if isinstance(each, Role) else each for each in dispatch.arguments]
+                    for event in on_queue(self.queue, sources, targets, _own(scratch).memory if scratch else None, []):
                         # Recorded after each dispatch, so that `finish` covers a launch that fails halfway.
-                        self.events = events = [*events, program.enqueue(self.queue, dispatch.items, arguments)]
+                        self.events = events = [*events, event]
                     self.queue.flush()
                     for output in map(_own, outputs):
                         if output.borrowed and output.memory:
@@ -138,7 +165,7 @@ class OpenCLDevice(Device):
                 if any(_own(buffer).borrowed for buffer in (*inputs, *outputs)):
                     self.finish()  # The caller may free its arrays as soon as this returns.
 
-        return DriverLaunch(frozenset(dispatch.structure for dispatch, _ in prepared), launch)
+        return OpenCLLaunch(frozenset(dispatch.structure for dispatch, _ in prepared), launch, on_queue, scratch_bytes)
 
     def _show_to_host(self, memory: cl.Buffer) -> None:
         """Maps the buffer, since OpenCL updates a borrowed array only then. If the kernel wrote there, nothing is

@@ -29,10 +29,16 @@ class Program:
             source.warm_up(self._kernel, queue)
 
     def enqueue(
-        self, queue: cl.CommandQueue, items: int, arguments: Sequence[cl.Buffer | np.ndarray | None]
+        self,
+        queue: cl.CommandQueue,
+        items: int,
+        arguments: Sequence[cl.Buffer | np.ndarray | None],
+        after: list[cl.Event],
     ) -> cl.Event:
         with self._lock:
-            return self._kernel(queue, (ceil_div(items, self._group) * self._group,), (self._group,), *arguments)
+            return self._kernel(
+                queue, (ceil_div(items, self._group) * self._group,), (self._group,), *arguments, wait_for=after
+            )
 
 
 class Programs:
