@@ -1,4 +1,4 @@
-"""The CPU kernels beside their peers and a plain loop that moves the same bytes, all with the same threads."""
+"""`Client.function` on the CPU, beside its peers and a plain loop that moves the same bytes, with equal threads."""
 
 import argparse
 import itertools
@@ -7,7 +7,6 @@ import time
 import tracemalloc
 from collections import defaultdict
 from functools import partial
-from importlib.metadata import version
 from statistics import median
 
 import numba
@@ -16,13 +15,13 @@ from benchmarks import cpu_jobs as jobs
 from benchmarks import layers
 from benchmarks.arguments import chosen, parse
 from benchmarks.cpu_peers import IMAGE_PEERS, PEERS
-from benchmarks.cpu_race import copying_loop, measure, prepare, race
+from benchmarks.cpu_race import copying_loop, describe, measure, race
 from benchmarks.timing import print_table
-from normserve.backends import discover
+from normserve.client import Client
 from normserve.operators import OPERATORS
 from normserve.operators.accuracy import grade
 from normserve.runtime.host import usable_processors
-from normserve.tensors import Descriptor, DType, Layout
+from normserve.tensors import DType, Layout
 
 DTYPES = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 NHWC = Layout.NHWC
@@ -32,20 +31,23 @@ def headline():
     yield "batch norm + ReLU", jobs.batch_norm((32, 256, 56, 56), relu=True)
     yield "LRN size 5", jobs.lrn((64, 96, 55, 55), "cross_map", 0.75)
     yield "layer norm", jobs.layer_norm((4096, 768))
-    yield "group norm, 32 groups", jobs.group_norm((2, 320, 64, 64))
+    for layout in Layout:
+        yield "group norm, 32 groups", jobs.group_norm((2, 320, 64, 64), layout=layout)
 
 
 def batch_norm():
-    for dtype, layout, batch in itertools.product(DTYPES, Layout, (1, 32)):
-        for network, shapes in layers.BATCH_NORM.items():
-            for shape in shapes:
-                yield network, jobs.batch_norm((batch, *shape), dtype=dtype, layout=layout)
+    """Each combination takes every sixth layer, and starts at another one, so that every layer is measured twice."""
+    every_layer = [(network, shape) for network, shapes in layers.BATCH_NORM.items() for shape in shapes]
+    for index, (batch, dtype, layout) in enumerate(itertools.product((1, 32), DTYPES, Layout)):
+        for network, shape in every_layer[index % 6 :: 6]:
+            yield network, jobs.batch_norm((batch, *shape), dtype=dtype, layout=layout)
 
 
 def lrn():
     shapes = [(1, *shape) for shapes in layers.LRN.values() for shape in shapes] + [(16, 96, 55, 55)]
-    for window, layout, beta in itertools.product(("cross_map", "in_map_1d", "in_map_2d"), Layout, (0.75, 0.6)):
-        for shape in shapes:
+    windows = "cross_map", "in_map_1d", "in_map_2d"
+    for index, (window, layout, beta) in enumerate(itertools.product(windows, Layout, (0.75, 0.6))):
+        for shape in shapes[index % 3 :: 3]:
             yield f"{window}, beta {beta}", jobs.lrn(shape, window, beta, layout=layout)
 
 
@@ -90,14 +92,14 @@ def _percent(share):
 
 
 class Bench:
-    def __init__(self, device, options):
-        self.device, self.options = device, options
+    def __init__(self, client, options):
+        self.client, self.options = client, options
 
     def measure(self, job, seconds, peers):
-        return measure(self.device, self.options.threads, job, seconds * self.options.patience, peers)
+        return measure(self.client, job, seconds * self.options.patience, peers)
 
     def against_peers(self, title, work, seconds, peers=PEERS, medians=False):
-        """A peer writes a new output, so it is compared with ours out of place. Each way has its own loop."""
+        """A peer does not overwrite its input, so it is compared with our new output. Each way has its own loop."""
         peers, leads, shares = {} if self.options.no_peers else peers, [], defaultdict(list)
 
         def rows():
@@ -112,13 +114,13 @@ class Bench:
                     shares[f"{job.dtype} {job.layout}, batch {job.shape[0]}"].append((share, share_in_place))
                     yield label, times["ours"], _percent(share), *theirs, lead, in_place, _percent(share_in_place)
 
-        header = ["ms", "out of place", "of its loop", *peers, "× best peer", "in place", "of its loop"]
+        header = ["ms", "new output", "of its loop", *peers, "× best peer", "in place", "of its loop"]
         print_table(title, header, rows())
         if compared := [row for row in leads if row[0]]:
             lost = "; ".join(label for lead, label in compared if lead < 1) or "none"
             print(f"\nOf {len(compared)} rows, a peer is faster on: {lost}. The least lead is {min(compared)[0]:.2f}×.")
         if medians:
-            header = ["share of the loop", "out of place: median", "least", "in place: median", "least"]
+            header = ["share of the loop", "new output: median", "least", "in place: median", "least"]
             summary = (
                 (group, *(_percent(pick(way)) for way in zip(*found, strict=True) for pick in (median, min)))
                 for group, found in shares.items()
@@ -126,38 +128,31 @@ class Bench:
             print_table(f"{title}, summed up", header, summary)
 
     def fuse(self):
-        """Every convolution of ResNet-50, coefficients and biases included."""
-        model = OPERATORS["fuse_batch_normalization"](epsilon=jobs.EPSILON, weights_format="OIHW")
-        convolutions, launches, bodies, overwrites = [], [], [], []
-        for shape in layers.resnet50_weights():
-            parameters = jobs.vectors(shape[0], "mean", "var", "gamma", "beta")
-            weights, out = jobs.noise(shape, DType.FLOAT32), jobs.aligned(shape, DType.FLOAT32)
-            bind = partial(prepare, self.device, model, {"weights": Descriptor(shape)}, parameters)
-            launches.append(bind([weights], [out]))
-            launches[-1]()
-            assert grade(out, model.reference({"weights": weights, **parameters}, Layout.NCHW)["fused_weights"]).passed
-            convolutions.append((weights, parameters))
-            bodies.append(body := jobs.aligned(shape, DType.FLOAT32))
-            overwrites.append(bind([body], [body]))
+        """Every convolution of ResNet-50, with weights and statistics given at each call."""
+        fields = {"epsilon": jobs.EPSILON, "weights_format": "OIHW"}
+        vectors = {slot: {"shape": [-1]} for slot in ("mean", "var", "gamma", "beta")}
+        plan = self.client.configure("fuse_batch_normalization", weights={"shape": [-1] * 4}, **vectors, **fields)
+        fuse, shapes = self.client.function(plan), layers.resnet50_weights()
+        convolutions = [(jobs.noise(shape, DType.FLOAT32), jobs.vectors(shape[0], *vectors)) for shape in shapes]
+        model = OPERATORS["fuse_batch_normalization"](**fields)
+        for weights, parameters in convolutions:
+            expected = model.reference({"weights": weights, **parameters}, Layout.NCHW)["fused_weights"]
+            assert grade(fuse(weights, **parameters)["fused_weights"], expected).passed
+        copies = [weights.copy() for weights, _ in convolutions]
 
-        def kernels():
-            for launch in launches:
-                launch()
-
-        def whole(launches=launches):
-            for (_, parameters), launch in zip(convolutions, launches, strict=True):
-                model.coefficients(parameters, DType.FLOAT32), model.derive(parameters), launch()
+        def ours():
+            for weights, parameters in convolutions:
+                fuse(weights, **parameters)
 
         def in_place():
-            """As a request runs, in the buffer that its weights came in."""
-            for body, (weights, _) in zip(bodies, convolutions, strict=True):
-                body[...] = weights
+            for copy, (weights, _) in zip(copies, convolutions, strict=True):
+                copy[...] = weights
             start = time.perf_counter()
-            whole(overwrites)
+            for copy, (_, parameters) in zip(copies, convolutions, strict=True):
+                fuse(copy, **parameters, out={"fused_weights": copy})
             return (time.perf_counter() - start) * 1e3
 
-        contenders = {"ours": whole, "in place": in_place, "kernels": kernels}
-        contenders |= copying_loop([w.nbytes for w, _ in convolutions])
+        contenders = {"ours": ours, "in place": in_place} | copying_loop([w.nbytes for w, _ in convolutions])
         if "PyTorch" in PEERS and not self.options.no_peers:
             import torch
 
@@ -171,13 +166,8 @@ class Bench:
             contenders["PyTorch"] = pytorch
         times = race(contenders, 2 * self.options.patience)
         peer = times.get("PyTorch")
-        row = "ResNet-50", times["ours"], times["in place"], times["kernels"], times["loop"], peer
-        ratios = (
-            f"{times['loop'] / times['kernels']:.0%}",
-            *(peer and peer / times[way] for way in ("ours", "in place")),
-        )
-        header = ["ms", "out of place", "in place", "kernels alone", "loop", "PyTorch", "kernels, of the loop"]
-        print_table("Fuse", [*header, "× PyTorch", "in place, × PyTorch"], [row + ratios])
+        row = "ResNet-50", times["ours"], times["in place"], times["loop"], peer, peer and peer / times["ours"]
+        print_table("Fuse", ["ms", "new outputs", "in place", "loop", "PyTorch", "× PyTorch"], [row])
 
     def bandwidth(self):
         def rows():
@@ -205,8 +195,9 @@ class Bench:
                 runs, peaks = {}, []
                 for factor in 1, 10:
                     job = make(factor)
-                    inputs, (out,) = jobs.inputs_of(job), jobs.empty_outputs(job)
-                    runs[factor] = prepare(self.device, job.model, job.inputs, job.parameters, inputs, [out])
+                    (x,), (out,) = jobs.inputs_of(job), jobs.empty_outputs(job)
+                    runs[factor] = partial(job.function(self.client), x, out=out)
+                    runs[factor]()
                     tracemalloc.start()  # It sees all that a kernel uses, but for a fixed part of the stack.
                     runs[factor]()
                     peaks.append(tracemalloc.get_traced_memory()[1] / 1024)
@@ -219,15 +210,15 @@ class Bench:
 
 
 SECTIONS = {
-    "headline": partial(Bench.against_peers, title="Headline", work=headline, seconds=2),
+    "headline": partial(Bench.against_peers, title="Headline", work=headline, seconds=1),
     "batch-norm": partial(Bench.against_peers, title="Batch norm", work=batch_norm, seconds=0.1, medians=True),
     "fuse": Bench.fuse,
     "lrn": partial(Bench.against_peers, title="Local response normalization, size 5", work=lrn, seconds=0.15),
     "statistics": partial(Bench.against_peers, title="Statistics from the input", work=statistics, seconds=0.3),
     "activations": partial(Bench.against_peers, title="Activations", work=activations, seconds=0.3),
-    "images": partial(Bench.against_peers, title="Images, to NCHW", work=images, seconds=2, peers=IMAGE_PEERS),
-    "residuals": partial(Bench.against_peers, title="Residuals", work=residuals, seconds=2),
-    "integers": partial(Bench.against_peers, title="int8 to int8", work=integers, seconds=1),
+    "images": partial(Bench.against_peers, title="Images, to NCHW", work=images, seconds=1, peers=IMAGE_PEERS),
+    "residuals": partial(Bench.against_peers, title="Residuals", work=residuals, seconds=1),
+    "integers": partial(Bench.against_peers, title="int8 to int8", work=integers, seconds=0.5),
     "bandwidth": Bench.bandwidth,
     "scaling": Bench.scaling,
 }
@@ -242,14 +233,11 @@ def main():
     options = parse(parser, SECTIONS)
 
     numba.set_num_threads(options.threads)
-    (adapter,) = discover("cpu", options.threads)
-    packages = {"Numba": "numba", "OpenVINO": "openvino", "ONNX Runtime": "onnxruntime", "PyTorch": "torch"}
-    packages["OpenCV"] = "opencv-python-headless"
-    versions = ", ".join(f"{name} {version(packages[name])}" for name in ("Numba", *IMAGE_PEERS))
-    print(f"## CPU kernels\n\n{adapter.name}, {adapter.details['vectors']}, {options.threads} threads. {versions}.")
-    bench = Bench(adapter.open(), options)
-    for section in chosen(options, SECTIONS):
-        SECTIONS[section](bench)
+    with Client.in_process(backends="cpu", threads=options.threads, request_seconds=300) as client:
+        print(f"## CPU kernels\n\n{describe(client)}")
+        bench = Bench(client, options)
+        for section in chosen(options, SECTIONS):
+            SECTIONS[section](bench)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,11 @@ class Job:
     def outputs(self):
         return self.model.infer_outputs(self.inputs)
 
+    def function(self, client):
+        """Our public call, which takes the arrays of `inputs`."""
+        inputs = {slot: tensor.to_json() for slot, tensor in self.inputs.items()}
+        return client.function(client.configure(self.operator, **inputs, **self.parameters, **self.attributes))
+
     @property
     def label(self):
         result = self.outputs["output"].dtype
@@ -115,10 +120,14 @@ def rms_norm(shape, **how):
     return Job("rms_normalization", {"epsilon": EPSILON}, shape, nodes, torch, vectors(shape[-1], "gamma"), **how)
 
 
-def group_norm(shape, groups=32, **how):
+def group_norm(shape, groups=32, silu=False, **how):
+    def torch(f, x, gamma, beta):
+        y = f.group_norm(x, groups, gamma, beta, EPSILON)
+        return f.silu(y, inplace=True) if silu else y
+
     nodes = [("GroupNormalization", "x gamma beta", {"epsilon": EPSILON, "num_groups": groups})]
-    torch = lambda f, x, gamma, beta: f.group_norm(x, groups, gamma, beta, EPSILON)  # noqa: E731
-    attributes = {"epsilon": EPSILON, "groups": groups}
+    nodes += [("Sigmoid", "_", {}), ("Mul", "y0 _", {})] * silu
+    attributes = {"epsilon": EPSILON, "groups": groups, "activation": "swish" if silu else None}
     return Job("group_normalization", attributes, shape, nodes, torch, vectors(shape[1], "gamma", "beta"), **how)
 
 

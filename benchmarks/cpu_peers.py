@@ -1,12 +1,13 @@
 """The peers, set up for their best times.
 
 Each takes (job, input arrays, threads), and gives a call to time and one that returns the outputs to check.
-OpenVINO and ONNX Runtime write into arrays that exist already, as our kernels do. PyTorch and OpenCV allocate theirs.
+OpenVINO and ONNX Runtime write into arrays that exist already, which favours them: normserve, PyTorch and OpenCV
+return new ones.
 """
 
 import os
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -107,25 +108,33 @@ def onnxruntime(job, inputs, threads):
     return run, run
 
 
+def to_torch(job, array):
+    """A tensor on the array's memory. NHWC data becomes a channels-last view, as PyTorch has it."""
+    import torch
+
+    tensor = torch.from_numpy(raw_bytes(array)).view(getattr(torch, job.dtype)).view(array.shape)
+    return tensor.permute(0, 3, 1, 2) if job.layout is Layout.NHWC else tensor
+
+
+def from_torch(tensor, wanted):
+    """The inverse of `to_torch`, for a result whose descriptor is `wanted`."""
+    import torch
+
+    tensor = tensor.permute(0, 2, 3, 1) if wanted.layout is Layout.NHWC else tensor
+    return tensor.contiguous().view(torch.uint8).numpy().view(wanted.dtype.numpy)
+
+
 def pytorch(job, inputs, threads):
     import torch
 
     torch.set_num_threads(threads)
-    tensors = [torch.from_numpy(raw_bytes(array)).view(getattr(torch, job.dtype)).view(array.shape) for array in inputs]
-    tensors = [x.permute(0, 3, 1, 2) if job.layout is Layout.NHWC else x for x in tensors]
+    tensors = [to_torch(job, array) for array in inputs]
     parameters = {name: torch.from_numpy(value) for name, value in job.parameters.items()}
-    if job.residual:  # as a model in a half type holds them; with float32 weights, RMS norm takes a slower path
+    if job.residual or job.operator == "rms_normalization":  # With float32 weights, a half type takes a slower path.
         parameters = {name: value.to(tensors[0].dtype) for name, value in parameters.items()}
 
-    def run():
-        return job.torch(torch.nn.functional, *tensors, **parameters)
-
-    def results():
-        for y, wanted in zip(run() if job.residual else [run()], job.outputs.values(), strict=True):
-            y = y.permute(0, 2, 3, 1) if wanted.layout is Layout.NHWC else y
-            yield y.contiguous().view(torch.uint8).numpy().view(wanted.dtype.numpy)
-
-    return run, results
+    run = partial(job.torch, torch.nn.functional, *tensors, **parameters)
+    return run, lambda: map(from_torch, run() if job.residual else [run()], job.outputs.values())
 
 
 def opencv(job, inputs, threads):

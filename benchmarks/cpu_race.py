@@ -1,21 +1,23 @@
-"""Runs one job on our kernel, on the peers and beside the loop, checks every result, and times them in turns."""
+"""Runs one job through `Client.function`, on the peers and beside the loop, checks every result, and times them."""
 
 import statistics
 import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numba
 import numpy as np
 
-from benchmarks.cpu_jobs import aligned, empty_outputs, inputs_of
-from benchmarks.cpu_peers import PEERS
+from benchmarks.cpu_jobs import aligned, inputs_of
+from benchmarks.cpu_peers import IMAGE_PEERS, PEERS, from_torch, to_torch
 from benchmarks.timing import interleave
 from normserve.operators.accuracy import grade
-from normserve.tensors import Descriptor, DType, raw_bytes
+from normserve.tensors import DType, Layout
 
 TURN_SECONDS = 0.003
 SERIAL = ", one thread"
@@ -99,6 +101,14 @@ def _settle():
             time.sleep(0.0005)
 
 
+def describe(client):
+    """The processor, the threads and the versions, for the head of a report."""
+    device, packages = client.devices()[0], {"Numba": "numba", "OpenVINO": "openvino", "ONNX Runtime": "onnxruntime"}
+    packages |= {"PyTorch": "torch", "OpenCV": "opencv-python-headless"}
+    versions = ", ".join(f"{name} {version(packages[name])}" for name in ("Numba", *IMAGE_PEERS))
+    return f"{device['name']}, {device['details']['vectors']}, {device['details']['threads']} threads. {versions}."
+
+
 def race(contenders, seconds):
     """Median milliseconds. A turn is a burst of calls, so that a contender has its threads awake and its data near."""
     lasted, previous = {}, None
@@ -119,17 +129,6 @@ def race(contenders, seconds):
 
     times = interleave({name: partial(burst, name) for name in contenders}, seconds=seconds, min_rounds=3)
     return {name: min(ms, times.get(f"{name}{SERIAL}", ms)) for name, ms in times.items()}
-
-
-def prepare(device, model, tensors, parameters, inputs, outputs):
-    """Our launch with its buffers bound, as a plan holds them. `tensors` describes the arrays `inputs`, by slot."""
-    data = next(iter(tensors.values()))
-    launch = device.compile(model.lower(tensors | {name: Descriptor.of(value) for name, value in parameters.items()}))
-    sources = [device.borrow(raw_bytes(array)) for array in inputs]
-    if (table := model.coefficients(parameters, data.dtype, data.quantization)) is not None:
-        sources.append(device.allocate(table.nbytes))
-        sources[-1].write(raw_bytes(table))
-    return partial(launch, sources, [device.borrow(raw_bytes(array)) for array in outputs])
 
 
 def _checker(job, inputs):
@@ -154,19 +153,32 @@ def _checker(job, inputs):
     )
 
 
-def measure(device, threads, job, seconds, peers=PEERS):
-    """Milliseconds by contender. `ours`, `loop` and the peers write a new output; `in place` overwrites the input."""
-    inputs, outputs = inputs_of(job), empty_outputs(job)
-    right, bind = _checker(job, inputs), partial(prepare, device, job.model, job.inputs, job.parameters)
-    contenders = {"ours": bind(inputs, outputs)}
-    contenders["ours"]()
-    assert right(outputs), f"wrong result for {job.operator} {job.label}"
-    if job.in_place:
+def measure(client, job, seconds, peers=PEERS, *, loops=True, on_tensors=False):
+    """Milliseconds by contender. `ours` is `Client.function` with a new output, and `in place` gives it `out`.
+
+    `loops` adds the plain loops and the run in place. With `on_tensors`, our function gets PyTorch's tensors.
+    """
+    inputs, threads = inputs_of(job), client.info()["threads"]
+    right, given = _checker(job, inputs), inputs
+    # PyTorch has no NHWC shapes, but only channels-last views of NCHW ones.
+    function = (replace(job, layout=Layout.NCHW) if on_tensors else job).function(client)
+    if on_tensors:
+        given = [to_torch(job, array) for array in inputs]
+
+    def call_on(arrays, **out):
+        return partial(function, arrays[0], **({"residual": arrays[1]} if job.residual else {}), **out)
+
+    contenders = {"ours": call_on(given)}
+    for _ in range(2):  # The second call is the kind that is timed.
+        found = contenders["ours"]().values() if job.residual else [contenders["ours"]()]
+        found = map(from_torch, found, job.outputs.values()) if on_tensors else found
+        assert right(found), f"wrong result for {job.operator} {job.label}"
+    if loops and job.in_place:
         own = inputs_of(job)
-        contenders["in place"] = bind(own, own)
+        contenders["in place"] = call_on(own, out=dict(zip(job.outputs, own, strict=True)) if job.residual else own[0])
         contenders["in place"]()
         assert right(own), f"wrong result in place for {job.operator} {job.label}"
-    contenders |= _loops(job)
+    contenders |= _loops(job) if loops else {}
 
     exact = job.outputs["output"].dtype is DType.FLOAT32
     for name, peer in peers.items():

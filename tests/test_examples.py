@@ -31,3 +31,13 @@ def test_gpt2s_next_word_is_wrong_in_float16_until_it_is_repaired():
     [row] = (line for line in done.stdout.splitlines() if line.startswith("Once upon a"))
     right, before, after = row.split("'")[1::2]
     assert before != right == after == " time"
+
+
+def test_a_language_model_writes_the_same_text_with_its_norms_swapped():
+    pytest.importorskip("transformers")
+    done = subprocess.run([sys.executable, ROOT / "examples/swap_norms.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    own, swapped = (line.partition(":") for line in done.stdout.splitlines())
+    assert swapped[0] == "61 of ours"
+    assert "Paris" in own[2]
+    assert own[2].strip() == swapped[2].strip()
