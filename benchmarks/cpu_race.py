@@ -124,6 +124,7 @@ def race(contenders, seconds):
         while (start := time.perf_counter()) < stop or not times:
             own = contenders[name]()
             times.append(own / 1e3 if type(own) is float else time.perf_counter() - start)
+            del own  # A result that lived through the next call would double the memory that the caches must hold.
         lasted[name] = statistics.median(times)
         return lasted[name] * 1e3
 

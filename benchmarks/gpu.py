@@ -1,162 +1,106 @@
-"""The OpenCL kernels beside a device copy, PyTorch, torch.compile and cuDNN; and whole trips from host to host.
-
-python -m benchmarks.gpu [batch] [lrn] [statistics] [images] [residuals] [int8] [trips] [shared] [--compile]
-"""
+"""`Client.function` on pyopencl arrays, beside a device copy, PyTorch, torch.compile and cuDNN, by the wall clock."""
 
 import argparse
-import os
-import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import pyopencl as cl
+from pyopencl.array import to_device
+from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from benchmarks import gpu_peers
 from benchmarks.arguments import chosen, parse
-from benchmarks.gpu_cases import SECTIONS, Loaded, upload
-from benchmarks.timing import interleave, print_table
-from normserve.backends import discover
-from normserve.backends.base import BackendAbsent
-from normserve.tensors import raw_bytes
+from benchmarks.gpu_cases import SECTIONS
+from benchmarks.timing import in_bursts, interleave, print_table
+from normserve.client import Client
 
-SECONDS = 0.15
-SPIN = """kernel void spin(global float *never) {
-    float x = get_global_id(0);
-    for (int i = 0; i < 100000; i++) x = 0.5f * x + 1.0f;
-    if (x < 0.0f) *never = x;
-}"""
-"""Keeps the GPU busy while the host queues the work, as for the peers. From idle, any kernel takes 4 µs longer."""
+SECONDS = 0.1
 
 
-def elapsed(events):
-    events[-1].wait()
-    return (events[-1].profile.end - events[0].profile.start) / 1e6
+class Bench:
+    def __init__(self, client, listed, compiled):
+        devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
+        self.queue = cl.CommandQueue(cl.Context([next(d for d in devices if d.name.strip() == listed["name"])]))
+        self.client, self.emulated, self.compiled = client, listed["emulated"], compiled
+        self.pool = MemoryPool(ImmediateAllocator(self.queue))
 
+    def upload(self, array, allocator):
+        """It goes as unsigned integers, since pyopencl cannot copy bfloat16."""
+        return to_device(self.queue, array.view(f"u{array.itemsize}"), allocator).view(array.dtype)
 
-def kernel_row(device, case, compiled):
-    import pyopencl as cl
+    def load(self, case, streamed):
+        """Runs the case once and checks it. Returns its function, its arrays on the device, and its results."""
+        function = self.client.function(case.configure(self.client))
+        arrays = {slot: self.upload(array, self.pool) for slot, array in streamed.items()}
+        found = function(**arrays) if case.residual else {"output": function(**arrays)}
+        results = {
+            name: array.view(f"u{array.dtype.itemsize}").get().view(array.dtype) for name, array in found.items()
+        }
+        case.check(streamed, results)
+        return function, arrays, results
 
-    spin = partial(cl.Program(device.queue.context, SPIN).build().spin, device.queue, (1,), (1,), None)
+    def copy(self, nbytes):
+        source, target = self.upload(np.resize(np.arange(251, dtype=np.uint8), nbytes), self.pool), self.pool(nbytes)
+        return partial(cl.enqueue_copy, self.queue, target, source.data, byte_count=nbytes)
 
-    def ours():
-        spin()
-        loaded.launch(loaded.inputs, loaded.outputs)
-        return elapsed(device.events)
+    def calls(self):
+        """Each way to call a function, from 4 KB to 411 MB: in a burst, and with a wait after every call."""
 
-    def copy():
-        spin()
-        target, source = loaded.copy_target.memory, loaded.copy_source.memory
-        return elapsed([cl.enqueue_copy(device.queue, target, source, byte_count=loaded.copy_bytes)])
+        def rows():
+            layer = SECTIONS["batch"][0]
+            small = SECTIONS["statistics"][0].with_batch(1)
+            for case in small, *(layer.with_batch(batch) for batch in (1, 8, 128)[: 2 if self.emulated else 3]):
+                streamed = case.streamed
+                function, arrays, _ = self.load(case, streamed)
+                x, plain = arrays["input"], self.upload(streamed["input"], None)
+                pairs = {
+                    "`function(x)`, with a memory pool": (partial(function, x), self.copy(x.nbytes)),
+                    "`function(x, out=y)`": (partial(function, x, out=x.copy()), self.copy(x.nbytes)),
+                    "`function(x)`, with no pool, beside `x.copy()`": (partial(function, plain), plain.copy),
+                }
+                for name, pair in pairs.items():
+                    row = [x.nbytes / 1e6, name]
+                    for burst in 20, 1:
+                        timed = [in_bursts(call, self.queue.finish, burst) for call in pair]
+                        ours, copy = interleave(dict(enumerate(timed)), seconds=SECONDS).values()
+                        row += ours, f"{copy / ours:.1%}"
+                    yield row
 
-    with Loaded(device, case) as loaded:
-        peers = gpu_peers.contenders(case, loaded.streamed, loaded.results, compiled)
-        ms = interleave({"ours": ours, "copy": copy, **peers}, seconds=SECONDS)
-    ratios = [f"{ms[name] / ms['ours']:.2f}×" if name in ms else None for name in gpu_peers.NAMES]
-    return *case.cells, ms["ours"], ms["copy"], f"{ms['copy'] / ms['ours']:.1%}", *ratios
+        header = ["MB", "call", "ms in a burst", "of a copy", "ms with a wait", "of a copy"]
+        print_table("Calls on pyopencl arrays", header, rows())
 
-
-def trip_row(device, items, pinned, jobs):
-    """`jobs` threads each upload, compute in place and download, against the driver's copies of pinned memory."""
-    import pyopencl as cl
-
-    case = SECTIONS["batch"][0].with_batch(items)
-    data, launch = case.streamed["input"], device.compile(case.operator.lower(case.tensors))
-    table = upload(device, case.operator.coefficients(case.parameters, case.dtype))
-    make = device.pin if pinned else partial(np.empty, dtype=np.uint8)
-    hosts = [(make(data.nbytes), make(data.nbytes)) for _ in range(jobs)]
-    for request, _ in hosts:
-        request[:] = raw_bytes(data)
-    repeats = 8
-
-    def trips(host):
-        for _ in range(repeats):
-            buffer = upload(device, host[0])
-            launch([buffer, table], [buffer])
-            buffer.read(host[1])
-            buffer.release()
-
-    def ours():
-        start = time.perf_counter()
-        list(threads.map(trips, hosts))
-        return (time.perf_counter() - start) * 1e3 / (repeats * jobs)
-
-    bare, memory = device.pin(data.nbytes), device.allocate(data.nbytes)
-
-    def limit():
-        up = elapsed([cl.enqueue_copy(device.queue, memory.memory, bare)])
-        return up + elapsed([cl.enqueue_copy(device.queue, bare, memory.memory)])
-
-    with ThreadPoolExecutor(jobs) as threads:
-        ms = interleave({"ours": ours, "limit": limit}, seconds=SECONDS, min_rounds=3)
-    for _, reply in hosts:
-        case.check({"input": data}, {"output": reply.view(data.dtype).reshape(data.shape)})
-    rate, share = 2 * data.nbytes / ms["ours"] / 1e6, f"{ms['limit'] / ms['ours']:.0%}"
-    return data.nbytes / 1e6, "pinned" if pinned else "pageable", jobs, ms["ours"], rate, ms["limit"], share
-
-
-def shared_row(device, items):
-    """A whole job on the host's arrays where they lie, against one that copies them in and out."""
-    case = SECTIONS["batch"][0].with_batch(items)
-    with Loaded(device, case) as loaded:
-        request, reply = raw_bytes(loaded.streamed["input"]), raw_bytes(loaded.results["output"])
-
-        def copied():
-            loaded.inputs[0].write(request)
-            loaded.launch(loaded.inputs, loaded.outputs)
-            loaded.outputs[0].read(reply)
-
-        def borrowed():
-            loaded.launch([device.borrow(request), loaded.inputs[1]], [device.borrow(reply)])
-
-        def kernel():
-            loaded.launch(loaded.inputs, loaded.outputs)
-            device.finish()
-
-        ms = interleave({"borrowed": borrowed, "copied": copied, "kernel": kernel})
-        reply[:] = 0
-        borrowed()
-        case.check(loaded.streamed, loaded.results)
-    return request.size / 1e6, ms["borrowed"], ms["copied"], ms["kernel"]
-
-
-def open_first():
-    """The first device, with a queue that records times, and whether it is emulated."""
-    adapter = discover("opencl", os.cpu_count())[0]
-    import pyopencl as cl
-
-    device = adapter.open()
-    device.queue = cl.CommandQueue(device.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    print(f"\n## {adapter.name}, driver {adapter.details['driver']}{gpu_peers.versions()}")
-    return device, adapter.emulated
+    def kernel_row(self, case):
+        case = case.with_batch(max(1, case.logical[0] // 64)) if self.emulated else case
+        streamed = case.streamed
+        function, arrays, results = self.load(case, streamed)
+        ours = {"ours": partial(function, **arrays), "copy": self.copy(case.copy_bytes)}
+        contenders = {name: in_bursts(call, self.queue.finish) for name, call in ours.items()}
+        contenders |= gpu_peers.contenders(case, streamed, results, self.compiled)
+        ms = interleave(contenders, seconds=SECONDS, min_rounds=3)
+        self.pool.free_held()
+        ratios = [f"{ms[name] / ms['ours']:.2f}×" if name in ms else None for name in gpu_peers.NAMES]
+        return *case.cells, ms["ours"], ms["copy"], f"{ms['copy'] / ms['ours']:.1%}", *ratios
 
 
 def main():
-    known = [*SECTIONS, "trips", "shared"]
+    known = ["calls", *SECTIONS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes seconds a row")
     options = parse(parser, known)
-    try:
-        device, emulated = open_first()
-    except BackendAbsent:
-        return print("\nOpenCL lists no device, so its tables are left out.")
-    shares_memory = device.borrow(np.zeros(64, np.uint8)) is not None
-    for section in chosen(options, known):
-        if section == "shared":
-            if shares_memory:
-                header = ["MB", "where it lies", "copied in and out", "kernel only"]
-                table = (shared_row(device, items) for items in (1, 8, 32))
-                print_table("Memory shared with the host: batch norm + ReLU, ms", header, table)
-        elif emulated or (shares_memory and section == "trips"):
-            print(f"\nThe section {section} is left out: this device cannot show it.")
-        elif section == "trips":
-            header = ["MB", "host memory", "jobs at once", "ms a job", "GB/s", "pinned up + down, ms", "of that rate"]
-            ways = (True, 1), (True, device.concurrent_jobs), (False, 1)
-            table = (trip_row(device, items, *way) for items in (1, 8, 64) for way in ways)
-            print_table("Host to host: batch norm + ReLU", header, table)
-        else:
-            header = ["work", "shape", "input", "ms", "copy, ms", "of a copy", *gpu_peers.NAMES]
-            table = (kernel_row(device, case, options.compile) for case in SECTIONS[section])
-            print_table(f"Kernel only: {section} (a peer's column is its time over ours)", header, table)
+    with Client.in_process(backends="cpu,opencl", request_seconds=300, memory_budget="16GiB") as client:
+        if not (listed := [device for device in client.devices() if device["backend"] == "opencl"]):
+            return print("\nOpenCL lists no device, so its tables are left out.")
+        bench = Bench(client, listed[0], options.compile)
+        print(f"\n## {listed[0]['name']}, driver {listed[0]['details']['driver']}{gpu_peers.versions()}")
+        for section in chosen(options, known):
+            if section == "calls":
+                bench.calls()
+            elif bench.emulated and not options.sections:
+                print(f"\nThe section {section} is left out, since the device is emulated. Name it to run it anyway.")
+            else:
+                header = ["work", "shape", "input", "ms", "copy, ms", "of a copy", *gpu_peers.NAMES]
+                table = map(bench.kernel_row, SECTIONS[section])
+                print_table(f"{section}, in bursts (a peer's column is its time over ours)", header, table)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The work that the OpenCL and GLES benchmarks time, and its tensors on a device."""
+"""The work that the OpenCL and GLES benchmarks time."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,7 +8,7 @@ import numpy as np
 from normserve.operators import OPERATORS
 from normserve.operators.accuracy import grade
 from normserve.operators.base import Operator
-from normserve.tensors import Descriptor, DType, Layout, Quantization, raw_bytes
+from normserve.tensors import Descriptor, DType, Layout, Quantization
 
 F32, F16, BF16, U8, I8 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.UINT8, DType.INT8
 NCHW, NHWC = Layout.NCHW, Layout.NHWC
@@ -55,6 +55,17 @@ class Case:
         layout = f" {self.layout}" if len(self.logical) > 2 else ""
         return self.label, "×".join(map(str, self.logical)), f"{self.dtype}{layout}"
 
+    @property
+    def copy_bytes(self):
+        """A copy of this size moves as many bytes as the kernel must."""
+        outputs = self.operator.infer_outputs(self.tensors).values()
+        return ((1 + self.residual) * self.data.nbytes + sum(tensor.nbytes for tensor in outputs)) // 2
+
+    def configure(self, client, device="auto"):
+        inputs = dict.fromkeys(["input", "residual"][: 1 + self.residual], self.data.to_json())
+        attributes = self.operator.model_dump(exclude_unset=True)
+        return client.configure(self.operator.operator, **inputs, **self.parameters, **attributes, device=device)
+
     def with_batch(self, batch):
         return replace(self, logical=(batch, *self.logical[1:]))
 
@@ -73,41 +84,6 @@ def _noise(dtype):
     """Of a length that no extent divides, so that no two items of a batch are alike."""
     values = np.random.default_rng(0).standard_normal(2**22 + 15, np.float32)
     return Descriptor((), dtype, quantization=Quantization(STEP, 128 * (dtype is U8))).from_real(values)
-
-
-def upload(device, array):
-    buffer = device.allocate(array.nbytes)
-    buffer.write(raw_bytes(array))
-    return buffer
-
-
-class Loaded:
-    """A case on a device, run once and checked."""
-
-    def __init__(self, device, case):
-        self.kernel, self.streamed = case.operator.lower(case.tensors), case.streamed
-        table = case.operator.coefficients(case.parameters, case.dtype, case.data.quantization)
-        self.inputs = [upload(device, array) for array in (*self.streamed.values(), table) if array is not None]
-        self.outputs = [device.allocate(operand.nbytes) for operand in self.kernel.outputs]
-        self.launch = device.compile(self.kernel)
-        self.launch(self.inputs, self.outputs)
-        outputs = case.operator.infer_outputs(case.tensors)
-        self.results = {name: np.empty(tensor.shape, tensor.dtype.numpy) for name, tensor in outputs.items()}
-        for buffer, result in zip(self.outputs, self.results.values(), strict=True):
-            buffer.read(raw_bytes(result))
-        case.check(self.streamed, self.results)
-
-        self.copy_bytes = sum(array.nbytes for array in (*self.streamed.values(), *self.results.values())) // 2
-        """A copy of this size moves as many bytes as the kernel must."""
-        self.copy_source = upload(device, np.resize(raw_bytes(_noise(F32)), self.copy_bytes))
-        self.copy_target = device.allocate(self.copy_bytes)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for buffer in (*self.inputs, *self.outputs, self.copy_source, self.copy_target):
-            buffer.release()
 
 
 def cases(label, operator, shapes, dtypes=(F32, F16), layouts=(NCHW,), residual=False):

@@ -1,10 +1,11 @@
-"""PyTorch, torch.compile and cuDNN on a CUDA device, timed with CUDA's events."""
+"""PyTorch, torch.compile and cuDNN on a CUDA device, timed by the wall clock."""
 
 import ctypes
 import sys
 from functools import partial
 
 from benchmarks.gpu_cases import STEP
+from benchmarks.timing import in_bursts
 from normserve.tensors import DType, Layout, raw_bytes
 
 try:
@@ -14,8 +15,6 @@ except ImportError:
     torch = None
 
 NAMES = "PyTorch", "torch.compile", "cuDNN"
-HEAD_START = 400_000
-"""Cycles for which the GPU spins while the host queues the work, so that no time in Python is counted."""
 
 
 def available():
@@ -24,6 +23,12 @@ def available():
 
 def versions():
     return f", PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}" if available() else ""
+
+
+def copy(nbytes, burst):
+    """A callable that times CUDA's copy of so many bytes on the device."""
+    source = torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda")
+    return in_bursts(partial(torch.empty_like(source).copy_, source), torch.cuda.synchronize, burst)
 
 
 def contenders(case, streamed, results, compiled):
@@ -49,23 +54,13 @@ def contenders(case, streamed, results, compiled):
                 raise
             print(f"{name} is left out: wrong result for {' '.join(case.cells)}", file=sys.stderr)
             del calls[name]
-    return {name: partial(_timed, call) for name, call in calls.items()}
+    return {name: in_bursts(call, torch.cuda.synchronize) for name, call in calls.items()}
 
 
 def _on_gpu(array, layout):
     """With channels as the second axis, wherever they lie in memory."""
     tensor = torch.from_numpy(raw_bytes(array)).cuda().view(getattr(torch, array.dtype.name)).view(array.shape)
     return tensor.movedim(-1, 1) if layout is Layout.NHWC else tensor
-
-
-def _timed(call):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(HEAD_START)
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
 
 
 def _function(case):

@@ -25,6 +25,19 @@ def interleave(contenders, *, seconds=1.0, min_rounds=5, burst=1):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def in_bursts(queue_work, finish, burst=20):
+    """A callable that times work on a GPU by the wall clock: `burst` calls and then one wait, in ms a call."""
+
+    def timed():
+        start = time.perf_counter()
+        for _ in range(burst):
+            queue_work()
+        finish()
+        return (time.perf_counter() - start) * 1e3 / burst
+
+    return timed
+
+
 def print_table(title, header, rows):
     """Rows are printed as they come. None stands for a contender that this machine lacks."""
 

@@ -26,6 +26,8 @@ from normserve.runtime.result_pool import ResultPool
 from normserve.tensors import address_of
 
 _MAX_SHORTCUTS = 256
+_NUMPY_POOLED_FROM = 2**13
+"""Below this many bytes, `np.empty` saves more time than the pool's alignment to a cache line would."""
 _TORCH_POOLED_FROM = 2**17
 """Below this many bytes, the C allocator keeps its memory and PyTorch's own `empty_like` is the fastest way."""
 
@@ -182,8 +184,13 @@ class Shortcuts:
             memory, offset, address = take(size)
             return np.ndarray(shape, dtype, memory, offset, strides), address
 
+        def small_numpy_result(_: object) -> tuple[Any, int]:
+            array = np.empty(shape, dtype)
+            return array, address_of(array)
+
         if not as_torch:
-            return numpy_result
+            is_small = result.nbytes < _NUMPY_POOLED_FROM
+            return small_numpy_result if is_small and result.flags.c_contiguous else numpy_result
         empty_like, example = sys.modules["torch"].empty_like, _arrays.to_torch(result)
 
         def small_torch_result(main_input: Any) -> tuple[Any, int]:

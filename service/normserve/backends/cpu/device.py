@@ -50,7 +50,14 @@ class CpuLaunch(HostLaunch):
             for task in in_place if addresses[0] == addresses[first_output] else apart:
                 pool.run(pack(pool.state_address, threads, team, scratch_address, *addresses, task))
 
-        self.at = at
+        state, task, task_in_place = pool.state_address, apart[0], in_place[0]
+
+        def at_in_one_pass(team: int, *addresses: int) -> None:
+            """The usual case, in which the steps above would take a tenth of a small call's time."""
+            chosen = task_in_place if addresses[0] == addresses[first_output] else task
+            pool.run(pack(state, most_threads, team, 0, *addresses, chosen))
+
+        self.at = at if scratch_bytes or threads_now or len(apart) > 1 else at_in_one_pass
 
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         # The arrays are held here, because another thread may release a buffer while the kernel runs.
