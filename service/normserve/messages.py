@@ -104,6 +104,24 @@ class PlanJson(Passes):
     device: str
 
 
+class NormPlan(PlanJson):
+    norm: str
+    """The norm's name, as inspect gives it."""
+    model_tensors: dict[str, str]
+    """The model's own names for the tensors that the plan takes and gives."""
+
+
+class SkippedNorm(TypedDict):
+    norm: str
+    reason: str
+
+
+class ModelPlans(TypedDict):
+    plans: list[NormPlan]
+    skipped: list[SkippedNorm]
+    """The norms that have no plan."""
+
+
 class Plans(TypedDict):
     items: list[PlanJson]
     next: str | None

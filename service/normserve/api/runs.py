@@ -26,9 +26,9 @@ TIMING_POSITION = 2
 _TIMING = b"queue;dur=%.3f, upload;dur=%.3f, kernel;dur=%.3f, download;dur=%.3f"
 
 
-def run_options(request: HttpRequest, *, strict: bool = True) -> RunOptions:
-    """Read `?device=` and `?verify=`. If `strict`, any other query parameter is an error."""
-    if not (query := request.query("device", "verify", strict=strict)):
+def run_options(request: HttpRequest, *others: str, strict: bool = True) -> RunOptions:
+    """Read `?device=` and `?verify=`. If `strict`, a query parameter other than these and `others` is an error."""
+    if not (query := request.query("device", "verify", *others, strict=strict)):
         return _DEFAULTS
     if (verify := _FLAGS.get(query.get("verify", "false").lower())) is None:
         raise Invalid.at("verify", "wrong_type", "verify must be true or false")

@@ -44,7 +44,7 @@ def settable(kind: type[Operator]) -> list[str]:
     return [*kind.model_fields, *[QUANTIZATION] * kind.takes_integers]
 
 
-def _settings(given: object) -> object:
+def parse_settings(given: object) -> object:
     """Attributes by name, from a mapping or from `NAME=VALUE` texts. A value is JSON, a fraction or a bare word."""
     if not isinstance(given, str | list | tuple):
         return to_jsonable_python(given, fallback=_from_numpy)
@@ -110,7 +110,7 @@ class CaseOptions(CommandOptions):
     layout: Annotated[Layout, Option("The layout of data of rank 4.", group=_CASES)] = Layout.NCHW
     settings: Annotated[
         dict[str, Any],
-        BeforeValidator(_settings),
+        BeforeValidator(parse_settings),
         Field(alias="set"),
         Option(
             "Fix an attribute, as NAME=VALUE. Otherwise it is varied, or keeps its default.",

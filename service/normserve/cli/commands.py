@@ -8,6 +8,7 @@ import typer
 from normserve.cli.check import cases, check
 from normserve.cli.devices import devices
 from normserve.cli.models import fold, inspect, repair
+from normserve.cli.run import run as run_command
 from normserve.cli.serve import serve
 from normserve.engine.settings import VERSION
 from normserve.errors import NormserveError
@@ -37,7 +38,7 @@ def _options(
 
 app.command()(serve)
 app.command()(devices)
-for _command in (fold, check, cases, inspect, repair):
+for _command in (run_command, fold, check, cases, inspect, repair):
     app.command(context_settings={"allow_extra_args": True})(_command)  # `with_flags` explains what is left over.
 
 

@@ -84,6 +84,20 @@ class Client:
         """Grade a result of your own, given under the output's name."""
         return self._transport.submit("compare", operator, _request(operator, fields))
 
+    def configure_model(
+        self,
+        model: _Path,
+        *,
+        prefix: str | None = None,
+        replace: bool = False,
+        device: str | None = None,
+        sample: Any = None,
+        timeout: float | None = 660,
+    ) -> Json:
+        """Store a plan for each norm of an ONNX model, or one for an image model's preprocessor config."""
+        options = {"prefix": prefix, "replace": replace, "device": device, "sample": sample}
+        return self._model_job("configure", model, None, timeout, options)
+
     def fold(self, model: _Path, output: _Path | None = None, *, timeout: float | None = 660, **options: Any) -> Json:
         """Fold batch normalization out of a model file, and give the report. With no `output` it is a dry run."""
         return self._model_job("fold", model, output, timeout, options if output else options | {"dry_run": True})

@@ -1,6 +1,7 @@
 """Splits a caller's keyword arguments into JSON and arrays, which is the form that the engine takes."""
 
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,10 @@ import orjson
 
 from normserve.client import _arrays
 from normserve.codecs import json
+from normserve.codecs.limits import TensorLimits
+from normserve.codecs.tensor_files import with_file_data
 from normserve.errors import Invalid
+from normserve.models.checkpoint.local_tensors import LocalTensors
 from normserve.tensors import BY_NUMPY, FLOATS, DType
 
 _FLOAT_TYPES = {dtype.numpy.type for dtype in FLOATS}
@@ -186,15 +190,28 @@ def _image_slots(operator: object) -> tuple[str, ...]:
     return ("input",) if isinstance(operator, str) and operator.lower() == "image_normalization" else ()
 
 
+def _read_files(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields`, with the data of each tensor that is given by `file` and `key`."""
+    with LocalTensors(TensorLimits(max_rank=64)) as local:
+
+        def read(file: object, key: str | None) -> np.ndarray:
+            # JSON has no paths, so a request that an application only passes on cannot name one of its files.
+            if not isinstance(file, os.PathLike):
+                raise Invalid.at("file", "wrong_type", "file must be a pathlib.Path; text is never taken for a path")
+            return local.read(file, key)
+
+        return with_file_data(fields, read)
+
+
 def flat_request(fields: Mapping[str, Any], operator: str | None = None) -> Request:
     """For an operator, or for a plan's inputs."""
     arrays: dict[str, np.ndarray] = {}
-    return Request(dump(_detach(fields, arrays, images=_image_slots(operator))), arrays)
+    return Request(dump(_detach(_read_files(fields), arrays, images=_image_slots(operator))), arrays)
 
 
 def graph_request(fields: Mapping[str, Any]) -> Request:
     arrays: dict[str, np.ndarray] = {}
-    request, images = dict(fields), set()
+    request, images = _read_files(fields), set()
     if isinstance(nodes := request.get("nodes"), list | tuple):
         request["nodes"] = nodes = list(nodes)
         for at, node in enumerate(nodes):

@@ -7,6 +7,7 @@ threads, where Ctrl-C cannot leave it half done.
 import math
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -18,9 +19,12 @@ from normserve.client._transport import Json, Outputs
 from normserve.codecs import json
 from normserve.engine.context import Context
 from normserve.engine.lifecycle import MAX_PAGE, RunOptions
+from normserve.engine.model_plans import propose_model, store_model
 from normserve.engine.planning import Arrays
 from normserve.engine.requests.schema import no_such_operator
 from normserve.engine.settings import EngineSettings
+from normserve.models.job import UploadLimits
+from normserve.models.plans.job import CONFIGURE, ModelNorms
 from normserve.operators import OPERATORS
 from normserve.operators.base import Operator
 from normserve.validation import Wording, validated
@@ -74,9 +78,9 @@ class InProcessTransport:
         return self._attempt(work)
 
     def model_job(self, request: "JobRequest", timeout: float | None) -> Json:
-        from normserve.models.job import UploadLimits
-
         self._thread.check_open()
+        if request.job is CONFIGURE:
+            self._engine.registry.check_writable()
         options = request.job.options.from_form(request.fields, request.files)
         limits = UploadLimits(timeout or math.inf, self._engine.settings.memory_budget, lambda: self._thread.closed)
         with self._model_turn:
@@ -84,7 +88,18 @@ class InProcessTransport:
                 report = request.job.serve(request.model, request.output, options, limits)
             finally:
                 self._thread.check_open()
-        return orjson.loads(report.to_json())
+        return self._store_norms(report) if request.job is CONFIGURE else orjson.loads(report.to_json())
+
+    def _store_norms(self, norms: ModelNorms) -> Json:
+        engine = self._engine
+
+        def work(context: Context) -> Mapping[str, object]:
+            model = propose_model(engine, context, norms)
+            for _, proposal in model.plans:  # As in `submit`, an interrupt during a compile stores nothing.
+                self._on_loop(context, partial(engine.compile, proposal))
+            return self._on_loop(context, lambda: store_model(engine, context, model), changes_plans=True)[0]
+
+        return _as_json(self._attempt(work))
 
     def plans(self, after: str) -> Json:
         return _as_json(self._thread.call(lambda: self._engine.list_plans(MAX_PAGE, after)))

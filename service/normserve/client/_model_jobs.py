@@ -15,12 +15,13 @@ from normserve.client._fields import dump
 from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.fold import FOLD
 from normserve.models.job import ModelJob
+from normserve.models.plans.job import CONFIGURE
 from normserve.pipeline.options import Option, read_document
 from normserve.pipeline.page import is_page
 from normserve.pipeline.publish import Destinations, disk_full, is_disk_full, publish
 from normserve.pipeline.scratch import scratch_folder
 
-_JOBS: dict[str, ModelJob] = {job.name: job for job in (FOLD, INSPECT, REPAIR)}
+_JOBS: dict[str, ModelJob] = {job.name: job for job in (FOLD, INSPECT, REPAIR, CONFIGURE)}
 _REPORT = "report.json"
 
 

@@ -161,5 +161,6 @@ def read_file(part: np.ndarray, limits: TensorLimits, field: str, reserve: Reser
         raise type(error).at(field, code, f"{field}: {error.detail}") from None
     if len(tensors) != 1:
         message = f"{field} is a safetensors file of {len(tensors):,} tensors; send each in a part of its own"
+        message += f', or choose one with {{"file": "{field}", "key": …}}'
         raise Invalid.at(field, "wrong_type", message)
     return tensors[0]

@@ -104,6 +104,8 @@ def read_declared(folder: Path | None) -> DeclaredFiles:
     try:
         # Kubernetes puts hidden entries of its own in a ConfigMap's folder.
         visible = sorted(file for file in folder.iterdir() if not file.name.startswith(".")) if folder else []
-        return {file: file.read_bytes() for file in visible if file.suffix.lower() == ".json"}
+        plans = (file for file in visible if file.suffix.lower() == ".json")
+        # The index of a sharded checkpoint may lie beside the plans that take tensors from it.
+        return {file: file.read_bytes() for file in plans if not file.name.endswith(".safetensors.index.json")}
     except OSError as error:
         raise Invalid(f"{error.filename or folder}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """Starts an engine: waits for a device, and configures the plans that are declared in the `--plans` folder."""
 
+import logging
 import math
 import sys
 from collections.abc import Callable
@@ -7,14 +8,19 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from normserve.codecs import json
 from normserve.engine.context import Context
 from normserve.engine.lifecycle import Engine
+from normserve.engine.model_plans import propose_model
+from normserve.engine.plan_file import PlanFile
 from normserve.engine.planning import Proposal
-from normserve.engine.requests.schema import operator_named
+from normserve.engine.requests.schema import kind_of_request
 from normserve.engine.settings import DeclaredFiles, read_declared
-from normserve.errors import Invalid, NormserveError, Unavailable
+from normserve.errors import Invalid, NormserveError, Unavailable, quoted
+from normserve.models.checkpoint.local_tensors import LocalTensors
 from normserve.runtime.memory import Memory
+from normserve.runtime.plan import Plan
+
+log = logging.getLogger(__name__)
 
 DeclareTurn = Callable[[], AbstractAsyncContextManager[bool]]
 """Waits until no other worker is declaring plans. Its value is False if another worker has already stored them."""
@@ -38,31 +44,45 @@ async def start(
     engine.registry.declared_plans_ready.set()
 
 
-def _read_proposal(engine: Engine, file: Path, text: bytes) -> Proposal:
-    fields = json.parse(text, engine.limits)
-    if not isinstance(fields, dict):
-        raise Invalid("it must hold a JSON object: a configure body with operator, or a graph")
-    if fields.get("name") not in (None, file.stem):
+def _read_proposals(engine: Engine, file: PlanFile) -> list[Proposal]:
+    """The file's plan, or those of the model that it names."""
+    name = file.path.stem
+    if file.fields.get("name") not in (None, name):
         raise Invalid("its name differs from the file's; leave name out")
-    kind = None if "nodes" in fields else operator_named(fields.get("operator"), "operator")
     # It has an unlimited budget of its own, so that requests that arrive during startup cannot make it fail.
     context = Context(Memory(sys.maxsize), math.inf)
-    return engine.planner.propose(context, kind, fields | {"name": file.stem}, {})
+    if not file.model:
+        with LocalTensors(engine.limits) as tensors:
+            fields = file.request(tensors) | {"name": name}
+        return [engine.planner.propose(context, kind_of_request(fields), fields, {})]
+    model = propose_model(engine, context, file.norms(prefix=name))
+    reasons = [f"the norm {quoted(each['norm'], 200)} has no plan: {each['reason']}" for each in model.skipped]
+    if not model.plans:
+        raise Invalid(reasons[0] if reasons else "its model has no norms")
+    for reason in reasons:
+        log.warning("%s: %s", file.path, reason)
+    return [proposal for _, proposal in model.plans]
 
 
 async def _declare_plans(engine: Engine, declared: DeclaredFiles, turn: DeclareTurn) -> None:
     """Checks and compiles every declared plan, and stores them only if all are valid."""
-    plans = {}
+    files, plans = dict[Path, PlanFile](), dict[str, tuple[Path, Plan]]()
     try:
-        for file in list(declared):
-            proposal = await engine.threads.heavy.run(partial(_read_proposal, engine, file, declared.pop(file)))
-            plans[file] = await engine.compile(proposal)
+        for path in list(declared):
+            files[path] = await engine.threads.heavy.run(partial(PlanFile, path, declared.pop(path), engine.limits))
+        # A preprocessor config that another file names as its model gets that file's name, and no plan of its own.
+        named = {model.resolve() for file in files.values() for model in file.model_files() if model != file.path}
+        for path in [path for path in files if path.resolve() not in named]:
+            for proposal in await engine.threads.heavy.run(partial(_read_proposals, engine, files.pop(path))):
+                if (name := proposal.options.name) in plans:
+                    raise Invalid(f"it gives the plan '{name}', and so does {plans[name][0].name}; rename one")
+                plans[name] = path, await engine.compile(proposal)
         async with turn() as must_declare:
-            for file, plan in plans.items():
+            for name, (path, plan) in plans.items():  # noqa: B007 (an error names the path)
                 if must_declare:
-                    await engine.registry.declare(plan, file.stem)
+                    await engine.registry.declare(plan, name)
                 else:  # A client may have changed the plan since it was stored, so cache what the store has now.
-                    engine.registry.preload(file.stem, plan.nbytes)
+                    engine.registry.preload(name, plan.nbytes)
     except NormserveError as error:
         details = "; ".join(problem.message for problem in error.problems) or error.detail
-        raise Invalid(f"{file}: {details}") from None
+        raise Invalid(f"{path}: {details}") from None

@@ -122,6 +122,12 @@ class ModelJob(Generic[OptionsT, ReportT]):
     """Puts the report into words. Its second argument is a sentence that says whether a model was written."""
     isolated: bool = True
     """Whether the work runs the model itself, and so needs a child process even for the user's own file."""
+    local_command: str | None = None
+    """The command that does the same on the user's machine, if it does not have the job's name."""
+
+    @property
+    def command(self) -> str:
+        return f"normserve {self.local_command or self.name}"
 
     @property
     def writes_model(self) -> bool:
@@ -224,7 +230,7 @@ class ModelJob(Generic[OptionsT, ReportT]):
         inner_limits = replace(workspace.limits, seconds=seconds * _RUN_SHARE)
         sendable = replace(workspace, progress=no_progress, limits=inner_limits)
         deadline = time.monotonic() + seconds
-        advice = f"run normserve {self.name} on your own machine instead" if upload else "give fewer or shorter samples"
+        advice = f"run {self.command} on your own machine instead" if upload else "give fewer or shorter samples"
         try:
             with workspace.limits.start(partial(_work, self.work, sendable, options, are_flags()), nbytes) as process:
                 while True:

@@ -3,10 +3,18 @@
 import math
 from collections.abc import Callable, Iterator
 from enum import auto
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import ConfigDict, Field, GetJsonSchemaHandler, ValidationInfo, field_validator, model_serializer
+from pydantic import (
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_serializer,
+)
 from pydantic_core import PydanticCustomError
 
 from normserve.errors import Problem
@@ -34,6 +42,16 @@ class Name(Choice):
     SQRT = auto()
     IDENTITY = auto()
 
+
+OTHER_NAMES: dict[str, dict[str, Any]] = {
+    "silu": {"function": Name.SWISH, "slope": 1.0},
+    "sigmoid": {"function": Name.LOGISTIC},
+    "relu6": {"function": Name.BOUNDED_RELU, "upper": 6.0},
+    "softplus": {"function": Name.SOFT_RELU},
+    "hardswish": {"function": Name.HARD_SWISH},
+}
+"""PyTorch's names. They are translated as a request is read, so a plan has the same digest under either name."""
+_NAMES_SCHEMA: dict[str, Any] = {"enum": [*Name, *OTHER_NAMES], "type": "string"}
 
 # Each function's parameters with their defaults, or None if required. They are in the order of `Epilogue`'s a and b.
 PARAMETERS: dict[Name, dict[str, float | None]] = {
@@ -86,7 +104,7 @@ class Activation(Fields):
 
     model_config = ConfigDict(title="Activation")
 
-    function: Name
+    function: Annotated[Name, WithJsonSchema(_NAMES_SCHEMA)]
     upper: Number | None = _parameter("upper")
     lower: Number | None = _parameter("lower")
     slope: Number | None = _parameter("slope")
@@ -95,11 +113,19 @@ class Activation(Fields):
 
     @classmethod
     def expand(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
+        fields = {"function": value} if isinstance(value, str) else value
+        if not isinstance(fields, dict) or not isinstance(name := fields.get("function"), str):
+            return fields
+        meaning = OTHER_NAMES.get(name.lower(), {})
+        for parameter in meaning.keys() - {"function"}:
+            if fields.get(parameter) not in (None, meaning[parameter]):
+                message = f"is {name.lower()}, whose {parameter} is fixed; for another one, use {meaning['function']}"
+                raise PydanticCustomError("unknown_field", message)
+        return fields | meaning
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        return {"anyOf": [{"enum": list(Name), "type": "string"}, handler(schema)]}
+        return {"anyOf": [_NAMES_SCHEMA, handler(schema)]}
 
     @field_validator("upper", "lower", "slope", "scale", "offset")
     @classmethod

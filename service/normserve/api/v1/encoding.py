@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from normserve import messages
 from normserve.api import runs
 from normserve.api.http.json_bodies import dump_json, reserve_json_reply
-from normserve.api.http.media_types import JSON, MULTIPART, NPY, SAFETENSORS, accept_weights
+from normserve.api.http.media_types import BINARY, JSON, MULTIPART, NPY, SAFETENSORS, accept_weights
 from normserve.api.http.replies import Reply, attachment, encode_headers
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, json_content
@@ -16,13 +18,13 @@ from normserve.engine.lifecycle import RunOptions
 from normserve.engine.planning import Arrays
 from normserve.errors import NotAcceptable, quoted
 from normserve.runtime.plan import Plan
-from normserve.tensors import Descriptor
+from normserve.tensors import Descriptor, raw_bytes
 
 RUN_REPLIES: dict[int, tuple[str, dict[str, Any] | None]] = {
     200: (
         "The outputs, in the request's format unless Accept names another. "
         "The headers Normserve-Device, Normserve-Plan-Digest and Server-Timing describe the run.",
-        json_content(messages.OutputsJson) | {NPY: {"schema": FILE}, SAFETENSORS: {"schema": FILE}},
+        json_content(messages.OutputsJson) | {name: {"schema": FILE} for name in (NPY, SAFETENSORS, BINARY)},
     )
 }
 _NPY_ATTACHMENT = encode_headers(attachment("output.npy"))
@@ -39,16 +41,18 @@ def _choose_format(request: HttpRequest, request_type: str, outputs: Mapping[str
 def _negotiate(accept: str, request_type: str, output_count: int, fits_npy: bool) -> str:
     default = request_type if request_type != MULTIPART else NPY if fits_npy else SAFETENSORS
     weights = accept_weights(accept)
-    served = dict.fromkeys([default, JSON, SAFETENSORS, NPY])
+    served = dict.fromkeys([default, JSON, SAFETENSORS, NPY, BINARY])
     wanted = sorted((name for name in served if weights.get(name, 0) > 0), key=lambda name: -weights[name])
     if not wanted and weights.get("application/*", weights.get("*/*", 0)) > 0:
         wanted = [name for name in served if name not in weights][:1]
     if not wanted:
-        raise NotAcceptable(f"Accept {quoted(accept)} names no format that is served: {JSON}, {NPY} or {SAFETENSORS}")
-    if chosen := next((name for name in wanted if name != NPY or fits_npy), None):
+        raise NotAcceptable(f"Accept {quoted(accept)} names no format that is served: {', '.join(served)}")
+    fits = {NPY: fits_npy, BINARY: output_count == 1}
+    if chosen := next((name for name in wanted if fits.get(name, True)), None):
         return chosen
     what = "bfloat16" if output_count == 1 else f"{output_count} outputs"
-    raise NotAcceptable(f"npy cannot hold {what}; send Accept: {SAFETENSORS} or {JSON}")
+    form = "npy" if wanted[0] == NPY else "A bare body"
+    raise NotAcceptable(f"{form} cannot hold {what}; send Accept: {SAFETENSORS} or {JSON}")
 
 
 async def run_and_reply(
@@ -64,6 +68,10 @@ async def run_and_reply(
     outputs, headers = await runs.run(request, job, options)
     if media_type == NPY:
         return Reply(npy.write(*outputs.values()), NPY, encoded=headers + _NPY_ATTACHMENT)
+    if media_type == BINARY:
+        ((name, output),) = outputs.items()
+        described = {"normserve-shape": ",".join(map(str, output.shape)), "normserve-dtype": descriptors[name].dtype}
+        return Reply([raw_bytes(np.ascontiguousarray(output))], BINARY, encoded=headers + encode_headers(described))
     if media_type == SAFETENSORS:
         return Reply(safetensors.write(outputs), SAFETENSORS, encoded=headers + _SAFETENSORS_ATTACHMENT)
 

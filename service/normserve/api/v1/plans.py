@@ -2,7 +2,7 @@
 
 from normserve import messages
 from normserve.api import examples, runs
-from normserve.api.http.media_types import JSON, MULTIPART, NPY, SAFETENSORS
+from normserve.api.http.media_types import BINARY, JSON, MULTIPART, NPY, SAFETENSORS
 from normserve.api.http.replies import Reply, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter, ref
@@ -16,6 +16,12 @@ from normserve.graph.dot import to_dot
 routes = Routes()
 
 PLAN_ID = parameter("id", "path", "The plan's id.", {"type": "string"}, examples.PLAN)
+_SHAPE = parameter(
+    "shape",
+    "query",
+    "The shape of a body of bare bytes, as in 2,3,4. It is needed only if the plan's input has several open extents.",
+    {"type": "string"},
+)
 
 
 @routes.add(
@@ -23,11 +29,12 @@ PLAN_ID = parameter("id", "path", "The plan's id.", {"type": "string"}, examples
     "/v1/plans/{id}/run",
     "plans",
     "Run a plan",
-    parameters=[PLAN_ID, *runs.RUN_PARAMETERS],
+    parameters=[PLAN_ID, *runs.RUN_PARAMETERS, _SHAPE],
     body={
         JSON: {"schema": {"type": "object", "additionalProperties": ref(Source)}, "example": {"input": examples.INPUT}},
         NPY: {"schema": FILE},
         SAFETENSORS: {"schema": FILE},
+        BINARY: {"schema": FILE},
     },
     replies=RUN_REPLIES,
     direct=True,
@@ -35,9 +42,10 @@ PLAN_ID = parameter("id", "path", "The plan's id.", {"type": "string"}, examples
 async def run_plan(request: HttpRequest) -> Reply:
     """The body holds the plan's inputs, which are the tensors that were configured without data.
 
-    Send them by name. If the plan has one input, the body may be an npy file.
+    Send them by name. If the plan has one input, the body may be an npy file, or its bare little-endian bytes.
     """
-    options, media_type = runs.run_options(request), request_format(request, NPY, SAFETENSORS, MULTIPART)
+    options = runs.run_options(request, "shape")
+    media_type = request_format(request, NPY, SAFETENSORS, MULTIPART, BINARY)
     plan = await request.engine.registry.get(request.parameter("id"))
     return await run_and_reply(request, plan, await read_inputs(request, plan, media_type), media_type, options)
 

@@ -1,8 +1,9 @@
 """The pydantic models of requests, generated from the operators' declarations. They do not look inside tensor data."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -49,6 +50,17 @@ class Tensor(Fields):
         None, description="For uint8 and int8. Without it, each element stands for itself."
     )
     data: Annotated[Any, WithJsonSchema(_ELEMENTS)] = None
+    # `with_file_data` has replaced these two by `data` before a request is parsed, unless they cannot be used.
+    file: Annotated[str, Strict()] | None = Field(
+        None, description="In place of data: the name of a part of the form that is a safetensors, npz or npy file."
+    )
+    key: Annotated[str, Strict()] | None = Field(None, description="The tensor's name in that file.")
+
+    @model_validator(mode="after")
+    def _has_no_unread_file(self) -> Self:
+        if self.file is not None or self.key is not None:
+            raise PydanticCustomError("missing_field", "needs a file that holds its key, as a part of the form")
+        return self
 
     @classmethod
     def expand(cls, value: object) -> object:
@@ -161,6 +173,11 @@ def operator_named(name: object, field: str) -> type[Operator]:
         raise Invalid.at(field, "missing_field", f"{field} is required: one of {', '.join(OPERATORS)}")
     hint = suggestion(name, OPERATORS) if isinstance(name, str) else ""
     raise Invalid.at(field, "unknown_value", f"{field} must be one of {', '.join(OPERATORS)}{hint}")
+
+
+def kind_of_request(fields: Mapping[str, Any]) -> type[Operator] | None:
+    """The operator that a request names in its own fields, or None if it is a graph."""
+    return None if "nodes" in fields else operator_named(fields.get("operator"), "operator")
 
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -13,14 +13,14 @@ from normserve.models.checkpoint.file import CheckpointEntry
 from normserve.pipeline import Progress
 
 SUFFIX = ".safetensors"
-_INDEX_SUFFIX = f"{SUFFIX}.index.json"
+INDEX_SUFFIX = f"{SUFFIX}.index.json"
 _SIDE_FILE_SUFFIXES = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".model", ".jinja")
 """The configs and vocabularies that are copied to a new folder. Weights in other formats would not be folded."""
 
 
 def is_folder(source: Path) -> bool:
     """Whether `source` names a checkpoint's folder. The path of a shard index counts as its folder."""
-    return source.is_dir() or source.name.endswith(_INDEX_SUFFIX)
+    return source.is_dir() or source.name.endswith(INDEX_SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Checkpoint:
 
     @classmethod
     def read(cls, source: Path) -> "Checkpoint":
-        path = _weights_in(source) if source.is_dir() else source
-        index = path if path.name.endswith(_INDEX_SUFFIX) else None
-        listed = _weight_map(index) if index else {}
+        path = weights_in(source) if source.is_dir() else source
+        index = path if path.name.endswith(INDEX_SUFFIX) else None
+        listed = weight_map(index) if index else {}
         checkpoint = cls({}, {}, {}, index)
         for shard in [path.with_name(name) for name in sorted(set(listed.values()))] if index else [path]:
             if not shard.is_file():
@@ -91,10 +91,10 @@ class Checkpoint:
             (folder / self.index.name).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _weights_in(folder: Path) -> Path:
+def weights_in(folder: Path) -> Path:
     """The safetensors file or the shard index that holds a folder's weights."""
-    standard = [path for name in (SUFFIX, _INDEX_SUFFIX) if (path := folder / f"model{name}").exists()]
-    found = standard[:1] or sorted(folder.glob(f"*{_INDEX_SUFFIX}")) or sorted(folder.glob(f"*{SUFFIX}"))
+    standard = [path for name in (SUFFIX, INDEX_SUFFIX) if (path := folder / f"model{name}").exists()]
+    found = standard[:1] or sorted(folder.glob(f"*{INDEX_SUFFIX}")) or sorted(folder.glob(f"*{SUFFIX}"))
     if len(found) == 1:
         return found[0]
     others = found or [
@@ -114,7 +114,7 @@ def _read_index(path: Path) -> dict[str, Any]:
         raise Malformed(f"the index {quoted(path, 200)} is not a JSON object") from None
 
 
-def _weight_map(path: Path) -> dict[str, str]:
+def weight_map(path: Path) -> dict[str, str]:
     names = _read_index(path).get("weight_map")
     if not (isinstance(names, dict) and names and all(isinstance(name, str) for name in names.values())):
         raise Malformed(f"the index {quoted(path, 200)} has no weight_map from keys to files")

@@ -40,6 +40,7 @@ _FLIP_BEFORE_NORMALIZING = ("PPOCRV6SmallRec",)
 """These list the mean and std in the model's channel order. The others that flip list them in the opposite order."""
 
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "video_processor_type", "processor_class")
+_NESTING_KEYS = ("pretrained_cfg", "image_processor")
 _CLASS_SUFFIX = re.compile(r"((Image|Video)?Processor|FeatureExtractor)(Fast|Pil)?$")
 
 
@@ -52,6 +53,16 @@ class Preprocessing:
     rescale: float
     wants_bgr: bool = False
     """Whether the image processor reverses the channels of an RGB image before it gives them to the model."""
+    channels: int | None = None
+    """The number of channels, if the file lists a value for each."""
+
+
+class BadConfig(Exception):
+    """A config that cannot be used. `remedy` is the option of fold that can supply what it lacks, if there is one."""
+
+    def __init__(self, why: str, remedy: str | None = None) -> None:
+        super().__init__(why)
+        self.remedy = remedy
 
 
 def preprocessing_of(options: FoldOptions) -> Preprocessing:
@@ -60,10 +71,25 @@ def preprocessing_of(options: FoldOptions) -> Preprocessing:
         return Preprocessing(
             np.array(options.input_mean or [0.0]), np.array(options.input_std or [1.0]), options.input_rescale or 1
         )
-    saved = _read_settings(options.preprocessor_config)
+    try:
+        return read_preprocessing(options.preprocessor_config, options)
+    except BadConfig as error:
+        advice = f"; give {option(error.remedy)}" if error.remedy else ""
+        message = f"{option('preprocessor_config')}: {error}{advice}"
+        raise Invalid.at("preprocessor_config", "invalid_value", message) from None
+
+
+def looks_like_config(fields: dict[str, Any]) -> bool:
+    """Whether a JSON object has a key that only these configs have."""
+    return bool(fields.keys() & {*_CLASS_KEYS, *_NESTING_KEYS, "image_mean", "image_std", "do_rescale", "do_resize"})
+
+
+def read_preprocessing(document: bytes, options: FoldOptions | None = None) -> Preprocessing:
+    """The preprocessing that a config describes, with the numbers of `options` in place of its own."""
+    saved, options = _read_settings(document), options or FoldOptions()
     keys = ("mean", "std") if "mean" in saved and "image_mean" not in saved else ("image_mean", "image_std")
     if not saved.keys() & {*keys, "do_rescale", "rescale_factor", "do_resize", "size"}:
-        raise _bad_config("it is neither transformers' preprocessor_config.json for images nor timm's config.json")
+        raise BadConfig("it is neither transformers' preprocessor_config.json for images nor timm's config.json")
     family = _CLASS_SUFFIX.sub("", next((str(saved[key]) for key in _CLASS_KEYS if saved.get(key)), ""))
     stated = {key: value for key, value in saved.items() if value is not None}
     config = _DEFAULTS.get(family, {}) | stated | _HARD_CODED.get(family, {})
@@ -74,17 +100,15 @@ def preprocessing_of(options: FoldOptions) -> Preprocessing:
     mean = np.array(options.input_mean or (_numbers(config, keys[0], "input_mean")[order] if normalizes else [0.0]))
     std = np.array(options.input_std or (_numbers(config, keys[1], "input_std")[order] if normalizes else [1.0]))
     if (std <= 0).any():
-        raise _bad_config(f"{keys[1]} must be positive")
+        raise BadConfig(f"{keys[1]} must be positive")
     rescale = options.input_rescale
     if rescale is None and rescales and "rescale_factor" in config:
         [rescale, *others] = _numbers(config, "rescale_factor", "input_rescale")
         if others or rescale <= 0:
-            raise _bad_config("rescale_factor must be one positive number")
+            raise BadConfig("rescale_factor must be one positive number")
     elif rescale is None and rescales:
         if not options.input_mean and mean.max() > 1:
-            raise _bad_config(
-                f"{keys[0]} is above 1, but the file does not say how pixels are scaled; give {option('input_rescale')}"
-            )
+            raise BadConfig(f"{keys[0]} is above 1, but the file does not say how pixels are scaled", "input_rescale")
         rescale = _DEFAULT_RESCALE
     # EfficientNet's processor (rescale_offset) and ViViT's (offset) subtract 1 from the rescaled pixels.
     subtracts_one = _flag(config, "rescale_offset", False) or _flag(config, "offset", False)
@@ -93,11 +117,8 @@ def preprocessing_of(options: FoldOptions) -> Preprocessing:
     # With include_top, EfficientNet's processor divides by the std a second time.
     if _flag(config, "include_top", False) and not options.input_std:
         std = std * _numbers(config, keys[1], "input_std")[order]
-    return Preprocessing(mean, std, rescale or 1, wants_bgr)
-
-
-def _bad_config(why: str) -> Invalid:
-    return Invalid.at("preprocessor_config", "invalid_value", f"{option('preprocessor_config')}: {why}")
+    channels = next((len(config[key]) for key in keys if isinstance(config.get(key), list)), None)
+    return Preprocessing(mean, std, rescale or 1, wants_bgr, channels)
 
 
 def _read_settings(document: bytes) -> dict[str, Any]:
@@ -105,25 +126,25 @@ def _read_settings(document: bytes) -> dict[str, Any]:
     try:
         config = json.loads(document)
     except (ValueError, RecursionError) as error:
-        raise _bad_config(f"it is not JSON ({error})") from None
+        raise BadConfig(f"it is not JSON ({error})") from None
     if not isinstance(config, dict):
-        raise _bad_config("it is not a JSON object")
-    nested = (config.get(key) for key in ("pretrained_cfg", "image_processor"))
+        raise BadConfig("it is not a JSON object")
+    nested = (config.get(key) for key in _NESTING_KEYS)
     return next((each for each in nested if isinstance(each, dict)), config)
 
 
 def _flag(config: dict[str, Any], key: str, default: bool) -> bool:
     value = config.get(key, default)
     if value not in (True, False):
-        raise _bad_config(f"{key} must be true or false")
+        raise BadConfig(f"{key} must be true or false")
     return bool(value)
 
 
 def _numbers(config: dict[str, Any], key: str, field: str) -> list[float]:
     """The number or list under `key`. `field` is the option that can supply it if the file has none."""
     if key not in config:
-        raise _bad_config(f"it has no {key}; give {option(field)}")
+        raise BadConfig(f"it has no {key}", field)
     values = config[key] if isinstance(config[key], list) else [config[key]]
     if not values or not all(type(value) in (int, float) and abs(value) < 1e300 for value in values):
-        raise _bad_config(f"{key} must be a finite number, or a list of them")
+        raise BadConfig(f"{key} must be a finite number, or a list of them")
     return [float(value) for value in values]

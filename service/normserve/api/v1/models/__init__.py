@@ -1,12 +1,14 @@
 """The routes under /v1/models/. Each is a job, and the headers that sum its report up."""
 
 from normserve.api.http.routing import Routes
+from normserve.api.v1.models.configure import add_configure
 from normserve.api.v1.models.runner import add_job
 from normserve.models.float16 import INSPECT, REPAIR
 from normserve.models.fold import FOLD
 
 routes = Routes()
 
+add_configure(routes)
 add_job(
     routes,
     FOLD,

@@ -53,11 +53,9 @@ def add_job(
         replies={200: (meaning, content)},
     )
     async def serve(request: HttpRequest) -> Response:
-        request.query()
-        if request.media_type != MULTIPART or request.headers.get("content-encoding", "identity").lower() != "identity":
-            raise UnsupportedMedia(f"Send an uncompressed {MULTIPART} body with the file as model: curl -F model=@FILE")
+        require_form(request)
         wanted = reply_format(request, list(content))
-        report, file, page = await _within_deadline(request, job, wanted)
+        report, file, page = await run_job(request, job, wanted)
         summed_up = {name: str(value) for field, name in names.items() if (value := getattr(report, field)) is not None}
         threads = request.engine.threads.light
         if file and not page:
@@ -68,10 +66,17 @@ def add_job(
         return Reply([text], JSON, headers=summed_up)
 
 
-async def _within_deadline(
-    request: HttpRequest, job: ModelJob, wanted: str
-) -> tuple[JobReport, BinaryIO | None, bytes | None]:
-    """Returns what `_run` does. The file is open, so that it outlives its folder."""
+def require_form(request: HttpRequest) -> None:
+    request.query()
+    if request.media_type != MULTIPART or request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise UnsupportedMedia(f"Send an uncompressed {MULTIPART} body with the file as model: curl -F model=@FILE")
+
+
+async def run_job(request: HttpRequest, job: ModelJob, wanted: str) -> tuple[JobReport, BinaryIO | None, bytes | None]:
+    """Receives the form, and does the job within its deadline. Returns what `_run` does.
+
+    The file is open, so that it outlives its folder.
+    """
     settings, queue = request.service.settings, request.service.model_jobs
     # The job's deadline passes before the request's, and says what took the time.
     request.extend_deadline(settings.fold_seconds + settings.stall_seconds)
@@ -96,14 +101,14 @@ async def _within_deadline(
                     report, result, page = await _in_thread(work, cancelled)
                 return report, result.open("rb") if result else None, page
     except TimeoutError:
-        raise deadline_passed(settings.fold_seconds, f"run normserve {job.name} on your own machine instead") from None
+        raise deadline_passed(settings.fold_seconds, f"run {job.command} on your own machine instead") from None
     except OSError as error:
         raise StoreFull(f"The upload cannot be spooled to disk: {error.strerror}") from None
 
 
 async def _receive(request: HttpRequest, job: ModelJob, folder: Path, restate_size: Callable[[int], None]) -> JobForm:
     limit, threads = request.service.settings.max_model_bytes, request.engine.threads.light
-    advice, batch = f"; use normserve {job.name}", bytearray()
+    advice, batch = f"; use {job.command}", bytearray()
     with closing(JobForm(request.headers["content-type"], folder, limit, advice)) as form:
         async for chunk in stream_body(request, limit + MAX_OPTION_BYTES, advice):
             batch += chunk

@@ -1,0 +1,46 @@
+"""Reads a tensor from its bare little-endian bytes. The plan gives the dtype, and as much of the shape as it fixes."""
+
+import math
+import re
+
+import numpy as np
+
+from normserve.codecs.limits import TensorLimits
+from normserve.codecs.signatures import SIGNATURE_BYTES, advice
+from normserve.errors import Invalid, Malformed, UnsupportedMedia, quoted
+from normserve.tensors import OPEN, DType, Shape
+
+
+def parse_shape(text: str) -> Shape:
+    """A shape that is written as `2,3,4`, or as Python, JSON or a data sheet would write it."""
+    words = re.split(r"\s*[,x]\s*|\s+", text.strip("[](), "))
+    if not all(re.fullmatch(r"-1|[0-9]{1,15}", word) for word in words):
+        raise Invalid.at("shape", "wrong_type", f"shape must be extents such as 2,3,4, not {quoted(text)}")
+    return tuple(map(int, words))
+
+
+def view(buffer: np.ndarray, dtype: DType, shape: Shape, limits: TensorLimits, field: str) -> np.ndarray:
+    """The tensor as a view of `buffer`. One extent of `shape` may be open, and then follows from the length."""
+    if _has_header(buffer, field):
+        raise UnsupportedMedia(f"The body is not bare bytes{advice(buffer[:SIGNATURE_BYTES].tobytes(), '')}")
+    limits.check_shape(field, tuple(map(abs, shape)))
+    step = math.prod(extent for extent in shape if extent != OPEN) * dtype.itemsize
+    if shape.count(OPEN) > 1 or (OPEN in shape and not step):
+        message = f"The body's length does not decide the shape {list(shape)} of {field}; add ?shape= to the URL"
+        raise Invalid.at("shape", "missing_field", message)
+    if buffer.size % step if OPEN in shape else buffer.size != step:
+        needs = f"{dtype} {list(shape)} needs {'a multiple of ' * (OPEN in shape)}{step:,}"
+        raise Malformed.at(field, "data_shape_mismatch", f"The body has {buffer.size:,} bytes, but {needs}")
+    return buffer.view(dtype.numpy).reshape(shape)
+
+
+def _has_header(buffer: np.ndarray, field: str) -> bool:
+    """Whether the body is really an npy, safetensors or JSON file, whose header would be taken for numbers.
+
+    Any bytes may be numbers, so these tests are much stricter than those of `signatures`.
+    """
+    start = buffer[:SIGNATURE_BYTES].tobytes()
+    header_end = 8 + int.from_bytes(start[:8], "little")
+    if start[8:10] == b'{"' and 10 < header_end <= buffer.size:
+        return buffer[header_end - 1] in b"} "
+    return start.startswith(b"\x93NUMPY") or b"".join(start.split()).startswith(b'{"%s":' % field.encode())

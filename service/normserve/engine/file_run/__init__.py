@@ -1,0 +1,1 @@
+"""`normserve run`: its options, and its work."""
