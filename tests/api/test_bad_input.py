@@ -34,7 +34,7 @@ RUN = batch_norm(input=X.tolist())
         ({"mean": [0, True]}, "not_a_number", "mean", r"mean\[1\]"),
         ({"mean": [0, 1e39]}, "number_out_of_range", "mean", "float32"),
         ({"input": [[1, 2], [3]]}, "ragged_data", "input", r"input\[1\]"),
-        ({"activation": "relu6"}, "unknown_value", "activation.function", "bounded_relu"),
+        ({"activation": "clipped_relu"}, "unknown_value", "activation.function", "bounded_relu"),
         ({"activation": "leaky_relu"}, "missing_field", "activation.slope", "leaky_relu"),
         ({"activation": {"function": "relu", "upper": 6}}, "unknown_field", "activation.upper", "takes none"),
         ({"layout": "NHWC"}, "unknown_field", "layout", "inside a tensor"),

@@ -188,6 +188,14 @@ def test_bytes_that_do_not_fit_are_refused(http, shape, query, body, status, cau
     assert (reply.status_code, cause in reply.json()["detail"]) == (status, True)
 
 
+def test_repeated_bare_bodies_get_their_own_results_and_a_file_is_still_refused(server):
+    route, file = relu_route(server.http, [-1]), saved(np.save, np.float32([1]))
+    for value in range(3):
+        body = np.full(len(file) // 4, value, np.float32).tobytes()
+        assert server.http.post(route, content=body, headers=BARE).content == body
+    assert server.http.post(route, content=file, headers=BARE).status_code == 415
+
+
 def test_numbers_that_begin_like_a_safetensors_header_are_numbers(http):
     body = bytes([1, 0, 128, 63, 0, 0, 0, 0, *b'{"', 128, 63])
     assert http.post(relu_route(http, [-1]), content=body, headers=BARE).content == body

@@ -104,6 +104,7 @@ def test_one_norm_of_a_model():
         ("rmsnorm x.npy -o y.npy", "did you mean 'rms_normalization'?"),
         ("rms_normalization x.npy -o y.npy", "epsilon is required"),
         ("plans/rms.json absent.npz:x -o y.npy", "'absent.npz': No such file"),
+        ("x.npy -o y.npy", "name an operator or a plan file before it"),
         ("absent.json x.npy -o y.npy", "'absent.json': No such file"),
     ],
 )

@@ -186,7 +186,7 @@ MISSHAPEN = [
     (BATCH, {"activation": "bounded_relu"}, "missing_field", "activation.upper", '"function": "bounded_relu"'),
     (BATCH, f("linear", slope=2), "missing_field", "activation.offset", "required"),
     (BATCH, f("relu", upper=6), "unknown_field", "activation.upper", "not a parameter of relu"),
-    (BATCH, {"activation": "relu6"}, "unknown_value", "activation.function", "bounded_relu"),
+    (BATCH, {"activation": "clipped_relu"}, "unknown_value", "activation.function", "bounded_relu"),
     (BATCH, {"epsilon": "1e-5"}, "wrong_type", "epsilon", "number"),
     (BATCH, {"epsilon": True}, "wrong_type", "epsilon", "number"),
     (LRN, {"size": 2.5}, "wrong_type", "size", "integer"),

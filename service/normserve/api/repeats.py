@@ -18,6 +18,7 @@ from normserve.api.http.body import read_body
 from normserve.api.http.replies import EncodedHeaders, Reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import Handler
+from normserve.codecs import bare
 from normserve.engine.replay import Replay
 from normserve.interrupt_safe import put_bounded
 from normserve.runtime.plan import Plan
@@ -60,7 +61,9 @@ class Repeats:
         if known and (plan := known.plan()) and request.engine.registry.cached(known.plan_id) is plan:
             body = await read_body(request, request.service.settings.max_body_bytes, align_at=known.align_at)
             replay, start = known.replay, body[: len(known.preamble)].tobytes()
-            if start == known.preamble and not replay.session.ended.is_set():
+            # Bare bytes have no preamble, and a file of the same length must not be taken for them.
+            same = start == known.preamble if known.preamble else not bare.has_header(body)
+            if same and not replay.session.ended.is_set():
                 outputs, seconds = replay.run(body, request.context.reservation)
                 headers = known.reply_headers.copy()
                 headers[runs.TIMING_POSITION] = runs.record(request, replay.session.name, replay.upload_bytes, seconds)

@@ -1,9 +1,12 @@
 """The `normserve` command. This module imports little, so that `main` handles signals from the first moment."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
 import traceback
+from typing import NoReturn
 
 from normserve.memory_errors import is_out_of_memory, prepare_for_memory_limit
 from normserve.pipeline import ExitCode
@@ -26,6 +29,8 @@ def main() -> None:
     try:
         if not serves:
             prepare_for_memory_limit()
+        if sys.argv[1:2] == ["run"]:
+            _run_alone()
         from normserve.cli.commands import run
 
         run()
@@ -38,6 +43,20 @@ def main() -> None:
         else:
             traceback.print_exc()
         sys.exit(ExitCode.COULD_NOT_RUN)
+
+
+def _run_alone() -> NoReturn:
+    """Starts `normserve run` without loading the other commands, since a script may call it for each of many files."""
+    # Most of its time goes into imports. Searching their objects for cycles, now or at exit, would add a quarter.
+    gc.disable()
+    atexit.register(gc.freeze)
+    import typer
+
+    from normserve.cli.run import run
+
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(run)
+    sys.exit(app(sys.argv[2:], prog_name="normserve run"))
 
 
 def _unwind(*_: object) -> None:

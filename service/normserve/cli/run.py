@@ -26,7 +26,7 @@ def run(
     tensors: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[TENSOR]...",
+            metavar="TENSOR",
             help="NAME=FILE or NAME=FILE:KEY, where the file is npy, npz or safetensors. The data needs no NAME=.",
         ),
     ] = None,

@@ -10,6 +10,8 @@ from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, UnsupportedMedia, quoted
 from normserve.tensors import OPEN, DType, Shape
 
+_NPY_OR_JSON = re.compile(rb'\x93NUMPY|\s*\{\s*"[\w./-]+"\s*:\s*[\[{]')
+
 
 def parse_shape(text: str) -> Shape:
     """A shape that is written as `2,3,4`, or as Python, JSON or a data sheet would write it."""
@@ -21,7 +23,7 @@ def parse_shape(text: str) -> Shape:
 
 def view(buffer: np.ndarray, dtype: DType, shape: Shape, limits: TensorLimits, field: str) -> np.ndarray:
     """The tensor as a view of `buffer`. One extent of `shape` may be open, and then follows from the length."""
-    if _has_header(buffer, field):
+    if has_header(buffer):
         raise UnsupportedMedia(f"The body is not bare bytes{advice(buffer[:SIGNATURE_BYTES].tobytes(), '')}")
     limits.check_shape(field, tuple(map(abs, shape)))
     step = math.prod(extent for extent in shape if extent != OPEN) * dtype.itemsize
@@ -34,7 +36,7 @@ def view(buffer: np.ndarray, dtype: DType, shape: Shape, limits: TensorLimits, f
     return buffer.view(dtype.numpy).reshape(shape)
 
 
-def _has_header(buffer: np.ndarray, field: str) -> bool:
+def has_header(buffer: np.ndarray) -> bool:
     """Whether the body is really an npy, safetensors or JSON file, whose header would be taken for numbers.
 
     Any bytes may be numbers, so these tests are much stricter than those of `signatures`.
@@ -43,4 +45,4 @@ def _has_header(buffer: np.ndarray, field: str) -> bool:
     header_end = 8 + int.from_bytes(start[:8], "little")
     if start[8:10] == b'{"' and 10 < header_end <= buffer.size:
         return buffer[header_end - 1] in b"} "
-    return start.startswith(b"\x93NUMPY") or b"".join(start.split()).startswith(b'{"%s":' % field.encode())
+    return _NPY_OR_JSON.match(start) is not None

@@ -53,7 +53,10 @@ def test_a_batch_norm_from_a_resnet_checkpoint(client, repository, layer):
     words = [f"{slot}={path}:{layer}.{key}" for slot, key in keys.items()]
     command("batch_normalization", "x.npy", *words, "--set", "epsilon=1e-5", "-o", "y.npy")
     named = {slot: {"file": Path(path), "key": f"{layer}.{key}"} for slot, key in keys.items()}
-    for y in (np.load("y.npy"), client.run_once("batch_normalization", input=x.numpy(), epsilon=1e-5, **named)["output"]):
+    for y in (
+        np.load("y.npy"),
+        client.run_once("batch_normalization", input=x.numpy(), epsilon=1e-5, **named)["output"],
+    ):
         np.testing.assert_allclose(y, torch.nn.functional.batch_norm(x, *tensors, eps=1e-5), rtol=1e-5, atol=1e-5)
 
 

@@ -70,6 +70,9 @@ def _read_source(source: str, norm: str | None, local: LocalTensors) -> tuple[di
             kind_of_request(fields)
         except NormserveError as error:
             raise type(error)(f"{source}: {error.detail}") from None
+    elif path.suffix.lower() in (".npy", ".npz", ".safetensors"):
+        message = f"{quoted(source, 200)} holds tensors; name an operator or a plan file before it"
+        raise Invalid.at("operator", "missing_field", message)
     else:
         return _one_norm(read_model(path, ConfigureOptions()), norm, [path])
     if norm is not None:

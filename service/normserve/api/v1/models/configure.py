@@ -12,6 +12,25 @@ from normserve.api.v1.models.runner import require_form, run_job
 from normserve.engine.model_plans import propose_model, store_model
 from normserve.models.plans.job import CONFIGURE, ModelNorms
 
+_DATA = {"shape": [-1, -1, 384], "dtype": "float32", "layout": "NCHW"}
+_EXAMPLE = {
+    "plans": [
+        {
+            "id": "minilm.embeddings.LayerNorm",
+            "digest": "eb6409e1379d461190f875d73107c7e2cf5f0522516dfdb520325f9d9e3b2566",
+            "operator": "layer_normalization",
+            "attributes": {"activation": None, "epsilon": 1e-12, "axis": -1},
+            "inputs": {"input": _DATA},
+            "constants": {name: _DATA | {"shape": [384]} for name in ("gamma", "beta")},
+            "outputs": {"output": _DATA},
+            "device": "auto",
+            "norm": "embeddings/LayerNorm",
+            "model_tensors": {"input": "/embeddings/Add_1_output_0", "output": "/embeddings/LayerNorm/Add_1_output_0"},
+        }
+    ],
+    "skipped": [],
+}
+
 
 def add_configure(routes: Routes) -> None:
     model = "An ONNX model in one file, or an image model's preprocessor_config.json."
@@ -22,8 +41,8 @@ def add_configure(routes: Routes) -> None:
         "Store a plan for each norm of a model",
         body={MULTIPART: form_schema(CONFIGURE.options, model)},
         replies={
-            200: ("No id was new.", json_content(messages.ModelPlans)),
-            201: ("The plans, and the norms that have none.", json_content(messages.ModelPlans)),
+            200: ("No id was new.", json_content(messages.ModelPlans, _EXAMPLE)),
+            201: ("The plans, and the norms that have none.", json_content(messages.ModelPlans, _EXAMPLE)),
         },
     )(configure_model)
 
