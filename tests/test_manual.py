@@ -13,12 +13,13 @@ from normserve.api.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_CURL = r"curl (--fail-with-body )?http://127\.0\.0\.1:8000/v1"
 
 
 def curl_examples(page):
     """Each shell block that calls /v1, with the JSON block that follows it, if one does."""
     blocks = re.findall(r"```sh\n(.*?)```(?:\n\n```json\n(.*?)```)?", page.read_text(), re.DOTALL)
-    return [(script, shown) for script, shown in blocks if "curl http://127.0.0.1:8000/v1" in script]
+    return [(script, shown) for script, shown in blocks if re.search(_CURL, script)]
 
 
 def try_example(script, shown, url, folder):
@@ -37,6 +38,15 @@ def test_the_curl_examples_work(server, tmp_path, page):
     assert len(examples) >= 2
     for script, shown in examples:
         try_example(script, shown, server.url, tmp_path)
+
+
+def test_a_curl_command_that_saves_a_file_fails_on_an_error():
+    """Otherwise curl saves the error's JSON under the result's name, and exits with 0."""
+    commands = [
+        line for page in PAGES for line in page.read_text().replace("\\\n", " ").splitlines() if "curl " in line
+    ]
+    saving = [command for command in commands if " -o " in command]
+    assert (len(saving) > 3, [command for command in saving if "--fail-with-body" not in command]) == (True, [])
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
