@@ -9,11 +9,9 @@ import numpy as np
 import onnx
 
 from normserve.models.float16 import INSPECT, REPAIR
-from normserve.models.float16.inspection import inspect_model
-from normserve.models.float16.repair import repair_model
 from tests.models.float16.strict import Arithmetic, worst_row
 
-INSPECT_HERE, REPAIR_HERE = replace(INSPECT, work=inspect_model), replace(REPAIR, work=repair_model)
+INSPECT_HERE, REPAIR_HERE = replace(INSPECT, isolated=False), replace(REPAIR, isolated=False)
 
 
 @contextmanager
@@ -37,13 +35,15 @@ def repair(model, *samples, **options):
     with saved(model, samples) as (source, paths):
         target = source.with_name("out.onnx")
         report = REPAIR_HERE.run(source, target, REPAIR.options(sample=paths, **options))
+        if report.failure:
+            raise report.refusal(REPAIR.options())
         new = onnx.load(target)
     assert interface(new) == interface(model)
     valid = False
     with suppress(onnx.checker.ValidationError):  # ONNX Runtime has operators in ONNX's domain that ONNX lacks
         onnx.checker.check_model(model)
         valid = True
-    if valid:
+    if valid and not any(node.op_type.endswith("LayerNormalization") for node in model.graph.node if node.domain):
         onnx.checker.check_model(new, full_check=True)
     return new, report
 
@@ -76,10 +76,11 @@ def far_rows(shape, scale):
 
 
 def assert_within_bounds(old, new, inputs, axes=(-1,), float32_bound=1e-4, **other_inputs):
+    """The bound in float16 is twice as wide for tiny rows, where subnormal results are flushed to zero."""
     reference, wide, strict = Arithmetic(old, False), Arithmetic(new, False), Arithmetic(new, True)
     for name, x in inputs.items():
         outputs = (run(x=x, **other_inputs) for run in (reference, wide, strict))
         for expected, in_float32, in_float16 in zip(*outputs, strict=True):
             assert np.isfinite(expected).all(), name
             assert worst_row(in_float32, expected, axes, least=1e-3) <= float32_bound, name
-            assert worst_row(in_float16, expected, axes, least=1e-3) <= 1e-2, name
+            assert worst_row(in_float16, expected, axes, least=1e-3) <= (2e-2 if name == "tiny" else 1e-2), name

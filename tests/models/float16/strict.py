@@ -9,6 +9,8 @@ from tests.models.norms.spellings import along
 from tests.models.onnx.models import Net, session
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+MOVES = ("Cast", "Constant", "Expand", "Flatten", "Identity", "Reshape", "Transpose", "If", "Loop")
+"""These compute nothing, so they do not flush a subnormal input."""
 ROW_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
@@ -23,7 +25,7 @@ class Arithmetic:
     """Runs a model with all of its floats as float32. If `strict`, each constant and each result is rounded."""
 
     def __init__(self, model, strict):
-        self.strict = strict
+        self.strict, self.exact = strict, set()
         model = onnx.inliner.inline_local_functions(model) if model.functions else _copy(model)
         self.n = Net(next(each.version for each in model.opset_import if not each.domain))
         self.n.name = lambda stem, name=self.n.name: name(f"strict_{stem}")
@@ -69,25 +71,53 @@ class Arithmetic:
                 found = onnx.shape_inference.infer_node_outputs(schema, node, {k: types[k] for k in node.input if k})
                 types |= {k: helper.make_tensor_type_proto(v.tensor_type.elem_type, None) for k, v in found.items()}
             start = len(n.nodes)
-            if not (self.strict and self._spell(node)):
+            if self.strict and self._spell(node):
+                last = n.nodes[-1]
+                self._round(start, types, lambda each, last=last: each is last)
+            elif self.strict:
+                self._with_narrow_sum(node)
+                last = n.nodes[-1]
+                self._round(start, types, lambda each, last=last: each is last and each.op_type not in MOVES)
+            else:
                 n.nodes.append(node)
-            if self.strict:
-                self._round(start, types)
         del graph.node[:]
         graph.node.extend(n.nodes)
         n.nodes = outer
 
-    def _round(self, start, types):
+    def _with_narrow_sum(self, node):
+        """Writes a node so that the total of a reduction is a result of its own, which is then rounded."""
+        n, name = self.n, node.output[0]
+        if node.op_type not in ("ReduceMean", "ReduceL2"):
+            n.nodes.append(node)
+            return
+        last, node.output[0] = "Sqrt" if node.op_type == "ReduceL2" else "Mean of sum", n.name("total")
+        node.op_type = "ReduceSumSquare" if last == "Sqrt" else "ReduceSum"
+        if node.op_type == "ReduceSum" and n.opset >= 13:
+            for each in [each for each in node.attribute if each.name == "axes"]:
+                node.input.append(n.constant(np.array(each.ints)))
+                node.attribute.remove(each)
+        n.nodes.append(node)
+        if last == "Sqrt":
+            n.nodes.append(helper.make_node("Sqrt", node.output, [name]))
+        else:
+            count = n.Cast(n.Div(n.Size(node.input[0]), n.Size(node.output[0])), to=TensorProto.FLOAT)
+            self.exact.update(each.output[0] for each in n.nodes[-4:])
+            n.nodes.append(helper.make_node("Div", [node.output[0], count], [name]))
+
+    def _round(self, start, types, flushes):
         n = self.n
         nodes, n.nodes[start:] = n.nodes[start:], []
         for node in nodes:
             n.nodes.append(node)
             for index, name in enumerate(node.output):
                 known = types[name].tensor_type.elem_type if name in types else TensorProto.FLOAT
-                if name and known == TensorProto.FLOAT and node.op_type != "Shape":
+                if name and known == TensorProto.FLOAT and node.op_type != "Shape" and name not in self.exact:
                     node.output[index] = n.name("wide")
                     half = n.Cast(node.output[index], to=TensorProto.FLOAT16)
-                    n.nodes.append(helper.make_node("Cast", [half], [name], to=TensorProto.FLOAT))
+                    result = n.Cast(half, to=TensorProto.FLOAT)
+                    if flushes(node):
+                        result = n.Where(n.Less(n.Abs(result), np.float32(2**-14)), np.float32(0), result)
+                    n.nodes.append(helper.make_node("Identity", [result], [name]))
 
     def _spell(self, node):
         """Writes a norm operator as the nodes that it stands for. Group and instance norms must have rank 3."""
@@ -98,7 +128,10 @@ class Arithmetic:
 
         def normalized(x, axes, centred=True):
             x = n.Sub(x, along(n, "ReduceMean", x, axes)) if centred else x
-            return n.Div(x, n.Sqrt(n.Add(along(n, "ReduceMean", n.Mul(x, x), axes), epsilon)))
+            variance = along(n, "ReduceMean", n.Mul(x, x), axes)
+            if kind == "RMSNormalization":
+                self._with_narrow_sum(n.nodes.pop())
+            return n.Div(x, n.Sqrt(n.Add(variance, epsilon)))
 
         if kind.startswith("Skip"):
             kind, (skip, *parameters) = kind.removeprefix("Skip"), parameters

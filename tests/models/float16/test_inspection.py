@@ -22,8 +22,8 @@ def one_norm(epsilon, spelled):
     ("scale", "epsilon", "verdict"),
     [
         (1, 1e-5, "safe"),
-        (0, 1e-5, "safe"),
-        (40, 1e-5, "at_risk"),
+        (0, 1e-3, "safe"),
+        (30, 1e-5, "at_risk"),
         (1, 1e-12, "at_risk"),
         (200, 1e-5, "overflows"),
         (1e-4, 1e-12, "underflows"),

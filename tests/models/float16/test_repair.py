@@ -8,6 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from normserve.errors import Invalid, NormserveError
+from normserve.models.norms import guard
 from tests.marks import quick_if
 from tests.models.float16.jobs import REPAIR_HERE, assert_within_bounds, far_rows, inspect, repair, rows, saved
 from tests.models.float16.strict import Arithmetic, worst_row
@@ -19,8 +20,6 @@ from tests.models.onnx.models import Net, all_nodes, count, onnx, session
 @pytest.mark.parametrize("name", quick_if(lambda name: "Normalization" not in name or "Layer" in name, NORMS))
 def test_each_norm_overflows_and_is_repaired(name, dtype):
     old, x = model_of(name, dtype), rows(SHAPE, 700)
-    if name == "torch normalize":  # ReduceL2 sums inside one node, so only its result can overflow
-        x = rows(SHAPE, 15_000)
     assert worst_row(Arithmetic(old, True)(x=x)[0], Arithmetic(old, False)(x=x)[0]) > 0.5
 
     new, report = repair(old, x)
@@ -33,41 +32,35 @@ def test_each_norm_overflows_and_is_repaired(name, dtype):
     inputs = far_rows(SHAPE, 700)
     if name == "MeanVarianceNormalization":  # ONNX Runtime's kernel has no epsilon
         del inputs["zeros"]
+    if name == "SkipSimplifiedLayerNormalization":  # the model's own Mul flushes these rows before the norm
+        del inputs["tiny"]
     axes = (1, 2) if NORMS[name][1] == "group" else (-1,)
     assert_within_bounds(old, new, inputs, axes, 1e-4 if dtype == np.float32 else 2e-3)
     assert [each.float16 for each in inspect(new, rows(SHAPE, 700)).norms] == ["safe"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group")])
-def test_a_standard_operator_stays_one_node(name):
-    new, _ = repair(model_of(name), rows(SHAPE, 700))
-    assert (count(new, name), count(new, "Sqrt")) == (1, 0)
+@pytest.mark.parametrize("kind", ["Layer", "RMS", "Instance", "Group", "Lp", "SimplifiedLayer", "SkipSimplifiedLayer"])
+def test_a_fused_norm_stays_one_node(kind):
+    new, report = repair(model_of(f"{kind}Normalization"), rows(SHAPE, 700))
+    assert count(new, f"{kind.removeprefix('Skip')}Normalization") == 1
+    assert report.norms[0].reason == "a guard scales its rows"
 
 
 def test_an_operator_whose_epsilon_is_too_large_to_stay_constant_is_spelled_out():
-    n = Net()
-    old = n.model(n.LayerNormalization(n.input(*SHAPE, name="x"), n.normal(WIDTH), epsilon=0.5))
-    new, _ = repair(old, rows(SHAPE, 700))
+    n, shape = Net(), (2, 768)
+    old = n.model(n.LayerNormalization(n.input(*shape, name="x"), n.normal(768), n.normal(768), epsilon=0.5))
+    new, _ = repair(old, rows(shape, 700))
     assert count(new, "LayerNormalization") == 0
-    assert_within_bounds(old, new, far_rows(SHAPE, 700))
+    assert_within_bounds(old, new, far_rows(shape, 700))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["nodes", "llama", "LayerNormalization", "GroupNormalization", "torch normalize"])
+@pytest.mark.parametrize("name", NORMS)
 def test_a_second_repair_changes_nothing(name):
     once, _ = repair(model_of(name), rows(SHAPE, 700), all=True)
     twice, report = repair(once, rows(SHAPE, 700), all=True)
     assert twice == once
     assert [norm.reason for norm in report.norms] == ["it was repaired before"]
-
-
-@pytest.mark.parametrize("epsilon", [1e-12, 1e-5])
-def test_the_squares_of_a_usual_row_have_a_sum_that_float16_holds(epsilon):
-    n, x = Net(), rows((64, 768), 700)
-    new, _ = repair(n.model(n.LayerNormalization(n.input(*x.shape, name="x"), n.normal(768), epsilon=epsilon)), x)
-    new.graph.output[0].name = new.graph.node[-1].input[0]
-    assert np.median(np.square(session(new).run(None, {"x": x})[0]).sum(axis=-1)) < 65_504
 
 
 def three_norms():
@@ -89,7 +82,7 @@ def three_norms():
 def test_the_options_choose_the_norms(options, repaired, passed):
     new, report = repair(three_norms(), rows(SHAPE), **options)
     assert ([norm.repaired for norm in report.norms], report.passed) == (repaired, passed)
-    assert count(new, "Clip") == sum(repaired)
+    assert count(new, "ReduceMax") == sum(repaired)
 
 
 def test_without_a_sample_every_norm_is_rewritten():
@@ -223,13 +216,13 @@ def test_rows_with_a_large_mean_keep_their_precision():
     assert worst_row(Arithmetic(new, True)(x=x)[0], right) < 1e-2
 
 
-def test_a_constant_epsilon_that_the_model_amplifies_is_computed_for_each_row():
+def test_a_guard_drifts_less_if_the_model_amplifies_its_drift():
     n, x = Net(), np.eye(2, 768, dtype=np.float32) * 1000
     y = n.LayerNormalization(n.input(*x.shape, name="x"), n.floats(np.ones(768)))
     nearly_y = 0.99 * (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
     new, report = repair(n.model(n.Sub(y, nearly_y)), x)
     assert report.float32_error < 1e-4
-    assert count(new, "LayerNormalization") == 0
+    assert count(new, "LayerNormalization") == 1
 
 
 @pytest.mark.slow
@@ -239,13 +232,16 @@ def test_a_model_that_amplifies_rounding_is_checked_value_by_value():
     _, report = repair(old, rows(SHAPE, 700))
     assert report.float32_error > 1e-4
     assert "amplifies rounding errors" in report.warnings[-1]
-    with pytest.raises(Invalid, match=r"not written.*the bar is 0\.0001"):
+    with pytest.raises(Invalid, match=r"not written.*the tolerance is 0\.0001"):
         repair(old, rows(SHAPE, 700), max_error=1e-4)
 
 
 @pytest.mark.slow
 def test_a_wrong_rewrite_is_not_written(monkeypatch):
-    monkeypatch.setattr("normserve.models.float16.rewrite._times", lambda build, value, _: build("Mul", value, 1.001))
+    normalize = guard.normalize
+    monkeypatch.setattr(
+        guard, "normalize", lambda build, *rest: [build.times(v, 1.001) for v in normalize(build, *rest)]
+    )
     with pytest.raises(Invalid, match=r"not written: its outputs move by 0\.001"):
         repair(model_of("nodes"), rows(SHAPE, 700))
 

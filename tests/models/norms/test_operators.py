@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from onnx.backend.test.case import node as conformance
 
+from normserve.models.float16.trace import Trace, Weights
 from tests.models.float16.jobs import repair, rows
-from tests.models.onnx.models import Net, all_nodes, session
+from tests.models.norms.test_find import find
+from tests.models.onnx.models import Net, all_nodes, count, session
 
 MODULES = "batch_normalization groupnormalization instance_normalization layernormalization lpnormalization lrn "
 MODULES += "meanvariancenormalization rmsnormalization"
@@ -67,7 +69,9 @@ def test_the_group_norms_that_the_runtime_has_only_for_gpus(channels_last, skip)
     inputs = n.input(*x.shape, name="x"), gamma, beta, *[added][:skip]
     new, report = repair(n.model(n.node("SkipGroupNorm" if skip else "GroupNorm", *inputs, **attributes)), x)
     assert (report.norms[0].float16, report.passed) == ("overflows", True)
-    np.testing.assert_allclose(session(new).run(None, {"x": x})[0], y / (1 + np.exp(-y)), atol=1e-4)
+    assert (count(new, "GroupNorm"), count(new, "SkipGroupNorm")) == (1, 0)
+    [[actual]] = Trace(find(new), Weights(), strict=False).run({"x": x}).values()
+    np.testing.assert_allclose(actual, y / (1 + np.exp(-y)), atol=1e-4)
 
 
 def test_a_local_response_norm_is_judged_but_kept():

@@ -27,6 +27,7 @@ MAX_ERROR = 1e-2
 HEADROOM = 4
 """A norm is at risk if an input this many times as large would overflow."""
 
+_CONVERTER_LIMIT = 1e4
 _MIN_ROW_RMS = 1e-3
 """The error of an output row is relative to at least this size. A smaller row hardly affects later layers."""
 
@@ -110,7 +111,8 @@ class NormProbes:
                 if not (isinstance(norm, OperatorNorm) and node is norm.anchor):
                     write.copy(node)
             if isinstance(norm, OperatorNorm):
-                return norm.operator.normalize(write, write.read(norm.anchor.inputs[0]), write.inputs_of(norm.anchor))
+                rows, inputs = write.read(norm.anchor.inputs[0]), write.inputs_of(norm.anchor)
+                return norm.operator.normalize(write.within(norm.operator), rows, inputs)
             return write.read(norm.result), _root(write, norm)
         finally:
             trace.names = outer
@@ -135,7 +137,11 @@ def _root(write: TraceBuilder, norm: Norm) -> str:
         inverts = op(node) == "Reciprocal" or (op(node) == "Div" and node.inputs[0] in write.trace.facts.constants)
         radicand = operands(node)[-1] if inverts else radicand
     fp32 = write.trace.fp32
-    return fp32("Sqrt", fp32("Abs", write.read(radicand)))
+    root = fp32("Sqrt", fp32("Abs", write.read(radicand)))
+    for node in norm.needed_nodes():  # a Clip, Min or Max before the root may hide that a sum has overflowed
+        if op(node).startswith("Reduce") and write.trace.facts.is_float(node.outputs[0]):
+            root = fp32("Add", root, fp32("Mul", fp32("ReduceL1", write.read(node.outputs[0]), keepdims=0), 0.0))
+    return root
 
 
 def _has_stored_statistics(norm: Norm) -> bool:
@@ -160,12 +166,9 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety,
     if not math.isfinite(readings.root_sum):
         return Safety.OVERFLOWS, "its squares, or their sum, pass 65,504"
 
-    # If an earlier repair added a guard, the formula has the scaled-up epsilon that the nodes really use.
-    epsilon = norm.formula.epsilon if norm.formula and norm.epsilon is not None else norm.epsilon
-    vanishes = epsilon is not None and np.float16(min(epsilon, 1)) == 0
-    if math.isfinite(readings.reference_sum) and not (
-        math.isfinite(readings.result_sum) and readings.error <= MAX_ERROR
-    ):
+    vanishes = not norm.guard and norm.epsilon is not None and np.float16(min(norm.epsilon, 1)) == 0
+    limit = 2 * MAX_ERROR if norm.guard else MAX_ERROR  # behind a guard, only flushing costs more than MAX_ERROR
+    if math.isfinite(readings.reference_sum) and not (math.isfinite(readings.result_sum) and readings.error <= limit):
         if _has_stored_statistics(norm) and readings.largest_root**2 > FLOAT16_MAX:
             return Safety.OVERFLOWS, "its variance passes 65,504"
         if not math.isfinite(readings.result_sum) and readings.peak > math.sqrt(FLOAT16_MAX) and not vanishes:
@@ -175,6 +178,10 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety,
         return Safety.UNDERFLOWS, "its squares or its epsilon are too small for float16 to hold precisely"
     if math.isfinite(readings.reference_sum) and not math.isfinite(readings.enlarged_sum):
         return Safety.AT_RISK, f"inputs {HEADROOM} times as large would overflow"
+    if norm.guard and norm.guard.outdated:
+        return Safety.AT_RISK, "its guard is from an earlier release, and fails on some rows on real runtimes"
+    if _has_stored_statistics(norm) and readings.largest_root**2 > _CONVERTER_LIMIT:
+        return Safety.AT_RISK, "its variance passes 10,000, where onnxconverter-common clamps constants"
     if not sampled:
         return Safety.UNKNOWN, "its epsilon rounds to 0" if vanishes else None
     return (Safety.AT_RISK, "its epsilon rounds to 0") if vanishes else (Safety.SAFE, None)

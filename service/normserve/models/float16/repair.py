@@ -1,5 +1,6 @@
 """The work of `repair`: inspects a model, rewrites its norms, writes it, and inspects the file that was written."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -281,7 +282,12 @@ def _checker_error(path: Path) -> str | None:
     try:
         onnx.checker.check_model(utf8_path(path))
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        return " ".join(str(error).split())
+        # ONNX Runtime's fused norms become operators of its own that lie in ONNX's domain, and that the checker lacks.
+        return (
+            None
+            if re.match(r"No Op registered for \w*LayerNormalization", str(error))
+            else " ".join(str(error).split())
+        )
     return None
 
 

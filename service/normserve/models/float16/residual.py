@@ -15,6 +15,7 @@ from normserve.models.float16.probes import HEADROOM
 from normserve.models.norms.builder import EditBuilder
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.formula import FLOAT16_MAX
+from normserve.models.norms.guard import MAX_CONSTANT
 from normserve.models.onnx.graph import op, operand, operands
 from normserve.models.refusals import CannotRewrite
 
@@ -145,6 +146,6 @@ class _Stream:
 def _times_in_steps(build: EditBuilder, value: ir.Value, factor: float) -> ir.Value:
     """Multiplies by `factor`, in several steps if float16 cannot hold it as a normal number."""
     while factor != 1:
-        step = min(max(factor, 2.0**-14), 2.0**14)
+        step = min(max(factor, 1 / MAX_CONSTANT), MAX_CONSTANT)
         value, factor = build("Mul", value, step), factor / step
     return value

@@ -5,25 +5,21 @@ norms/guard.py explains the guard that most norms get, and residual.py how an in
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from normserve.models.float16 import residual
-from normserve.models.float16.probes import HEADROOM, Readings
+from normserve.models.float16.probes import Readings
 from normserve.models.norms import guard
-from normserve.models.norms.builder import EditBuilder, spell_out
+from normserve.models.norms.builder import EditBuilder
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind, SquareStatistic
+from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind
 from normserve.models.norms.norm import Norm, NormResult, OperatorNorm, SpelledBatchNorm, SpelledNorm
-from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, LayerNorm, NormOperator
-from normserve.models.onnx.graph import operand, operands
+from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, NormOperator
+from normserve.models.onnx.graph import op, operand, operands
 from normserve.models.refusals import CannotRewrite
 from normserve.pipeline.options import option
-
-_MAX_SUMMED = 2**15
-"""A sum of more squares than this may overflow even if each is at most 1, so it is rewritten as a mean."""
 
 Outcomes = dict[Norm, tuple[bool, str]]
 """For each norm, whether it was repaired, and how or why not."""
@@ -33,7 +29,7 @@ class Rewriter:
     """Rewrites the chosen norms of one model."""
 
     def __init__(self, findings: Findings, readings: Mapping[Norm, Readings | None], exact: bool) -> None:
-        """With `exact`, every epsilon is computed for each row, so every norm operator that has one is spelled out."""
+        """With `exact`, a norm operator is spelled out if its constant epsilon would move its output at all."""
         self.facts, self.readings, self.exact = findings.facts, readings, exact
         self.editor = findings.facts.editor
         self.scaled: set[Norm] = set()
@@ -60,7 +56,7 @@ class Rewriter:
         for norm, x in sources.items():
             scaled = scaled_inputs.get(x, residual.ScaledValue(x, 1.0))
             too_large = scaled.factor == 1 and peaks.get(x, 0) > FLOAT16_MAX
-            if norm.guard and scaled.factor == 1 and not self._needs_shift(norm):
+            if norm.guard and not norm.guard.outdated and scaled.factor == 1:
                 outcomes[norm] = False, "it was repaired before"
                 continue
             how = self._rewrite(norm, scaled.value, scaled.factor)
@@ -121,90 +117,60 @@ class Rewriter:
             build.replace(norm.anchor.outputs[index], x)
         return x
 
-    def _has_large_mean(self, norm: Norm) -> bool:
-        read = self.readings.get(norm)
-        return read is not None and read.offset > HEADROOM
-
-    def _needs_shift(self, norm: Norm) -> bool:
-        """Whether the norm has a guard from an earlier repair that lacks the shift which its rows need."""
-        return self._has_large_mean(norm) and norm.guard is not None and not norm.guard.shifts
-
     def _rewrite(self, norm: Norm, x: ir.Value, factor: float) -> str:
         """Rewrites one norm to read `x`, which is its old input times `factor`. Returns the reason for the report."""
         if isinstance(norm, SpelledBatchNorm):
-            build = self._builder(norm, norm.scale.producer())
-            build.replace(norm.scale, build.changed_constant(norm.scale, np.asarray))
+            self._precompute_root(norm)
             return "its root is computed in advance"
         if norm.formula is None:
             self._rescale_statistics(self._builder(norm), norm.anchor, x, factor)
             return "its variance is moved into gamma"
 
         formula = norm.formula.for_input_times(factor / (norm.guard.gain if norm.guard else 1))
-        gain = 1.0
-        if formula.statistic is SquareStatistic.SUM and (formula.count or 0) > _MAX_SUMMED:
-            gain = 1 / math.sqrt(formula.count or 1)
-            formula = replace(formula.for_input_times(gain), statistic=SquareStatistic.MEAN)
-        operator = norm.operator if isinstance(norm, OperatorNorm) else None
-        design = guard.design(
-            formula, operator=operator is not None, exact=self.exact, offset=self._has_large_mean(norm)
-        )
         build = self._builder(norm)
         x = build.cast(x)
-        rows = operator.rows(build, x) if operator else x
-        guarded = guard.write(build, rows, design)
-
-        if operator and not design.per_row_epsilon and gain == 1:
-            behind = guarded.rows if rows is x else build("Reshape", guarded.rows, build("Shape", x))
-            if self._keep_operator(build, operator, behind, design.formula):
-                return "a guard scales its rows"
-        normalized, root = spell_out(build, guarded.rows, design.formula, guarded.shrink)
-        # Undo the guard's scale.
-        root = build("Mul", build("Mul", root, 1 / (design.target * factor * gain)), guarded.size)
         if isinstance(norm, SpelledNorm):
-            self._replace_root(build, norm, root)
+            normalized, root = guard.normalize(build, x, formula)
+            self._replace_root(build, norm, build.times(root, 1 / factor))
             for result in norm.results:
-                self._replace_result(norm, result, normalized, gain)
+                self._replace_result(norm, result, normalized)
             return "a guard scales its rows"
-        assert operator is not None
-        inputs = self._inputs(build, norm.anchor)
-        outputs = operator.other_outputs(build, x if factor == 1 else build("Div", x, factor), root, inputs)
-        outputs[0] = operator.finish(build, _times(build, normalized, gain), x, inputs)
-        for index, new in outputs.items():
+
+        assert isinstance(norm, OperatorNorm)
+        operator, inputs = norm.operator, self._inputs(build, norm.anchor)
+        rows, root = operator.rows(build, x), None
+        if design := self._operator_guard(operator, formula):
+            guarded, inner = design.write(build, rows), design.formula.inner
+            guarded = guarded if rows is x else build("Reshape", guarded, build("Shape", x))
+            y = operator.write_fused(build, guarded, inputs, inner.value if inner else None)
+        else:
+            normalized, root = guard.normalize(build, rows, formula)
+            y, root = operator.finish(build, normalized, x, inputs), build.times(root, 1 / factor)
+        for index, new in {0: y, **operator.other_outputs(build, build.times(x, 1 / factor), root, inputs)}.items():
             if index != operator.sum_output and (index == 0 or operator.output_is_used(index)):
                 build.replace(norm.anchor.outputs[index], new)
-        return "it is spelled out, and a guard scales its rows"
+        return "a guard scales its rows" if design else "it is spelled out, and a guard scales its rows"
 
-    def _keep_operator(self, build: EditBuilder, operator: NormOperator, x: ir.Value, formula: Formula) -> bool:
-        """Normalizes `x` with one standard operator. Returns False, and changes nothing, if none can do the job."""
-        node = operator.node
-        if any(operator.output_is_used(index) for index in range(1, len(node.outputs)) if index != operator.sum_output):
-            return False
-        if operator.is_standard:
-            epsilon = {"epsilon": formula.inner.value} if formula.inner else {}
-            build.replace(node.outputs[0], build.copy(node, {0: x}, **epsilon))
-            return True
-        op_type, since = ("LayerNormalization", 17) if formula.centred else ("RMSNormalization", 23)
-        if not isinstance(operator, LayerNorm) or build.opset < since or formula.inner is None:
-            return False
-        inputs = self._inputs(build, node)
-        parameters = [inputs[index] for index in (operator.gamma, operator.beta) if index and inputs[index]]
-        new = build(op_type, x, *parameters, axis=formula.axes[0], epsilon=formula.inner.value)
-        build.replace(node.outputs[0], new)
-        return True
+    def _operator_guard(self, operator: NormOperator, formula: Formula) -> guard.OperatorGuard | None:
+        """The guard behind which the norm can stay one operator, or None if it must be spelled out."""
+        if any(map(operator.output_is_used, operator.statistics_outputs)):
+            return None
+        count = formula.count or (guard.WIDEST_ROW if operator.kind in (Kind.LAYER, Kind.RMS) else guard.LONGEST_AXIS)
+        return guard.OperatorGuard.design(formula, count, narrow_sum=operator.narrow_sum, exact=self.exact)
 
     def _replace_root(self, build: EditBuilder, norm: SpelledNorm, root: ir.Value) -> None:
         """Gives the new root to readers outside the norm, such as a layer that restores the scale later."""
         if norm.root is None or norm.guard:
             return
-        root = build("Div", norm.root.gain, root) if norm.root.inverse else _times(build, root, norm.root.gain)
+        root = build("Div", norm.root.gain, root) if norm.root.inverse else build.times(root, norm.root.gain)
         build.replace(norm.root.value, norm.root.layout.replay(build, root))
 
-    def _replace_result(self, norm: SpelledNorm, result: NormResult, normalized: ir.Value, gain: float) -> None:
+    def _replace_result(self, norm: SpelledNorm, result: NormResult, normalized: ir.Value) -> None:
         """Replaces one output of a spelled-out norm by `normalized`, with the old layout, gamma and beta."""
         if result.layout.axes is None:
             return  # the axes could not be followed, so the old nodes stay and only their root is replaced
         build = self._builder(norm, result.value.producer())
-        y = _times(build, result.layout.replay(build, normalized), result.gain * gain)
+        y = build.times(result.layout.replay(build, normalized), result.gain)
         rank = len(result.layout.axes) if result.by_channel else 0
         for value, divides in result.factors:
             y = build("Div" if divides else "Mul", y, build.by_channel(build.cast(value), rank))
@@ -214,29 +180,56 @@ class Rewriter:
             build.renamable.add(y)
         build.replace(result.value, y)
 
+    def _precompute_root(self, norm: SpelledBatchNorm) -> None:
+        """Stores the scale of a spelled-out batch norm, and splits it in two if it is very large or small.
+
+        The first part is a power of two. It comes before the mean is subtracted, so that no difference is subnormal.
+        """
+        constants, last, limit = self.facts.constants, norm.result.producer(), guard.MAX_CONSTANT
+        assert last is not None
+        build = self._builder(norm, last)
+        centring = next((node for node in norm.input.consumers() if node in norm.nodes and op(node) == "Sub"), None)
+        mean = operands(centring)[1] if centring else None
+        if mean is None or mean in constants:
+            with np.errstate(all="ignore"):
+                gain = constants.exact(norm.scale) ** (-1 if op(last) == "Div" else 1)
+                means = np.zeros(()) if mean is None else constants.exact(mean)
+                sizes = np.where(np.isfinite(gain) & (gain != 0), np.abs(gain), 1)
+                first = 2 ** np.floor(np.log2(np.minimum(np.sqrt(sizes), limit / np.maximum(np.abs(means), 1))))
+            if (sizes > 64).any() or (sizes < 1 / limit).any() or (np.abs(means) > limit).any():
+                y = build("Mul", build.cast(norm.input), build.constant(first.astype(build.dtype)))
+                y = build("Sub", y, build.constant((means * first).astype(build.dtype))) if centring else y
+                y = build("Mul", y, build.constant((gain / first).astype(build.dtype)))
+                for node in centring.outputs[0].consumers() if centring else ():
+                    if node in norm.nodes and node is not last:  # gamma · (x − mean)
+                        y = build("Mul", y, *(each for each in operands(node) if each.producer() is not centring))
+                build.replace(norm.result, y)
+        build = self._builder(norm, norm.scale.producer())
+        build.replace(norm.scale, build.changed_constant(norm.scale, np.asarray))
+
     def _rescale_statistics(self, build: EditBuilder, node: ir.Node, x: ir.Value, factor: float) -> None:
         """Replaces a batch norm's variance by one that float16 holds well, and adjusts gamma to match.
 
         The output depends only on gamma / sqrt(var + epsilon), so it stays the same.
         """
-        _, gamma, _, mean, var = operands(node)
+        _, gamma, beta, mean, var = operands(node)
         epsilon = node.attributes.get_float("epsilon", 1e-5)
-        exact_gamma, exact_var = (self.facts.constants.exact(each) for each in (gamma, var))
+        exact_gamma, exact_mean, exact_var = (self.facts.constants.exact(each) for each in (gamma, mean, var))
         total = (exact_var + epsilon) * factor**2
         new_epsilon = float(np.float32(np.clip(epsilon * factor**2, 2.0**-14, 2.0**-10)))
         with np.errstate(all="ignore"):
             # With a variance of at least 1, the division cannot overflow. It is smaller only if gamma would overflow.
-            wanted = np.fmin(np.clip(total, 1, 2.0**14), np.maximum(total * (2.0**14 / exact_gamma) ** 2, 2.0**-9))
+            limit = guard.MAX_CONSTANT
+            wanted = np.fmin(np.clip(total, 1, limit), np.maximum(total * (limit / exact_gamma) ** 2, new_epsilon))
             new_var = (wanted - new_epsilon).astype(self.facts.constants.read(var).dtype)
             new_gamma = exact_gamma * np.sqrt((new_var.astype(np.float64) + new_epsilon) / total)
+            new_mean = np.clip(exact_mean * factor, -limit, limit)  # beta takes the part that a converter would clamp
+            rest = (exact_mean * factor - new_mean) * exact_gamma / np.sqrt(total)
         inputs = {
             0: x,
             1: build.changed_constant(gamma, lambda _: new_gamma),
-            3: mean if factor == 1 else build.changed_constant(mean, lambda array: array * factor),
+            2: build.changed_constant(beta, lambda array: array - rest) if rest.any() else beta,
+            3: mean if np.array_equal(new_mean, exact_mean) else build.changed_constant(mean, lambda _: new_mean),
             4: build.changed_constant(var, lambda _: new_var),
         }
         build.replace(node.outputs[0], build.copy(node, inputs, epsilon=new_epsilon))
-
-
-def _times(build: EditBuilder, value: ir.Value, gain: float) -> ir.Value:
-    return value if gain == 1 else build("Mul", value, gain)

@@ -4,8 +4,10 @@ ONNX Runtime's CPU provider computes even a float16 model in float32, and so hid
 holds all floats as float32, and rounds them itself with a Cast to float16 and back. In strict float16:
 
     every constant is rounded to float16, and saturates at ±65,504;
-    every node's result is rounded to float16, whatever type it declares;
-    a norm operator is replaced by the plain nodes that it stands for.
+    every node's result is rounded to float16, whatever type it declares, and flushed to zero if it is subnormal;
+    the total of a reduction is rounded too, before a mean divides it or ReduceL2 takes its root;
+    a norm operator is replaced by the plain nodes that it stands for. These flush nothing, and keep wide sums unless
+    the operator is RMSNormalization.
 
 A trace can carry probes. A probe reduces a tensor to one number, its reading, so that a run keeps no tensor in memory
 longer than the model itself would. Large weights are fed as inputs, which ONNX Runtime reads without copying them.
@@ -24,8 +26,8 @@ import onnx_ir as ir
 from normserve.models.accuracy import RunOutputs
 from normserve.models.norms.builder import NodeBuilder
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_MAX
-from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, RuntimeGroupNorm
+from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_SMALLEST, FLOAT16_SMALLEST_NORMAL
+from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, NormOperator, RuntimeGroupNorm
 from normserve.models.onnx.constants import FLOATS
 from normserve.models.onnx.file import read_tensor
 from normserve.models.onnx.graph import op, operand
@@ -68,17 +70,41 @@ class Weights:
 class TraceBuilder(NodeBuilder):
     """Adds nodes to a trace, and refers to values by name. A strict builder rounds each result to float16."""
 
-    def __init__(self, trace: "Trace", strict: bool) -> None:
+    def __init__(self, trace: "Trace", strict: bool, inside: NormOperator | None = None) -> None:
+        """`inside` is the norm operator whose steps this builder writes, if there is one."""
         super().__init__(trace.facts.opset, np.dtype(np.float32))
-        self.trace, self.strict = trace, strict
+        self.trace, self.strict, self.inside = trace, strict, inside
 
-    def node(self, op_type: str, inputs: Sequence[str], attributes: dict[str, Any]) -> str:
-        name = self.trace.add(op_type, inputs, attributes)
+    def within(self, operator: NormOperator) -> "TraceBuilder":
+        return TraceBuilder(self.trace, self.strict, operator)
+
+    def node(self, op_type: str, inputs: Sequence[str | None], attributes: dict[str, Any]) -> str:
+        name = self.trace.add(op_type, [each or "" for each in inputs], attributes)
         integers = self.trace.integers
         if op_type == "Shape" or (attributes["to"] != _FLOAT if op_type == "Cast" else inputs[0] in integers):
             integers.add(name)
             return name
-        return name if op_type in _EXACT_OPERATORS else self.rounded(name)
+        return self._result(op_type, inputs[0] or "", name)
+
+    def _result(self, op_type: str, x: str, name: str, flush: bool = True) -> str:
+        """What float16 makes of `name`, the exact result of a node whose first input is `x`."""
+        if not self.strict or op_type in _EXACT_OPERATORS:
+            return name
+        fp32, add = self.trace.fp32, self.trace.add
+        if op_type == "ReduceL2":
+            name = fp32("Sqrt", self.rounded(fp32("Mul", name, name)))
+        elif op_type == "ReduceMean" and (self.inside is None or self.inside.narrow_sum):
+            count = fp32("Div", *(add("Cast", [add("Size", [each], {})], {"to": _FLOAT}) for each in (x, name)))
+            name = fp32("Div", self.rounded(fp32("Mul", name, count)), count)
+        name = self.rounded(name)
+        return self._flushed(name) if flush and not self.inside and op_type not in ("Cast", "CastLike") else name
+
+    def _flushed(self, name: str) -> str:
+        if not self.strict:
+            return name
+        fp32 = self.trace.fp32
+        is_normal = fp32("Greater", fp32("Abs", name), FLOAT16_SMALLEST_NORMAL - FLOAT16_SMALLEST / 2)
+        return fp32("Mul", name, fp32("Cast", is_normal, to=_FLOAT))
 
     def constant(self, array: np.ndarray) -> str:
         is_float = ir.DataType.from_numpy(array.dtype) in FLOATS
@@ -139,11 +165,15 @@ class TraceBuilder(NodeBuilder):
         spelled = operator is not None and (self.strict or isinstance(operator, RuntimeGroupNorm))
         gives_running_statistics = isinstance(operator, BatchNorm) and any(map(operator.output_is_used, (1, 2, 3, 4)))
         if operator and spelled and not gives_running_statistics:
-            for index, name in operator.spell(self, self.inputs_of(node)).items():
+            for index, name in operator.spell(self.within(operator), self.inputs_of(node)).items():
+                name = name if name in trace.integers else self._flushed(name)
                 trace.names.update({(value, self.strict): name for value in node.outputs[index : index + 1]})
             return
         proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload, name=trace.fresh(node))
         proto.input.extend(map(self.read, node.inputs))
+        if self.strict and op(node) in ("ReduceL2", "ReduceSumSquare") and facts.is_float(operand(node, 0)):
+            x = proto.input[0]  # round each square
+            proto.input[0] = trace.fp32("Sqrt", self.rounded(trace.fp32("Mul", x, x)))
         proto.output.extend(trace.fresh() if value.name else "" for value in node.outputs)
         outputs = list(proto.output)
         graphs = {}
@@ -161,8 +191,8 @@ class TraceBuilder(NodeBuilder):
         for value, name in zip(node.outputs, outputs, strict=True):
             if not facts.is_float(value):
                 trace.integers.add(name)
-            elif name and op(node) not in _EXACT_OPERATORS:
-                name = self.rounded(name)
+            elif name:
+                name = self._result(op(node), next(iter(proto.input), ""), name, flush=value not in facts.constants)
             trace.names[value, self.strict] = name
 
     def _attribute(self, node: ir.Node, given: ir.Attr) -> onnx.AttributeProto:

@@ -48,8 +48,13 @@ class NodeBuilder(ABC):
             return self(op_type, x, tuple(axes), **attributes)
         return self(op_type, x, axes=list(axes), **attributes)
 
-    def clip(self, x: Ref, low: float, high: float) -> Ref:
-        return self("Clip", x, low, high) if self.opset >= 11 else self("Clip", x, min=low, max=high)
+    def clip(self, x: Ref, low: float | None, high: float | None) -> Ref:
+        if self.opset >= 11:
+            return self("Clip", x, low) if high is None else self("Clip", x, low, high)
+        return self("Clip", x, **{name: bound for name, bound in (("min", low), ("max", high)) if bound is not None})
+
+    def times(self, x: Ref, factor: float) -> Ref:
+        return x if factor == 1 else self("Mul", x, float(factor))
 
     def at_least(self, x: Ref, low: float) -> Ref:
         return self("Max", x, low) if self.opset >= 8 else self("Clip", x, min=low)  # Max broadcasts from opset 8 on
@@ -92,6 +97,7 @@ class EditBuilder(NodeBuilder):
         output = self.node(node.op_type, all_inputs, {key: float(value) for key, value in attributes.items()}, node)
         copy = output.producer()
         assert copy is not None
+        copy.domain = node.domain
         copy.name, node.name = node.name or copy.name, copy.name
         return output
 
@@ -121,35 +127,22 @@ class EditBuilder(NodeBuilder):
         self.editor.replace_value(old, new)
 
 
-def spell_out(build: NodeBuilder, x: Ref, formula: Formula, shrink: Ref | None = None) -> tuple[Ref, Ref]:
-    """Writes the formula in the pattern that runtimes know how to fuse. Returns its output and its square root.
-
-    `shrink` is a factor for each row that `x` was multiplied by. An added epsilon is scaled to match it.
-    """
+def spell_out(build: NodeBuilder, x: Ref, formula: Formula) -> tuple[Ref, Ref]:
+    """Writes the formula as it stands, with no guard. Returns its output and its square root."""
     inner, outer, axes = formula.inner, formula.outer, formula.axes
     deviation = build("Sub", x, build.along("ReduceMean", x, axes)) if formula.centred else x
     reduction = "ReduceSum" if formula.statistic is SquareStatistic.SUM else "ReduceMean"
     square = build.along(reduction, build("Pow", deviation, 2.0), axes)
-    if formula.statistic is SquareStatistic.UNBIASED:
-        square = _unbiased(build, square, x, formula)
-    if inner and inner.added and shrink is not None:
-        # This norm must not be fused, because ONNX Runtime would replace the per-row epsilon by its default. Its
-        # fusions look for an Add, so the epsilon is negated and subtracted instead.
-        square = build("Sub", square, build("Mul", build("Mul", shrink, -inner.value), shrink))
-    elif inner:
-        square = build("Add", square, inner.value) if inner.added else build.at_least(square, inner.value)
+    if inner:
+        square = build("Add", square, inner.value)
     spread = root = build("Sqrt", square)
-    if outer and outer.added and shrink is not None:
-        spread = build("Sub", root, build("Mul", shrink, -outer.value))
-    elif outer:
+    if outer:
         spread = build("Add", root, outer.value) if outer.added else build.at_least(root, outer.value)
     return build("Div", deviation, spread), root
 
 
-def _unbiased(build: NodeBuilder, mean: Ref, x: Ref, formula: Formula) -> Ref:
-    """Turns a mean of squares into their sum divided by n − 1."""
-    if formula.count is not None:
-        return build("Mul", mean, formula.count / (formula.count - 1))
+def unbiased(build: NodeBuilder, mean: Ref, x: Ref, formula: Formula) -> Ref:
+    """Turns a mean of squares into their sum divided by n − 1, where n is only known at run time."""
     count = build("ReduceProd", build("Gather", build("Shape", x), formula.axes))
     others = build("Sub", build("Cast", count, to=int(ir.DataType.from_numpy(build.dtype))), 1.0)
     # mean · n / (n − 1), in a form that stays right when n overflows float16.

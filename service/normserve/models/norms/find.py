@@ -7,11 +7,11 @@ from itertools import takewhile
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.norms import guard
+from normserve.models.norms import existing_guard
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.formula import Kind
 from normserve.models.norms.frozen_batch_norm import find_frozen_batch_norm, root_exponent
-from normserve.models.norms.norm import Norm, OperatorNorm, SpelledBatchNorm, SpelledNorm
+from normserve.models.norms.norm import Norm, OperatorNorm, SpelledNorm
 from normserve.models.norms.operators import InstanceNorm, NormOperator, operator_of
 from normserve.models.norms.spelled import find_spelled
 from normserve.models.norms.terms import TermTable
@@ -56,6 +56,8 @@ def find_norms(facts: GraphFacts) -> Findings:
             _include_guard(facts, norm)
             _include_gamma_and_beta(terms, norm)
             norms.append(norm)
+    guards = {node for norm in norms if norm.guard for node in norm.guard.nodes}
+    norms = [norm for norm in norms if norm.anchor not in guards]  # a guard may itself divide by an L2 length
     _name(facts, norms)
 
     taken = {node for norm in norms for node in norm.nodes}
@@ -81,17 +83,17 @@ def _is_named_like_a_norm(node: ir.Node) -> bool:
 def _include_guard(facts: GraphFacts, norm: Norm) -> None:
     """Makes an earlier repair's guard part of the norm, so that the norm is judged together with its guard."""
     rows, wrapping = norm.input, set()
-    reshaped = isinstance(norm, OperatorNorm) and isinstance(norm.operator, InstanceNorm)
-    # The guard of a group or instance norm may lie between a Reshape into rows and a Reshape back.
-    if reshaped and (back := rows.producer()) is not None and op(back) == "Reshape":
+    operator = norm.operator if isinstance(norm, OperatorNorm) else None
+    # The guard of an operator may lie between a Reshape into rows and a Reshape back.
+    if operator and operator.reshapes and (back := rows.producer()) is not None and op(back) == "Reshape":
         rows, wrapping = operands(back)[0], {back}
-    found = guard.find(facts, rows) if not isinstance(norm, SpelledBatchNorm) else None
-    if found is None or (isinstance(norm, OperatorNorm) and not norm.operator.is_standard):
+    found = existing_guard.find(facts, rows) if norm.formula else None
+    if found is None or (operator and operator.sum_output is not None):
         return
     source = found.input
     if wrapping:
         there = source.producer()
-        if there is None or op(there) != "Reshape":
+        if there is None or op(there) not in ("Reshape", "Flatten"):
             return
         source, wrapping = operands(there)[0], wrapping | {there}
     norm.input, norm.guard = source, found

@@ -56,6 +56,8 @@ class Formula:
     statistic: SquareStatistic = SquareStatistic.MEAN
     inner: Epsilon | None = None
     outer: Epsilon | None = None
+    extents: tuple[int | None, ...] = ()
+    """The length of each of the axes, with None for a dynamic one. It is empty for a norm operator."""
 
     @property
     def epsilon(self) -> float | None:

@@ -1,204 +1,204 @@
-"""Designs, writes and recognizes a guard: a few nodes before a norm that scale each row so that float16 can square it.
+"""Writes a guard: the nodes that divide each row of a norm's input by its own size, so that float16 can square it.
 
-A norm gives the same output for x · f as for x, if its epsilon is scaled by f² too. The guard uses
+A norm gives the same output for x / s as for x, if its epsilon is divided by s² too. The guard uses
 
-    f = target / clip(size of the row, floor, 65504)
+    s = max(size of the row / target, floor)
 
-The size of a row is its largest magnitude. If the norm subtracts the mean, the size is the row's range instead, which a
-large mean does not inflate.
+The size of a row is its largest magnitude, or its range if the norm subtracts the mean. `normalize` spells a norm out
+behind a guard, and computes the epsilon for each row, which is exact. `OperatorGuard` goes in front of a norm operator.
 
-All rows smaller than the floor get the same factor, which is called the guard's `gain`. One constant epsilon is exact
-for them. Larger rows are shrunk to the target size, and for them that constant is a little too large. This "drift"
-moves the output of a row of n elements by at most n · epsilon / target². If that is too much, the epsilon is computed
-for each row instead.
+Everything that is written here keeps to these limits of real runtimes and converters:
 
-Some hardware also adds the squares up in float16. So n · target² is kept within 65,504, as far as the drift allows.
+    no sum passes 65,504, since WebGPU adds up in float16;
+    every divisor lies between 2⁻¹⁴ and 16,384, since Qualcomm's HTP multiplies by a float16 reciprocal;
+    no constant passes 10,000, where onnxconverter-common clamps;
+    no result that matters is subnormal, since WGSL may flush it to zero;
+    there is no Abs, Min or Neg, which Core ML or RKNN lack.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
-import onnx_ir as ir
+from normserve.models.norms.builder import NodeBuilder, Ref, unbiased
+from normserve.models.norms.formula import FLOAT16_SMALLEST, FLOAT16_SMALLEST_NORMAL, Epsilon, Formula, SquareStatistic
 
-from normserve.models.norms.builder import NodeBuilder, Ref
-from normserve.models.norms.facts import GraphFacts
-from normserve.models.norms.formula import (
-    FLOAT16_MAX,
-    FLOAT16_SMALLEST,
-    FLOAT16_SMALLEST_NORMAL,
-    Formula,
-    SquareStatistic,
-)
-from normserve.models.onnx.graph import op, operands
+MAX_CONSTANT = 2.0**13
+"""The largest power of two that onnxconverter-common does not clamp."""
+MIN_FLOOR = 1 / MAX_CONSTANT
+MIN_TARGET = 4.0
+"""With this target, a row that holds 65,504 is divided by just under 16,384."""
+MAX_SUM = 60_000
+"""The limit for a sum of squares. It leaves room for an epsilon, and for the rounding errors of a float16 sum."""
+MAX_EPSILON = 2.0**12
+"""The most that a scaled epsilon adds to a sum of squares."""
+LONGEST_AXIS = 2**16
+"""The length assumed for a row whose length is chosen at run time."""
 
-_MAX_TARGET = 120
-"""A row's range can be twice the 65,504 that its size is clipped to. It is then scaled to 240, whose square fits."""
-_USUAL_DRIFT = 5e-6
-"""The drift that the target is chosen for. The worst case is a row with one large value and zeros otherwise."""
-_MAX_DRIFT = 6e-5
-"""The drift that is still accepted when the target has reached its maximum."""
-_DYNAMIC_ROW_LENGTH = 2**16
-"""The length assumed for a row of dynamic length, if that lets a norm operator stay one node."""
-_MIN_EPSILON = 2.0**-17
-"""Float16 holds this number to within 0.4%, and likewise any square that is large enough to matter beside it."""
-_MAX_FACTOR = 2.0**15
-"""The largest power of two that float16 holds."""
+WIDEST_ROW = 2**13
+"""A longer row is summed one axis at a time, and each dynamic axis of such a row is assumed to be this long."""
+_MAX_OUTER_EPSILON = 2.0**8
+_MAX_TARGET = 240.0
+"""The square of this fits in float16."""
 
 
 @dataclass(frozen=True)
-class GuardDesign:
-    """The numbers of one guard. The module's docstring defines `target`, `gain` and `floor`."""
-
-    formula: Formula
-    """What the norm after the guard computes, with its epsilon scaled."""
-    target: float
-    gain: float
-    shifts: bool
-    """Whether each row is first shifted towards 0. Otherwise a gain above 1 could overflow a large, constant row."""
-    per_row_epsilon: bool
-    """Whether the epsilon is computed for each row, which no norm operator can do."""
-
-    @property
-    def floor(self) -> float:
-        return self.target / self.gain
-
-
-def design(formula: Formula, *, operator: bool, exact: bool, offset: bool) -> GuardDesign:
-    """Chooses the cheapest guard for a norm.
-
-    `operator` says that the norm is one node, `exact` allows no drift, and `offset` says that rows have a large mean.
-    """
-    summed = formula.statistic is SquareStatistic.SUM
-    inner, outer = formula.inner, formula.outer
-    gain = _gain(formula)
-    scaled = formula.for_input_times(gain)
-    if scaled.inner and not scaled.outer:  # a row of zeros must not give 0 / 0
-        scaled = replace(scaled, inner=replace(scaled.inner, value=max(scaled.inner.value, FLOAT16_SMALLEST)))
-
-    count = formula.count or (_DYNAMIC_ROW_LENGTH if operator else math.inf)
-    weight = count * max(scaled.inner.value if scaled.inner else 0, _MIN_EPSILON)  # the drift is weight / target²
-    target = int(min(math.sqrt(max(FLOAT16_MAX / count, weight / _USUAL_DRIFT)), _MAX_TARGET))
-    target = 1 if summed else _MAX_TARGET if outer else target  # a sum of squares of at most 1 fits in float16
-
-    inside, outside = (bool(each and each.added and each.value) for each in (inner, outer))
-    per_row_epsilon = outside or (inside and (exact or summed or weight / target**2 > _MAX_DRIFT))
-    return GuardDesign(scaled, float(target), gain, formula.centred and (gain > 1 or offset), per_row_epsilon)
-
-
-def _gain(formula: Formula) -> float:
-    """The power of two that scales small rows up until float16 holds their squares and the epsilon precisely."""
-    inner, outer, summed = formula.inner, formula.outer, formula.statistic is SquareStatistic.SUM
-    if inner is None and outer is None:
-        return 1 / FLOAT16_SMALLEST_NORMAL if summed else _MAX_FACTOR
-    most = 1 / FLOAT16_SMALLEST  # up to this gain, float16 holds the floor exactly
-    level = max(math.sqrt(inner.value) if inner else 0, outer.value if outer else 0)  # epsilon as a standard deviation
-    # In a sum, or with an epsilon outside the root, much smaller squares still matter, so the gain must be larger.
-    wanted = 0.25 if summed or outer else math.sqrt(_MIN_EPSILON)
-    return min(most, 2.0 ** max(0, math.ceil(math.log2(wanted / level)))) if level else most
-
-
-@dataclass(frozen=True)
-class GuardOutputs:
-    """The values that a guard computes."""
+class ScaledRows:
+    """The rows of a tensor, each divided by its own scale."""
 
     rows: Ref
-    """The input multiplied by target / size."""
-    size: Ref
-    shrink: Ref | None
-    """floor / size, which a per-row epsilon is scaled by. None if the epsilon is constant."""
+    divisors: tuple[Ref, ...]
+    """The product of these is each row's scale."""
+    floor: Ref
+    """The smallest value that the first divisor can have."""
+
+    def shrink(self, build: NodeBuilder) -> Ref:
+        """floor / scale, which is 1 for the smallest rows. An epsilon is multiplied by it."""
+        return build("Div", self.floor, self.divisors[0])
 
 
-def write(build: NodeBuilder, x: Ref, guard: GuardDesign) -> GuardOutputs:
-    """Adds the guard's nodes for the input `x`."""
-    axes = guard.formula.axes
-    if guard.formula.centred:
-        high, low = build.along("ReduceMax", x, axes), build.along("ReduceMin", x, axes)
-        size = build("Sub", high, low)
-        if guard.shifts:  # subtract the point of [low, high] that is nearest to zero, which can never overflow
-            x = build("Sub", x, build("Min", high, build("Relu", low)))
-    else:
-        size = build.along("ReduceMax", build("Abs", x), axes)
-    size = build.clip(size, guard.floor, FLOAT16_MAX)
-    factor = None
-    if guard.target == 1:
-        rows = build("Div", x, size)
-    elif guard.gain > _MAX_FACTOR:  # the factor itself would overflow
-        rows = build("Mul", build("Div", x, size), guard.target)
-    else:
-        rows = build("Mul", x, factor := build("Div", guard.target, size))
-    if not guard.per_row_epsilon:
-        return GuardOutputs(rows, size, None)
-    return GuardOutputs(
-        rows, size, factor if guard.gain == 1 and factor is not None else build("Div", guard.floor, size)
-    )
+def scale_rows(
+    build: NodeBuilder, x: Ref, axes: tuple[int, ...], target: float, floor: float, centred: bool = False
+) -> ScaledRows:
+    """Scales each row to the size `target`, but by no more than 1 / floor. A `centred` row is also moved towards 0."""
+    high, low = build.along("ReduceMax", x, axes), build.along("ReduceMin", x, axes)
+    peak = build("Max", high, build("Mul", low, -1.0))
+    if not centred:
+        scale = build.clip(build("Mul", peak, 1 / target), floor, None)
+        return ScaledRows(build("Div", x, scale), (scale,), floor)
+    # A row far from 0 must be shifted before it is rounded, and a tiny row must be enlarged before it is shifted, or
+    # the differences would be subnormal. So a power of two comes first, which rounds nothing: 1/16 for a peak of up to
+    # 2,046, and otherwise 1 or 2. Float16 has only whole numbers there, and the row's range cannot overflow after it.
+    power = build.clip(build("Sub", peak, 2046.0), 1 / 16, 2.0)
+    x, high, low = (build("Div", each, power) for each in (x, high, low))
+    nearest_to_zero = build("Max", low, build.clip(high, None, 0.0))
+    least = build("Div", floor, power)
+    scale = build("Max", build("Mul", build("Sub", high, low), 1 / target), least)
+    return ScaledRows(build("Div", build("Sub", x, nearest_to_zero), scale), (scale, power), least)
+
+
+def damping(count: int) -> float:
+    """The factor for rows of the size `MIN_TARGET` that keeps a sum of `count` of their squares within `MAX_SUM`."""
+    return min(1.0, math.sqrt(MAX_SUM / count) / MIN_TARGET)
+
+
+def floor_for(least: float) -> float:
+    """The smallest floor that is at least `least`. It is a power of two, so that dividing by it rounds nothing."""
+    return 2.0 ** math.ceil(math.log2(min(max(least, MIN_FLOOR), MAX_CONSTANT)))
+
+
+def normalize(build: NodeBuilder, x: Ref, formula: Formula) -> tuple[Ref, Ref]:
+    """Spells the formula out behind a guard. Returns its output, and its square root at the scale of `x`."""
+    *leading, (last_axes, length) = steps = _summing_steps(formula)
+    damp = damping(max(count or (WIDEST_ROW if leading else LONGEST_AXIS) for _, count in steps))
+    # The last step is a sum if possible, since a mean of squares may be subnormal. The statistic is `ratio` times it.
+    count, summed = formula.count, formula.statistic is SquareStatistic.SUM
+    ratio = ((count or 1) if summed else 1) / (length or 1)
+    if formula.statistic is SquareStatistic.UNBIASED and count:
+        ratio *= count / (count - 1)
+    damped = formula.for_input_times(damp / math.sqrt(ratio))
+    inner, outer = (each.value if each else 0 for each in (damped.inner, damped.outer))
+    floor = floor_for(max(math.sqrt(inner / MAX_EPSILON), outer / _MAX_OUTER_EPSILON))
+    inner, outer = inner / floor**2, outer / floor
+
+    scaled = scale_rows(build, x, formula.axes, MIN_TARGET, floor, formula.centred)
+    rows, shrink = build.times(scaled.rows, damp), scaled.shrink(build)
+    for _ in range(2 * formula.centred):  # the second round takes out the rounding error of the first mean
+        mean = rows
+        for axes, _ in steps:
+            mean = build.along("ReduceMean", mean, axes)
+        rows = build("Sub", rows, mean)
+    total = build("Mul", rows, rows)
+    for axes, _ in leading:
+        total = build.along("ReduceMean", total, axes)
+    total = build.along("ReduceSum" if length or summed else "ReduceMean", total, last_axes)
+    if formula.statistic is SquareStatistic.UNBIASED and not count:
+        total = unbiased(build, total, rows, formula)
+
+    root = build("Sqrt", _with_epsilon(build, total, formula.inner, inner, shrink, shrink))
+    spread = build.times(_with_epsilon(build, root, formula.outer, outer, shrink), math.sqrt(ratio))
+    on_zeros = max(math.sqrt(inner) if inner >= MIN_FLOOR else 0, outer if outer >= MIN_FLOOR else 0)
+    if on_zeros * math.sqrt(ratio) < MIN_FLOOR:  # the epsilon is too small to keep a row of zeros from giving 0 / 0
+        spread = build.clip(spread, FLOAT16_SMALLEST_NORMAL, None)
+    root = build.times(root, math.sqrt(ratio) / damp)
+    for divisor in scaled.divisors[::-1]:
+        root = build("Mul", root, divisor)
+    return build("Div", rows, spread), root
+
+
+def _summing_steps(formula: Formula) -> list[tuple[tuple[int, ...], int | None]]:
+    """The axes of each reduction over a row, with its number of elements. A large plane takes one for each axis."""
+    long = formula.count > WIDEST_ROW if formula.count else formula.statistic is not SquareStatistic.SUM
+    if not long or not formula.extents:
+        return [(formula.axes, formula.count)]
+    steps = [((axis,), extent) for axis, extent in zip(formula.axes, formula.extents, strict=True) if extent != 1]
+    return sorted(steps, key=lambda step: step[1] or 0)
+
+
+def _with_epsilon(build: NodeBuilder, x: Ref, epsilon: Epsilon | None, value: float, *factors: Ref) -> Ref:
+    """Applies an epsilon that is `value` times the `factors`, which have one number for each row."""
+    if epsilon is None:
+        return x
+    # ONNX Runtime must not fuse this norm, because it would replace the epsilon by its default. Its fusions look for
+    # an Add, so the epsilon is negated and subtracted instead.
+    term: Ref = -value if epsilon.added else value
+    for factor in factors:
+        term = build("Mul", factor, term)
+    return build("Sub" if epsilon.added else "Max", x, term)
 
 
 @dataclass(frozen=True)
-class ExistingGuard:
-    """A guard that an earlier repair wrote."""
+class OperatorGuard:
+    """The guard of a norm operator, whose epsilon is one constant for all rows.
 
-    input: ir.Value
-    size: ir.Value
-    floor: float
+    All rows below the floor are multiplied by the same `gain`, and the constant is exact for them. Larger rows are
+    scaled to the target, and for them it is a little too large. This "drift" moves the output of a row of n elements by
+    at most n · epsilon · gain² / (2 · target²). A gain of 8 or 16 lifts rows of 1e-4 clear of the subnormal numbers.
+    """
+
+    formula: Formula
+    target: float
     gain: float
-    shifts: bool
-    nodes: frozenset[ir.Node]
+    by_length: bool
+    """Whether the size of a row is its L2 length. That takes more nodes, and bounds the sum of its squares."""
 
+    @classmethod
+    def design(cls, formula: Formula, count: int, *, narrow_sum: bool, exact: bool) -> Self | None:
+        """The guard for rows of `count` elements, or None if every guard would drift too far.
 
-def find(facts: GraphFacts, rows: ir.Value) -> ExistingGuard | None:
-    """Recognizes the nodes that `write` adds, if they are what computes `rows`."""
-    nodes: set[ir.Node] = set()
+        `narrow_sum` says that the operator may add up in float16. `exact` allows almost no drift.
+        """
+        if formula.statistic is SquareStatistic.SUM:  # LpNormalization has no epsilon
+            return cls(formula, _MAX_TARGET, 1 / MIN_FLOOR, True)
+        if formula.inner is None:
+            return None
 
-    def parts(value: ir.Value, op_type: str, count: int = 1) -> list[ir.Value]:
-        node = value.producer()
-        if node is None or op(node) != op_type or len(operands(node)) < count:
-            raise LookupError
-        nodes.add(node)
-        return operands(node)[:count]
+        def drift(gain: float, count: int) -> float:
+            return count * epsilon * gain**2 / (2 * _MAX_TARGET**2)
 
-    try:
-        if op(rows.producer()) == "Div":
-            (x, size), target = parts(rows, "Div", 2), 1.0
-        else:
-            x, factor = parts(rows, "Mul", 2)
-            if target := facts.scalar(factor) or 0:
-                x, size = parts(x, "Div", 2)
-            else:
-                numerator, size = parts(factor, "Div", 2)
-                target = facts.scalar(numerator) or 0
-        [measure] = parts(size, "Clip")
-        floor, ceiling = facts.bounds(size.producer())  # type: ignore[arg-type]
-        if op(measure.producer()) == "Sub":
-            high, low = parts(measure, "Sub", 2)
-            sources = {*parts(high, "ReduceMax"), *parts(low, "ReduceMin")}
-            if x not in sources:
-                x, shift = parts(x, "Sub", 2)
-                parts(parts(shift, "Min", 2)[1], "Relu")
-        else:
-            sources = set(parts(parts(measure, "ReduceMax")[0], "Abs"))
-    except LookupError:
-        return None
-    if sources != {x} or not 1 <= target <= _MAX_TARGET or ceiling != FLOAT16_MAX or not floor or floor < 0:
-        return None
-    return ExistingGuard(x, size, floor, target / floor, any(op(node) == "Min" for node in nodes), frozenset(nodes))
+        # From the gain `least` on, float16 holds the epsilon to within 0.4%.
+        epsilon = max(formula.inner.value, FLOAT16_SMALLEST * MIN_FLOOR**2)
+        least = min(2.0 ** max(0, math.ceil(math.log2(2.0**-17 / epsilon) / 2)), 1 / MIN_FLOOR)
+        gain = min(max(4 * least, 16.0), 1 / MIN_FLOOR)
+        while gain > least and drift(gain, count) > (1e-6 if exact else 2e-5 if gain > 8 else 6e-5):
+            gain /= 2
+        # The drift is that of a row with one large value and zeros otherwise, which a whole image hardly is.
+        if drift(gain, min(count, LONGEST_AXIS)) > (1e-6 if exact else 9e-5):
+            return None
+        target = _MAX_TARGET
+        if not (narrow_sum or exact):  # a smaller target, where the drift allows one, keeps the sum of squares small
+            wanted = max(math.sqrt(MAX_SUM / count), _MAX_TARGET * math.sqrt(drift(gain, count) / 5e-6), MIN_TARGET)
+            target = min(float(math.ceil(wanted)), _MAX_TARGET)
+        scaled = Formula(formula.axes, count, formula.centred, inner=Epsilon(epsilon * gain**2))
+        return cls(scaled, target, gain, narrow_sum)
 
-
-def varying_epsilon(facts: GraphFacts, value: ir.Value, guard: ExistingGuard) -> tuple[float, set[ir.Node]] | None:
-    """Recognizes a per-row epsilon that `spell_out` wrote. Returns its value at the guard's floor, and its nodes."""
-    nodes: set[ir.Node] = set()
-
-    def at_floor(value: ir.Value, depth: int) -> float:
-        node = value.producer()
-        if value is guard.size:
-            return guard.floor
-        if (number := facts.scalar(value)) is not None:
-            return number
-        if node is None or op(node) not in ("Mul", "Div") or len(operands(node)) != 2 or not depth:
-            return np.nan
-        nodes.add(node)
-        left, right = (at_floor(each, depth - 1) for each in operands(node))
-        return left * right if op(node) == "Mul" else left / (right or np.nan)
-
-    found = at_floor(value, 3)
-    return None if np.isnan(found) else (found, nodes)
+    def write(self, build: NodeBuilder, x: Ref) -> Ref:
+        """Adds the guard's nodes, and returns the rows that the operator is to read."""
+        axes = self.formula.axes
+        if not self.by_length:
+            return scale_rows(build, x, axes, self.target, 1 / self.gain, self.formula.centred).rows
+        scaled, damp = scale_rows(build, x, axes, MIN_TARGET, MIN_FLOOR), damping(self.formula.count or LONGEST_AXIS)
+        damped = build.times(scaled.rows, damp)
+        length = build("Sqrt", build.along("ReduceSum", build("Mul", damped, damped), axes))
+        least = build("Div", 1 / self.gain, scaled.divisors[0])
+        return build("Div", scaled.rows, build("Max", build("Mul", length, 1 / (self.target * damp)), least))

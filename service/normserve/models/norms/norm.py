@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from normserve.models.norms.existing_guard import ExistingGuard
 from normserve.models.norms.formula import Formula, Kind
-from normserve.models.norms.guard import ExistingGuard
 from normserve.models.norms.layout import AxisLayout
 from normserve.models.onnx.graph import operands
 

@@ -9,8 +9,8 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from normserve.models.norms.builder import NodeBuilder, Ref, spell_out
-from normserve.models.norms.facts import GraphFacts
+from normserve.models.norms.builder import EditBuilder, NodeBuilder, Ref, spell_out
+from normserve.models.norms.facts import UNKNOWN_RANK, GraphFacts
 from normserve.models.norms.formula import FLOAT16_SMALLEST, Epsilon, Formula, Kind, SquareStatistic
 from normserve.models.onnx.graph import attribute, op, operand
 
@@ -35,6 +35,10 @@ class NormOperator:
     gamma: ClassVar[int | None] = 1
     beta: ClassVar[int | None] = 2
     """`gamma` and `beta` are the indices of the inputs that `finish` multiplies by and adds."""
+    narrow_sum: ClassVar[bool] = False
+    """Whether some runtimes expand the operator into nodes, and so round the sum of its squares to float16."""
+    reshapes = False
+    """Whether `rows` changes the shape of the source."""
 
     def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         self.facts, self.node = facts, node
@@ -66,8 +70,15 @@ class NormOperator:
         for index, what in self.statistics_outputs.items():
             if self.output_is_used(index) and self.formula:
                 mean = what == "mean"
-                outputs[index] = build.along("ReduceMean", x, self.formula.axes) if mean else build("Reciprocal", root)
+                rows = self.rows(build, x)
+                outputs[index] = (
+                    build.along("ReduceMean", rows, self.formula.axes) if mean else build("Reciprocal", root)
+                )
         return outputs
+
+    def write_fused(self, build: EditBuilder, x: ir.Value, inputs: Inputs, epsilon: float | None) -> ir.Value:
+        """Writes one operator that normalizes the source `x`, with a new epsilon, and returns its output."""
+        return build.copy(self.node, {0: x}, **({} if epsilon is None else {"epsilon": epsilon}))
 
     def normalize(self, build: NodeBuilder, x: Ref, inputs: Inputs) -> tuple[Ref, Ref]:
         """The normalized rows of the source `x`, and the root that they were divided by."""
@@ -102,21 +113,39 @@ class LayerNorm(NormOperator):
     def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
         first, parameters = attribute(node, "axis", -1), self._parameter_shape()
-        if first >= 0:
-            first = -len(parameters or [1]) if self.shape is None else first - len(self.shape)
-        axes = tuple(range(first, 0))
-        count = self._count(axes) or (_product(parameters) if len(parameters or ()) == len(axes) else None)
+        self.reshapes = first >= 0 and self.shape is None  # without the rank, the axes cannot be listed
+        axes = (-1,) if self.reshapes else tuple(range(first if first < 0 else first - len(self.shape or ()), 0))
+        count = self._count(axes)
+        if not count and not self.reshapes and len(parameters or ()) == len(axes) and 1 not in (parameters or ()):
+            count = _product(parameters)
         self.formula = Formula(axes, count, self.kind is Kind.LAYER, inner=Epsilon(self.epsilon or 0))
+
+    def rows(self, build: NodeBuilder, x: Ref) -> Ref:
+        return build("Flatten", x, axis=attribute(self.node, "axis")) if self.reshapes else x
+
+    def finish(self, build: NodeBuilder, normalized: Ref, x: Ref, inputs: Inputs) -> Ref:
+        normalized = build("Reshape", normalized, build("Shape", x)) if self.reshapes else normalized
+        return super().finish(build, normalized, x, inputs)
+
+    def other_outputs(self, build: NodeBuilder, x: Ref, root: Ref, inputs: Inputs) -> dict[int, Ref]:
+        outputs = super().other_outputs(build, x, root, inputs)
+        if not (self.reshapes and outputs):
+            return outputs
+        shape, axis = build("Shape", x), attribute(self.node, "axis")
+        kept, reduced = build("Slice", shape, (0,), (axis,)), build("Slice", shape, (axis,), (UNKNOWN_RANK,))
+        shape = build("Concat", kept, build("Div", reduced, reduced), axis=0)
+        return {index: build("Reshape", statistic, shape) for index, statistic in outputs.items()}
 
 
 class RmsNorm(LayerNorm):
     kind, beta = Kind.RMS, None
     since_opset: ClassVar[int | None] = 23
     statistics_outputs: ClassVar = {}
+    narrow_sum: ClassVar[bool] = True
 
 
 class SimplifiedLayerNorm(RmsNorm):
-    since_opset = None
+    since_opset, narrow_sum = None, False
     statistics_outputs: ClassVar = {1: "inverse"}
 
 
@@ -133,6 +162,12 @@ class SkipLayerNorm(LayerNorm):
 
     def source(self, build: NodeBuilder, inputs: Inputs) -> Ref:
         return build("Add", build.affine(inputs[0], None, inputs[self.bias]), inputs[1])
+
+    def write_fused(self, build: EditBuilder, x: ir.Value, inputs: Inputs, epsilon: float | None) -> ir.Value:
+        # ONNX Runtime has both of these operators in every opset.
+        op_type = "LayerNormalization" if self.kind is Kind.LAYER else "SimplifiedLayerNormalization"
+        parameters = [inputs[index] for index in (self.gamma, self.beta) if index and inputs[index]]
+        return build(op_type, x, *parameters, axis=-1, epsilon=epsilon)
 
 
 class SkipSimplifiedLayerNorm(SkipLayerNorm):
@@ -163,6 +198,7 @@ class EmbedLayerNorm(SkipLayerNorm):
 class InstanceNorm(NormOperator):
     kind = Kind.INSTANCE
     since_opset: ClassVar[int | None] = 1
+    reshapes = True
 
     def __init__(self, facts: GraphFacts, node: ir.Node) -> None:
         super().__init__(facts, node)
@@ -235,6 +271,14 @@ class SkipGroupNorm(RuntimeGroupNorm):
         return build(
             "Add", build.affine(inputs[0], None, bias if self.channels_last else build.by_channel(bias, 4)), skip
         )
+
+    def write_fused(self, build: EditBuilder, x: ir.Value, inputs: Inputs, epsilon: float | None) -> ir.Value:
+        output = super().write_fused(build, x, inputs, epsilon)
+        node = output.producer()
+        assert node is not None
+        node.op_type = "GroupNorm"
+        node.resize_inputs(3)
+        return output
 
 
 class L2Norm(NormOperator):

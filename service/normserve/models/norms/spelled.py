@@ -166,6 +166,7 @@ def _norm(
     if count == 1:
         return
     axes = tuple(sorted(map(layout.node_axis, spread.reduced)))
+    extents = tuple(layout.extents[axis] for axis in sorted(spread.reduced, key=layout.node_axis))
     options = []
     for statistic, ratio in (
         (SquareStatistic.MEAN, np.ones_like(counts)),
@@ -177,7 +178,7 @@ def _norm(
         inner, outer = _fixed_epsilon(spread.inner, ratio), _fixed_epsilon(spread.outer, root_ratio)
         if not _is_fixed(gains) or (spread.inner and not inner) or (spread.outer and not outer):
             continue
-        formula, own_gain = Formula(axes, count, bool(spread.centre), statistic, inner, outer), float(gains[0])
+        formula, own_gain = Formula(axes, count, bool(spread.centre), statistic, inner, outer, extents), float(gains[0])
         root = None
         if spread.root:
             node, term = spread.root

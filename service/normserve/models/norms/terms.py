@@ -13,8 +13,9 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from normserve.models.norms import guard, layout
+from normserve.models.norms import existing_guard, layout
 from normserve.models.norms.facts import TRIALS, GraphFacts
+from normserve.models.norms.formula import FLOAT16_SMALLEST_NORMAL
 from normserve.models.norms.layout import AxisLayout
 from normserve.models.norms.selection import Selection, equalities, is_zero, selection
 from normserve.models.onnx.graph import attribute, op, operand, operands
@@ -24,6 +25,7 @@ _MAX_TERMS = 8
 _MAX_NODES = 48
 _MAX_FACTORS = 3
 _NEGLIGIBLE = 1e-30
+_NO_BOUND = 1e38
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalAveragePool")
 
 
@@ -158,8 +160,12 @@ class TermTable:
             yield from (term for term in self.of(first) if term.is_mean_square and term.scale[0] > 0)
         elif kind == "Clip":
             low, high = self.facts.bounds(node)
-            if low is not None and high is not None and high > 1e38:
-                yield from filter(None, (_with_epsilon(term, low, added=False) for term in self.of(first)))
+            if low is not None and high is not None and high > _NO_BOUND:
+                yield from filter(None, (self._bounded_below(term, low) for term in self.of(first)))
+        elif kind == "Min" and len(operands(node)) == 2:  # Keras clips to [0, ∞] before it takes a root
+            for mine, other in (operands(node), operands(node)[::-1]):
+                if (self.facts.scalar(other) or 0) > _NO_BOUND:
+                    yield from (term for term in self.of(mine) if term.degree == 2 and term.reduced)
         elif len(node.inputs) == 2 and node.inputs[1] is not None:
             if kind in ("Mul", "Div"):
                 yield from self._products(node)
@@ -167,6 +173,12 @@ class TermTable:
                 yield from self._sums(node)
         if kind in ("Pow", "Mul"):
             yield from self._squares(node)
+
+    def _bounded_below(self, term: Term, low: float) -> Term | None:
+        """The term after a Clip. The bound that a repair adds against 0 / 0 is not an epsilon of the norm."""
+        if term.root and low == FLOAT16_SMALLEST_NORMAL and existing_guard.find(self.facts, term.base):
+            return term
+        return _with_epsilon(term, 0 if low == -np.inf else low, added=False)
 
     def _selected(self, choice: Selection) -> Iterator[Term]:
         """The terms of a selection's result, if one branch always gives that result.
@@ -312,8 +324,8 @@ class TermTable:
         """Reads `value` as an epsilon: a constant, or the per-row epsilon of an earlier repair and its nodes."""
         if (number := self.facts.fixed_value(value)) is not None and number.size == 1:
             return float(number.item()), set()
-        found = guard.find(self.facts, term.base)
-        return guard.varying_epsilon(self.facts, value, found) if found else None
+        found = existing_guard.find(self.facts, term.base)
+        return existing_guard.varying_epsilon(self.facts, value, found) if found else None
 
     def _subtract_mean(self, term: Term, mean: Term, node: ir.Node) -> Term | None:
         """The term of `term + mean`, if that is x − mean(x) or the variance mean(x²) − mean(x)².
