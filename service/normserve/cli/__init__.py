@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 from normserve.memory_errors import is_out_of_memory, prepare_for_memory_limit
@@ -38,11 +39,24 @@ def main() -> None:
         sys.exit(130)
     except Exception as error:
         # Python would exit with 1, which here means that a kernel or a model failed its check.
-        if is_out_of_memory(error):
-            print("normserve: out of memory; allow the command more, as with a higher ulimit -v", file=sys.stderr)
-        else:
-            traceback.print_exc()
+        with suppress(OSError):
+            if is_out_of_memory(error):
+                print("normserve: out of memory; allow the command more, as with a higher ulimit -v", file=sys.stderr)
+            else:
+                traceback.print_exc()
         sys.exit(ExitCode.COULD_NOT_RUN)
+    finally:
+        _drop_unwritable_text()
+
+
+def _drop_unwritable_text() -> None:
+    """Python flushes stdout and stderr as it exits, and if that fails, it changes the exit code to 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            if stream and not stream.closed:
+                stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _run_alone() -> NoReturn:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import rich.table
 from rich import progress as bars
@@ -24,7 +24,8 @@ def print_error(error: NormserveError) -> None:
     """Prints one line to stderr, or one for each problem if the error's detail only sums them up."""
     is_summary = error.problems and error.detail.endswith(f"(the first of {len(error.problems)} problems)")
     for message in [problem.message for problem in error.problems] if is_summary else [error.detail]:
-        print(f"normserve: {printable(message)}", file=sys.stderr)
+        with suppress(OSError):  # If stderr leads to a full disk or a closed pipe, the exit code must still be right.
+            print(f"normserve: {printable(message)}", file=sys.stderr)
 
 
 def print_document(document: Document) -> None:
