@@ -15,7 +15,7 @@ class SameProcess:
 
     def send(self, message):
         with np.errstate(all="ignore"):
-            self.answer = worker.call(self.kernel, self.arrays, message)
+            self.answer = set() if message is None else worker.call(self.kernel, self.arrays, message)
 
     def receive(self, seconds):
         return self.answer

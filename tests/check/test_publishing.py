@@ -62,6 +62,20 @@ def test_a_report_never_replaces_an_input(flag, kernel, target):
     assert_refused("is part of the input", "check", RMS, kernel, flag, target)
 
 
+def test_a_report_never_replaces_a_module_that_the_kernel_imports_when_it_is_called():
+    body = "    import library\n    return library.rms(input, gamma, epsilon)\n"
+    Path("late.py").write_text(f"def rms(input, gamma, epsilon):\n{body}")
+    assert_refused("is part of the input", "check", RMS, "late.py:rms", "--case", "odd-3", "--report", "library.py")
+
+
+@pytest.mark.slow
+def test_a_full_disk_for_the_printed_text_gives_exit_code_2():
+    command = [sys.executable, "-m", "normserve", "cases", RMS, "-o", "new", "--case", "odd-3"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=full, env=os.environ | {"PYTHONUNBUFFERED": ""})
+    assert done.returncode == 2
+
+
 def test_in_python_a_report_never_replaces_the_kernel_or_the_cases(monkeypatch, folder):
     monkeypatch.syspath_prepend(folder)
     before = contents()

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -194,6 +195,10 @@ class FunctionRunner:
                 except Stopped as stop:
                     outcome.findings["hang" if isinstance(stop, OutOfTime) else "crash"] = str(stop)
                     stopped.append(outcome)
+            if not child.closed:  # A kernel may import a module, or load a library, only when it is called.
+                child.send(None)
+                with suppress(Stopped):
+                    self._destinations.protect(map(Path, child.receive(self.timeout)))
         finally:
             child.close()
         limits.excuse_timeouts(outcomes, self.timeout)

@@ -276,7 +276,7 @@ def loaded_files() -> set[str]:
 
 
 def serve(target: Any, module_files: Mapping[str, str], arrays: str, parent: Channel) -> None:
-    """Loads the kernel, and calls it for as long as the parent asks.
+    """Loads the kernel, and calls it until the parent sends None. Then it lists the files that it has loaded.
 
     `target` is the kernel's name, its pickle, or in a forked process the function itself. `module_files` gives the
     file of each module that the pickle names.
@@ -292,8 +292,9 @@ def serve(target: Any, module_files: Mapping[str, str], arrays: str, parent: Cha
         parent.send(("raised", _describe(error)))
         return
     parent.send(("loaded", (parameters, loaded_files())))
-    while True:
-        answer = call(function, arrays, parent.receive())
+    while (request := parent.receive()) is not None:
+        answer = call(function, arrays, request)
         with contextlib.suppress(Exception):  # The kernel may have closed or replaced it.
             sys.stdout.flush()
         parent.send(answer)
+    parent.send(loaded_files())
