@@ -177,6 +177,21 @@ def test_external_data_is_replaced_only_with_the_model_that_refers_to_it(folder)
     assert (ending.exit_code, "may belong to another model" in ending.error, contents(folder)) == (2, True, before)
 
 
+@pytest.mark.parametrize("output", ["out.onnx", "long" * 40 + ".onnx"], ids=["short", "long"])
+def test_external_data_stays_if_the_output_only_seems_to_own_it(folder, output):
+    onnx.save(norms(), "model.onnx", save_as_external_data=True, location="weights")
+    options = FOLD.options(no_verify=True)
+    for name in (output, output, f"old-{output}"):
+        FOLD.run("model.onnx", name, options)
+    os.rename(output, "kept.onnx")
+    for make_output in (lambda: os.symlink("kept.onnx", output), lambda: os.replace(f"old-{output}", output)):
+        make_output()
+        before = contents(folder)
+        with pytest.raises(Invalid, match="may belong to another model"):
+            FOLD.run("model.onnx", output, options)
+        assert contents(folder) == before
+
+
 @pytest.mark.parametrize("model", ["unrunnable.onnx", *slow("model.onnx")])
 def test_inspect_does_not_pass_a_norm_that_it_did_not_measure(run, model):
     ending = run("inspect", model)

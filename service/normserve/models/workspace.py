@@ -97,6 +97,9 @@ def _check_checkpoint_folder(output: Path, report: Path | None) -> None:
     if not output.parent.is_dir() or output.name in ("", "..") or (output.exists() and any(output.iterdir())):
         message = f"cannot write {quoted(output, 200)}: it must name a new or empty folder, or a {folder.SUFFIX} file"
         raise Invalid.at("output", "bad_path", message)
+    if output.is_symlink() or output.is_mount():
+        message = f"{quoted(output, 200)} is a link or a mount point, which cannot be replaced; name a folder inside it"
+        raise Invalid.at("output", "bad_path", message)
     if report and report.parent.resolve() == output.resolve():
         raise Invalid.at("report", "bad_path", "the report must go outside the new checkpoint's folder")
 
@@ -104,16 +107,27 @@ def _check_checkpoint_folder(output: Path, report: Path | None) -> None:
 def _refuse_to_replace_other_data(output: Path, data: Path) -> None:
     """An existing data file is replaced only if it belongs to the model that is being replaced.
 
-    A model that was renamed still refers to its data by the old name, and would lose its weights.
+    A model that was renamed still refers to its data by the old name, and would lose its weights. So would the model
+    that `output` links to, because only the link is replaced.
     """
     if not os.path.lexists(data):
         return
-    if output.is_file() and output.stat().st_size:
+    if output.is_file() and not output.is_symlink() and output.stat().st_size:
         with output.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as earlier_model:
-            if earlier_model.find(os.fsencode(data.name)) >= 0:
+            if earlier_model.find(_reference_to(data)) >= 0:
                 return
     message = (
         f"the new model keeps its weights in {quoted(data, 200)}, but that file exists and may belong to another "
         "model; delete it, or choose another name for the output"
     )
     raise Invalid.at("output", "would_overwrite", message)
+
+
+def _reference_to(data: Path) -> bytes:
+    """The bytes by which an ONNX file names its external data: the key, protobuf's tag, the name's length, the name.
+
+    The name alone would also match a longer one, such as `old_model.onnx.data`.
+    """
+    name = os.fsencode(data.name)
+    high, low = divmod(len(name), 128)  # Protobuf writes a length in groups of seven bits.
+    return b"location\x12" + bytes([low + 128, high] if high else [low]) + name

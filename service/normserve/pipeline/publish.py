@@ -4,9 +4,11 @@ import errno
 import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from normserve.errors import Invalid, StoreFull, quoted
@@ -17,6 +19,7 @@ from normserve.pipeline.scratch import scratch_folder
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_ROOM_MESSAGES = re.compile(r"\d+ requested and \d+ written|No usable temporary directory")
 """NumPy's `tofile` and Python's `tempfile` report a full disk in these words, without its error number."""
+_MAX_LINKS = 40
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ class Destinations:
 def publish(results: Mapping[Path, Contents]) -> None:
     """Writes each result to its path, in the order given. Nothing is replaced until all of them are on disk.
 
-    Bytes for a link, a pipe or a device are written through it, as a shell's redirection would write them.
+    Bytes for a symbolic link replace the file that it leads to. Bytes for a pipe, a device or an open descriptor, such
+    as /dev/stdout, are written into it.
     """
     with ExitStack() as stack:
         moves: list[tuple[Path, Path]] = []
@@ -89,23 +93,23 @@ def publish(results: Mapping[Path, Contents]) -> None:
             elif isinstance(contents, FolderContents):
                 moves += _staged(stack, _nearest_existing(path), ((path / name, data) for name, data in contents.files))
                 obsolete += contents.obsolete
-            elif path.is_symlink() or (path.exists() and not path.is_file()):
+            elif os.path.lexists(path) and (not path.is_file() or _descriptor(path) is not None):
                 streams[path] = contents
             else:
-                moves += _staged(stack, _nearest_existing(path.parent), [(path, contents)])
+                target = path.resolve() if path.is_symlink() else path
+                moves += _staged(stack, _nearest_existing(target.parent), [(target, contents)])
+        _refuse_collisions([path for _, path in moves])
 
         for path, contents in streams.items():
-            path.write_bytes(contents)
-        for path in obsolete:
-            path.unlink()
-            with suppress(OSError):  # The folder stays if it holds anything else.
-                path.parent.rmdir()
-        for staged, path in moves:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_file() and not path.is_symlink():
-                with suppress(OSError):  # A private file stays private, on a file system that has permissions.
-                    shutil.copymode(path, staged)
-            staged.replace(path)
+            descriptor = _descriptor(path)  # Opening it by name would empty a log that the shell has opened with >>.
+            with open(path if descriptor is None else descriptor, "wb", closefd=descriptor is None) as stream:
+                stream.write(contents)
+        steps = deque([*(partial(_remove, path) for path in obsolete), *(partial(_move, *move) for move in moves)])
+        try:
+            _run_steps(steps)
+        except KeyboardInterrupt:  # Stopping now could leave the earlier model beside the new model's weights.
+            _run_steps(steps)
+            raise
 
 
 @contextmanager
@@ -128,6 +132,51 @@ def is_disk_full(error: OSError) -> bool:
 
 def disk_full() -> StoreFull:
     return StoreFull("the disk has no room for the result or for temporary files; free some space and try again")
+
+
+def _descriptor(path: Path) -> int | None:
+    """The descriptor of this process that the path stands for, as /dev/stdout stands for 1, or else None."""
+    for _ in range(_MAX_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def _refuse_collisions(paths: list[Path]) -> None:
+    """Refuses two results that have the same path, or a result whose path another needs as a folder."""
+    places = [path.parent.resolve() / path.name for path in paths]
+    taken = {folder for place in places for folder in place.parents}
+    for path, place in zip(paths, places, strict=True):
+        if place in taken:
+            message = f"two results of this command need the path {quoted(path, 200)}; choose another name"
+            raise Invalid.at("output", "bad_path", message)
+        taken.add(place)
+
+
+def _run_steps(steps: deque[partial[None]]) -> None:
+    """Runs each step and then drops it. An interrupt may come between the two, so a step must be safe to repeat."""
+    while steps:
+        steps[0]()
+        steps.popleft()
+
+
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with suppress(OSError):  # The folder stays if it holds anything else.
+        path.parent.rmdir()
+
+
+def _move(staged: Path, path: Path) -> None:
+    if not staged.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not path.is_symlink():
+        with suppress(OSError):  # A private file or folder stays private, on a file system that has permissions.
+            shutil.copymode(path, staged)
+    staged.replace(path)
 
 
 def _staged(stack: ExitStack, beside: Path, files: Iterable[tuple[Path, bytes]]) -> Iterator[tuple[Path, Path]]:

@@ -22,7 +22,12 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """Gives a new folder that is removed when the block ends. It is hidden in `parent`, or else it is in TMPDIR."""
     sweep(parent)
     while True:
-        folder = Path(tempfile.mkdtemp(prefix=_prefix(parent), dir=parent))
+        try:
+            folder = Path(tempfile.mkdtemp(prefix=_prefix(parent), dir=parent))
+        except OSError as error:
+            if parent:  # The user has named the parent, and has never heard of the hidden folder.
+                error.filename = os.fspath(parent)
+            raise
         try:
             with (folder / _LOCK_FILE).open("xb") as lock:
                 if not _was_swept(folder, lock):
