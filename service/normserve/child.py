@@ -45,7 +45,7 @@ class OutOfMemory(Stopped):
 
 
 class _Raised(NamedTuple):
-    """The message by which a child has an exception raised in its parent."""
+    """A message from the child that tells the parent to raise this exception."""
 
     error: Exception
 
@@ -93,9 +93,10 @@ Work = Callable[[Channel], object]
 class ChildProcess:
     """A process that runs `work`. Closing it kills the process, and every process that the work has started.
 
-    `work` is pickled for a fresh interpreter. With `fork` it is inherited instead, which suits a closure that cannot
-    be pickled, but neither CUDA nor a thread pool survives a fork. `memory` limits the child's bytes, on Linux. What
-    the child prints goes to our stderr, or with `quiet` is kept for `last_output`.
+    `work` is pickled for a fresh interpreter. With `fork` it is inherited instead, which suits a closure that cannot be
+    pickled, but neither CUDA nor a thread pool survives a fork. On Linux, `memory` is the most bytes that the child may
+    allocate. The child's output goes to the parent's stderr, unless `quiet` is set, in which case its last lines are
+    kept for `last_output`.
     """
 
     def __init__(
@@ -156,7 +157,8 @@ class ChildProcess:
             raise OutOfTime(f"gave no answer in {seconds:g} s")
         except EOFError:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)  # An exiting interpreter closes its pipes first, and must not count as killed.
+                # An exiting interpreter closes its pipes first. Wait, so that a normal exit is not reported as a kill.
+                self._process.wait(1)
             self.close()
             status = self._process.returncode or 0
             how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended its process with status {status}"
@@ -182,7 +184,7 @@ class ChildProcess:
         self.kill()
         self.closed = True
         self._process.wait()
-        with suppress(OSError):  # A message may be left unsent.
+        with suppress(OSError):  # Closing flushes any unsent message, which fails because the child has ended.
             self._process.stdin and self._process.stdin.close()
         if self._output_reader and self._output_reader.is_alive():
             self._output_reader.join(1)
@@ -208,7 +210,8 @@ class _ForkedProcess:
         self.returncode: int | None = None
         (child_input, our_output), (our_input, child_output) = os.pipe(), os.pipe()
         sys.stdout.flush()
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It warns of other threads.
+        # Python warns about forking a process that has other threads.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.pid = os.fork()
         for descriptor in (child_input, child_output) if self.pid else (our_input, our_output):
             os.close(descriptor)
@@ -238,7 +241,11 @@ def _kill_group(leader: int) -> None:
 
 
 def _main() -> NoReturn:
-    """Where a fresh interpreter starts. It moves the pipes out of the way of whatever the work reads or prints."""
+    """The entry point of a child that is a fresh interpreter.
+
+    It moves the two pipes off standard input and output, so that the work cannot corrupt a message by reading or
+    printing.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Windows, Ctrl-C reaches every process of the console.
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -279,7 +286,7 @@ def _limit_resources(memory: int | None) -> None:
 
 
 def _for_parent(error: Exception) -> Exception:
-    """The exception that the parent should raise for one that ended the work."""
+    """Converts an exception that ended the work into the one that the parent should raise."""
     if is_out_of_memory(error):
         memory = process_memory_limit()
         return OutOfMemory("ran out of memory" + (f" (it may use {memory / 2**30:.1f} GiB at most)" if memory else ""))
@@ -290,7 +297,10 @@ def _for_parent(error: Exception) -> Exception:
 
 
 _MODEL_COPIES = 6
-"""A run holds the file, the parsed model and the runtime's own copy, which for float16 is twice as wide."""
+"""The child's memory for a model, as a multiple of the file's size.
+
+The child holds the file, the parsed model and the runtime's own copy. That copy is twice as large for float16.
+"""
 _MODEL_ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
 """OpenBLAS reserves a buffer for each thread, and on a host with many cores those would use up the memory limit."""
 

@@ -13,7 +13,7 @@ residual may be the same buffer.
 **Each element** goes through these stages, in one pass over memory, in the type `kernel.dtype.compute`:
 
 1. Load. A half type or an integer becomes the float of the same value. The host has already folded an integer input's
-   scale into the coefficients or into epsilon, and its zero point too, but for `Statistics.zero_point`.
+   scale into the coefficients or into epsilon, and its zero point too, except in `Statistics` (see its `zero_point`).
 2. Add, if `kernel.residual`. `x = data + residual` is rounded to `kernel.dtype` (nearest even) and stored as the sum.
    The later stages see that rounded value. `kernel.dtype` is then a float type.
 3. The family's formula, which ends in its epilogue and gives `y`.
@@ -111,8 +111,9 @@ class Family(ABC):
 
     @property
     def coefficients(self) -> Operand | None:
-        """The coefficient table, if any. The host computes it from the operator's parameters in float64, and rounds it
-        once.
+        """The kernel's table of coefficients, if it has one.
+
+        The host computes the table from the operator's parameters in float64, and rounds it once.
         """
         return None
 
@@ -190,11 +191,10 @@ class Window(Family):
 
     @property
     def largest_zeroed(self) -> float:
-        """The largest |x| for which 0 is certainly within 1e-5 of the true result when the base overflows. May be
-        infinite.
+        """The largest |x| whose true result is certainly within 1e-5 of 0 when the base overflows.
 
-        A base that overflows is at least `least`, and is also at least coeff · x². So for a beta of ½ or more, the
-        result is largest at the x where those two bounds are equal.
+        The limit may be infinite. A base that overflows is at least `least`, and is also at least coeff · x². So for a
+        beta of ½ or more, the result is largest at the x where those two bounds are equal.
         """
         highest, weight = self.dtype.compute.highest, abs(self.coeff)
         terms = (self.before + self.after + 1) ** 2
@@ -230,7 +230,7 @@ class Window(Family):
 class Statistic(StrEnum):
     VARIANCE = "variance"  # (x − mean) / sqrt(population variance + epsilon)
     MEAN_SQUARE = "mean_square"  # x / sqrt(mean of x² + epsilon)
-    NORM = "norm"  # x / max(sqrt(Σ x²), epsilon), NaN if the sum is
+    NORM = "norm"  # x / max(sqrt(Σ x²), epsilon), or NaN if the sum is NaN
 
 
 @dataclass(frozen=True)

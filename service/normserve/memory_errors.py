@@ -11,7 +11,7 @@ if _HAS_LIMITS:
     import resource  # Imported now, since there may be no room for it once memory has run out.
 
 _BYTES_TO_START = 160 * 2**20
-"""About what the libraries that every command imports need."""
+"""The approximate memory needed to load the libraries that every command imports."""
 _SYMPTOMS = re.compile(
     r"failed to map segment|cannot map zero-fill|can't start new thread|bad_alloc|pthread_create|alloc failed"
     r"|(cannot|can't|could not|failed to|unable to) allocate|without (setting an )?exception",
@@ -44,10 +44,11 @@ def process_memory_limit() -> int | None:
 
 
 def prepare_for_memory_limit() -> None:
-    """Call this before NumPy is imported. It raises OSError if the process's memory limit leaves too little room.
+    """Makes native libraries reserve less memory if the process has a memory limit. Call it before importing NumPy.
 
-    OpenBLAS reserves a buffer for each thread when it loads, and if that fails, it ends the process with status 1.
-    The C library also reserves 64 MiB of address space for each thread that allocates, in our child processes too.
+    OpenBLAS reserves a buffer for each thread when it loads, and if that fails, it ends the process with status 1. The
+    C library also reserves 64 MiB of address space for each thread that allocates, in child processes too. This
+    function raises OSError if the limit leaves too little room to start at all.
     """
     if memory_is_limited():
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -7,7 +7,7 @@ docstrings are public. A name ends in `Json` where the package has another class
 from collections.abc import Sequence
 from typing import Any, Literal, NotRequired
 
-from typing_extensions import TypedDict  # before Python 3.12, pydantic cannot read typing's
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic cannot read `typing.TypedDict`.
 
 from normserve.errors import Problem
 

@@ -18,7 +18,7 @@ _NAMES_IN_OTHER_LIBRARIES = {
     "function": ("name", "type"),
 }
 MAX_SUGGESTIONS = 5
-"""A request can define thousands of names, so only this many problems in one reply get a suggestion from them."""
+"""The most problems in one reply that get a suggestion. Searching is slow if a request defines thousands of names."""
 _NEIGHBOURS, _COMPARED_LETTERS, _LONGEST_NAME = 16, 48, 200
 
 

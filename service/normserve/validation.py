@@ -22,7 +22,8 @@ class Wording:
     spell: Callable[[str], str] = str
     """Turns the name of a top-level field into the name that the user typed, such as `--max-error`."""
     bad_value_code: str | None = None
-    """One problem code for every bad value. With None, the code tells a wrong type from a value out of range."""
+    """The problem code to use for every bad value. With None, wrong types and out-of-range values get different codes.
+    """
     explain_unknown: Callable[[str, list[str]], str] = lambda name, known: ""
     """Given an unknown name and the known ones, may return a clause to use in place of the "did you mean"."""
     templates: Mapping[str, str] = field(default_factory=dict)
@@ -92,7 +93,7 @@ def _bad_json_value(error: ErrorDetails) -> tuple[str, str]:
 
 
 def _fields_at(model: type[BaseModel], location: tuple[int | str, ...]) -> dict[str, Any]:
-    """The fields, by the names that users give, of the nested model that the last step of `location` belongs to."""
+    """The fields of the nested model that holds the last step of `location`, keyed by the names that users type."""
 
     def models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):

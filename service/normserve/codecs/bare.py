@@ -1,4 +1,4 @@
-"""Reads a tensor from its bare little-endian bytes. The plan gives the dtype, and as much of the shape as it fixes."""
+"""Reads a tensor from its bare little-endian bytes. The plan supplies the dtype and the fixed dimensions."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _NPY_OR_JSON = re.compile(rb'\x93NUMPY|\s*\{\s*"[\w./-]+"\s*:\s*[\[{]')
 
 
 def parse_shape(text: str) -> Shape:
-    """A shape that is written as `2,3,4`, or as Python, JSON or a data sheet would write it."""
+    """Parses a shape such as `2,3,4`, `(2, 3, 4)`, `[2, 3, 4]` or `2x3x4`."""
     words = re.split(r"\s*[,x]\s*|\s+", text.strip("[](), "))
     if not all(re.fullmatch(r"-1|[0-9]{1,15}", word) for word in words):
         raise Invalid.at("shape", "wrong_type", f"shape must be extents such as 2,3,4, not {quoted(text)}")
@@ -22,7 +22,7 @@ def parse_shape(text: str) -> Shape:
 
 
 def view(buffer: np.ndarray, dtype: DType, shape: Shape, limits: TensorLimits, field: str) -> np.ndarray:
-    """The tensor as a view of `buffer`. One extent of `shape` may be open, and then follows from the length."""
+    """Returns the tensor as a view of `buffer`. If `shape` has one -1, that dimension is inferred from the length."""
     if has_header(buffer):
         raise UnsupportedMedia(f"The body is not bare bytes{advice(buffer[:SIGNATURE_BYTES].tobytes(), '')}")
     limits.check_shape(field, tuple(map(abs, shape)))

@@ -25,7 +25,7 @@ MAX_REST = 2**18
 """The most bytes of text outside the large arrays. A body with more is left to the normal parser."""
 _LARGE_FROM = 2**13
 _MOST_EXTENTS = 64
-"""An array with this many numbers or fewer could be a shape, so it must stay a list however much white space it has."""
+"""An array with this many numbers or fewer could be a shape, so it must stay a list even if its text is long."""
 _SLICE = 2**16
 _MAX_RANK = 32
 _MEMBER = re.compile(rb'"\s*:\s*(?=\[)')

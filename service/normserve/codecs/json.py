@@ -33,8 +33,8 @@ def parse(body: bytes, limits: TensorLimits) -> object:
     except orjson.JSONDecodeError as error:
         if b"NaN" not in body and b"Infinity" not in body:
             raise _parse_error(body, error) from None
-    # pydantic reads the bare words, but also reads 1e999 as Infinity. So orjson first checks the text with the words
-    # blanked out. The "?" makes it fail at the very end, which spares it from building the objects.
+    # pydantic accepts bare NaN and Infinity, but also reads 1e999 as Infinity. So orjson first checks the text with
+    # those words replaced by 0. The appended "?" makes orjson fail at the very end, before it builds any objects.
     try:
         orjson.loads(body.replace(b"NaN", b"0  ").replace(b"Infinity", b"0       ") + b"?")
     except orjson.JSONDecodeError as error:
@@ -98,7 +98,7 @@ def _path_at_end(start: str) -> str:
     """Given the valid beginning of a document, returns the path of the next value in it, such as `input.data[3]`."""
     try:
         value = pydantic_core.from_json(start + "null", allow_partial=True)
-    except ValueError:  # nested deeper than pydantic goes
+    except ValueError:  # The document is nested more deeply than pydantic can parse.
         value = None
     path = ""
     while value:

@@ -1,5 +1,6 @@
-"""Reads and writes NumPy's npy format without copying. `np.load` would copy, and allocate any size that a header
-claims.
+"""Reads and writes NumPy's npy format without copying.
+
+`np.load` is not used because it copies the data, and allocates whatever size a header claims.
 """
 
 import ast
@@ -18,7 +19,8 @@ _MAGIC = b"\x93NUMPY"
 # The size of the field that holds the header's length, by format version.
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}
 _MAX_HEADER = 10_000  # as in NumPy
-# The limit on a header without its padding. No supported tensor needs more, and one form may have thousands of headers.
+# The most bytes in a header, not counting its padding. No supported tensor needs more, and the limit bounds the time to
+# parse a form that has thousands of npy files.
 _MAX_TEXT = 512
 _ALIGNMENT = 64
 _BYTE_ORDERS = ("<", ">", "=", "|")

@@ -1,5 +1,6 @@
-"""Reads and writes safetensors without copying. A file is an 8-byte header length, a JSON header, and the tensors'
-bytes.
+"""Reads and writes safetensors without copying.
+
+A file consists of an 8-byte header length, a JSON header, and the tensors' bytes.
 """
 
 import math

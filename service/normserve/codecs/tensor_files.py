@@ -100,8 +100,10 @@ class TensorFile:
         reserve: Reserve = lambda _: None,
         admit: Reserve = lambda _: None,
     ) -> None:
-        """`name` is for messages. `reserve` is called before memory is allocated, and `admit` with the inflated size
-        of each tensor before it is read. Either may raise.
+        """`name` is the file's name in error messages.
+
+        `reserve` is called with a number of bytes before they are allocated. `admit` is called with each tensor's
+        uncompressed size before the tensor is read. Either may raise an exception to refuse.
         """
         self._admit = admit
         self._file, self._name, self._limits, self._reserve = file, quoted(name, 200), limits, reserve
@@ -149,7 +151,7 @@ class TensorFile:
         return buffer
 
     def _list_safetensors(self, start: bytes) -> dict[str, Callable[[], np.ndarray]]:
-        # The limits on a tensor apply only to the one that is read.
+        # Relax the limits while listing, so that a tensor that is never read cannot make the file unusable.
         limits = replace(self._limits, max_rank=64, max_tensors=_MAX_TENSORS)
         try:
             if (size := safetensors.header_size(start, self._size)) > limits.max_json_bytes:
@@ -174,7 +176,7 @@ class TensorFile:
         archive = zipfile.ZipFile(self._file)
         if not all(name.endswith(".npy") for name in archive.namelist()):
             raise Malformed(
-                f"{self._name} is a zip archive of other files than arrays, as torch.save writes; "
+                f"{self._name} is a zip archive but not an npz file, as torch.save writes; "
                 "save the tensors with safetensors.torch.save_file or numpy.savez"
             )
         return {each.filename.removesuffix(".npy"): partial(self._inflate, archive, each) for each in archive.filelist}
@@ -206,7 +208,8 @@ class MemoryFile(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         piece = self._contents[self._position :][: size if size >= 0 else None]
-        if piece.size > _CHUNK:  # Only a zip archive's directory is read in one large piece, and it becomes objects.
+        # Only a zip archive's directory is read in one large piece, and zipfile parses it into Python objects.
+        if piece.size > _CHUNK:
             self._reserve(TEXT_BYTES * piece.size)
         self._position += piece.size
         return piece.tobytes()

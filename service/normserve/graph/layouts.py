@@ -9,7 +9,8 @@ from normserve.tensors import Descriptor, Layout
 def to_channels_last(graph: Graph) -> Graph | None:
     """The graph that computes the same values with every planar tensor (see `Descriptor.is_planar`) in NHWC.
 
-    It is None if some node depends on the order of the axes, as layer norm does, or if a constant would have to move.
+    Returns None if some node depends on the order of the axes, as layer norm does, or if a constant would have to be
+    transposed.
     """
     moved = {value for value, tensor in graph.descriptors.items() if tensor.is_planar}
     if not moved.isdisjoint(graph.constants):

@@ -45,12 +45,12 @@ class Node:
 
     @cached_property
     def streamed(self) -> tuple[str, ...]:
-        """The values that its kernel reads, in the order of the kernel's inputs."""
+        """The values that the node's kernel reads, in the order of the kernel's inputs."""
         return tuple(self.inputs[s.name] for s in self.operator.slots if s.streamed and s.name in self.inputs)
 
     @cached_property
     def written(self) -> tuple[str, ...]:
-        """The values that its kernel writes, in the order of the kernel's outputs."""
+        """The values that the node's kernel writes, in the order of the kernel's outputs."""
         results, derived = self.operator.results, self.operator.derived
         return tuple(self.outputs[slot] for slot in results if slot in self.outputs and slot not in derived)
 
@@ -102,7 +102,7 @@ class Visit:
 @dataclass(frozen=True, eq=False)
 class Graph:
     sources: Mapping[str, Descriptor]
-    """The values that no node computes: the open inputs and the constants."""
+    """The values that no node computes: the graph's inputs and its constants."""
     constants: Mapping[str, np.ndarray]
     nodes: tuple[Node, ...]
     """In topological order: each node comes after the nodes whose outputs it reads."""

@@ -37,8 +37,10 @@ class Slot:
     description: str
     optional: bool = False
     streamed: bool = False
-    """Whether the kernel reads it element by element. If not, it is a parameter, from which the host derives
-    the kernel's coefficients."""
+    """Whether the kernel reads this tensor element by element.
+
+    If not, the tensor is a parameter, from which the host derives the kernel's coefficients.
+    """
 
 
 RESIDUAL = Slot(
@@ -69,22 +71,25 @@ def along_channels(vector: np.ndarray, rank: int, layout: Layout) -> np.ndarray:
 class Operator(Fields):
     """An operation that one kernel performs. Its first slot is the data, which is always streamed.
 
-    Subclasses implement `lower` and the methods that start with an underscore. Those that compute get float64 arrays,
-    and run with NumPy's floating-point warnings off.
+    Subclasses implement `lower` and the methods that start with an underscore. The methods that compute values receive
+    float64 arrays, and run with NumPy's floating-point warnings off.
     """
 
     operator: ClassVar[str]
     """The name that routes and graphs use."""
     family: ClassVar[type[Kernel]]
-    """The kind of kernel that it is usually lowered to."""
+    """The kernel family that the operator is usually lowered to."""
     slots: ClassVar[tuple[Slot, ...]]
     results: ClassVar[tuple[str, ...]] = ("output",)
-    """The names of all outputs that it can have. It has `sum` only if it is given a residual."""
+    """The names of all the outputs that the operator can have. `sum` exists only if there is a residual."""
     derived: ClassVar[tuple[str, ...]] = ()
     """The results that depend on the parameters alone, which the host computes with `derive`."""
     takes_integers: ClassVar[bool] = False
     follows_layout: ClassVar[bool] = False
-    """Whether it finds its axes by the data's layout, or needs none, so that it means the same in NCHW and NHWC."""
+    """Whether the operator computes the same values in NCHW and NHWC.
+
+    That is true if it uses the data's layout to find its axes, or if it works element by element.
+    """
     example: ClassVar[dict[str, Any]]
     """The body of a request to the operator's run route, which the docs page shows."""
 
@@ -152,7 +157,7 @@ class Operator(Fields):
             return self._derive(widen(parameters))
 
     def shift(self, values: Arrays, layout: Layout) -> np.ndarray | float:
-        """Beta, shaped to broadcast over the first output, or 0 without beta. The tolerance grows with it."""
+        """Beta, shaped to broadcast over the first output, or 0 without beta. A larger beta widens the tolerance."""
         return 0.0
 
     def shifts(self, values: Arrays, layout: Layout) -> Mapping[str, np.ndarray | float]:
@@ -229,13 +234,15 @@ class Converting(Operator):
         """
         compute = data.dtype.compute
         if compute is DType.FLOAT32 and (amplified or self.output_quantization):
-            # Rewritten as (x − zero) · scale, the formula cancels no digits, so even results near 0 keep 7 digits.
-            # An integer output needs that if the shift is so many steps that its rounding error would change a result.
+            # Rewritten as (x − zero) · scale, the formula has no cancellation, so even results near 0 keep 7 digits. An
+            # integer output needs this form if the shift is so large, in quantization steps, that its float32 rounding
+            # error could change the rounded result.
             zero, step = centre - shift / scale, self.output_quantization.scale if self.output_quantization else 1
             moved = (np.abs(zero) < 1e30) & (amplified | (np.abs(shift) > 1e3 * step))
             centre, shift = np.where(moved, zero, centre), np.where(moved, -0.0, shift)
         if data.dtype.is_integer:
-            # The kernel sees the element q, and x = s · (q − z). A centre outside q's range moves to the nearest end.
+            # The kernel reads the integer q, where x = s · (q − z), so convert the centre and the scale to units of q.
+            # A centre outside the integer range is clamped, and the shift makes up the difference.
             quantization = data.quantization or UNSCALED
             exact, scale = centre / quantization.scale + quantization.zero_point, scale * quantization.scale
             centre = np.clip(exact, data.dtype.lowest, data.dtype.highest)

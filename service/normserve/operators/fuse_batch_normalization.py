@@ -147,7 +147,7 @@ class FuseBatchNormalization(Operator):
         return {other: weights_view(shape, other)[2] for other in others}
 
     def _would_fit(self, shape: Shape) -> dict[int, str]:
-        """Advice for a vector of the wrong length: by length, the formats or the shape that would make it right."""
+        """For each wrong length that a per-channel vector might have, names the formats or shape that would fit it."""
         formats = self._other_formats(shape)
         would_fit = {
             count: f"; weights_format {' or '.join(f for f in formats if formats[f] == count)} would fit"

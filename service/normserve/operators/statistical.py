@@ -18,7 +18,7 @@ from normserve.tensors import UNSCALED, Descriptor, Layout, shapes_agree
 View = tuple[int, int, int, int]
 
 _MAX_INTEGER_EPSILON = 2.0**60
-"""In quantization steps. Any statistic of 8-bit elements is negligible beside an epsilon of this size."""
+"""The cap on epsilon for integer inputs, in quantization steps. Any statistic of 8-bit data is negligible beside it."""
 
 
 class Statistical(Activated):
@@ -71,9 +71,10 @@ class Statistical(Activated):
         """Returns the epsilon that the kernel uses, and a factor to multiply gamma by.
 
         The kernel normalizes an integer input without dequantizing it. The input's scale cancels everywhere except in
-        epsilon, which is therefore converted to quantization steps, and may then leave float32's range. A tiny one is
-        raised, which changes nothing beside whole numbers. A huge one is capped. It alone then decides the divisor,
-        so the factor on gamma corrects for the cap.
+        epsilon, which is therefore converted to quantization steps, and may then leave float32's range. An epsilon that
+        is too small is raised to the smallest normal float32, which is negligible beside any nonzero statistic of
+        integers. An epsilon that is too large is capped. The divisor then depends on epsilon alone, so scaling gamma
+        corrects exactly for the cap.
         """
         if not (data.dtype.is_integer and self.epsilon):
             return self.epsilon, 1.0
@@ -119,7 +120,7 @@ class Statistical(Activated):
 
 
 class OverChannels(Statistical):
-    """Statistics over groups of an item's channels, with gamma and beta for each channel."""
+    """A norm whose statistics cover groups of channels in one batch item. Gamma and beta are per channel."""
 
     follows_layout = True
 
@@ -135,7 +136,7 @@ class OverChannels(Statistical):
 
 
 class OverLastAxes(Statistical):
-    """Statistics over the axes from `axis` on, with gamma and beta of those axes' shape."""
+    """A norm whose statistics cover the axes from `axis` on. Gamma and beta have the shape of those axes."""
 
     axis: Integer = Field(
         -1, description="The first of the axes that are normalized. A negative axis counts from the end."

@@ -51,7 +51,7 @@ class Descriptor:
 
     @property
     def is_planar(self) -> bool:
-        """Whether it is NCHW with at least two spatial axes, so that a caller may hold it in channels-last order."""
+        """Whether the tensor is NCHW with two or more spatial axes. A caller may store such a tensor channels-last."""
         return self.layout is Layout.NCHW and len(self.shape) >= 4
 
     @property
