@@ -176,7 +176,7 @@ class TensorFile:
         archive = zipfile.ZipFile(self._file)
         if not all(name.endswith(".npy") for name in archive.namelist()):
             raise Malformed(
-                f"{self._name} is a zip archive but not an npz file, as torch.save writes; "
+                f"{self._name} is a zip archive but not an npz file, and may come from torch.save; "
                 "save the tensors with safetensors.torch.save_file or numpy.savez"
             )
         return {each.filename.removesuffix(".npy"): partial(self._inflate, archive, each) for each in archive.filelist}

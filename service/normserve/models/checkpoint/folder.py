@@ -15,7 +15,10 @@ from normserve.pipeline import Progress
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = f"{SUFFIX}.index.json"
 _SIDE_FILE_SUFFIXES = (".json", ".txt", ".md", ".py", ".yaml", ".yml", ".model", ".jinja")
-"""The configs and vocabularies that are copied to a new folder. Weights in other formats would not be folded."""
+"""The suffixes of the configs and vocabularies that are copied to a new folder.
+
+Weights in other formats are not copied, because they would still hold the unfolded values.
+"""
 
 
 def is_folder(source: Path) -> bool:
@@ -85,7 +88,8 @@ class Checkpoint:
             index = _read_index(self.index)
             index["weight_map"] = {key: shards[key].name for key in sorted(entries)}
             if isinstance(index.get("metadata"), dict):
-                # The count cannot be updated, since a checkpoint does not tell parameters from buffers.
+                # Drop the parameter count. It cannot be recomputed, because a checkpoint does not say which tensors are
+                # parameters and which are buffers.
                 index["metadata"].pop("total_parameters", None)
                 index["metadata"]["total_size"] = sum(entry.nbytes for entry in entries.values())
             (folder / self.index.name).write_text(json.dumps(index, indent=2) + "\n")

@@ -14,7 +14,7 @@ from normserve.models.checkpoint.folder import INDEX_SUFFIX, weight_map, weights
 
 
 class LocalTensors(ExitStack):
-    """Use it in a `with` block, at the end of which it closes the files."""
+    """A reader of tensors from local files. Use it in a `with` block, which closes the files when it ends."""
 
     def __init__(self, limits: TensorLimits) -> None:
         super().__init__()
@@ -24,7 +24,10 @@ class LocalTensors(ExitStack):
         """Every file that was read, and the other shards of their checkpoints."""
 
     def read(self, file: str | os.PathLike[str], key: str | None, folder: Path = Path()) -> np.ndarray:
-        """`file` is relative to `folder`. It may also be a sharded checkpoint's index, or a checkpoint's folder."""
+        """Reads the tensor `key` from `file`, which is relative to `folder`.
+
+        `file` may also be a sharded checkpoint's index, or a checkpoint's folder.
+        """
         path = folder / os.path.expanduser(file)
         with _reporting_errors(path):
             path = weights_in(path) if path.is_dir() else path

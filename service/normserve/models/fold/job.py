@@ -19,5 +19,5 @@ def _fold(workspace: Workspace, options: FoldOptions) -> FoldReport:
     return fold_checkpoint(workspace, options)
 
 
-# Its check starts child processes of its own.
+# The job needs no child process, because its verification starts child processes of its own.
 FOLD = ModelJob("fold", FoldOptions, FoldReport, _fold, describe_fold, isolated=False)

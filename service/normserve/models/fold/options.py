@@ -82,7 +82,7 @@ class FoldOptions(RewriteOptions):
         ),
     ] = None
     input_std: Annotated[
-        tuple[Positive, ...] | None, Option("The standard deviation, given as the mean is.", "S[,S…]", _INPUT)
+        tuple[Positive, ...] | None, Option("The standard deviation, in the same form as the mean.", "S[,S…]", _INPUT)
     ] = None
     input_rescale: Annotated[
         Positive | None, Option("The factor that is applied first: a number, or a fraction such as 1/255.", "R", _INPUT)
@@ -175,11 +175,12 @@ class FoldOptions(RewriteOptions):
                 given = json.loads(given.encode() if isinstance(given, str) else given)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"it is not JSON ({error})") from None
-        return given.get("pairs", given) if isinstance(given, dict) else given  # a dry run's report holds a list
+        # Also accept the whole report of a dry run, which has the list under "pairs".
+        return given.get("pairs", given) if isinstance(given, dict) else given
 
     @property
     def input_options(self) -> list[str]:
-        """Those that were given, and ask for input normalization."""
+        """The names of the input normalization options that were given."""
         return [name for name in _INPUT_OPTIONS if getattr(self, name) not in (None, False)]
 
     def unused(self, kind: str, *names: str) -> list[str]:

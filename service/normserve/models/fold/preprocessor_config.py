@@ -26,7 +26,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "UVDoc": {"do_normalize": False},
     "Vivit": {"offset": True, "rescale_factor": 1 / 127.5},
 }
-"""What a processor assumes for a key that its file leaves out, where that differs from the other processors."""
+"""The defaults that a processor uses for keys that its file omits, where they differ from other processors' defaults.
+"""
 _HARD_CODED: dict[str, dict[str, Any]] = {
     "LayoutLMv2": {_FLIP: True, "do_rescale": False, "do_normalize": False},
     "MobileViT": {"do_normalize": False},
@@ -35,9 +36,12 @@ _HARD_CODED: dict[str, dict[str, Any]] = {
     "PPOCRV6SmallRec": {_FLIP: True},
     "UVDoc": {_FLIP: True},
 }
-"""What a processor does whatever its file says."""
+"""The settings that a processor always uses, whatever its file says."""
 _FLIP_BEFORE_NORMALIZING = ("PPOCRV6SmallRec",)
-"""These list the mean and std in the model's channel order. The others that flip list them in the opposite order."""
+"""The processors whose mean and std are listed in the model's channel order.
+
+The other processors that reverse the channels do so after normalizing, so they list these in the opposite order.
+"""
 
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "video_processor_type", "processor_class")
 _NESTING_KEYS = ("pretrained_cfg", "image_processor")

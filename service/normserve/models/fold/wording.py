@@ -11,7 +11,10 @@ _HOW = {"model": "Verified on the whole model", "layers": "Verified by layers", 
 _HEADINGS = ("Result", "Into, or why not")
 _MAX_NAMED = 5
 _MAX_KEPT_CHAINS = 10
-"""Every constant Add or Mul of an activation function is a chain, and their rows would bury the others."""
+"""If more chains than this were kept, the terminal omits their rows.
+
+Every constant Add or Mul inside an activation function is a chain, so such rows would bury the others.
+"""
 
 
 def describe_fold(report: FoldReport, what_was_written: str) -> Document:

@@ -19,7 +19,7 @@ from normserve.models.samples import InputType, read_samples
 _SEEDED_RUNS = 2
 
 RunProgress = Callable[[int, int], None]
-"""Is told before each run how many runs are done, and how many there are."""
+"""Called before each run with the number of finished runs and the total number."""
 
 
 @dataclass(frozen=True)

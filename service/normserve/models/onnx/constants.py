@@ -32,9 +32,15 @@ _PURE = frozenset(
 )
 """The operators whose output counts as a constant if all of their inputs do."""
 _MAX_GROWTH = 2**28
-"""Computed constants may in total have this many more elements than their inputs. A tiny file can ask for any size."""
+"""The most elements that computed constants may add, in total, beyond those of their inputs.
+
+Without a limit, a tiny file could ask for a constant of any size.
+"""
 _EVALUATED_AS = {"QuantizeLinear": 21, "DequantizeLinear": 21}
-"""The opset to evaluate these operators at. ONNX's evaluator lacks their early versions, which later ones include."""
+"""The opset at which to evaluate these operators.
+
+ONNX's evaluator lacks their early versions, and the later versions are supersets of those.
+"""
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,8 @@ class Constants:
         """The dtypes of the values that are not constant. Shape inference fills this in."""
         for graph in model.graphs():
             for value in graph.initializers.values():
-                # An initializer that is also an input is only a default, but IR 3 had to list them all.
+                # An initializer that is also an input is only a default, which a caller may override. The exception is
+                # IR version 3, which had to list every initializer as an input.
                 if value.const_value and (not value.is_graph_input() or model.ir_version < 4):
                     self._stored[value] = value.const_value
         for node in model.graph.all_nodes():
@@ -125,7 +132,7 @@ class Constants:
         return rounding.scaled(source, scaled.factors, dtype)
 
     def of_floats(self, exact: np.ndarray, dtype: DType) -> ir.Value:
-        """A new constant that holds `exact` rounded to `dtype`. Like the next two, it is not yet in any graph."""
+        """A new constant that holds `exact` rounded to `dtype`. No `of_` method adds its constant to a graph."""
         value = self._new(lambda: dtype.round(exact), dtype.numpy, exact.shape)
         self._exact[value] = exact
         return value

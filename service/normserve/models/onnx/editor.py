@@ -230,7 +230,8 @@ class Editor:
         if into_producer and data.graph is last.graph:
             self._replacer.replace(output, data)
         elif output.is_graph_output() or any(node.graph is not last.graph for node in output.consumers()):
-            # A subgraph must compute its outputs itself, and may use the name of `data` for something else.
+            # Keep an Identity node. A graph must produce its own outputs, and a subgraph that reads this value may
+            # already use the name of `data` for something else.
             self._turn_into(last, "Identity", data)
             return
         else:

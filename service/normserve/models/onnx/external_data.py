@@ -46,7 +46,7 @@ def refusal(tensor: onnx.TensorProto, why: str) -> Invalid:
 
 
 def _allowed_folders(source: Path) -> list[Path]:
-    """The folders that may hold data: the model's own and, if the model is a link, each that the link leads through.
+    """The folders that may hold external data: the model's own, and each one that its symbolic links lead through.
 
     In the Hugging Face cache each file of a snapshot is a link into REPOSITORY/blobs. A blob may in turn be a link into
     the store that all repositories share, which is the folder `blobs` beside REPOSITORY.

@@ -226,9 +226,10 @@ def _initializer_header(tensor: ir.TensorProtocol) -> tuple[bytes, int]:
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
-    """Yields every tensor, with True if onnx-ir can leave its data on disk: it is an initializer outside functions.
+    """Yields every tensor, and whether onnx-ir can leave its data on disk.
 
-    It also refuses content that protobuf accepts but onnx-ir cannot write back.
+    onnx-ir can do that only for an initializer outside functions. This function also refuses content that protobuf
+    accepts but onnx-ir cannot write back.
     """
     pending: list[tuple[Any, str, bool]] = [(proto, "model", False)]
     while pending:

@@ -12,8 +12,10 @@ from normserve.models.onnx.graph import UniqueNames, ValueReplacer, detach, op, 
 MAX_INLINED_NODES = 200_000
 
 Place = tuple[int, ...]
-"""Identifies a node in every fresh copy of a model: its index in the main graph, then in the function called, and so
-on.
+"""A node's position, which is the same in every fresh copy of a model.
+
+It lists the node's index in the main graph or, for an inlined node, the index of the call followed by its index in the
+function.
 """
 
 
@@ -67,7 +69,7 @@ def _check_size(model: ir.Model) -> None:
             if key in bodies:
                 sizes[key] = sum(1 + sizes.get(callee, 0) for callee in bodies[key])
     except graphlib.CycleError:
-        raise Malformed("the model's functions call each other in a circle") from None
+        raise Malformed("the model's functions call each other in a cycle") from None
     if sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes()) > MAX_INLINED_NODES:
         raise TooLarge(f"the model's functions expand to more than the limit of {MAX_INLINED_NODES:,} nodes")
 

@@ -104,7 +104,8 @@ def _seeded_values(random: np.random.Generator, seed: int, name: str, dtype: np.
         return np.asarray(random.standard_normal(shape, np.float32), dtype)
     if dtype.kind not in "biu":
         raise Unrunnable(f"input {name} is not a tensor of plain numbers, so there are no seeded values for it")
-    # This may be a condition or a trip count, so seeds 0 and 1 take both branches, and loop once and twice.
+    # A single integer or boolean may be an If's condition or a Loop's trip count. Seeds 0 and 1 then take both
+    # branches, and run the loop once and twice.
     if np.prod(shape) == 1:
         return np.full(shape, seed == 0 if dtype.kind == "b" else seed + 1, dtype)
     pixels = dtype == np.uint8  # other integers are indices or masks

@@ -102,7 +102,7 @@ class OrtRunner:
 
 
 def is_utf8(path: Path | str) -> bool:
-    """Whether the operating system's bytes for a path are its text in UTF-8, which is all that ONNX can name."""
+    """Whether the operating system stores this path as UTF-8, the only encoding that ONNX can use for a file name."""
     return os.fsencode(path) == str(path).encode(errors="replace")
 
 
@@ -113,7 +113,7 @@ def utf8_path(path: Path) -> str:
     """
     if is_utf8(path) or sys.platform != "linux":
         return str(path)
-    if is_utf8(path.name):  # The folder stands in, so that the external data beside the model is still found.
+    if is_utf8(path.name):  # Replace only the folder, so that the external data beside the model is still found.
         return f"/proc/self/fd/{os.open(path.parent, os.O_RDONLY)}/{path.name}"
     return f"/proc/self/fd/{os.open(path, os.O_RDONLY)}"
 

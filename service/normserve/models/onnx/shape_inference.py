@@ -73,7 +73,7 @@ def infer(model: ir.Model, constants: Constants) -> dict[ir.Value, Extents]:
 def _record_fixed_shapes(model: ir.Model, constants: Constants, shapes: dict[ir.Value, Extents]) -> None:
     """Records a Shape of fixed dimensions, and what is computed from it, as constants.
 
-    Exporters build a missing gamma that way.
+    Exporters do this to build a gamma of ones for a norm that has none.
     """
     for node in model.graph.all_nodes():
         if not node.outputs or node.outputs[0] in constants:
@@ -124,7 +124,8 @@ class _InferenceGraph:
             return
         assert tensor is not None
         self._implied[node.outputs[0]] = tensor.dtype, sides[1]
-        if data.graph is node.graph:  # a branch may run only for some shapes
+        # A layer inside a branch says nothing about an outer value, because the branch may run only for some shapes.
+        if data.graph is node.graph:
             self._implied[data] = tensor.dtype, sides[0]
 
     def _name(self, value: ir.Value) -> str:

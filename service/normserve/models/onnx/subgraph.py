@@ -35,7 +35,7 @@ class Subgraph:
     """A copy of some nodes. The constants that they read are stored in it, and the other values become its inputs."""
 
     def __init__(self, editor: Editor, nodes: Sequence[NodeSnapshot], names: dict[ir.Value, str] | None = None) -> None:
-        """Two subgraphs that share one `names` call the same value by the same name, so they take the same feed."""
+        """Subgraphs that share a `names` dict name their values alike, so they can run on the same inputs."""
         self.editor, self.names = editor, {} if names is None else names
         self.graph = onnx.GraphProto(name="subgraph")
         self.inputs: list[ir.Value] = []

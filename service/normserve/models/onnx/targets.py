@@ -1,6 +1,6 @@
 """Runs models on a target: an execution provider of ONNX Runtime, on this machine's GPU or NPU or on its emulator.
 
-A provider may crash or hang, so each target has a child process of its own, and the job outlives it.
+A provider may crash or hang, so each target runs in its own child process, and the job continues if that process fails.
 """
 
 import importlib
@@ -29,7 +29,8 @@ _PLUGINS = {"webgpu": "onnxruntime_ep_webgpu", "qnn": "onnxruntime_qnn"}
 _ENVIRONMENT = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 """Without this, the WebGPU provider lists no device on a machine that has no GPU."""
 _HTP_EMULATOR = {"htp_arch": "75", "soc_model": "57"}
-"""The emulator must be told which chip to be. This is the Snapdragon 8 Gen 3."""
+"""The chip that Qualcomm's HTP emulator imitates, which is the Snapdragon 8 Gen 3. The emulator requires this setting.
+"""
 
 
 class TargetDevice(NamedTuple):
@@ -114,7 +115,11 @@ class Target:
 
 
 def _serve(name: str, options: Mapping[str, str], parent: child.Channel) -> None:
-    """Runs in the target's process. It sends the device, and then answers each request with a run or a reason."""
+    """The main loop of the target's process.
+
+    It first sends a description of the device. It then answers each request with a TargetRun, or with the reason why
+    the model could not run.
+    """
     provider_name, provider, device = _find(name, options)
     _try_out(name, provider_name, provider)
     parent.send(device)

@@ -166,7 +166,7 @@ def test_functions_that_expand_without_end_are_refused(fold):
     with pytest.raises(TooLarge, match="functions expand"):
         fold(model)
     model.functions[1].node[0].op_type = "F39"
-    with pytest.raises(Malformed, match="in a circle"):
+    with pytest.raises(Malformed, match="in a cycle"):
         fold(model)
 
 

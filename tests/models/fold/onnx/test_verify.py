@@ -295,7 +295,7 @@ def test_float16_rounding_that_a_later_node_magnifies_in_every_element_fails_the
     net = Net(dtype=np.float16)
     model = net.model(net.Sin(net.bn(net.stem(), 4, gamma=net.floats([100] * 4))))
     np.save(tmp_path / "x.npy", net.normal(2, 3, 6, 6))
-    with pytest.raises(Invalid, match=r"no single fold is past it.*At fault: 'bn1'"):
+    with pytest.raises(Invalid, match=r"no single fold exceeds the tolerance.*At fault: 'bn1'"):
         fold(model, verify=True, sample=[tmp_path / "x.npy"])
 
 

@@ -2,8 +2,8 @@
 
 Names and shapes alone can mislead. A pre-activation ResNet also has `conv1` and `bn1`, but its norm comes before the
 convolution. So a network is recognized only if all of its keys are expected, all blocks have the same number of layers,
-and the channel counts fit from each layer to the next. The first layer of some block must also change the channel
-count, because only there would a norm that comes first have a different length.
+and the channel counts fit from each layer to the next. Finally, the first layer of at least one block must change the
+number of channels. Only at such a layer does a norm's length show whether the norm comes before the layer or after it.
 
 For other architectures, `propose` guesses pairs that the user must confirm.
 """
@@ -77,8 +77,9 @@ def _transformers_resnet(shapes: Shapes) -> tuple[list[PairNames], list[_Block]]
 
 
 _FAMILIES = (
-    # Each family has a key that all of its networks contain, which reveals a network's prefix; a pattern that finds
-    # where the prefix ends in the keys of the stem and blocks; and the function that lists the stem and blocks.
+    # Each entry has three parts. The first is a key that every network of the family contains, so whatever precedes it
+    # is a network's prefix. The second is a pattern that finds where the prefix ends in any key of the stem or blocks.
+    # The third is the function that lists the stem and blocks.
     ("layer1.0.bn1.running_var", re.compile(r"(?<![^.])(?=layer\d+\.\d+\.|conv1\.|bn1\.)"), _timm_resnet),
     (
         "embedder.embedder.normalization.running_var",

@@ -21,7 +21,7 @@ def is_ema(name: str) -> bool:
 
 
 def norms_with_copies(entries: Entries, pairs: Mapping[str, ResolvedPair]) -> dict[str, tuple[str, str]]:
-    """Finds the batch norms that must be kept, because a tensor of their pair has a copy that would not fold alike.
+    """Finds the batch norms that must be kept because folding them would leave a stale copy of some tensor.
 
     Maps each such batch norm to the key of that tensor and the key of its copy. Keeping one batch norm can leave
     another one's copy unfolded, so the search repeats until it finds no more.

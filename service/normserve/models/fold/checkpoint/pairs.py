@@ -92,7 +92,8 @@ class ResolvedPair:
             return scaled(weights.values(), {(self.weights_format, self.groups): scale}, dtype)
 
         kind = FLOATS[weights.dtype]
-        if not fits(largest(weights.values()) * largest(scale), kind):  # an upper bound, so compute the real weights
+        # The product of the maxima is only an upper bound, so compute the real weights before refusing.
+        if not fits(largest(weights.values()) * largest(scale), kind):
             check_fits(product(DType.FLOAT64), kind, keys["weights"])
         changes: dict[str, CheckpointEntry | None] = {
             keys["weights"]: computed(weights.dtype, weights.shape, lambda: product(kind))

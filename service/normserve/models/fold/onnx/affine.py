@@ -91,9 +91,9 @@ class AffineMap:
 
         In memory order, the map is a block of values. Each value repeats for the axes after the block, and the whole
         block repeats for the axes before it. The search looks for the shortest run of new axes that holds a whole
-        number of blocks. That is so if the size of the new axes before the run divides that of the old axes before the
-        block, or likewise for the axes after them. Both shapes have equally many elements, so one of the two tests is
-        enough.
+        number of blocks. A run qualifies if the product of the new axes before it divides the product of the old axes
+        before the block. The same test on the axes after it also suffices, because both shapes have the same number of
+        elements.
         """
         if not self.extents:
             return self

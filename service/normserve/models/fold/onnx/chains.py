@@ -99,7 +99,7 @@ def is_bias_of_convolution(chain: FoldCandidate) -> bool:
 
 
 def fused_pattern(editor: Editor, node: ir.Node) -> str | None:
-    """Names the pattern that `node` ends, if it is a layer norm's Mul by gamma or a GELU's Mul by 0.5.
+    """Returns the pattern's name if `node` is the Mul by gamma that ends a layer norm, or the Mul by 0.5 of a GELU.
 
     Runtimes replace such a pattern of plain nodes with one fused kernel, but only if they find all of its nodes.
     """

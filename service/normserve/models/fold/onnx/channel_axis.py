@@ -41,7 +41,7 @@ _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _COLOURS = (3, 4)
 
 _Origins = tuple[frozenset[int], ...]
-"""For each axis of a tensor, the axes of the model's input that it runs over, in whole or in part."""
+"""For each axis of a tensor, the axes of the model's input that have been mapped to it, in whole or in part."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,14 @@ def find_channel_axis(layers: list[FirstLayer], shape: Extents, count: int | Non
         axes = _by_size(shape, count, frozenset(range(len(shape))))
         if len(axes) == 1 and _is_usual(shape, axes[0]):
             return axes[0]
-        raise UnknownAxis("no layer shows it, and the dimensions leave it open")
+        raise UnknownAxis("no layer shows which axis it is, and the shape alone does not decide it")
     fitting = [(layer, axes) for layer in layers if (axes := _fitting_axes(layer, shape, count))]
     if not fitting:
         [axis, *others] = frozenset[int]().union(*(layer.axes for layer in layers))
         if count and not others and isinstance(shape[axis], int):
-            return axis  # the layers are clear, and the caller reports that the count is wrong
+            # The layers agree on this axis, so return it. The caller reports that the number of channels does not
+            # match.
+            return axis
         raise UnknownAxis(str(layers[0]))
     agreed = set.intersection(*(set(axes) for _, axes in fitting))
     if len(agreed) == 1:
@@ -86,11 +88,12 @@ def find_channel_axis(layers: list[FirstLayer], shape: Extents, count: int | Non
 
 
 def _fitting_axes(layer: FirstLayer, shape: Extents, count: int | None) -> list[int]:
-    """The layer's candidates that can hold the channels which the options describe."""
+    """The input axes that the layer reads as channels, and whose size can match `count`."""
     if len(layer.axes) > 1:
         if len(shape) > 4 and any(isinstance(shape[axis], str) for axis in layer.axes):
-            return []  # an axis of size 3 may count crops or frames, while the dynamic one holds the channels
-        # A reshape does not show where an axis of size 1 goes, so that of a grey image is a candidate too.
+            # This is ambiguous: an axis of size 3 may count crops or frames, while the dynamic axis holds the channels.
+            return []
+        # An axis of size 1 cannot be followed through a reshape, so any such axis may be a grey image's single channel.
         return _by_size(shape, count, layer.axes | {axis for axis, size in enumerate(shape) if size == 1})
     [axis] = layer.axes
     if count:
@@ -103,7 +106,7 @@ def _fitting_axes(layer: FirstLayer, shape: Extents, count: int | None) -> list[
 
 
 def _by_size(shape: Extents, count: int | None, axes: frozenset[int]) -> list[int]:
-    """The axes whose size is `count`. With no count, those of a colour image's size, or else of a grey image's."""
+    """The axes whose size is `count`. Without a count, the axes of size 3 or 4 (colour), or else of size 1 (grey)."""
     if len(shape) == 1:
         return [0]
     if count:
@@ -116,7 +119,8 @@ def _is_usual(shape: Extents, axis: int) -> bool:
     """Whether the size of an axis is enough to take it for the channel axis, with no layer to confirm it."""
     if len(shape) == 4:
         return axis in (1, 3)
-    # Video and multi-crop inputs have no usual order, so a dynamic axis other than the batch could be the one too.
+    # Video and multi-crop inputs have no standard axis order, so any dynamic axis between the batch and the last two
+    # axes could also hold the channels.
     return len(shape) < 4 or (axis > 0 and all(isinstance(size, int) for size in shape[1:-2]))
 
 

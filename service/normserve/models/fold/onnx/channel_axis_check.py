@@ -5,9 +5,9 @@ that was baked into the new model, so the two agree even if the axis is wrong.
 
 This check knows nothing of how operators move axes. It changes one slice of the input at a time, and sees which input
 channels of the first layers change. Two colour channels reach different channels of a layer, while two crops or two
-frames reach the same ones. The choice is wrong if its slices reach the same channels, and those of another axis that
-could hold the channels do not. Where the runs show nothing, as when the model mixes its colours before the first layer
-or cannot be run, the choice stands.
+frames reach the same ones. The chosen axis is wrong if its slices reach the same channels, while the slices of another
+plausible axis reach different ones. If the runs are inconclusive, as when the model mixes its colours before the first
+layer or cannot be run, the chosen axis is accepted.
 """
 
 from collections.abc import Iterator
@@ -107,7 +107,7 @@ def _compare_axes(runner: OrtRunner, feed: Feed, layers: list[_LayerInput], bake
         return [_differing_channels(before[name][0], after[name][0], channel_axis) for name, channel_axis in layers]
 
     def kept_apart(axis: int) -> set[bool]:
-        """For the layers that read both of an axis's first two slices, whether they read them as different channels."""
+        """For each layer that reads both of the first two slices of `axis`, whether they reach different channels."""
         pairs = zip(channels_reached(axis, 0), channels_reached(axis, 1), strict=True)
         return {first.isdisjoint(second) for first, second in pairs if first and second}
 

@@ -37,7 +37,7 @@ def fold(draft: FoldDraft, axis: int) -> None:
 
 
 def _reorder(draft: FoldDraft, layer: ir.Node, numbers: AffineMap, channels: int) -> None:
-    """Swaps the weights of each input channel with those of its mirror image. `numbers` holds the channel labels."""
+    """Reverses the order of the layer's weights along the input's channels. `numbers` holds the channel labels."""
     name, shape = draft.name(layer), weights.weights_shape(draft, layer)
     if attribute(layer, "group", 1) != 1 or (op(layer) != "Conv" and len(shape) != 2):
         raise CannotRewrite(f"{name} reads its channels in groups")

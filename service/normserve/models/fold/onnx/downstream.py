@@ -1,7 +1,7 @@
 """Folds a candidate into the nodes that read its output.
 
-Once the candidate is gone, its readers get x where they got s x + t, so every one of them must make up for that. A
-layer absorbs the map (layers.py), and a node without weights passes it on (pass_through.py). For a constant c:
+Once the candidate is gone, its readers get x where they got s x + t, so each of them must apply the map itself. A layer
+absorbs the map (layers.py), and a node without weights passes it on (pass_through.py). For a constant c:
 
   (s x + t) · c  =  x · (s c) + t c         c absorbs the scale, and the shift t c is carried further
   (x + t) + c    =  x + (t + c)             c absorbs the shift, provided that no scale is left
@@ -20,7 +20,7 @@ from normserve.models.onnx.graph import NORM, op, operands, readers
 from normserve.models.refusals import CannotRewrite
 
 PendingOutputs = Iterator[tuple[ir.Value, AffineMap]]
-"""The outputs of a node whose readers must still make up for a map, each with that map."""
+"""The outputs of a node whose readers must still apply a map, each with that map."""
 
 _DATA_INPUTS = {
     **dict.fromkeys(["Conv", NORM, "Split", *PASS_THROUGH], 1),

@@ -50,7 +50,7 @@ class FoldCandidate:
     data_index: int = 0
     """The position of the data among the inputs of the first node. In a chain, the constant may come first."""
     statistics: InputStatistics | None = None
-    """The statistics of the input, if the caller knows them. Baking in input normalization does."""
+    """The statistics of the input, if the caller knows them, as it does when it bakes in input normalization."""
 
     @property
     def is_norm(self) -> bool:
@@ -98,7 +98,10 @@ class FoldDraft:
         return "its" if node in self.candidate.nodes else f"{self.name(node)}'s"
 
     def visit(self, node: ir.Node, depth: int) -> None:
-        """Records that the fold reaches `node`, `depth` nodes away from the candidate, if it may touch that node."""
+        """Records that the fold reaches `node`, which is `depth` nodes from the candidate.
+
+        Raises CannotRewrite if the fold may not cross or change that node.
+        """
         name = "it" if not depth else self.name(node)
         if node in self._excluded:
             raise CannotRewrite(f"{name} is excluded")

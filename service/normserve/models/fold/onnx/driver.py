@@ -59,7 +59,8 @@ class FoldDriver:
     def fold_graph(self, with_chains: bool) -> None:
         """Folds until nothing more folds.
 
-        Batch norms go first. If a chain were folded into a batch norm, that norm could no longer be folded into it.
+        Batch norms are tried before chains. Otherwise a chain could be folded into an adjacent batch norm, which would
+        remove the chain's constants before they had the chance to absorb that norm.
         """
         editor = self.editor
         for chain in chains.find_chains(editor) if self.excluded else ():
@@ -81,7 +82,7 @@ class FoldDriver:
     def _fold_chains(self) -> None:
         found = chains.find_chains(self.editor)
         plain_biases = set(filter(chains.is_bias_of_convolution, found))
-        # Forget the chains that were kept whole. Other folds may have made them longer, so they are tried again.
+        # Forget the chains that were not folded at all. Other folds may have made them longer, so they are tried again.
         self.chains = {node: outcome for node, outcome in self.chains.items() if outcome.into}
         for chain, outcome in self._fold_each(found, "Folding chains").items():
             if earlier := self.chains.get(chain.nodes[-1]):  # this is the shift of a chain whose scale was folded
@@ -91,7 +92,7 @@ class FoldDriver:
                 self.chains[chain.nodes[-1]] = outcome
 
     def _fold_each(self, candidates: list[FoldCandidate], stage: str) -> dict[FoldCandidate, FoldOutcome]:
-        """Tries each candidate upstream, then downstream, and last with its scale alone."""
+        """Tries to fold each candidate upstream, then downstream. If both fail, tries to fold only its scale."""
         outcomes = {candidate: FoldOutcome(name=candidate.name, folded=False) for candidate in candidates}
         reasons: dict[FoldCandidate, dict[str, None]] = {candidate: {} for candidate in candidates}
         # Fold upstream in graph order and downstream in reverse, so that adjacent norms do not block each other.
@@ -134,12 +135,13 @@ class FoldDriver:
             scaling = scaling_of(draft)
             plan = PlannedFold(draft, into_producer, scaling.statistics)
             if not (into_producer or candidate.is_norm or candidate.output.is_graph_output()) and scaling.is_identity:
-                self.apply(plan)  # such as the factor 1 inside PaddlePaddle's swish
+                self.apply(plan)  # An example is the multiplication by 1 inside PaddlePaddle's swish.
                 return "nothing, since it changes no value"
             affine = AffineMap(scaling.scale, np.zeros(())) if scale_only else scaling.affine
             (upstream if into_producer else downstream).fold(draft, affine)
             if scale_only:
-                # s·x + t leaves the shift t after a producer. Before a reader it is s·(x + t/s), which leaves t/s.
+                # If s goes into the producer, the remaining node adds t. If s goes into a reader, s·x + t = s·(x +
+                # t/s), so the remaining node adds t/s.
                 plan.keep_shift = _shift_only(draft, scaling.shift / (1 if into_producer else scaling.scale))
             check_precision(draft, scaling, into_producer)
             if not candidate.is_norm and draft.added_nodes >= len(candidate.nodes):
@@ -183,7 +185,9 @@ class FoldDriver:
             self.involved.update(drop_round_trips(editor, (node for node in others if op(node) == "Cast")))
         self.involved.update(draft.nodes)
         types = draft.rounded_to | draft.cast_to
-        if candidate.statistics:  # only baked input normalization has these, and the original lacks its input
+        # Only baked input normalization comes with statistics. It reads the raw input, which the original model does
+        # not have.
+        if candidate.statistics:
             names.pop(data, None)
         self.records.append(FoldRecord(candidate.name, before, after, names, data, plan.statistics, frozenset(types)))
         return into

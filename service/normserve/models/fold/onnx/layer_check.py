@@ -29,13 +29,19 @@ from normserve.models.rounding import unit_roundoff
 from normserve.tensors import DType
 
 _DYNAMIC_SIZES = ((2, 8), *DYNAMIC_SIZES[:-1])
-"""A value inside a model has many channels, so it starts smaller than an input, and is never as long as audio."""
+"""The sizes to try for dynamic dimensions: one for the first axis, and one for the others.
+
+An intermediate tensor has many channels, so the first try is smaller than for a model's input, and the audio-length
+size is left out.
+"""
 _MATRIX_ROWS = 32
 """The first size to try for the dynamic batch of a vector or a matrix, since two rows would be too few values."""
 _SUM_ERROR = 2.0**-19
-"""The error allowed to a float32 sum, relative to the magnitudes of its terms: 32 roundings that all go one way."""
+"""The error allowed in a float32 sum, relative to the sum of its terms' magnitudes. It equals 32 roundings in the same
+direction.
+"""
 _VALUE_ERROR = 2e-5
-"""A further error allowed relative to the value itself. A layer needs it for long sums of terms of one sign."""
+"""An additional error allowed relative to the result. It covers long sums whose terms all have the same sign."""
 
 
 class LayerInput(NamedTuple):
@@ -86,7 +92,10 @@ class FoldRecord:
         return [value for node in self.before for value in node.outputs if value not in read]
 
     def layer_check(self, editor: Editor, observable: set[str]) -> LayerCheck:
-        """`observable` names the values that a run of the original model can give."""
+        """Builds the two small models that the child process compares.
+
+        `observable` names the values that a run of the original model can return.
+        """
         names: dict[ir.Value, str] = {}
         before, after = (MagnitudeSubgraph(editor, nodes, names) for nodes in (self.before, self.after))
         inputs = []
@@ -147,7 +156,10 @@ def check_layers(
 
 
 def _original_values(names: Sequence[str], original: RunnableModel, inputs: RunInputs | None) -> Iterator[Feed]:
-    """The named values in each run of the original. If it cannot run, one empty item lets the seeded values run."""
+    """Yields the named values from each run of the original model.
+
+    If the model cannot run, this yields one empty dict, so that the checks still run on seeded values.
+    """
     ran = False
     if inputs and names:
         computed = [name for name in names if name not in inputs.types]

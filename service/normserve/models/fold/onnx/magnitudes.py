@@ -28,10 +28,14 @@ AVERAGED_TERMS = "averaged_terms"
 
 _MAX_BYTES = 2**30
 _OPSETS = range(7, 22)
-"""The opsets that ONNX Runtime runs. Just outside this range, the operators that a fold touches mean the same."""
+"""The opsets that ONNX Runtime runs.
+
+A model's opset is clamped to this range, which does not change the meaning of the operators that a fold touches.
+"""
 _PRE_OPSET_7_ATTRIBUTES = ("is_test", "consumed_inputs", "broadcast")
 _ALL_INPUTS_ARE_DATA = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Sum", "Mul", "Div", "Concat", NORM)
-"""Any other operator has its data as its first input, and then settings such as axes or a shape."""
+"""Operators whose inputs are all data. In any other, only the first input is, and the rest are settings such as axes.
+"""
 
 
 def snapshot(node: ir.Node) -> NodeSnapshot:
@@ -76,13 +80,15 @@ class MagnitudeSubgraph(Subgraph):
         data, settings = [self.read(value) for value in node.inputs[:count]], self._settings(node, count)
         magnitudes = list(map(magnitude_of, data))
         if kind == "Cast" or settings is None:
-            # A Slice or a Resize whose settings are known only at run time leaves the channels alone, so it is skipped.
+            # If the settings of a Slice or a Resize are known only at run time, replace it with a copy. That is safe
+            # because a fold crosses such a node only if the node does not change the channels.
             self._pass_on(node, data[0], output)
             self._add("Identity", magnitudes[:1], magnitude_of(output))
             return
         copy = self.copy(node, data + settings)
 
-        if kind == NORM:  # negating the mean's magnitude gives |x| + |mean|, and the variance stays as it is
+        # A batch norm subtracts its mean, so passing −|mean| gives |x| + |mean|. The variance is unchanged.
+        if kind == NORM:
             magnitudes[3:] = self._add("Neg", [magnitudes[3]], f"{output}_mean"), data[4]
         elif kind == "Resize" and node.attribute("mode") == "cubic":
             # Cubic weights have both signs, so magnitudes could cancel. Adding twice the largest one prevents that.

@@ -29,7 +29,7 @@ def input_value(editor: Editor, name: str) -> ir.Value:
 
 
 def normalization_of(editor: Editor, options: FoldOptions) -> tuple[Normalization, list[str]]:
-    """The normalization to bake into the model, and warnings about it. FoldOptions that do not fit it are refused."""
+    """The normalization to bake in, and warnings about it. Raises Invalid if the options do not fit the model."""
     given, value = preprocessing_of(options), _selected_input(editor, options.input)
     _check_can_be_normalized(editor, value)
     assert value.dtype is not None
@@ -106,7 +106,7 @@ def _check_can_be_normalized(editor: Editor, value: ir.Value) -> None:
     name = quoted(value.name, 200)
     if not isinstance(value.type, ir.TensorType) or value.dtype not in FLOATS:
         kind = value.dtype.name.lower() if isinstance(value.type, ir.TensorType) and value.dtype else "no tensor"
-        why = f"the input {name} takes {kind}, and only floats can be normalized; is it raw already?"
+        why = f"the input {name} takes {kind}, and only floats can be normalized; it may take raw pixels already"
     elif not editor.shapes.get(value):
         why = f"the input {name} is a scalar or has an unknown rank, so it has no axis that can hold the channels"
     elif editor.opset < 7:
@@ -164,7 +164,7 @@ def _warnings(editor: Editor, value: ir.Value, baked: Normalization, wants_bgr: 
 
 
 def _pixel_range_warnings(baked: Normalization) -> list[str]:
-    """A mean and std are published for pixels from 0 to 1 or from 0 to 255, and the two kinds are easily mixed up."""
+    """Warns if the mean and std seem to be meant for pixels from 0 to 1 but are applied to 0 to 255, or the reverse."""
     if not (baked.new_dtype == np.uint8 or np.isclose(baked.rescale, 1 / _MAX_PIXEL, rtol=0.01)):
         return []
     mean, std = baked.mean.max() / baked.rescale, baked.std / baked.rescale  # in the units of the raw pixels

@@ -20,14 +20,20 @@ from normserve.models.onnx.comparator import Baseline, InputsRejected, RunInputs
 from normserve.models.onnx.runtime import Feed, OrtRunner, RunnableModel, Unrunnable
 
 _NUDGES = 4
-"""How many random nudges of the weights are tried on an output that is past the tolerance."""
+"""How many random perturbations ("nudges") of the new weights are tried when an output exceeds the tolerance."""
 _NUDGE_MARGIN = 3
-"""An output is too sensitive to judge by if the fold moves it at most this many times as far as a nudge does."""
+"""An output counts as too sensitive if the fold changes it by at most this many times as much as a nudge does.
+
+A nudge is a small random perturbation of the new weights. See `_sensitive_outputs`.
+"""
 
 
 @dataclass(frozen=True)
 class FoldInputs(RunInputs):
-    """The inputs of the folded model. If input normalization was baked into it, the original gets them normalized."""
+    """The inputs of the folded model.
+
+    If input normalization was baked into that model, the original model receives the normalized form of these inputs.
+    """
 
     normalization: Normalization | None = None
 
@@ -50,13 +56,17 @@ class OutputCheck:
     unit_range: frozenset[str]
     """The outputs that come from a sigmoid, and so lie between 0 and 1."""
     new_weights: Sequence[str]
-    """The float constants that the folds wrote. Leave it empty to accept no output as too sensitive."""
+    """The names of the float constants that the folds wrote. If this is empty, no output is excused as too sensitive.
+    """
     half: bool
     """Whether the model has float16 or bfloat16 values."""
     fold_outputs: Mapping[str, str]
     """Maps each value that is a fold's result in both models to the name of that fold, in graph order."""
     advice: str
-    """What to tell the user if the model does not run on seeded values. The parent knows how options are spelled."""
+    """Advice to add if the model does not run on seeded values.
+
+    The parent process writes it, because only the parent knows whether to spell options as flags or as form fields.
+    """
 
 
 @dataclass(frozen=True)
@@ -72,11 +82,11 @@ class Compared:
     """Both models ran, and their outputs were compared."""
 
     error: float
-    """The largest error of an output that is not too sensitive to judge by."""
+    """The largest error among the outputs, leaving out those in `sensitive`."""
     output: str
     """The output that has this error."""
     sensitive: dict[str, float]
-    """The errors of the outputs that are too sensitive."""
+    """The errors of the outputs that are ignored because even a tiny change of the weights changes them as much."""
     first_at_fault: str | None
     """If the error is past the tolerance, the first fold whose own result is past it too."""
 
@@ -151,9 +161,10 @@ def _joined(runs: list[RunOutputs], name: str) -> list[np.ndarray]:
 
 
 def _sensitive_outputs(job: OutputCheck, names: list[str], baseline: Baseline, folded: list[RunOutputs]) -> list[str]:
-    """Those of the named outputs that move as far when the new weights are nudged by a tenth of the tolerance.
+    """The named outputs that change about as much from a small perturbation of the new weights as from the fold.
 
-    An ArgMax near a tie is such an output: any rounding flips it, so its error says nothing about the fold.
+    The perturbation is a tenth of the tolerance. An ArgMax near a tie is such an output: any rounding flips it, so its
+    error says nothing about the fold.
     """
     pairs = {name: (_joined(baseline.outputs, name), _joined(folded, name)) for name in sorted(names)}
     fold_moves = {
@@ -188,8 +199,9 @@ def _sensitive_outputs(job: OutputCheck, names: list[str], baseline: Baseline, f
 def _is_damaged(job: OutputCheck, name: str, expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
     """Whether a float output is wrong in a way that counts on real samples, however sensitive the output is.
 
-    One way is a value that is no longer finite. The other, in a model with half types, is a root mean square error
-    past the tolerance. There a nudge is no larger than the fold's own rounding, so every error would look sensitive.
+    An output is damaged if a finite value has become NaN or infinite. In a model with half types, it is also damaged if
+    its root mean square error exceeds the tolerance. That second rule is needed because a nudge is no larger than
+    half-precision rounding, so every error would otherwise be excused as sensitivity.
     """
     floats = [each[np.isfinite(each)] for each in expected if each.dtype.kind == "f"]
     if not floats or [each.shape for each in expected] != [each.shape for each in actual]:

@@ -91,7 +91,7 @@ def _of_chain(draft: FoldDraft) -> Scaling:
     scale, shift = (_aligned(draft, array) for array in np.broadcast_arrays(scale, shift))
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
         raise CannotRewrite("it divides by zero, or one of its constants is not finite")
-    # A chain stores no statistics. The cautious assumption is that its shift subtracts a mean, as a batch norm's does.
+    # A chain stores no statistics. To be safe, assume that its shift subtracts the input's mean, as in a batch norm.
     divisor = np.where(scale == 0, np.inf, scale)
     guess = InputStatistics(-shift / divisor, np.maximum(1, 1 / np.abs(divisor)))
     return Scaling(scale, shift, draft.candidate.statistics or guess)

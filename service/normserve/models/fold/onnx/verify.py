@@ -83,12 +83,12 @@ class FoldVerifier:
             ranked = sorted(zip(self.records, results, strict=True), key=lambda pair: -(pair[1].error or 0))
             suspects = [record.name for record, _ in ranked[:_MAX_SUSPECTS]]
             return verdict.failed(
-                f"{why}; no single fold is past it, so those with the largest errors are named", suspects
+                f"{why}; no single fold exceeds the tolerance, so those with the largest errors are named", suspects
             )
         return verdict
 
     def _limits(self, share: float) -> ChildLimits:
-        """Limits for a child process that may use this share of the time that is left."""
+        """Limits for a child process that may use the fraction `share` of the remaining time."""
         return replace(self.file.workspace.limits, seconds=share * max(self.deadline - time.monotonic(), 0))
 
     def _check_outputs(self, original: RunnableModel, half: bool) -> tuple[OutputResult, RunInputs | None]:
@@ -133,7 +133,10 @@ class FoldVerifier:
         return {*inputs, *(name for node in graph.node for name in node.output if name)}
 
     def _fold_outputs(self) -> dict[str, str]:
-        """Maps each fold's outputs to its name. Values that another fold crossed have changed, and are left out."""
+        """Maps the name of each fold's output to the name of the fold.
+
+        An output that another fold crossed is left out, because its value is meant to differ between the two models.
+        """
         nodes = (node for record in self.records for node in record.before)
         touched = Counter(value for node in nodes for value in node.outputs)
         folds = {
@@ -184,8 +187,9 @@ class FoldVerifier:
     def _faults(self, results: list[LayerResult]) -> dict[str, tuple[float, float]]:
         """The error and the tolerance of each fold that fails.
 
-        A fold that is off by more than rounding explains fails even within the tolerance, unless the user has raised
-        the tolerance above the default. If any fold is wrong in that way, those that only lose digits are not named.
+        A fold whose error is more than rounding can explain is wrong. It fails even within the tolerance, unless the
+        user has raised the tolerance above the default. If any fold is wrong, the folds that merely lose precision are
+        left out of the result.
         """
         faults = {}
         for record, result in zip(self.records, results, strict=True):

@@ -23,7 +23,8 @@ from normserve.tensors import DType
 _MIN_RESOLUTION = 128
 """The largest weight must stay at least this many times its dtype's smallest subnormal number.
 
-Its rounding error is then at most 0.4%. A quantization scale may likewise be off by at most one part in this many.
+Its rounding error is then at most 0.4%. The relative rounding error of a quantization scale is likewise limited to 1 /
+128.
 """
 _MAX_COPIED_ELEMENTS = 2**18
 """The largest shared weights that may be copied in order to fold a chain.
@@ -51,7 +52,7 @@ def scale(
         and math.prod(weights_shape(draft, layer, index)) > _MAX_COPIED_ELEMENTS
         and _is_shared(value)
     ):
-        raise CannotRewrite(f"{draft.name(layer)} shares its weights, and a copy would outweigh the gain")
+        raise CannotRewrite(f"{draft.name(layer)} shares its weights, and they are too large to copy")
     if chain := _dequantization(value):
         factors = scale_weights(np.ones(weights_shape(draft, layer, index), np.int8), factor, form, groups)
         for node in reversed(chain):
