@@ -1,1 +1,1 @@
-"""Validate, configure, run and compare on arrays. Every way in (/v1, /v2, the in-process client) calls this."""
+"""Validates, configures, runs and compares on arrays. /v1, /v2 and the in-process client all call this package."""

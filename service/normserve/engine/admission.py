@@ -22,7 +22,10 @@ _WAIT_SECONDS = 0.8
 
 
 class Admission:
-    """Use it on one event loop only. Requests of one `kind` are assumed to need similar memory per byte of body."""
+    """Admits large requests to the memory budget. Only one event loop may use it.
+
+    Requests of the same `kind` are assumed to need similar memory for each byte of their body.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory

@@ -14,8 +14,9 @@ from normserve.operators.base import Operator
 from normserve.runtime import estimates
 
 _WORK_BYTES = 2**23
-"""The size that both jobs are given for ordering in the executor's queue. They take about as long as comparing this
-many elements.
+"""The nominal size of writing or grading a zip, which sets the job's place in the executor's queue.
+
+Either job takes about as long as comparing this many elements.
 """
 
 

@@ -27,8 +27,9 @@ class Context:
         return self.began + self.seconds
 
     def stop_if_late(self) -> None:
-        """Raises `DeadlinePassed` if nobody is waiting any more. Long work on a thread calls this, since it cannot be
-        cancelled.
+        """Raises `DeadlinePassed` if nobody is waiting for the result any more.
+
+        Long work on a thread calls this regularly, because a thread cannot be cancelled.
         """
         if self.ended or time.monotonic() > self.deadline:
             raise deadline_passed(self.seconds)
@@ -39,8 +40,9 @@ class Context:
         self._temporary_bytes += nbytes
 
     def release_temporaries(self) -> None:
-        """Marks the temporary memory as unused. The request keeps the reservation, so its reply can use it without
-        being refused.
+        """Marks the temporary memory as unused.
+
+        The request keeps those bytes reserved, so that writing its reply can use them without being refused.
         """
         self.reservation.reuse(self._temporary_bytes)
         self._temporary_bytes = 0

@@ -137,8 +137,9 @@ class Engine:
         )
 
     async def schedule(self, context: Context, plan: Plan, inputs: Arrays, options: RunOptions) -> Job:
-        """Checks the inputs and makes a job. Its schedule describes the outputs, so a caller can refuse it before it
-        runs.
+        """Checks the inputs and makes a job.
+
+        The job's schedule describes the outputs, so the caller can still refuse the request before anything runs.
         """
         work = partial(plan.schedule, inputs, keep_all=options.verify)
         return Job(plan, await self.threads.compute(context, work, plan.host_cost), inputs)

@@ -49,7 +49,7 @@ async def store_model(engine: Engine, context: Context, model: ModelProposal) ->
         with context.reservation:
             await _store_all(engine, plans, new, replace)
 
-    # If the caller leaves now, the storing goes on to its end, so that half a model is not left behind.
+    # Finish storing even if the request is cancelled, so that the store never holds only some of a model's plans.
     await asyncio.shield(store())
     return {"plans": described, "skipped": model.skipped}, bool(new)
 

@@ -21,7 +21,10 @@ class _ModelFields(RequestOptions):
 
 
 class PlanFile:
-    """It holds a configure request with `operator`, a graph, `{"model": FILE}`, or a preprocessor config."""
+    """A parsed plan file.
+
+    The file holds a configure request with `operator`, a graph, `{"model": FILE}`, or a preprocessor config.
+    """
 
     def __init__(self, path: Path, text: bytes, limits: TensorLimits) -> None:
         try:
@@ -41,7 +44,10 @@ class PlanFile:
         return [self.path.parent / Path(name).expanduser() for name in names if name is not None]
 
     def request(self, tensors: LocalTensors) -> dict[str, Any]:
-        """The fields of a file that names no model, with the data of the tensors that they name by file and key."""
+        """The request's fields, with the data read in for each tensor that is given by `file` and `key`.
+
+        This is only for a plan file that does not name a model.
+        """
         return with_file_data(self.fields, partial(tensors.read, folder=self.path.parent))
 
     def norms(self, prefix: str) -> ModelNorms:

@@ -25,8 +25,9 @@ Arrays = Mapping[str, np.ndarray]
 
 _TYPICAL_EXTENT = 8
 _MAX_TYPICAL_BYTES = 2**26
-"""A typical schedule with more input than this is not used, since its invented extents alone could make the plan too
-large for a device.
+"""The most input bytes for `Proposal.typical`. Above this, the smallest schedule is used instead.
+
+Otherwise the example dimensions alone could make a device refuse the plan as too large.
 """
 
 
@@ -38,13 +39,17 @@ class Proposal:
     problems: list[Problem]
     plan: Plan | None = None
     typical: Schedule | None = None
-    """The plan's schedule for invented values of its open extents. It is compiled ahead of the first run."""
+    """The plan's schedule for example sizes of its dynamic dimensions. It is compiled before the first run."""
     smallest_run_bytes: int = 0
     """The memory that the smallest possible run needs."""
 
 
 class Planner:
-    """`fields` is a request's JSON object, and `arrays` holds the data of tensors that came beside it, by name."""
+    """Builds plans from requests.
+
+    In each method, `fields` is a request's JSON object, and `arrays` holds the tensors that were uploaded with it, by
+    name.
+    """
 
     def __init__(self, settings: EngineSettings) -> None:
         self._limits, self._max_nodes = settings.tensor_limits(), settings.max_nodes

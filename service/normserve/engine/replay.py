@@ -25,17 +25,23 @@ class Replay:
     session: Session
     launch: HostLaunch
     input_offsets: tuple[int, ...]
-    """In the kernel's order."""
+    """The byte offset of each input in the buffer, in the kernel's order."""
     table: tuple[int, ...]
     """The address of the plan's coefficients, if the kernel has any."""
     outputs: tuple[tuple[str, int | None, int], ...]
-    """Each one's name, the offset of the input that it overwrites or None, and its size, in the kernel's order."""
+    """For each output, in the kernel's order: its name, the offset of the input that it overwrites, and its size.
+
+    The offset is None if the output needs a buffer of its own.
+    """
     scratch_bytes: int
     upload_bytes: int
 
     @classmethod
     def of(cls, engine: Engine, job: Job, options: RunOptions, offsets: dict[str, int]) -> Self | None:
-        """The replay of a job that has run, or None if it has none. `offsets` locates its inputs in their buffer."""
+        """Makes a Replay from a job that has run, or returns None if the job cannot be replayed.
+
+        `offsets` gives the position of each of the job's inputs in their buffer.
+        """
         schedule = job.schedule
         if options.verify or schedule.work > INLINE_WORK or not schedule.is_one_kernel:
             return None

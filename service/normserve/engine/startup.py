@@ -23,7 +23,10 @@ from normserve.runtime.plan import Plan
 log = logging.getLogger(__name__)
 
 DeclareTurn = Callable[[], AbstractAsyncContextManager[bool]]
-"""Waits until no other worker is declaring plans. Its value is False if another worker has already stored them."""
+"""Returns a context manager that waits until no other worker is storing the plans of `--plans`.
+
+The manager yields False if another worker has already stored them.
+"""
 
 
 async def start(
@@ -49,7 +52,7 @@ def _read_proposals(engine: Engine, file: PlanFile) -> list[Proposal]:
     name = file.path.stem
     if file.fields.get("name") not in (None, name):
         raise Invalid("its name differs from the file's; leave name out")
-    # It has an unlimited budget of its own, so that requests that arrive during startup cannot make it fail.
+    # Startup gets an unlimited budget of its own, so that requests that arrive meanwhile cannot make it fail.
     context = Context(Memory(sys.maxsize), math.inf)
     if not file.model:
         with LocalTensors(engine.limits) as tensors:
@@ -70,7 +73,8 @@ async def _declare_plans(engine: Engine, declared: DeclaredFiles, turn: DeclareT
     try:
         for path in list(declared):
             files[path] = await engine.threads.heavy.run(partial(PlanFile, path, declared.pop(path), engine.limits))
-        # A preprocessor config that another file names as its model gets that file's name, and no plan of its own.
+        # If one file names a preprocessor config as its model, the plan takes that file's name. The config itself is
+        # then skipped, so that it does not become a second plan.
         named = {model.resolve() for file in files.values() for model in file.model_files() if model != file.path}
         for path in [path for path in files if path.resolve() not in named]:
             for proposal in await engine.threads.heavy.run(partial(_read_proposals, engine, files.pop(path))):

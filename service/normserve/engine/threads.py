@@ -22,8 +22,7 @@ class HostThreads:
     def __init__(self) -> None:
         self.light = Executor("light", 2)
         self.heavy = Executor("heavy", 1)
-        """Parsing large JSON holds the GIL. It gets one thread, because with two the event loop would wait behind both.
-        """
+        """For large JSON. Parsing holds the GIL, so a second thread would only make the event loop wait longer."""
         self.bulk = Executor("bulk", 2)
         """For decompressing and copying, which take long but release the GIL."""
         self.references = Executor("references", 1)

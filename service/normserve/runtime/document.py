@@ -30,7 +30,9 @@ from normserve.tensors import Descriptor, DType, Layout, Quantization, raw_bytes
 FORMAT = 1
 _DOCUMENT_KEY = "normserve.plan"
 _CHECKSUM_KEY = "normserve.plan.sha256"
-"""A checksum of the document alone, so that a header can be verified without the tensors. Early plans do not have it.
+"""The key of a checksum of the document alone, which lets a header be verified without reading the tensors.
+
+Plans from early releases do not have it.
 """
 _STORED_LIMITS = TensorLimits(max_rank=64, max_json_bytes=2**30, max_json_values=2**30, max_json_lists=2**30)
 """Limits so wide that a stored plan opens whatever the server's settings are now."""

@@ -76,19 +76,23 @@ def configure_bytes(graph: Graph) -> int:
 
 
 def comparison_bytes(size: int) -> int:
-    """Memory for comparing `size` elements: the reference, the result of one suspected bug, and the caller's errors."""
+    """Memory for comparing `size` elements: the reference, one simulated bug's result, and the caller's errors."""
     return (3 * REFERENCE_BYTES + 8) * size
 
 
 def cases_bytes(sizes: Sequence[int], itemsize: int) -> int:
-    """Memory for a zip of cases with `sizes` elements: its growing buffer, and the temporaries for generating the
-    largest.
+    """Memory for writing a zip of test cases, where `sizes` lists the number of elements in each case.
+
+    It covers the zip's growing buffer, and the temporaries for generating the largest case.
     """
     return 2 * itemsize * sum(sizes) + REFERENCE_BYTES * max(sizes) + NODE_BYTES * len(sizes)
 
 
 def check_bytes(sizes: Sequence[int]) -> int:
-    """Memory for grading: each case's values, references, results, bounds and errors, and diagnosing the largest."""
+    """Memory for grading test cases: each one's inputs, references, results, bounds and errors.
+
+    It also covers the diagnosis of the largest case.
+    """
     return REFERENCE_BYTES * sum(sizes) + comparison_bytes(max(sizes)) + NODE_BYTES * len(sizes)
 
 

@@ -20,8 +20,9 @@ from normserve.errors import Busy
 T = TypeVar("T")
 
 _BYTES_PER_SECOND = 50e6
-"""Jobs are ordered by arrival time plus their size divided by this rate. A large job is thus overtaken only for a
-bounded time.
+"""The rate that converts a job's size into a delay in the queue.
+
+Jobs are ordered by their arrival time plus this delay, so small jobs can overtake a large one only for a bounded time.
 """
 
 
@@ -35,7 +36,7 @@ class _Job:
 
 
 class Executor:
-    """Its threads start when jobs need them, up to `threads`. `on_submit` is called for each job."""
+    """A pool of at most `threads` threads, which start when jobs need them. `on_submit` is called for each job."""
 
     def __init__(self, name: str, threads: int, on_submit: Callable[[], None] = lambda: None) -> None:
         self.name, self._on_submit = name, on_submit
@@ -50,8 +51,9 @@ class Executor:
         self._closed: Callable[[], Exception] | None = None
 
     def submit(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> "Future[T]":
-        """Queues `work`. Cancelling the future drops the job if it has not started. `timeout` is only used by
-        `overdue`.
+        """Queues `work`. Cancelling the future drops the job if it has not started.
+
+        The executor does not enforce `timeout`. It only reports, through `overdue`, that a job has exceeded it.
         """
         future: Future[T] = Future()
         job = _Job((time.monotonic() + nbytes / _BYTES_PER_SECOND, next(self._order)), work, future, timeout)
@@ -121,7 +123,7 @@ class Executor:
         with suppress(InvalidStateError):
             try:
                 job.future.set_result(work())
-            except BaseException as error:  # a panic in a Rust library is no Exception
+            except BaseException as error:  # A panic in a Rust library raises a BaseException that is not an Exception.
                 job.future.set_exception(error)
         # The future refers to the job through its callback. Break that cycle, or it would keep the result alive.
         with self._changed:

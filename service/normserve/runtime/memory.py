@@ -45,8 +45,9 @@ class _Lease:
 
 
 class Memory:
-    """One worker's view of the budget. A client's thread calls it, so it follows the rules in
-    `normserve.interrupt_safe`.
+    """One worker's view of the memory budget.
+
+    The in-process client calls it on the user's thread, so it follows the rules in `normserve.interrupt_safe`.
     """
 
     def __init__(self, budget: int, counters: SharedCounters | None = None) -> None:
@@ -58,7 +59,10 @@ class Memory:
         self._pool: BufferPool[tuple[np.ndarray, bool]] = BufferPool(budget)
         """Idle blocks, each with whether it is pinned."""
         self._returned: dict[_Lease, object] = {}
-        """The leases whose arrays have died. A weak reference's callback adds to it, on any thread and with no lock."""
+        """The leases whose arrays have been garbage-collected.
+
+        The callback of a weak reference adds to this dict, on any thread and without the lock.
+        """
         self._leases: dict[_Lease, weakref.ref[np.ndarray] | None] = {}
         """The leases that `leased` counts, each with the weak reference that reports the death of its array."""
         self._granted: dict[Reservation, int] = {}
@@ -125,7 +129,8 @@ class Memory:
             del self._returned[lease]
             if lease in self._leases:
                 del self._leases[lease]
-                self.leased -= lease.size  # No call comes between these three statements, so no interrupt can.
+                # Ctrl-C cannot separate this statement from the two before it, because no call lies between them.
+                self.leased -= lease.size
                 if lease.block is not None:
                     self._pool.give((lease.block, lease.pinned), lease.size, lease.pinned)
 
@@ -155,8 +160,9 @@ class Memory:
             return self._shrink()
 
     def make_room(self) -> None:
-        """Frees idle buffers before an allocation: first this worker's, and then, if that is not enough, the other
-        workers'.
+        """Frees idle buffers before an allocation.
+
+        This worker's buffers go first. If that is not enough, the other workers are asked to free theirs.
         """
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while not self.tidy() and self._counters.wake_others() and time.monotonic() < deadline:
@@ -184,19 +190,20 @@ class Memory:
         return room
 
     def has_turn(self, nbytes: int) -> bool:
-        """Like `can_admit`, for a request that polls until it fits. It gives way to a waiting worker that holds less
-        memory.
+        """Like `can_admit`, for a request that polls until it fits.
+
+        It returns False while another worker that holds less memory is also waiting, so that workers take turns.
         """
         turn = not self._counters.another_goes_first() and self.can_admit(nbytes)
         self._counters.set_waiting(not turn)
         return turn
 
     def lease(self, nbytes: int, pin: Pin | None = None) -> np.ndarray:
-        """Returns an uninitialized flat uint8 array, whose memory returns to the pool when it and all its views have
-        died.
+        """Returns an uninitialized flat uint8 array from the pool.
 
-        There is no explicit release, because the socket may still be reading a reply after the handler has returned,
-        and a kernel may still be writing after a timeout. `pin` allocates memory that a device can transfer faster.
+        Its memory returns to the pool when the array and all its views have been freed. There is no explicit release,
+        because the socket may still be reading a reply after the handler has returned, and a kernel may still be
+        writing after a timeout. `pin` allocates memory that a device can transfer faster.
         """
         if nbytes < _POOLED_FROM:
             return np.empty(nbytes, np.uint8)
@@ -239,8 +246,9 @@ def _map(nbytes: int) -> np.ndarray:
 
 
 class Reservation:
-    """One request's share of the budget. Several threads may hold it in `with` blocks, and the last to leave gives it
-    back.
+    """One request's share of the budget.
+
+    Several threads may hold it in `with` blocks. Its bytes return to the budget when the last block ends.
     """
 
     def __init__(self, memory: Memory) -> None:
@@ -289,16 +297,21 @@ class Reservation:
             self.memory._publish_reserved()
 
     def hold_during(self, work: Callable[..., T], *arguments: object) -> T:
-        """Like a `with` block around `work`, for one thread that Ctrl-C can interrupt even as `__exit__` starts."""
+        """Calls `work` while holding the reservation, for a thread that Ctrl-C can interrupt.
+
+        A `with` block is not safe on such a thread, because the interrupt can arrive just as `__exit__` starts.
+        """
         try:
             self._held_by_caller = True
             return work(*arguments)
         finally:
-            # This and `__exit__` each clear their own mark before they read the other's, so one of them gives it back.
+            # This method and `__exit__` each clear their own flag before they read the other's, so at least one of them
+            # releases the reservation.
             self._held_by_caller = False
             if not self._holders:
                 self._used = 0
-                self.memory._granted.pop(self, None)  # A client has no other workers to publish the new total to.
+                # The new total is not published, because an in-process client has no other workers.
+                self.memory._granted.pop(self, None)
 
     def __enter__(self) -> Self:
         with self.memory._lock:

@@ -89,7 +89,7 @@ class Plan(PlanSummary):
 
     @cached_property
     def channels_last(self) -> "Plan | None":
-        """The same plan for channels-last memory, as `to_channels_last` describes it, or None if there is none."""
+        """A version of this plan for tensors stored channels-last, or None if there is none. See `to_channels_last`."""
         graph = to_channels_last(self.optimized)
         return Plan(graph, self.device, self.digest, passes=False) if graph else None
 
@@ -105,8 +105,9 @@ class Plan(PlanSummary):
         return 1024 * len(self.graph.nodes) + 64 * len(self.graph.sources)
 
     def schedule(self, inputs: Mapping[str, np.ndarray], *, keep_all: bool = False) -> Schedule:
-        """Returns the schedule for these inputs. It checks them against the plan, and checks the rules that depend on
-        open extents.
+        """Returns the schedule for these inputs.
+
+        It checks the inputs against the plan, and checks the operators' rules that depend on dynamic dimensions.
         """
         key = (keep_all, *[(name, array.shape, array.dtype) for name, array in inputs.items()])
         try:
@@ -130,8 +131,9 @@ class Plan(PlanSummary):
         return Schedule(asked, optimized, keep_all)
 
     def example_schedule(self, extent: int) -> Schedule | None:
-        """A schedule for a batch of 1, with `extent` for every other open extent. It is None if those shapes break a
-        rule.
+        """A schedule for a batch of 1, with every other dynamic dimension set to `extent`.
+
+        Returns None if those shapes break one of the operators' rules.
         """
         shapes = {
             name: tuple(n if n != OPEN else extent if axis else 1 for axis, n in enumerate(tensor.shape))
@@ -213,7 +215,7 @@ class Plan(PlanSummary):
 
 
 def _on_cache_line(table: np.ndarray | None) -> np.ndarray | None:
-    """A copy that starts on a cache line. A kernel reads the table again for each row, so its alignment shows."""
+    """Returns a copy that starts on a cache line. Kernels reread the table for each row, so alignment affects speed."""
     if table is None:
         return None
     copy = aligned_bytes(table.nbytes)

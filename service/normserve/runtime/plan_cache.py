@@ -26,7 +26,7 @@ class CachedPlan:
     checked: float
     """When the store last confirmed this version, or last failed to answer."""
     stamp: int
-    """The name's stamp in `SharedCounters`, as it was before that check."""
+    """The plan's change stamp in `SharedCounters`, as it was before that check."""
 
 
 @dataclass
@@ -57,7 +57,10 @@ class PlanCache(LRUCache[str, CachedPlan]):
         self._live_bytes = 0
         self._charged_bytes = 0
         self._holders: dict[int, tuple[_PlanMemory, weakref.ref, weakref.ref]] = {}
-        """For each live holder of a plan's memory, its two weak references, by the id of the one for `_died`."""
+        """The two weak references to each live object that holds a plan's memory.
+
+        The key is the id of the reference whose callback appends to `_died`.
+        """
         self._died: deque[weakref.ref] = deque()
 
     def peek(self, name: str) -> CachedPlan | None:
@@ -72,8 +75,9 @@ class PlanCache(LRUCache[str, CachedPlan]):
         return self._alive.get((name, version))
 
     def add(self, name: str, entry: CachedPlan, *, keep: bool = True) -> None:
-        """Counts the plan's memory until it dies, and caches it if `keep`. Until now the caller's reservation covered
-        it.
+        """Accounts for the plan's memory until the plan is freed, and caches the plan if `keep` is set.
+
+        Before this call, the caller's reservation covers that memory.
         """
         if keep:
             self[name] = entry
@@ -91,7 +95,8 @@ class PlanCache(LRUCache[str, CachedPlan]):
         replies = [_owner(graph.constants[value]) for value in graph.outputs.values() if value in graph.constants]
         memory = _PlanMemory(plan.nbytes, 1 + len(replies))
         for holder in (plan, *replies):
-            # The newer reference's callback runs first. It is a built-in method, so Ctrl-C cannot lose the death.
+            # The newer reference's callback runs first. That is `deque.append`, a built-in method, so Ctrl-C cannot
+            # prevent it from recording that the holder was freed.
             waker, reporter = weakref.ref(holder, wake), weakref.ref(holder, self._died.append)
             self._holders[id(reporter)] = memory, reporter, waker
 
@@ -101,7 +106,7 @@ class PlanCache(LRUCache[str, CachedPlan]):
             loop.call_soon_threadsafe(self.settle)
 
     def settle(self) -> None:
-        """Stop counting the plans that have died, and charge the budget for what live ones take over the allowance."""
+        """Stops counting freed plans, and charges the budget for the live plans' bytes beyond the cache's allowance."""
         while self._died:
             memory = self._holders.pop(id(self._died.popleft()))[0]
             memory.holders -= 1
@@ -119,8 +124,9 @@ class PlanCache(LRUCache[str, CachedPlan]):
                     del self[name]
 
     def collect_garbage(self) -> None:
-        """Frees plans that a failed request's exception holds in a reference cycle. An idle process would never collect
-        them.
+        """Frees plans that a failed request's exception holds in a reference cycle.
+
+        An idle process would otherwise never run the garbage collector.
         """
         if self._charged_bytes:
             gc.collect()

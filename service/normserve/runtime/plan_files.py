@@ -18,8 +18,9 @@ T = TypeVar("T")
 
 DIGEST_PREFIX = "sha256-"
 _FIRST_READ_BYTES = 2**16
-"""The size of the first read of a file. It covers the whole file of most plans, and the header of all but the largest
-graphs.
+"""The size of the first read of a plan's file.
+
+It covers the whole file of most plans, and the header of all but the largest graphs.
 """
 _MAPPED_FROM = 2**18
 _ROOM_SECONDS = 0.8
@@ -93,8 +94,7 @@ class PlanFiles:
         """Returns the plan, verified against its digest, and its file's version. `reservation` grows to cover it."""
 
         def allocate(size: int) -> Contents:
-            # The wait counts from when the plan was requested. Otherwise each load in a queue would add a wait of its
-            # own.
+            # Count the wait from when the plan was requested. Otherwise the waits of queued loads would add up.
             _reserve(name, reservation, size, asked_at + _ROOM_SECONDS)
             return _buffer(size)
 
@@ -108,8 +108,9 @@ class PlanFiles:
         return Plan(graph, device, digest), version
 
     def summarize(self, name: str) -> PlanSummary:
-        """Reads a plan's summary from its header. A small file is verified in full, and a large one only by its header
-        and size.
+        """Reads a plan's summary from its header.
+
+        A small file is verified in full. For a large one, only the header and the file's size are checked.
         """
         deadline = time.monotonic() + _ROOM_SECONDS
         with Reservation(self._memory) as reservation, _reporting_damage(name):
@@ -142,7 +143,7 @@ class PlanFiles:
                 self._take_quota()
                 if (created := self._store.create(name, pieces)) is not None:
                     return created, True
-                continue  # another writer came first
+                continue  # Another writer created this name first.
             except (StoredPlanRefused, TooLarge):
                 if not replace:
                     raise

@@ -32,15 +32,15 @@ T = TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _RESERVED = "stats"
-"""No plan has this name, so asking for its version tells only whether the store is up."""
+"""A name that no plan may have. Asking for its version therefore only tests whether the store is up."""
 _FRESH_SECONDS = 1.5
 """A cached plan is used unchecked for this long. After that, using it starts a check in the background."""
 _STALE_SECONDS = 4
-"""Past this age a run waits for the check."""
+"""If a cached plan was last checked longer ago than this, a run waits for a new check."""
 _CHECK_SECONDS = 2
 """If the store is silent for this long, the run goes ahead with the cached plan."""
 _DOWN_SECONDS = 5
-"""If the store is silent for this long, it is down, and whatever needs it fails."""
+"""If the store does not answer for this long, it counts as down, and every request that needs it fails."""
 _WATCH_SECONDS = 10
 _TRANSFERS = 4
 _REMEMBERED_DAMAGE = 1024
@@ -59,8 +59,9 @@ def check_name(name: str | None) -> Iterator[Problem]:
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """Frees the local variables in an error's traceback. They can hold a whole plan file long after its reservation has
-    ended.
+    """Frees the local variables in an error's traceback.
+
+    They could otherwise keep a whole plan file in memory long after its reservation has ended.
     """
     while error:
         traceback.clear_frames(error.__traceback__)
@@ -90,8 +91,9 @@ class _Lookup:
 
 
 class Registry:
-    """All its coroutines must run on one event loop. Cached plans may take `cache_bytes` in addition to the memory
-    budget.
+    """The plans by name: a store with a cache in front of it.
+
+    All its coroutines must run on one event loop. Cached plans may take `cache_bytes` in addition to the memory budget.
     """
 
     def __init__(
@@ -105,7 +107,10 @@ class Registry:
         counters: SharedCounters | None = None,
         in_memory: bool = False,
     ) -> None:
-        """`in_memory` says that the store's `version` is so cheap that each use of a plan may ask it, on any thread."""
+        """`in_memory` says that the store is in this process's memory.
+
+        Asking it for a version is then so cheap that every use of a plan does so, on any thread.
+        """
         self._in_memory = in_memory
         self._counters = counters or SharedCounters()
         self._store, self._memory, self._read_only = store, memory, read_only
@@ -113,10 +118,10 @@ class Registry:
         self.cache = PlanCache(memory, cache_bytes)
         self._declared: dict[str, Plan] = {}
         self.declared_plans_ready = asyncio.Event()
-        """Clear while the plans of `--plans` are yet to be declared. Requests that read or change plans wait for it.
+        """Set once the plans of `--plans` have been configured. Requests that read or change plans wait for it.
 
-        Otherwise an early run could get the stored plan that a declared one is about to replace or hide, and an early
-        change could be answered and then overwritten.
+        Otherwise an early run could get a stored plan that a declared plan is about to replace or hide, and an early
+        change could be confirmed to its client and then overwritten.
         """
         self.declared_plans_ready.set()
         self._lookups: dict[str, _Lookup] = {}
@@ -141,7 +146,7 @@ class Registry:
             executor.close(lambda: Unavailable("The server is stopping"))
 
     def _record_health(self, failure: Unavailable | None) -> None:
-        if self._closed:  # The failure is then that of our own threads, and not the store's.
+        if self._closed:  # After `close`, a failure comes from the stopped executors and says nothing about the store.
             return
         if failure and self.store_up:
             cause = str(failure.__cause__ or "").partition("\n")[0]
@@ -185,17 +190,16 @@ class Registry:
         return check.result()
 
     async def _wait_unless_silent(self, task: asyncio.Future, began: float, seconds: float) -> bool:
-        """Waits for the task, and returns whether it ended. It gives up once the store has answered no check at all for
-        `seconds`.
+        """Waits for the task, and returns whether it ended.
+
+        It gives up once the store has answered no version check, for any plan, for `seconds`.
         """
         while not task.done() and (left := max(began, self._answered_at) + seconds - time.monotonic()) > 0:
             await asyncio.wait([task], timeout=left)
         return task.done()
 
     async def watch(self) -> None:
-        """Runs until cancelled. It keeps `store_up` current while no request uses the store, and frees the memory of
-        unused plans.
-        """
+        """Runs until it is cancelled. It keeps `store_up` current on an idle server, and frees unused plans."""
         while True:
             with suppress(Unavailable):
                 await self._version(_RESERVED)
@@ -216,8 +220,9 @@ class Registry:
         return time.monotonic() - entry.checked
 
     def cached(self, name: str) -> Plan | None:
-        """Returns the plan if that needs no wait for the store. It may start a check of the plan's version in the
-        background.
+        """Returns the plan if it can be used without waiting for the store, and otherwise None.
+
+        It may start a background check of the plan's version.
         """
         try:
             if name in self._declared:
@@ -234,8 +239,9 @@ class Registry:
         return entry.plan if age < _STALE_SECONDS else None
 
     async def get(self, name: str) -> Plan:
-        """Returns the plan, and loads it if necessary, which may raise `Busy`. Its memory is counted while the caller
-        holds it.
+        """Returns the plan, and loads it if necessary. Loading may raise `Busy`.
+
+        The plan's memory stays accounted for as long as the caller holds the plan.
         """
         if not self.declared_plans_ready.is_set():
             await self.declared_plans_ready.wait()
@@ -262,15 +268,17 @@ class Registry:
                     return plan
 
     def preload(self, name: str, nbytes: int) -> None:
-        """Loads a plan in the background, if that evicts no other. This worker can then run it even while the store is
-        down.
+        """Loads a plan in the background, unless that would evict another plan.
+
+        This worker can then run the plan even while the store is down.
         """
         if not self.cached(name) and self.cache.currsize + nbytes <= self.cache.maxsize:
             self._look_up(name, requested=False)
 
     def drop_if_changed(self, name: str) -> None:
-        """Evicts a plan that another worker has changed. `cached` does that too, but a deleted plan may never be asked
-        for again.
+        """Evicts a plan if another worker has changed or deleted it.
+
+        `cached` does the same, but only when the plan is requested, which may never happen to a deleted plan.
         """
         stamp = self._counters.stamp(name)
         if name in self._lookups and self._lookups[name].stamp != stamp:
@@ -282,13 +290,15 @@ class Registry:
         stamp = self._counters.stamp(name)
         if name not in self._lookups or self._lookups[name].stamp != stamp:
             task = asyncio.create_task(self._refresh(name, stamp, requested))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be waiting for it
+            # Retrieve the exception, or asyncio would log it when nobody awaits the task.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._lookups[name] = _Lookup(task, time.monotonic(), stamp)
         return self._lookups[name]
 
     def _is_current_lookup(self, name: str) -> bool:
-        """False if this process has changed the plan since the running lookup began, which may then have read the old
-        file.
+        """Whether the running lookup is still valid.
+
+        It is not if this process has changed the plan since the lookup began, because it may have read the old file.
         """
         return name in self._lookups and self._lookups[name].task is asyncio.current_task()
 
@@ -358,8 +368,8 @@ class Registry:
 
     async def _write(self, plan: Plan, name: str | None, *, replace: bool) -> tuple[str, bool]:
         key, began = name or name_from_digest(plan.digest), time.monotonic()
-        # With several workers, our own write outdates this stamp at once. That is intended: another worker's write may
-        # follow ours, so the next use checks the store.
+        # With several workers, this write renews the stamp, so the cache entry below is outdated at once. That is
+        # intended: another worker's write may follow this one, so the next use must check the store.
         stamp = self._counters.stamp(key)
         version, created = await self._change(key, lambda: self._files.write(plan, key, replace=replace or not name))
         self.cache.add(key, CachedPlan(plan, version, began, stamp))
@@ -367,8 +377,9 @@ class Registry:
         return key, created
 
     async def declare(self, plan: Plan, name: str) -> None:
-        """Serves a plan from the `--plans` folder. A read-only server keeps it in memory and does not write to the
-        store.
+        """Makes a plan from the `--plans` folder available.
+
+        A read-only server keeps the plan in memory, and any other server writes it to the store.
         """
         if self._read_only:
             self._declared[name] = plan

@@ -14,14 +14,14 @@ from normserve.tensors import CACHE_LINE, address_of
 
 _MAX_BLOCKS = 64
 _MAX_BLOCKS_OF_A_SIZE = 8
-"""A caller that holds many results would otherwise make each call search through all of them."""
+"""The most blocks of one size. Without a limit, each call would search all the results that the caller still holds."""
 
 Block = tuple[np.ndarray, int, int]
 """A flat uint8 array that owns its memory, the offset of its first whole cache line, and that line's address."""
 
 
 def _references_when_unused() -> int:
-    """Counts as `ResultPool.take` does, since the number depends on the version of Python."""
+    """The reference count of an unused block, as `ResultPool.take` sees it. It depends on the version of Python."""
     blocks = [(np.empty(1), 0, 0)]
     for memory, _, _ in blocks:
         count = sys.getrefcount(memory)
@@ -32,7 +32,7 @@ _UNUSED = _references_when_unused()
 
 
 class ResultPool:
-    """Any thread may use it, under the rules in `normserve.interrupt_safe`.
+    """A pool of blocks for results. Any thread may use it, under the rules in `normserve.interrupt_safe`.
 
     It remembers at most `cap` bytes. A block that it has forgotten is freed as usual, when its last array dies.
     """
@@ -44,7 +44,7 @@ class ResultPool:
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Block:
-        """A block of `size` bytes, which stays the caller's for as long as it or any view of it is referred to."""
+        """Returns a block of `size` bytes. The pool does not reuse it while it or any view of it is referenced."""
         # Two threads cannot both take a block, because each refers to it before it counts the references.
         for memory, offset, address in self._blocks.get(size, ()):
             if sys.getrefcount(memory) == _UNUSED:

@@ -83,7 +83,7 @@ class Schedule:
         self.intermediate_bytes = min(
             sum(nbytes[value] for value in written if value not in self.kept), self.scratch_bytes + self.upload_bytes
         )
-        """The most memory that the CPU needs for kernels' results when each download has been given an array."""
+        """The most memory that the CPU needs for kernels' results if the caller supplies the arrays for the outputs."""
         self.work = self.host_bytes + sum(step.kernel.size * _effort(step.kernel) for step in self.steps)
         kernels = ((step.node.operator.operator, step.kernel.dtype, step.kernel.output_dtype) for step in self.steps)
         self.cost_class = hash((self.work.bit_length(), *kernels))

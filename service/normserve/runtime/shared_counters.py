@@ -18,8 +18,7 @@ from typing import BinaryIO, Self
 SMALL_REQUEST = 2**20
 """A request is small if it reserves at most this many bytes."""
 _WAITING_NANOSECONDS = 50_000_000
-"""A worker stops counting as waiting for memory if it has not asked for this long, since it is then too busy or hung.
-"""
+"""A worker no longer counts as waiting for memory if it has not asked for this long. It is then busy or hung."""
 _COUNTERS = 10
 _STAMPS = 4096
 """The number of stamps. A stamp is a random number that changes whenever a worker changes a plan.
@@ -82,7 +81,7 @@ class SharedCounters:
         self.reserved, self.charged, self.leased, self.pooled = self._counters[:4]
         """Bytes of the memory budget; see `Memory`. `charged` is the part of `reserved` that belongs to no request."""
         self.model_jobs, self.spooled = self._counters[4:6]
-        """See `JobQueue`."""
+        """Each worker's number of model jobs, and the bytes of uploaded models that it has on disk. See `JobQueue`."""
         self.ready, self.closed_connections = self._counters[6:8]
         self._waited_at = self._counters[8]
         """When the worker last asked for memory and got none, or 0. All processes read the same monotonic clock."""
@@ -110,7 +109,7 @@ class SharedCounters:
         return self._wake_ups[self.index]
 
     def wake_others(self) -> bool:
-        """Ask each other worker that holds more than it has reserved to give up idle buffers. False if none does."""
+        """Asks each other worker that holds more than it reserved to free idle buffers. False if there is none."""
         holders = [at for at in range(self.workers) if at != self.index and self.held(at) > self.reserved[at]]
         for index in holders:
             os.eventfd_write(self._wake_ups[index], 1)
@@ -126,8 +125,8 @@ class SharedCounters:
     def another_goes_first(self) -> bool:
         """Whether another worker is waiting for memory, and its requests hold less of the budget than this worker's.
 
-        The worker that frees memory is the first to notice. If it always took that memory again, the others would soon
-        be idle.
+        Without this rule, the worker that frees memory would always notice first and take it again, and the other
+        workers would starve.
         """
         requested, since = self._requested(), time.monotonic_ns() - _WAITING_NANOSECONDS
         own = requested[self.index]

@@ -1,1 +1,1 @@
-"""`normserve run`: its options, and its work."""
+"""The options and the implementation of `normserve run`."""

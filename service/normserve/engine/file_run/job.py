@@ -55,7 +55,7 @@ def run_files(
 
 
 def _read_source(source: str, norm: str | None, local: LocalTensors) -> tuple[dict[str, Any], list[Path]]:
-    """The request that the first argument stands for, and the files that were read for it."""
+    """Returns the request that the command's first argument describes, and the files that were read to build it."""
     path = Path(source)
     if source.lower() in OPERATORS or not (path.suffix or os.path.exists(path)):
         fields, files = {"operator": check_options.operator_named(source).operator}, []
@@ -128,7 +128,8 @@ def _read_tensors(words: Sequence[str], fields: Mapping[str, Any], local: LocalT
 def split_tensor(word: str) -> tuple[str | None, str, str | None]:
     """The name, the file and the key in `[NAME=]FILE[:KEY]`.
 
-    A path may hold `=` and `:`, as on Windows, and so may a key. So a reading whose file exists is preferred.
+    Paths and keys may themselves contain `=` and `:`, as Windows paths do, so the text can be ambiguous. The
+    interpretation whose file exists is preferred.
     """
     name, equals, rest = word.partition("=")
     forms: list[tuple[str | None, str]] = [(name, rest), (None, word)] if equals and name else [(None, word)]
@@ -149,7 +150,11 @@ def _files_and_keys(text: str) -> Iterator[tuple[str, str | None]]:
 
 
 def _data_name(fields: Mapping[str, Any]) -> str:
-    """The tensor that a bare file is for: an operator's first, or the only input that a graph leaves open."""
+    """The name of the tensor that a file without `NAME=` supplies.
+
+    That is an operator's first tensor, or the only input of a graph that has no data. Among several such inputs, it is
+    the one called `input`.
+    """
     if kind := kind_of_request(fields):
         return kind.slots[0].name
     inputs = fields["inputs"] if isinstance(fields.get("inputs"), dict) else {}

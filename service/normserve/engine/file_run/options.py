@@ -1,4 +1,4 @@
-"""The options of `normserve run`. They stand apart from its work, so that the other commands do not load the engine."""
+"""The options of `normserve run`. They have their own module so that other commands need not import the engine."""
 
 from typing import Annotated, Any
 

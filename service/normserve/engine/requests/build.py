@@ -1,7 +1,7 @@
 """Builds the graph of an operator request or a graph request.
 
 A missing, unknown or mistyped field raises `Invalid`. Any other broken rule is collected, so that validate can list
-all.
+them all.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -154,8 +154,9 @@ def _check_counts(body: dict[str, Any], max_nodes: int) -> None:
 
 
 def _attach_to_graph(body: dict[str, Any], files: Mapping[str, np.ndarray]) -> list[str]:
-    """Attaches each uploaded file to the tensor of its name. Files with undeclared names become inputs, and are
-    returned.
+    """Attaches each uploaded file to the tensor of the same name.
+
+    A file whose name the request does not declare becomes a new input. Returns the names of those files.
     """
     nodes = body["nodes"] if isinstance(body.get("nodes"), list) else []
     by_name = {node["name"]: node for node in nodes if isinstance(node, dict) and isinstance(node.get("name"), str)}

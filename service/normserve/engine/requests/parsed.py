@@ -43,8 +43,9 @@ class ParsedRequest:
 
     @cached_property
     def problems(self) -> list[Problem]:
-        """All the request's problems. They are computed on first use, so that the caller can first reserve the memory
-        for that.
+        """All the request's problems.
+
+        They are computed on first use, so that the caller can first reserve the memory that checking needs.
         """
         return list(islice(chain(self.parse_problems, self.graph.problems()), MAX_PROBLEMS))
 
@@ -80,7 +81,7 @@ def read_tensor(path: str, tensor: Tensor, default: Descriptor, limits: TensorLi
 def attach(owner: object, name: str, values: np.ndarray) -> None:
     """Make an uploaded file the data of the tensor `name`."""
     if not isinstance(owner, dict):
-        return  # the schema reports it
+        return  # Schema validation will report that `owner` is not an object.
     tensor = {} if owner.get(name) is None else owner[name]
     if not isinstance(tensor, dict) or tensor.get("data") is not None:
         raise Invalid.at(name[:128], "doubled_data", f"{quoted(name)} is given both in request and as a file; drop one")
@@ -102,9 +103,7 @@ class GraphAssembler:
         self.declared: dict[str, tuple[str, Tensor]] = {}
         self.constants: dict[str, np.ndarray] = {}
         self.known: dict[str, Descriptor | None] = {}
-        """The descriptor of each value seen so far. It is None if the value could not be read, which `problems` already
-        says.
-        """
+        """The descriptor of each value seen so far, or None if reading it failed. `problems` then has the reason."""
 
     def read(self, path: str, tensor: Tensor, default: Descriptor) -> tuple[Descriptor | None, Any]:
         try:
@@ -150,7 +149,7 @@ class GraphAssembler:
     def _infer_outputs(self, node: Node, request: Any) -> Node:
         """Infers the node's outputs, and checks what the request states of them.
 
-        The node comes back without the inputs that could not be read, so that its other rules can still be checked.
+        The returned node omits the inputs that could not be read, so that its other rules can still be checked.
         """
         tensors = {slot: tensor for slot, value in node.inputs.items() if (tensor := self.known.get(value))}
         expects = {}

@@ -50,7 +50,8 @@ class Tensor(Fields):
         None, description="For uint8 and int8. Without it, each element stands for itself."
     )
     data: Annotated[Any, WithJsonSchema(_ELEMENTS)] = None
-    # `with_file_data` has replaced these two by `data` before a request is parsed, unless they cannot be used.
+    # `with_file_data` replaces `file` and `key` with `data` before a request is parsed. If either is still present, the
+    # file could not be used, and the validator below refuses the tensor.
     file: Annotated[str, Strict()] | None = Field(
         None, description="In place of data: the name of a part of the form that is a safetensors, npz or npy file."
     )
@@ -124,8 +125,8 @@ class NodeOptions(Fields):
 
 
 class GraphRequest(RequestOptions):
-    # Validation is skipped here. Tensors and nodes are validated one at a time later, so that it can stop after many
-    # errors.
+    # Tensors and nodes are not validated here. They are validated later, one at a time, so that validation can stop
+    # once it has found too many errors.
     inputs: dict[str, SkipValidation[Source]] = Field(
         {}, description="The graph's inputs. Each run must supply those that have no data here."
     )

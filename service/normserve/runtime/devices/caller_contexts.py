@@ -11,11 +11,14 @@ from normserve.runtime.memory import Memory
 from normserve.runtime.schedule import Schedule
 
 _MAX_CONTEXTS = 8
-"""A session keeps its context alive. Past this many, the one that was opened first is closed."""
+"""The most sessions to keep, since each keeps its context alive. Beyond this, the oldest session is closed."""
 
 
 def as_error(failure: Exception) -> NormserveError:
-    """The error for the caller. Its arrays are on this device, so the job cannot move to another."""
+    """Converts a device's failure into an error for the caller.
+
+    The job cannot be retried on another device, because the caller's arrays are on this one.
+    """
     if isinstance(failure, CompileError):
         return Unsupported.at("device", "unsupported", f"The array's device cannot run this: {failure}")
     if isinstance(failure, OutOfDeviceMemory):
@@ -24,9 +27,11 @@ def as_error(failure: Exception) -> NormserveError:
 
 
 class CallerContexts:
-    """As on any device, a session proves each structure on known answers before its first use.
+    """The sessions on callers' contexts. As on any device, each program is tested on known answers before its first
+    use.
 
-    It does so on a queue of its own, and never waits for the caller's. Only the event loop may call `launches`.
+    Those tests run on the session's own command queue, and never wait for the caller's queue. Only the event loop may
+    call `launches`.
     """
 
     def __init__(self, memory: Memory) -> None:

@@ -41,7 +41,7 @@ class Costs:
                 samples.append((time.monotonic(), seconds / schedule.work))
 
     def measured(self, schedule: Schedule) -> float | None:
-        """The seconds that the schedule takes by its class's recent runs, or None if there are too few of them."""
+        """The seconds that the schedule takes, judging by recent runs of its cost class. None if there are too few."""
         since = time.monotonic() - _STALE_SECONDS
         with self._lock:
             rates = [rate for when, rate in self._samples.get(schedule.cost_class, ()) if when > since]

@@ -25,12 +25,12 @@ class Job:
     inputs: Mapping[str, np.ndarray]
     """The run may overwrite any input that is writeable."""
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """For some of the schedule's downloads, the contiguous array that the CPU must write it to. Drivers ignore these.
+    """Arrays that the CPU must write results to, by value name. They are contiguous. Other devices ignore them.
 
     A target may share memory with an input only if it is the very input that the schedule lets that value overwrite.
     """
     team: int = 0
-    """The threads that the CPU uses, as `HostLaunch.at` takes them."""
+    """The CPU threads to run on: 0 for the device's own, or an OpenMP team. See `HostLaunch.at`."""
     input_overwritten: bool = False
     """Whether a kernel may have started to overwrite an input. The job then cannot be retried."""
 
@@ -52,7 +52,10 @@ def run_on_host(
     memory: Memory,
     before_overwriting: Callable[[Job], None],
 ) -> dict[str, np.ndarray]:
-    """Runs the job's kernels, and returns the values that it keeps. It takes what `Job.compute_on_host` returned."""
+    """Runs the job's kernels on the CPU, and returns the values in `schedule.kept`.
+
+    `values` and `derived` are the two results of `Job.compute_on_host`.
+    """
     schedule, targets, constant = job.schedule, job.targets, job.plan.constant_coefficients
     for step, launch in zip(schedule.steps, launches, strict=True):
         operands = [values[value] for value in step.node.streamed]

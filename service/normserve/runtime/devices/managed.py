@@ -142,7 +142,8 @@ class ManagedDevice:
                 session.end("the server is stopping")
             elif session.runner.overdue() or session.compiler.overdue():
                 session.end("it hung")
-            elif is_serving:  # Before that, `close` cannot reach the session, and so could not end this wait.
+            # Sleep only once the session is serving. Before that, `close` cannot reach the session to end the wait.
+            elif is_serving:
                 session.wait_while_idle()
 
 

@@ -39,8 +39,9 @@ OnLoop = Callable[[Callable[[], Awaitable[Any]]], Any]
 """Starts a coroutine on the event loop from another thread, waits for it, and returns its result."""
 
 INLINE_WORK = 2**20
-"""The event loop runs a CPU job itself up to this much work, which takes about as long as handing it to a thread and
-back.
+"""The most `Schedule.work` that the event loop runs itself on the CPU.
+
+A job of this size takes about as long as handing it to a thread and back.
 """
 _INLINE_STEPS = 16
 """The most kernels that the event loop binds or launches itself."""
@@ -120,8 +121,9 @@ class Pool:
         return bool(searching) or not all(device.settled.is_set() for device in self._selected(selector or "auto"))
 
     async def settled(self, selector: str | None = None) -> None:
-        """Waits while the selected devices are starting. With no selector it waits for all, but gives up on one that
-        hangs.
+        """Waits while the selected devices are starting.
+
+        With no selector it waits for all devices, but only for a limited time, in case one hangs.
         """
         while self._is_starting(selector):
             await asyncio.sleep(_POLL_SECONDS)
@@ -163,7 +165,7 @@ class Pool:
         raise Unsupported.at("device", "unsupported", reasons)
 
     async def prepare(self, selector: str, plan: Plan, schedule: Schedule | None) -> None:
-        """Compile on the device that would be chosen, so that the first run need not."""
+        """Compiles the schedule on the device that would be chosen, so that the first run does not have to."""
         await self.settled(selector)
         while True:
             device = self.candidates(selector, plan, schedule)[0]
@@ -192,8 +194,8 @@ class Pool:
     def _choose(self, selector: str, job: Job, failed: Collection[ManagedDevice]) -> ManagedDevice:
         best, fallback = self._rank(selector, job, failed)
         if best is not fallback and (session := best.session) and not self._is_compiled(session, job.schedule):
-            # The estimate may be wrong, so this job does not wait for the compile. It runs in the background for later
-            # jobs.
+            # The estimate may be wrong, so this job runs on the fallback device instead of waiting for the compiler.
+            # Compilation continues in the background for later jobs.
             if not session.compiler.jobs:
                 with suppress(DeviceFault):
                     session.compiler.submit(lambda: session.compile(job.schedule), timeout=self._timeouts.compile)
@@ -201,7 +203,10 @@ class Pool:
         return best
 
     def _rank(self, selector: str, job: Job, failed: Collection[ManagedDevice]) -> tuple[ManagedDevice, ManagedDevice]:
-        """The best device for the job, and the one to use until the best one has compiled it. It changes nothing."""
+        """Returns the best device for the job, and the one to use until the best has compiled the job's kernels.
+
+        This method has no side effects.
+        """
         if selector == "auto" and (ranked := self._fastest_and_first(job, failed)):
             return ranked
         devices = self.candidates(selector, job.plan, job.schedule, failed)
@@ -245,7 +250,7 @@ class Pool:
             try:
                 return await self._run_on(device, job, reservation)
             except CompileError:
-                continue  # as in `prepare`
+                continue  # The device now refuses this schedule, so the next pass chooses another device or raises.
             except OutOfDeviceMemory:
                 short_of_memory, failure = device.name, "it is out of memory"
             except DeviceFault as fault:
@@ -255,7 +260,7 @@ class Pool:
                 raise _send_again(device, failure)
 
     def run_on_this_thread(self, selector: str, job: Job, reservation: Reservation, on_loop: OnLoop) -> Result | None:
-        """Runs the job here, whatever its size, if it goes to the CPU. Otherwise returns None, and `run` must run it.
+        """Runs a CPU job of any size on this thread. Returns None for any other job, which must go to `run`.
 
         An exception at any point leaves the pool intact; see `normserve.interrupt_safe`. Binding and compiling kernels
         are not safe in that way, so they are passed to `on_loop`.
@@ -344,7 +349,7 @@ def _reserve(device: ManagedDevice, session: Session, job: Job, reservation: Res
     schedule = job.schedule
     if session.device.is_host:
         buffers = schedule.intermediate_bytes if job.targets else schedule.scratch_bytes
-    elif device.adapter.emulated:  # its device memory is the host's too
+    elif device.adapter.emulated:  # An emulated device's buffers are in host memory too.
         buffers = schedule.upload_bytes + schedule.download_bytes + schedule.scratch_bytes
     else:
         buffers = schedule.download_bytes

@@ -19,7 +19,10 @@ from normserve.runtime.devices.trials import Trial, find_trials, spread_of
 from normserve.tensors import Layout, Quantization, raw_bytes
 
 _POISON = 0x7B
-"""The byte that fills the outputs, and a margin after each operand, before a trial. It makes a huge, finite float."""
+"""The byte that fills the outputs, and a margin after each operand, before a trial.
+
+Repeated, it reads as a large finite float, so an element that the kernel fails to write is seen to be wrong.
+"""
 _MARGIN_BYTES = 64
 
 

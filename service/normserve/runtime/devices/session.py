@@ -62,7 +62,7 @@ class Session:
         """The launches of schedules that have run here, so that the next run need not check or look up a kernel."""
         self._compile_errors: LRUCache[Kernel, str] = LRUCache(4096)
         self._proofs: CompiledCode[frozenset[Hashable], bool] = CompiledCode(4096)
-        """The sets of programs that have been checked on known answers. One that failed raises its `CompileError`."""
+        """The sets of programs that have been tested on known answers. Looking up a failed set raises its error."""
         self._residents: WeakKeyMap[Plan, Resident] = WeakKeyMap()
         self._lock = threading.Lock()
 
@@ -100,8 +100,9 @@ class Session:
         return launches
 
     def bind(self, schedule: Schedule) -> list[Launch] | None:
-        """The schedule's launches if all its programs are compiled and checked, or None. It never waits for the
-        driver.
+        """The schedule's launches if all its programs are compiled and tested, and otherwise None.
+
+        This never waits for the driver.
         """
         launches = []
         for step in schedule.steps:
@@ -147,8 +148,8 @@ class Session:
     def run(self, job: Job, launches: list[Launch], *, on_callers_thread: bool = False) -> Result:
         """Runs the job.
 
-        On the caller's thread, a signal handler can raise any exception, so there no exception counts as a device
-        fault.
+        With `on_callers_thread`, no exception counts as a device fault, because the caller's signal handler can raise
+        any exception on that thread.
         """
         start = perf_counter()
         # This runs outside `_guarded`, because a failure on the host must not end the device's session.
@@ -188,7 +189,7 @@ class Session:
         return self._guarded(attempt, may_repeat=lambda: not job.input_overwritten)
 
     def _guarded(self, work: Callable[[], T], may_repeat: Callable[[], bool] = lambda: True) -> T:
-        """If memory runs out, free the caches and try once more. A fault of the device ends the session."""
+        """Calls `work`. If device memory runs out, frees the caches and tries once more. A fault ends the session."""
         try:
             try:
                 return work()

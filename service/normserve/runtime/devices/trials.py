@@ -25,8 +25,9 @@ from normserve.tensors import DType, Layout
 
 USUAL_ELEMENTS = 2**15
 MOST_ELEMENTS = 2**20
-"""The largest trial. A trial exceeds USUAL_ELEMENTS only if no smaller tensor uses its program, as with very long
-rows.
+"""The most elements in a trial.
+
+A trial exceeds USUAL_ELEMENTS only if no smaller tensor uses the same program, as happens with very long rows.
 """
 _MATCHES = 96
 """How many matching random variations are collected before the trials are chosen among them."""
@@ -41,20 +42,21 @@ _EXTENTS: dict[type, tuple[str, ...]] = {
     Lookup: ("count",),
 }
 _RESCALED_SPREADS = 2.0**52, 2.0**-55
-"""Elements of these sizes make a Statistics kernel measure them a second time, scaled down or up."""
+"""Magnitudes that force a Statistics kernel to rescale its elements, down or up, and compute the statistic again."""
 
 
 class Trial(NamedTuple):
     kernel: Kernel
     launch: DriverLaunch
     in_pieces: bool
-    """Whether the launch cuts up the tensor as it would one past the driver's limits."""
+    """Whether the launch splits the tensor into pieces, as it would for a tensor that exceeds the driver's limits."""
     in_place: bool
 
 
 def find_trials(device: Device, kernel: Kernel, programs: frozenset[Hashable]) -> list[Trial]:
-    """Trials that together run all of `programs` and no other program. Those must be compiled; this compiles
-    nothing.
+    """Returns trials that together run all of `programs` and no other program.
+
+    The programs must already be compiled, because this function compiles nothing.
     """
     random, starts = Random(0), _with_trial_parameters(kernel)
     own_shape = [trial for start in starts if start.size <= USUAL_ELEMENTS for trial in _match(device, start, programs)]
@@ -142,7 +144,11 @@ def _with_trial_parameters(kernel: Kernel) -> list[Kernel]:
 
 
 def _vary(shaped: Any, numbered: Any, room: int, random: Random) -> Kernel:
-    """A kernel of at most `room` elements, with the numbers of `numbered` and most of the extents of `shaped`."""
+    """A random kernel of at most `room` elements.
+
+    It takes its parameters, such as epsilon, from the kernel `numbered`, and most of its dimensions from the kernel
+    `shaped`.
+    """
     names, extents = _EXTENTS[type(shaped)], {}
     for name in random.sample(names, len(names)):
         extent = getattr(shaped, name)
@@ -167,7 +173,11 @@ def _ragged_variations(kernel: Kernel, room: int, random: Random) -> Iterator[Ke
 
 
 def _reshaped(shaped: Any, numbered: Any, changes: dict[str, Any], random: Random) -> Kernel:
-    """`numbered` with new extents, and with its other fields varied within the contracts of kernels.py."""
+    """A copy of `numbered` with the dimensions in `changes`.
+
+    The fields that go with those dimensions, such as a window's size, are taken from `shaped` or drawn at random,
+    within the rules of kernels.py.
+    """
     match shaped:
         case Affine() if shaped.residual or shaped.conversion:
             changes["groups"] = 1
@@ -210,8 +220,9 @@ def _draw_repeat(old: Statistics, kept: int, columns: int, random: Random) -> in
 
 
 def _traits(trial: Trial) -> set[Hashable]:
-    """The properties that may select a branch in a program: each extent's alignment and size, and the kind of
-    launch.
+    """The trial's properties that may select a branch in a program.
+
+    They are the alignment and the size of each dimension, and the kind of launch.
     """
     kernel = trial.kernel
     traits: set[Hashable] = {("in pieces", trial.in_pieces), ("in place", trial.in_place)}

@@ -105,7 +105,7 @@ class S3Store(Store):
         except BaseError as error:
             if status_of(error) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 raise
-        return self._get(name, {})  # only an empty file has no such range
+        return self._get(name, {})  # The file is empty, since any other file has a first byte.
 
     def read_start(self, name: str, nbytes: int) -> FileStart | None:
         with translate_errors():
