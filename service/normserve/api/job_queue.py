@@ -1,4 +1,7 @@
-"""The model jobs of one server: how many may wait, how many bytes they may spool, and that one runs at a time."""
+"""The queue of a server's model jobs, such as fold, inspect and repair.
+
+It limits the number of waiting jobs and the disk space of their uploads, and lets one job run at a time.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -10,13 +13,13 @@ from normserve.runtime.shared_counters import SharedCounters
 
 MAX_JOBS = 16
 MAX_OPTION_BYTES = 2**21
-"""For all of a job's form but its model and samples: the options, the boundaries and the headers."""
+"""The limit on a job's form apart from its model and samples: the options, the boundaries and the headers."""
 _SPOOLED_MODELS = 2
 """The uploads on disk may add up to this many models of the largest size."""
 
 
 class JobQueue:
-    """Only the event loop touches it."""
+    """Admits model jobs and makes them take turns. Only the event loop may use it."""
 
     def __init__(self, max_model_bytes: int, counters: SharedCounters | None = None) -> None:
         self._counters = counters or SharedCounters()
@@ -24,11 +27,15 @@ class JobQueue:
         self._spooled: dict[object, int] = {}
         running = asyncio.Lock()
         self.turn: Callable[[], AbstractAsyncContextManager[object]] = lambda: running
-        """Waits until no other job runs. One worker of several waits for the supervisor's lock instead."""
+        """Returns the lock that a job holds while it runs. A worker process replaces this with the supervisor's lock.
+        """
 
     @asynccontextmanager
     async def place(self, nbytes: int) -> AsyncIterator[Callable[[int], None]]:
-        """Holds a place for an upload, and gives a function that restates its size. Either may raise Busy."""
+        """Holds a place in the queue for an upload of `nbytes`, and yields a function that updates that size.
+
+        Both this method and that function raise `Busy` if the queue is full.
+        """
         job = object()
         try:
             self._claim(job, nbytes)
@@ -43,7 +50,8 @@ class JobQueue:
         counters.spooled[counters.index] = sum(self._spooled.values())
 
     def _claim(self, job: object, nbytes: int) -> None:
-        self._spooled[job] = min(nbytes, self._room + 1)  # a counter has 64 bits, and Content-Length may have more
+        # Cap the size, because Content-Length may not fit in the 64-bit shared counter.
+        self._spooled[job] = min(nbytes, self._room + 1)
         self._publish()
         if sum(self._counters.model_jobs) > MAX_JOBS or sum(self._counters.spooled) > self._room:
             raise Busy("Models are worked on one at a time, and too many are waiting; try again shortly")

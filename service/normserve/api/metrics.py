@@ -41,7 +41,7 @@ class _Durations:
 
 
 class Metrics:
-    """Counts with plain numbers, which is safe because only the event loop updates them.
+    """The metrics of one process. They are plain numbers, which is safe because only the event loop updates them.
 
     prometheus_client's own counters take a lock, which cost a tenth of the time of a small run. For the same reason, a
     request only appends its times to a list. The lists are added to the histograms when they are long, and at a scrape.
@@ -64,7 +64,7 @@ class Metrics:
             self._add_pending()
 
     def record_run(self, device: str, nbytes: int, seconds: Mapping[str, float]) -> None:
-        """Every run is part of a request, so `record_request` also keeps this list short."""
+        """Records a run. The pending runs need no limit of their own, because `record_request` flushes them too."""
         self._run_bytes[device] += nbytes
         self._pending_runs[device].append(seconds)
 

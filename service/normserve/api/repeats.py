@@ -1,9 +1,10 @@
-"""Answers a run that repeats an earlier one with new values, without parsing, checking or choosing anything again.
+"""A fast path for a run that differs from an earlier one only in its values. It skips parsing and validation.
 
-Most clients send one plan the same shapes again and again. Such requests differ only in their tensors' bytes, and so do
+Most clients run one plan on the same shapes many times. Such requests differ only in their tensors' bytes, and so do
 their replies. In every binary format those bytes come last, after a *preamble* such as an npy header or /v2's JSON. So
-after a handler has answered a small run in full, both preambles are remembered, together with the engine's `Replay`.
-Nothing here raises an error of its own: any request that differs goes to the handler.
+after the normal handler has answered a small run, this module remembers the preambles of the request and the reply,
+together with the engine's `Replay`. Nothing here raises an error of its own: any request that differs goes to the
+handler.
 """
 
 import weakref
@@ -28,7 +29,7 @@ DECISIVE_HEADERS = ("content-type", "content-encoding", "accept", "inference-hea
 """Every header that the handler of a run reads. Others, such as those for tracing, may change with each request."""
 _MAX_REPEATS = 256
 _MAX_BODY_BYTES = 2**21
-"""A longer request takes so long that its fixed cost does not matter."""
+"""The largest body that is replayed. For a larger one, the handler's fixed cost is negligible."""
 _MAX_TEXT_BYTES = 1024
 """The limit on a remembered preamble, and on the text of its key."""
 
@@ -42,10 +43,13 @@ class _Repeat:
     replay: Replay
     reply_headers: EncodedHeaders
     reply_preamble: list[bytes]
-    """It is split into two parts if a new random id must go between them."""
+    """The reply's bytes before its outputs. There are two parts if a new random id must go between them."""
     reply_outputs: tuple[str, ...]
     rival: bytes | None = None
-    """The preamble of the last request that had the same key and did not match. If it comes twice, it is learned."""
+    """The preamble of the last request that had the same key but a different preamble.
+
+    If the next such request has that preamble too, it replaces the remembered one.
+    """
 
 
 class Repeats:
@@ -61,7 +65,7 @@ class Repeats:
         if known and (plan := known.plan()) and request.engine.registry.cached(known.plan_id) is plan:
             body = await read_body(request, request.service.settings.max_body_bytes, align_at=known.align_at)
             replay, start = known.replay, body[: len(known.preamble)].tobytes()
-            # Bare bytes have no preamble, and a file of the same length must not be taken for them.
+            # A body of bare bytes has no preamble to compare, so check that it is not a file of the same length.
             same = start == known.preamble if known.preamble else not bare.has_header(body)
             if same and not replay.session.ended.is_set():
                 outputs, seconds = replay.run(body, request.context.reservation)
@@ -70,7 +74,9 @@ class Repeats:
                 parts = known.reply_preamble
                 preamble = runs.random_id().join(parts) if len(parts) > 1 else parts[0]
                 return Reply([preamble, *map(outputs.__getitem__, known.reply_outputs)], None, encoded=headers)
-            learns, known.rival = start == known.rival, start  # Learning would only slow a client that varies its ids.
+            # Learn a new preamble only when it comes twice. If a client puts a new id in each request, learning every
+            # one would only slow it down.
+            learns, known.rival = start == known.rival, start
             del body
         try:
             reply = await handler(request)
@@ -78,11 +84,11 @@ class Repeats:
                 put_bounded(self._known, key, repeat, _MAX_REPEATS)
             return reply
         finally:
-            request.body = request.finished_run = None  # Their buffers need not wait for the reply to be sent.
+            request.body = request.finished_run = None  # Free the request's buffers now, before the reply is sent.
 
 
 def _learn(request: HttpRequest, reply: Response) -> _Repeat | None:
-    """How to repeat the run that the request has made, or None if it cannot be repeated."""
+    """Records how to replay the run that this request made. Returns None if it cannot be replayed."""
     body, plan_id = request.body, request.scope["path_params"].get("id")
     if body is None or not (plan_id and request.finished_run and isinstance(reply, Reply)):
         return None
@@ -92,7 +98,8 @@ def _learn(request: HttpRequest, reply: Response) -> _Repeat | None:
         return None
     if not (replay := Replay.of(request.engine, job, options, offsets)):
         return None
-    # The reply must be a preamble followed by every output, or else the preamble could hold values, as JSON does.
+    # The reply must consist of a preamble followed by every output's own buffer. Otherwise the preamble might contain
+    # output values, as a JSON reply does.
     pieces = reply.pieces if isinstance(reply.pieces[0], bytes) else [b"", *reply.pieces]
     names = {(address_of(array), array.nbytes): name for name, array in outputs.items()}
     order = [names.get((address_of(each), each.nbytes), "") if isinstance(each, np.ndarray) else "" for each in pieces]

@@ -24,7 +24,7 @@ class Service:
     def __init__(
         self, settings: Settings, counters: SharedCounters | None = None, declared: DeclaredFiles | None = None
     ) -> None:
-        """The supervisor gives each worker `counters` and `declared`. A server of one process has neither."""
+        """In a worker, `counters` and `declared` come from the supervisor. A single-process server has neither."""
         self.settings, self.engine = settings, Engine(settings, counters)
         self.regions = Regions(enabled=settings.shared_memory)
         self.metrics = Metrics(self.engine, lambda: self.in_flight)

@@ -150,7 +150,7 @@ class Settings(BaseSettings, EngineSettings):
     @field_validator("allowed_hosts")
     @classmethod
     def _check_hosts(cls, hosts: list[str]) -> list[str]:
-        """A URL stands for its host, and the final dot of a fully qualified name is dropped."""
+        """Checks the allowed hosts. A URL is reduced to its host, and a name's final dot is dropped."""
         hosts = [re.sub(r"^https?://|\.?/?$", "", host) for host in hosts]
         if not all(re.fullmatch(r"\*|(\*\.)?[\w.:%\[\]-]+", host, re.ASCII) for host in hosts):
             raise ValueError("list names such as norm.example or *.example, in ASCII and separated by commas, or *")

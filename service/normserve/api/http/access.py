@@ -46,7 +46,8 @@ class Access:
 
     def _is_accepted_host(self, host: str) -> bool:
         name = _name_in(host)
-        domains = tuple(allowed[1:] for allowed in self._hosts if allowed.startswith("*"))  # "*" gives "": any name
+        # "*" gives the empty suffix, which matches every name.
+        domains = tuple(allowed[1:] for allowed in self._hosts if allowed.startswith("*"))
         if name in self._hosts or host in self._hosts or name.endswith(domains):
             return True
         if self._on_loopback:

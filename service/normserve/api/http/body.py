@@ -15,7 +15,10 @@ _ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _ALIGNMENT = 64
 _GZIP_OR_ZLIB = 32 + zlib_ng.MAX_WBITS
 _DEFLATED_PIECE = 2**14
-"""This is small because zlib copies the rest of its input each time that a gzip member ends."""
+"""The compressed bytes to decompress at a time.
+
+The size is small because zlib copies the rest of its input each time that a gzip member ends.
+"""
 _INFLATED_PIECE = 2**18
 
 

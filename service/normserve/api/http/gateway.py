@@ -31,7 +31,7 @@ log = logging.getLogger("normserve.requests")
 _REQUEST_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 _PROBES = ("/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready")
 _LONGEST_DIRECT_PATH = 256
-"""This limits the size of the cache of paths. A longer path reaches the same handler through FastAPI."""
+"""The longest path that is routed directly, which bounds the cache of paths. FastAPI routes a longer one."""
 _quote_path = lru_cache(256)(partial(quote_from_bytes, safe="/%:"))
 
 

@@ -32,7 +32,8 @@ class Reply(Response):
     ) -> None:
         """Each piece is bytes or a flat uint8 array. `media_type` is None for a reply that has no body.
 
-        `encoded` holds more headers, as ASGI wants them. Runs use it, because encoding would take a noticeable time.
+        `encoded` holds more headers, already as ASGI's pairs of bytes. Runs use it, because encoding their headers each
+        time would slow down a small run.
         """
         self.status_code, self.background = status, None
         self.pieces: Sequence[Any] = pieces

@@ -64,7 +64,10 @@ class HttpRequest:
     """The key under which `Admission` records this request's memory use. It is set once a large body has arrived."""
 
     keeps_body = False
-    """Set by `api/repeats.py`, which learns from the next three attributes what the handler of a run has done."""
+    """Whether to save `body` and `finished_run`.
+
+    `api/repeats.py` sets this, and then reads those two and `random_id` to learn how to repeat a run.
+    """
     body: np.ndarray | None = None
     """The body, once it has been read, unless it was chunked or compressed."""
     finished_run: tuple[Job, RunOptions, dict[str, np.ndarray]] | None = None

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 _READ_AHEAD = 2**13
 """The most bytes that a connection buffers before a handler asks for them. They are outside the memory budget."""
 _SCRATCH = memoryview(bytearray(2**18))
-"""All connections receive into this buffer. That is safe, because each empties it before the next one reads."""
+"""The receive buffer of all connections. Sharing is safe because each one copies its data out before the next reads."""
 _BYTES_PER_ITERATION, _MIN_SLICE = 2**23, 2**18
 """Large transfers share 8 MiB in each iteration of the event loop, which limits how long a small request waits."""
 

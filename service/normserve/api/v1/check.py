@@ -25,7 +25,7 @@ from normserve.pipeline.options import DeclaredOption
 
 OptionsT = TypeVar("OptionsT", bound=CaseOptions)
 
-# What curl, browsers and Windows call a zip file.
+# The media types under which curl, browsers and Windows send a zip file.
 _ZIP_TYPES = (ZIP, BINARY, "", "application/x-www-form-urlencoded", "application/x-zip-compressed")
 
 routes = Routes()
@@ -76,7 +76,7 @@ async def check(kind: type[Operator], request: HttpRequest) -> Reply:
 
 
 def _required_settings(kind: type[Operator]) -> list[str]:
-    """For the docs page: a value for each attribute that has no default and is not varied."""
+    """Example settings for the docs page: one for each required attribute that the test cases do not vary."""
     varied = varied_attributes(kind, {})
     needed = (name for name, field in kind.model_fields.items() if field.is_required() and name not in varied)
     return [f"{name}={json.dumps(kind.example[name]).strip(chr(34))}" for name in needed]
@@ -113,7 +113,8 @@ def _add_operator(kind: type[Operator]) -> None:
         "The report gives a verdict, and names the mistake if it is a usual one.\n\n"
         + "\n".join(f"- `{verdict}`: {meaning}" for verdict, (_, meaning) in VERDICTS.items()),
         body={ZIP: {"schema": FILE}},
-        parameters=parameters(CheckOptions, omitted=CaseOptions.declared().keys() - {"case"}),  # cases.json has those.
+        # The options that generated the cases are left out, because cases.json records them.
+        parameters=parameters(CheckOptions, omitted=CaseOptions.declared().keys() - {"case"}),
         replies={200: ("The report, whatever the verdict.", json_content(messages.CheckReport) | PAGE_FORMATS)},
     )(partial(check, kind))
 

@@ -75,7 +75,7 @@ class _UploadedTensors:
         return self.files[name].read(key)
 
     def _count_tensor(self, nbytes: int) -> None:
-        """Holds the tensors to the limit on a body, however well they were compressed."""
+        """Applies the body size limit to the tensors' total size after decompression."""
         self._bytes_read += nbytes
         if self._bytes_read > (limit := self._request.service.settings.max_body_bytes):
             raise TooLarge(f"the tensors that are read from files pass the limit of {mebibytes(limit)} on a body")

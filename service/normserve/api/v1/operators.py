@@ -31,7 +31,7 @@ routes = Routes()
 def _effort(kind: OperatorOrGraph) -> int:
     """The `effort` for `read_fields`. A graph costs more to process than a single operator does.
 
-    About every hundred bytes of a graph are a node, which is checked, optimized and perhaps evaluated.
+    A graph has a node in about every hundred bytes of JSON, and each node is checked, optimized and perhaps evaluated.
     """
     return 1 if kind else 8
 

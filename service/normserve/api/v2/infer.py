@@ -47,8 +47,9 @@ class _BinaryRequest(NamedTuple):
 _binary_requests: FIFOCache[tuple[str, bytes, int], _BinaryRequest] = FIFOCache(256)
 """A cache of parsed requests, keyed by the plan's digest, the JSON text, and the number of bytes after it.
 
-A client that sends binary tensors sends the same JSON each time. This serves the runs that `api/repeats.py` cannot,
-such as a graph's or a GPU's. Parsing the JSON takes about half as long as all the rest of a small run.
+A client that sends binary tensors sends the same JSON each time. This cache speeds up the runs that `api/repeats.py`
+cannot replay, such as those of a graph or on a GPU. Parsing the JSON takes about half as long as all the rest of a
+small run.
 """
 
 

@@ -54,7 +54,7 @@ class Supervisor:
         self._declared = read_declared(settings.plans)
         """The files of `--plans`.
 
-        They are read once, so that a later edit cannot give a replacement different plans.
+        They are read once, so that a replacement worker gets the same plans even if the files have been edited.
         """
         self._counters = SharedCounters.create(settings.workers)
         self._workers: dict[int, WorkerProcess] = {}
@@ -157,7 +157,8 @@ class Supervisor:
                 self._stop(signal.SIGKILL)
                 return
             if not self._settings.read_only:
-                declared = {}  # They are in the store by now, so a replacement need not compile them.
+                # The declared plans are in the store by now, so a replacement worker need not compile them.
+                declared = {}
             if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
                 pause = 0.0
             log.error("%s; it will be replaced in %g s", reason, pause)

@@ -27,7 +27,7 @@ from normserve.runtime.shared_counters import SharedCounters
 
 def main() -> NoReturn:
     config: WorkerConfig = pickle.load(sys.stdin.buffer)
-    os.ftruncate(sys.stdin.fileno(), 0)  # the file is in memory, so this frees it
+    os.ftruncate(sys.stdin.fileno(), 0)  # Standard input is a file in memory, so truncating it frees that memory.
     for descriptor in (config.calls, config.connections, config.regions, *config.counters):
         os.set_inheritable(descriptor, False)
     process.prepare(config.settings)
@@ -122,7 +122,10 @@ class _WorkerService(Service):
 
 
 class _CountedConnection(Connection):
-    """Counts itself when it closes, since the supervisor gives new connections to the worker with the fewest open."""
+    """A connection that counts its own closing.
+
+    The supervisor uses the count to give each new connection to the worker with the fewest open ones.
+    """
 
     counters: SharedCounters
 
