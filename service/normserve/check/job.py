@@ -54,7 +54,7 @@ def run_check(kind: type[Operator], kernel: Kernel, options: CheckOptions, progr
 
         results: dict[Path, Contents] = {}
         if saved and (failing := [each.case for each in outcomes if each.failed]):
-            # A control is saved too, because it takes both cases to show that a convention is the cause.
+            # A control is the same case without its calling convention. If it passes, the convention is the cause.
             names = {each.name for case in failing for each in (case, case.control) if each}
             kept = [each for each in outcomes if each.case.name in names]
             results[saved.path] = saved.contents([each.case for each in kept], files.failure_files(kept))

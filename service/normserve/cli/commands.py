@@ -38,8 +38,9 @@ def _options(
 
 app.command()(serve)
 app.command()(devices)
+# Extra words are let through, because `with_flags` refuses them with a clearer message than Typer's.
 for _command in (run_command, fold, check, cases, inspect, repair):
-    app.command(context_settings={"allow_extra_args": True})(_command)  # `with_flags` explains what is left over.
+    app.command(context_settings={"allow_extra_args": True})(_command)
 
 
 def run() -> None:

@@ -16,7 +16,7 @@ def devices() -> None:
     from normserve.runtime.devices.pool import Pool
     from normserve.runtime.memory import Memory
 
-    logging.disable()  # the table says it all
+    logging.disable()  # The log would only repeat what the table shows.
     settings = load_settings({})
     pool = Pool(Memory(settings.memory_budget), threads=settings.threads, queue_bytes=0, enabled=settings.backends)
     asyncio.run(pool.settled())

@@ -21,11 +21,11 @@ _METAVARS = {
     "_budget": "SIZE",
     "_seconds": "S",
 }
-"""By a setting's name or its last word."""
+"""The word that stands for a setting's value in `--help`, by the setting's name or by the last word of its name."""
 
 
 def load_settings(flags: dict[str, Any]) -> Settings:
-    """Flags come before variables."""
+    """Reads the settings. A flag overrides its environment variable."""
     wording = Wording("setting", spell=_flag_and_variable, bad_value_code="invalid_value")
     try:
         return validated(Settings, {name: value for name, value in flags.items() if value is not None}, wording)
@@ -49,7 +49,7 @@ def serve(**flags: Any) -> None:
     process.leave(0)
 
 
-# Each imports what it needs: the other commands do without these, and they take a while to load.
+# The next two functions import the server's modules late, because those load slowly and no other command needs them.
 
 
 def _serve_alone(settings: Settings) -> None:

@@ -27,7 +27,7 @@ MAX_SAMPLES = 64
 _RUN_SHARE = 0.75
 """Runs of the model get this share of an upload's time, so that the job can still answer when they run out of it."""
 _LEAST_MEMORY = 2**30
-"""The memory limit counts address space, of which the libraries reserve far more than they touch."""
+"""The lowest memory limit for a child. The limit counts reserved memory, and libraries reserve more than they use."""
 
 
 class JobOptions(CommandOptions):
@@ -231,10 +231,11 @@ class ModelJob(Generic[OptionsT, ReportT]):
         sendable = replace(workspace, progress=no_progress, limits=inner_limits)
         deadline = time.monotonic() + seconds
         advice = f"run {self.command} on your own machine instead" if upload else "give fewer or shorter samples"
+        cancelled = upload.cancelled if upload else lambda: False
         try:
             with workspace.limits.start(partial(_work, self.work, sendable, options, are_flags()), nbytes) as process:
                 while True:
-                    message = process.receive(deadline - time.monotonic(), upload.cancelled if upload else bool)
+                    message = process.receive(deadline - time.monotonic(), cancelled)
                     if isinstance(message, self.report):
                         return message
                     workspace.progress(*message)

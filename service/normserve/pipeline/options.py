@@ -114,7 +114,7 @@ class CommandOptions(BaseModel):
         return cls.parse(given | dict(files))
 
     def input_files(self) -> list[Path]:
-        """The paths that the options hold of files that the command will read."""
+        """The input files that the options give as paths, such as the samples."""
         names = (name for name, each in self.declared().items() if each.declaration.file == "path")
         return [path for name in names for path in getattr(self, name)]
 

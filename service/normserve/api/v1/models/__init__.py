@@ -1,4 +1,4 @@
-"""The routes under /v1/models/. Each is a job, and the headers that sum its report up."""
+"""The routes under /v1/models/. Each runs one job, and repeats the main fields of its report as headers."""
 
 from normserve.api.http.routing import Routes
 from normserve.api.v1.models.configure import add_configure
@@ -14,7 +14,7 @@ add_job(
     FOLD,
     summary="Fold batch normalization out of a model file",
     description="Folds every batch norm, and every chain of Mul and Add that stands for one, where that is exact. It "
-    "says why each of the others stays, and checks the result. It can also bake the input's normalization in.",
+    "says why any of them is kept, and checks the result. It can also bake the input's normalization in.",
     model="An ONNX model in one file, or a safetensors checkpoint.",
     headers=("passed", "folded", "kept", "verified", "max_error"),
 )

@@ -73,9 +73,9 @@ def require_form(request: HttpRequest) -> None:
 
 
 async def run_job(request: HttpRequest, job: ModelJob, wanted: str) -> tuple[JobReport, BinaryIO | None, bytes | None]:
-    """Receives the form, and does the job within its deadline. Returns what `_run` does.
+    """Receives the form, and does the job within its deadline. Returns the report, the file and the page.
 
-    The file is open, so that it outlives its folder.
+    The file to send is returned open, so that it can be read after its folder is removed.
     """
     settings, queue = request.service.settings, request.service.model_jobs
     # The job's deadline passes before the request's, and says what took the time.
@@ -86,7 +86,8 @@ async def run_job(request: HttpRequest, job: ModelJob, wanted: str) -> tuple[Job
             asyncio.timeout(deadline - time.monotonic()),
             queue.place(min(request.length or 0, settings.max_model_bytes)) as restate_size,
         ):
-            await asyncio.to_thread(sweep)  # A sweep may take long, so `scratch_folder` is left with nothing to do.
+            # `scratch_folder` would remove abandoned folders too, but on the event loop, and that can take long.
+            await asyncio.to_thread(sweep)
             with scratch_folder() as folder:
                 form = await _receive(request, job, folder, restate_size)
                 options = await request.engine.threads.light.run(partial(form.options, job.options))
