@@ -1,6 +1,6 @@
 """Shows each fault that `normserve check` reports of these libraries, with nothing of normserve.
 
-Each function gives the largest error of a library's result, against the formula in float64.
+Each function gives the largest error of a library's result, against the formula in float64 by default.
 """
 
 import contextlib
@@ -85,6 +85,56 @@ def pytorch_instance(dtype, mean):
     return np.abs(torch.nn.functional.instance_norm(x).double().numpy() - standardized(x.double().numpy())).max()
 
 
+def mlx_group(pytorch_compatible):
+    import mlx.core as mx
+    from mlx import nn
+
+    x = NOISE.reshape(1, 256, 4) + np.float32([0, 0, 3, 3])
+    y = np.array(nn.GroupNorm(2, 4, pytorch_compatible=pytorch_compatible)(mx.array(x)))
+    return np.abs(y[0].T.reshape(2, -1) - standardized(x[0].T.reshape(2, -1))).max()
+
+
+def flax(name, x, **settings):
+    import jax
+    from flax import linen
+
+    layer = getattr(linen, name)(epsilon=1e-5, **settings)
+    return np.array(jax.jit(layer.apply)(layer.init(jax.random.key(0), x), x))
+
+
+def flax_large_mean(name, shape, mean, **settings):
+    x = NOISE + np.float32(mean)
+    return np.abs(flax(name, x.reshape(shape), **settings).reshape(x.shape) - standardized(x)).max()
+
+
+def flax_alone(name, rows):
+    """Against the result for the same rows in a batch of 16."""
+    x = NOISE.reshape(-1, 8)[:16]
+    parts = [flax(name, x[start : start + rows]) for start in range(0, 16, rows)]
+    return np.abs(np.concatenate(parts) - flax(name, x)).max()
+
+
+def liger_interpreted(norm, dtype):
+    """In units of the last place, of which rounding loses half at most."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    import torch
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    libdevice.rsqrt = lambda x: tl.rsqrt(x)  # The interpreter lacks NVIDIA's math library.
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    x = torch.from_numpy(NOISE).to(getattr(torch, dtype))
+    ones, wide = torch.ones_like(x.ravel()), x.double().numpy()
+    if norm == "layer":
+        y, exact = LigerLayerNormFunction.apply(x, ones, 0 * ones, 1e-5), standardized(wide)
+    else:
+        y, exact = LigerRMSNormFunction.apply(x, ones, 1e-5), wide / np.sqrt(np.mean(wide**2) + 1e-5)
+    last_place = np.ldexp(torch.finfo(x.dtype).eps, np.frexp(exact)[1] - 1)
+    return (np.abs(y.double().numpy() - exact) / last_place).max()
+
+
 GROUP, INSTANCE = "GroupNormalization <num_groups = 1> (x, gamma, beta)", "InstanceNormalization (x, gamma, beta)"
 LAYER = "LayerNormalization (x, ones)"
 # Each has a setting at which the library is right, as a control, and one at which it is not.
@@ -101,14 +151,28 @@ FAULTS = {
     "OpenCV, instance norm": (partial(large_mean, opencv, INSTANCE), "mean", 0, 10_000),
     "OpenCV, group norm": (partial(large_mean, opencv, GROUP), "mean", 0, 10_000),
     "OpenCV, L2 norm": (partial(short_vectors, opencv), "deviation", 1, 1e-9),
+    "MLX, group norm": (mlx_group, "pytorch_compatible", True, False),
+    "flax, layer norm": (partial(flax_large_mean, "LayerNorm", (1, -1)), "mean", 0, 1000),
+    "flax, instance norm": (partial(flax_large_mean, "InstanceNorm", (1, -1, 1)), "mean", 0, 1000),
+    "flax, group norm": (partial(flax_large_mean, "GroupNorm", (1, -1, 2), num_groups=1), "mean", 0, 1000),
+    **{
+        f"flax, {norm} norm, against a batch of 16": (partial(flax_alone, name), "batch size", 16, 1)
+        for norm, name in (("layer", "LayerNorm"), ("RMS", "RMSNorm"))
+    },
+    **{
+        f"Liger-Kernel on the interpreter, {norm} norm, in units of the last place": (
+            *(partial(liger_interpreted, norm), "dtype"),
+            *("float16", "bfloat16"),
+        )
+        for norm in ("layer", "RMS")
+    },
 }
 
 if __name__ == "__main__":
     print("| Noise through | Largest error, as a control | Largest error |\n|---|---|---|")
     for name, (measure, setting, *values) in FAULTS.items():
         with contextlib.suppress(ModuleNotFoundError):
-            print(
-                f"| {name} |",
-                " | ".join(f"{float(f'{measure(each):.2g}'):,g} at {setting} {each:,g}" for each in values),
-                "|",
-            )
+            texts = [str(each) if isinstance(each, str | bool) else f"{each:,g}" for each in values]
+            errors = [float(f"{measure(each):.2g}") for each in values]
+            cells = (f"{error:,g} at {setting} {text}" for error, text in zip(errors, texts, strict=True))
+            print(f"| {name} |", " | ".join(cells), "|")

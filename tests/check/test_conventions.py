@@ -66,6 +66,11 @@ def test_the_report_says_what_was_not_tested():
     assert {*Convention} & {*everything.not_tested} == {"empty"}
 
 
+def test_the_last_line_is_there_when_every_convention_was_tested():
+    lines = check(RMS, fills, with_="conventions", max_elements=2**17).lines()
+    assert lines[-1] == "Not tested: other shapes (--shape) and dtypes (--dtype)."
+
+
 def test_a_convention_that_the_kernel_skips_was_not_tested():
     def kernel(input, gamma, epsilon):
         if input.ndim > 2:

@@ -59,3 +59,23 @@ def test_ours_is_right(client_and_device, operator):
     options = CHECKS[operator] | (few_shapes if operator != "image_normalization" else {})
     report = check(operator, ours(*client_and_device, operator, "with_" in options), **options)
     assert (report.verdict, report.skipped) == ("right", 0), report
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("same_process")
+@pytest.mark.parametrize(("arrays", "dtype"), [("numpy", "float32"), ("torch", "bfloat16")])
+@pytest.mark.parametrize("operator", ["layer_normalization", "rms_normalization", "instance_normalization"])
+def test_a_plans_function_is_right_in_every_convention(operator, arrays, dtype):
+    pytest.importorskip(arrays)
+
+    def kernel(input, gamma, epsilon, output):
+        described = {"shape": [-1, *input.shape[1:]], "dtype": dtype}
+        norm = client.function(client.configure(operator, input=described, gamma=gamma, epsilon=epsilon))
+        if all(each.flags.c_contiguous if arrays == "numpy" else each.is_contiguous() for each in (input, output)):
+            norm(input, out=output)
+        else:  # The function takes any input, but refuses an `out` in another memory order than its result's.
+            output[...] = norm(input)
+
+    with Client.in_process(backends="cpu", request_seconds=120) as client:
+        report = check(operator, kernel, arrays=arrays, dtype=dtype, with_="conventions", max_elements=2**17)
+    assert (report.verdict, report.skipped, report.not_tested) == ("right", 0, {}), str(report)

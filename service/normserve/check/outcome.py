@@ -69,8 +69,8 @@ class CaseOutcome:
             with np.errstate(all="ignore"):
                 self.graded = Graded.of(case.operator, tensors, case.descriptors(tensors), accepted)
                 self.graded.worst  # noqa: B018 (computes and caches the errors while NumPy's warnings are off)
-                if self.graded.passed and case.data.size > LARGE_CASE:
-                    self.graded = self.graded.sample  # This frees most of the case's memory.
+                if self.graded.passed and (case.variant or case.data.size > LARGE_CASE):
+                    self.graded = self.graded.worst_items or self.graded  # This frees most of the case's memory.
                     self.graded.worst  # noqa: B018
 
 

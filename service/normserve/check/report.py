@@ -50,10 +50,15 @@ class Report(dict[str, Any]):
         return lines if self.verdict == "wrong" else [*lines, self._not_tested_line()]
 
     def _not_tested_line(self) -> str:
-        simple = [what for what, flag in self.not_tested.items() if flag == f"--with {what}"]
-        parts = [f"{what} ({flag})" for what, flag in self.not_tested.items() if what not in simple or len(simple) == 1]
-        if len(simple) > 1:
-            parts.insert(0, f"{', '.join(simple)} (--with {simple[0]} and so on, or --with {EVERY_CONVENTION} for all)")
+        # Conventions whose advice differs only in their own name are listed together.
+        groups: dict[str, list[str]] = {}
+        for what, flag in self.not_tested.items():
+            groups.setdefault(flag.replace(what, "NAME"), []).append(what)
+        parts = []
+        for flag, names in groups.items():
+            for_all = f", or --with {EVERY_CONVENTION} for all" if flag == "--with NAME" and len(names) > 1 else ""
+            name = names[0] + " and so on" * (len(names) > 1)
+            parts.append(f"{', '.join(names)} ({flag.replace('NAME', name)}{for_all})")
         return f"Not tested: {'; '.join(parts) or 'other shapes (--shape) and dtypes (--dtype)'}."
 
     def _findings(self) -> Iterator[str]:
@@ -151,8 +156,8 @@ def make_report(
         failures=[_failure(each) for each in failing],
         not_tested=_not_tested(outcomes, options, from_files),
     )
-    if raised := [each.traceback for each in (*failing, *(ordered if missing else ())) if each.traceback]:
-        report["traceback"] = raised[0]
+    if raised := [each for each in (*failing, *(ordered if missing else ())) if each.traceback]:
+        report["traceback"] = f"In the case {raised[0].case.name}:\n{raised[0].traceback}"
     return report
 
 

@@ -36,7 +36,8 @@ async def grade_zip(
         context.reserve(body.size + estimates.header_bytes(min(1024 * body.size, files.MAX_MANIFEST_BYTES)))
         read = files.zip_reader(body.tobytes())
         manifest = files.read_manifest(kind, read, options.for_cases())
-        _reserve(context, estimates.check_bytes(_sizes(manifest.cases)))
+        largest = max(case.data.size for case in manifest.cases)
+        _reserve(context, estimates.check_bytes(_sizes(manifest.cases), largest))
         outcomes = files.grade_files(manifest, read, lambda *_: context.stop_if_late())
         return make_report(outcomes, options, from_files=True, checkpoint=context.stop_if_late)
 
