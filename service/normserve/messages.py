@@ -46,8 +46,8 @@ class DescriptorJson(TypedDict):
 
 
 class OutputTensor(DescriptorJson):
-    data: Any
-    """Nested lists of numbers, "NaN", "Infinity" and "-Infinity"."""
+    data: list[Any] | Figure
+    """Nested lists of numbers, "NaN", "Infinity" and "-Infinity". A tensor of rank 0 has one value, and no list."""
 
 
 class OutputsJson(TypedDict):

@@ -24,7 +24,11 @@ def test_the_page_has_the_verdict_the_terminals_lines_and_every_failure(tmp_path
     report = check(RMS, kernel, max_elements=64, report=tmp_path / "report.html")
     text = Page((tmp_path / "report.html").read_bytes()).text
     assert text.startswith(f"{verdict} normserve check {RMS}")
-    expected = [*report.lines(), *(failure[key] for failure in report.failures for key in ("name", "message"))]
+    expected = [
+        *report.lines(),
+        *report.not_tested,
+        *(failure[key] for failure in report.failures for key in ("name", "message")),
+    ]
     assert [line for line in expected if " ".join(line.split()) not in text] == []
 
 

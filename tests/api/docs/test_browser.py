@@ -2,110 +2,38 @@
 
 import io
 import json
-import shutil
 import zipfile
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.api.bodies import BN, NPY, SAFETENSORS, batch_norm, configure, npy
+from tests.api.docs.browser import (
+    CONFIGURE,
+    FOLD,
+    FORM,
+    INSPECT,
+    JSON,
+    RUN_ONCE,
+    RUN_PLAN,
+    Route,
+    expect,
+    needs_chromium,
+    onnx_file,
+    rms_file,
+    visiting,
+)
 from tests.models.fold.checkpoint.states import resnet
+from tests.pipeline.pages import MARKUP
 from tests.servers import Server
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")]
+pytestmark = [pytest.mark.slow, needs_chromium]
 
-FORM, JSON = "multipart/form-data", "application/json"
-RUN_ONCE, CONFIGURE = "post_v1_operators_batch_normalization_run", "post_v1_operators_batch_normalization_configure"
-RUN_PLAN, FOLD = "post_v1_plans_id_run", "post_v1_models_fold"
 X = np.random.default_rng(0).normal(4, 3, (60_000, 2, 3)).astype(np.float32)
 """A tensor of 1.4 MB, which would freeze the browser's tab if it were shown as JSON."""
 Y = np.maximum(0, (X - [[2], [6]]) / np.sqrt(np.array([[1], [4]]) + 1e-5) * [[1], [2]] + [[0], [0.5]])
 """The expected output of the page's batch_normalization example for that tensor."""
-
-
-class Route:
-    """One route's part of the page."""
-
-    def __init__(self, page, operation):
-        self.page, self.block = page, page.locator(f".opblock[id$='-{operation}']")
-        self.editor = self.block.locator("textarea.body-param__text")
-        self.answer = self.block.locator(".live-responses-table tbody")
-        self.block.locator(".opblock-summary-control").click()
-        self.button("Execute").wait_for()
-
-    def button(self, name):
-        return self.block.get_by_role("button", name=name, exact=True)
-
-    def send_as(self, content_type):
-        self.block.locator(".body-param-content-type select").select_option(content_type)
-
-    def accept(self, content_type):
-        self.block.locator(".response-control-media-type--accept-controller select").select_option(content_type)
-
-    def field(self, name):
-        return self.block.locator(f"tr[data-property-name='{name}']")
-
-    def fill(self, name, text):
-        self.field(name).locator("input, textarea").last.fill(text)
-
-    def choose(self, path, name=None):
-        (self.field(name) if name else self.block).locator("input[type=file]").last.set_input_files(path)
-
-    def execute(self, status=200):
-        """The request that was sent."""
-        path = self.block.locator("[data-path]").get_attribute("data-path")
-        if self.button("Clear").count():
-            self.button("Clear").click()
-        with self.page.expect_request(lambda request: path.rpartition("}")[2] in request.url) as sent:
-            self.button("Execute").click()
-        self.answer.wait_for()
-        assert sent.value.response().status == status, self.answer.inner_text()
-        return sent.value
-
-    def reply(self):
-        return json.loads(self.answer.locator(".highlight-code pre").inner_text())
-
-    def download(self, folder):
-        with self.page.expect_download() as download:
-            self.answer.get_by_role("link", name="Download file").click()
-        download.value.save_as(path := folder / download.value.suggested_filename)
-        return path
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with playwright.sync_playwright() as driver:
-        flags = ["--disable-background-networking", "--disable-gpu"]
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-
-
-@contextmanager
-def visiting(browser, server, path="/"):
-    """A first visit, in which no script may fail and no request may leave the server's origin."""
-    foreign, errors = [], []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(30_000)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.route(
-            lambda url: not url.removeprefix("blob:").startswith(server.url),
-            lambda route: (foreign.append(route.request.url), route.abort()),
-        )
-        page.goto(server.url + path)
-        yield page
-    assert (foreign, errors) == ([], [])
-
-
-@pytest.fixture
-def page(browser, server):
-    server.http.delete("/v1/plans/example")
-    with visiting(browser, server) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -191,6 +119,13 @@ def test_a_deleted_example_plan_comes_back_only_when_asked(page, server, deleted
     route.execute()
 
 
+@pytest.mark.parametrize("operation", ["get_v1_plans_id", "get_v1_plans_id_graph", "get_v2_models_id"])
+def test_showing_the_example_plan_in_a_new_browser_does_not_store_it(page, server, operation):
+    Route(page, operation).execute(404)
+    expect(page.get_by_role("button", name="Configure the example plan")).to_be_visible()
+    assert server.http.get("/v1/plans/example").status_code == 404
+
+
 def test_the_page_overwrites_no_plan(page, server):
     digest = server.http.post(f"{BN}/configure", json=batch_norm(name="example")).json()["digest"]
     Route(page, RUN_PLAN).execute()
@@ -224,22 +159,10 @@ def test_after_switching_from_a_file_to_json_the_body_that_is_shown_is_sent(page
             route.editor.fill(json.dumps(json.loads(route.editor.input_value()) | {"input": [[[9] * 3] * 2]}))
         before = route.editor.input_value()
         route.send_as(other)
-        expect((route.field(field) if field else route.block).locator("input[type=file]")).to_have_value("")
         route.choose(x_npy, field)
         route.send_as(JSON)
         expect(route.editor).to_have_value(before)
         assert route.execute().post_data == before
-
-
-def test_a_file_is_not_sent_once_its_input_shows_none(page, x_npy):
-    route = Route(page, RUN_PLAN)
-    route.send_as(NPY)
-    route.choose(x_npy)
-    for _ in range(2):
-        route.block.locator(".opblock-summary-control").click()
-    route.send_as(NPY)
-    route.button("Execute").click()
-    expect(page.get_by_role("status")).to_contain_text("Nothing was sent: choose a file")
 
 
 def test_fold_says_that_it_needs_a_model_and_then_folds_one(page, tmp_path):
@@ -249,17 +172,13 @@ def test_fold_says_that_it_needs_a_model_and_then_folds_one(page, tmp_path):
     save_file(resnet(), sent := tmp_path / "resnet.safetensors")
     route.choose(sent, "model")
     route.fill("epsilon", "1e-5")
-    route.field("exclude").get_by_role("button").click()
     route.fill("exclude", "bn1")
     route.field("batch_norm").locator("select").select_option("remove")
     route.execute()
-    assert {key.partition(".")[0] for key in load_file(route.download(tmp_path)) if "running_var" in key} == {"bn1"}
-
-
-def onnx_file(path, graph):
-    onnx = pytest.importorskip("onnx")
-    onnx.save(onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>' + graph), path)
-    return path
+    assert {key.partition(".")[0] for key in load_file(route.download(tmp_path, "model")) if "running_var" in key} == {
+        "bn1"
+    }
+    expect(route.report).to_contain_text("Batch norms that were kept")
 
 
 def test_fold_bakes_in_the_normalization_of_a_chosen_config(page, tmp_path):
@@ -277,25 +196,44 @@ def test_fold_bakes_in_the_normalization_of_a_chosen_config(page, tmp_path):
     assert (baked["dtype"], baked["std"], baked["reverse_channels"]) == ("uint8", [0.25] * 3, True)
 
 
-def test_a_model_is_inspected_on_a_sample_and_then_repaired(page, tmp_path):
-    graph = """rms (float[2, 64] x) => (float[2, 64] y) <float e = {1e-6}> {
-        s = Mul(x, x)  m = ReduceMean<axes = [-1]>(s)  a = Add(m, e)  r = Sqrt(a)  y = Div(x, r) }"""
-    model = onnx_file(tmp_path / "rms.onnx", graph)
+def test_a_model_is_inspected_and_repaired_with_one_request_each(page, tmp_path):
+    model = rms_file(tmp_path)
     np.save(sample := tmp_path / "loud.npy", np.full((2, 64), 900, np.float32))
-    inspect, repair = Route(page, "post_v1_models_inspect"), Route(page, "post_v1_models_repair")
+    inspect, repair, posts = Route(page, INSPECT), Route(page, "post_v1_models_repair"), []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url.rpartition("/")[2]))
     inspect.choose(model, "model")
     inspect.execute()
     # A file input that is left empty must not be sent as a sample, so nothing is measured.
-    assert [norm["float16"] for norm in inspect.reply()["norms"]] == ["unknown"]
+    expect(inspect.report.locator("h1")).to_contain_text("Incomplete")
     inspect.choose(sample, "sample")
     inspect.execute()
-    assert [(norm["peak"], norm["float16"]) for norm in inspect.reply()["norms"]] == [(900, "overflows")]
+    expect(inspect.report.get_by_role("row", name="overflows")).to_be_in_viewport()
+    assert json.loads(inspect.download(tmp_path, "report.json").read_text())["norms"][0]["peak"] == 900
     repair.choose(model, "model")
     repair.choose(sample, "sample")
     repair.execute()
-    inspect.choose(repair.download(tmp_path), "model")
+    expect(repair.report).to_contain_text("1 of 1 norm was repaired")
+    inspect.choose(repair.download(tmp_path, "model.onnx"), "model")
     inspect.execute()
-    assert [norm["float16"] for norm in inspect.reply()["norms"]] == ["safe"]
+    expect(inspect.report.locator("h1")).to_contain_text("Passed")
+    assert posts == ["inspect", "inspect", "repair", "inspect"]
+
+
+@pytest.mark.parametrize("accept", [FORM, "text/html"])
+def test_a_name_in_a_model_stays_text(page, tmp_path, accept):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.load(path := rms_file(tmp_path))
+    for node in model.graph.node:
+        node.name = f"/a{MARKUP}/{node.op_type}"
+    onnx.save(model, path)
+    route = Route(page, INSPECT)
+    route.choose(path, "model")
+    route.accept(accept)
+    route.execute()
+    expect(route.report).to_contain_text(MARKUP)
+    assert route.report.locator("script, img").count() == 0
+    assert "scripts" not in route.answer.locator("iframe").get_attribute("sandbox")
+    assert "Incomplete" in route.download(tmp_path, "report.html").read_text()
 
 
 def test_cases_are_downloaded_and_their_results_checked(page, tmp_path):
@@ -309,7 +247,8 @@ def test_cases_are_downloaded_and_their_results_checked(page, tmp_path):
     check = Route(page, "post_v1_operators_activation_check")
     check.choose(path)
     check.execute()
-    assert (check.reply()["verdict"], check.reply()["skipped"]) == ("right", 0)
+    expect(check.report.locator("h1")).to_contain_text("Right")
+    assert json.loads(check.download(tmp_path, "report.json").read_text())["skipped"] == 0
 
 
 def test_a_form_takes_pixels_and_a_residual(page, x_npy, tmp_path):

@@ -125,9 +125,37 @@ def test_every_reference_leads_to_a_schema(http):
     assert set(re.findall(r"#/components/schemas/([^\"]+)", reply.text)) <= reply.json()["components"]["schemas"].keys()
 
 
-def test_the_example_error_is_a_real_one(http, paths):
-    shown = paths[f"{BN}/run"]["post"]["responses"]["default"]["content"]["application/problem+json"]["example"]
-    assert http.post(f"{BN}/configure", json=batch_norm(mean=[0] * 4)).json() == shown
+def test_a_routes_example_error_is_one_that_it_gives(http, paths):
+    for method, path, about in operations(paths):
+        [content] = about["responses"]["default"]["content"].values()
+        request = {"headers": {"origin": "https://example.com"}}
+        if path.endswith("/cases"):
+            request = {"params": {"dtype": "float8"}}
+        elif path.endswith("/check"):
+            zipfile.ZipFile(empty := io.BytesIO(), "w").close()
+            request = {"content": empty.getvalue()}
+        elif kind := OPERATORS.get(about["tags"][0]):
+            example = about["requestBody"]["content"][JSON]["example"]
+            request = {"json": {name: value for name, value in example.items() if name != kind.slots[0].name}}
+        elif path.startswith("/v1/graphs/"):
+            request = {"json": {"nodes": []}}
+        elif path.startswith("/v1/models/"):
+            request = {"files": {"sample": b""}}
+        elif "{id}" in path:
+            request = {"json": {"inputs": []}} if method == "post" else {}
+        url = path.format(id="other", version=1, region="other")
+        assert http.request(method, url, **request).json() == content["example"], path
+
+
+def test_no_schema_has_a_default_that_would_make_its_field_required(http):
+    schemas = http.get("/openapi.json").json()["components"]["schemas"]
+    assert '"default":' not in json.dumps(schemas)
+    assert schemas["GraphRequest"]["properties"]["device"]["description"].endswith('The default is `"auto"`.')
+
+
+def test_the_page_defines_the_words_that_it_uses(paths):
+    assert "coeff  = alpha" in paths["/v1/operators/local_response_normalization/run"]["post"]["description"]
+    assert "`fragile`: The kernel is right on ordinary values" in paths[f"{BN}/check"]["post"]["description"]
 
 
 @pytest.mark.parametrize("name", OPERATORS)

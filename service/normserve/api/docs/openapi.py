@@ -1,5 +1,6 @@
 """Builds the OpenAPI document from the routes' declarations, and adds the introduction, schemas and example replies."""
 
+import json
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
@@ -12,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from normserve import messages
 from normserve.api.docs import operator_text, reply_examples
 from normserve.api.http.access import needs_key
-from normserve.api.http.media_types import JSON, PROBLEM
+from normserve.api.http.media_types import JSON, NPY, PROBLEM, SAFETENSORS, ZIP
 from normserve.api.http.routing import FILE, MODELS, ref, schema_name
 from normserve.engine.requests.schema import NodeOptions, request_model
 from normserve.engine.settings import VERSION
@@ -22,6 +23,14 @@ from normserve.operators import OPERATORS
 Json = dict[str, Any]
 
 _SCHEMAS = "#/components/schemas/"
+_ALWAYS_REPORTED = ("summary", "passed", "written")
+"""The fields of a report that have a default, but that are set in every report that is sent."""
+_NO_OBJECT = {"allOf": [{"required": ["json"], "properties": {"json": {"const": value}}} for value in (True, False)]}
+"""Rules that no object can meet, and that every file and page does, since they apply only to objects.
+
+A TypeScript client types a parsed reply as the union of all of its formats, and with a string in that union no field of
+the JSON could be read. TypeScript reduces these rules to `never`, which leaves only the JSON's type.
+"""
 
 
 def _introduction() -> str:
@@ -75,16 +84,38 @@ def _schemas() -> Json:
         if "title" in schema:
             schema["title"] = schema_name(schema["title"])
     schemas["GraphRequest"]["properties"]["nodes"]["items"] = {"oneOf": nodes}
-    schemas["Descriptor"]["properties"] |= {
-        "dtype": {"$ref": _SCHEMAS + "DType"},
-        "layout": {"$ref": _SCHEMAS + "Layout"},
-    }
+    for name in ("Descriptor", "OutputTensor"):
+        schemas[name]["properties"] |= {"dtype": {"$ref": _SCHEMAS + "DType"}, "layout": {"$ref": _SCHEMAS + "Layout"}}
+    for name, model in MODELS.items():
+        if issubclass(model, JobReport):
+            schemas[name]["required"] += [field for field in _ALWAYS_REPORTED if field in model.model_fields]
     for schema in _objects(schemas):
         # Every integer field has the bounds ±2**53. Showing them would hide the field's real range.
         for bound in ("exclusiveMinimum", "exclusiveMaximum"):
             if schema.get(bound) in (-(2**53), 2**53):
                 del schema[bound]
+        for name, field in schema.get("properties", {}).items():
+            _put_default_in_words(field, required=name in schema.get("required", ()))
     return schemas
+
+
+def _put_default_in_words(field: Json, *, required: bool) -> None:
+    """Moves a field's default to its description, because openapi-typescript requires every field that has one."""
+    default = field.pop("default", None)
+    if not (required or "const" in field or default in (None, [], {})):
+        field["description"] = f"{field.get('description', '')} The default is `{json.dumps(default)}`.".lstrip()
+
+
+def _describe_files(operation: Json) -> None:
+    """Adjusts the schemas of the files that a route takes and returns, so that a TypeScript client needs no cast."""
+    for media_type, content in operation.get("requestBody", {}).get("content", {}).items():
+        if media_type in (NPY, SAFETENSORS, ZIP):
+            # OpenAPI 3.1 gives raw bytes no JSON type. As a string, the body could not be a Blob or a Buffer.
+            content["schema"] = {"contentMediaType": media_type}
+    for reply in operation["responses"].values():
+        formats = reply.get("content", {})
+        for media_type in formats.keys() - {JSON} if JSON in formats else ():
+            formats[media_type] = {"schema": formats[media_type].get("schema", FILE) | _NO_OBJECT}
 
 
 def _add_common_parts(path: str, operation: Json, *, keys: bool) -> None:
@@ -104,9 +135,9 @@ def _add_common_parts(path: str, operation: Json, *, keys: bool) -> None:
 
 
 def _add_example(reply: Json, example: object) -> None:
-    for content in reply.get("content", {}).values():
-        if example is not None and content.get("schema", FILE).get("format") != FILE["format"]:
-            content["example"] = example
+    """Adds the example to the reply's JSON format, or else to its only one."""
+    if example is not None and (formats := reply.get("content")):
+        formats.get(JSON, next(iter(formats.values())))["example"] = example
 
 
 def build(app: FastAPI, *, keys: bool) -> Json:
@@ -118,6 +149,7 @@ def build(app: FastAPI, *, keys: bool) -> Json:
     for path, operations in document["paths"].items():
         for operation in operations.values():
             _add_common_parts(path, operation, keys=keys)
+            _describe_files(operation)
             for status, reply in operation["responses"].items():
                 _add_example(reply, examples.find(path, status))
     components = document.setdefault("components", {})

@@ -1,59 +1,46 @@
-// The docs page is Swagger UI. This script fixes its handling of files, and creates the plan that the examples use.
+// The docs page is Swagger UI. This script gives it forms for request bodies, shows reports, and offers an example plan.
 "use strict";
 
 const JSON_TYPE = "application/json";
 const FORM_TYPE = "multipart/form-data";
+const HTML_TYPE = "text/html";
 const NPY_TYPE = "application/x-npy";
 // Swagger UI colours every token of a reply, which freezes the tab for seconds past this size.
 const MAX_SHOWN_BYTES = 128 * 1024;
 const MAX_LINE_LENGTH = 100;
 
-// ---- Notices
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
 
-function notify(text, action) {
+function button(label, onclick) {
+  return element("button", {className: "btn btn-sm", onclick}, label);
+}
+
+function notify(text, ...buttons) {
   const notice = document.getElementById("notice");
-  const button = (label, onClick) => Object.assign(document.createElement("button"), {
-    textContent: label,
-    onclick: () => {
-      notice.hidden = true;
-      onClick?.();
-    },
-  });
-  const buttons = action ? [button(action.label, action.run)] : [];
-  notice.replaceChildren(Object.assign(document.createElement("span"), {textContent: text}), ...buttons, button("Close"));
+  notice.replaceChildren(text, ...buttons, button("Close", () => notice.hidden = true));
   notice.hidden = false;
 }
 
 // ---- Changes to the OpenAPI document that only Swagger UI needs
 
-function adaptFormField(field) {
-  if (field.contentMediaType === JSON_TYPE) {
-    // Swagger UI gives an object a multi-line editor, but gives a string only one line.
-    return {type: "object", description: field.description, examples: field.examples?.map(text => JSON.parse(text))};
-  }
-  // Without an example, Swagger UI invents a value such as "string" or 0, and sends it.
-  if (field.type === "array") {
-    const shown = field.items?.format === "binary" ? [""] : field.default ?? []; // show one file input from the start
-    return {...field, examples: [shown], items: adaptFormField(field.items ?? {})};
-  }
-  return {...field, examples: [field.default ?? ""]};
-}
-
 function adaptOperation(operation) {
-  const form = operation.requestBody?.content[FORM_TYPE]?.schema;
-  for (const [name, field] of Object.entries(form?.properties ?? {})) {
-    form.properties[name] = adaptFormField(field);
+  for (const {schema} of operation.parameters ?? []) {
+    if (schema.items) schema.items.examples = [""]; // Otherwise a new item starts as the word "string".
   }
   for (const reply of Object.values(operation.responses)) {
     for (const [type, content] of Object.entries(reply.content ?? {})) {
-      if (content.schema?.format === "binary" || !content.schema) {
-        content.example = "(a file to download)";
-      }
+      if (!type.endsWith("json")) content.example ??= [FORM_TYPE, HTML_TYPE].includes(type) ? "(the report as a page)" : "(a file to download)";
     }
-    // Swagger UI always asks for the first type listed, which would turn an uploaded file into a JSON reply.
+    // Swagger UI asks for the first type that is listed, so the one that suits a browser goes first.
     if (reply.content?.[NPY_TYPE]) {
       reply.content = {"*/*": reply.content[JSON_TYPE], ...reply.content};
-      reply.description = "`*/*` asks for the request's own format: JSON for JSON, and a file for a file.\n\n" + reply.description;
+      reply.description += "\n\n`*/*` asks for the request's own format: JSON for JSON, and a file for a file.";
+    } else if (reply.content?.[FORM_TYPE]) {
+      reply.content = {[FORM_TYPE]: reply.content[FORM_TYPE], ...reply.content};
     }
   }
 }
@@ -73,90 +60,163 @@ function formatJson(value, indent = "") {
   return lines.length ? `${line[0]}\n${lines.join(",\n")}\n${indent}${line.at(-1)}` : line;
 }
 
-function reformat(text) {
-  return /^[[{]\n/.test(text) ? formatJson(JSON.parse(text)) : text;
-}
-
 function jsonPlugin({React}) {
+  const reformat = text => /^[[{]\n/.test(text) ? formatJson(JSON.parse(text)) : text;
+  return {wrapComponents: {HighlightCode: Original => props => React.createElement(Original, props, reformat(props.children))}};
+}
+
+// ---- Request bodies. Swagger UI keeps a copy of each form's values, and that copy drifts from what the form shows.
+// These forms are plain HTML inputs, which outlive a closed route and are read when Execute is pressed.
+
+const WHOLE_BODY = "the body"; // the name of the only field of a body that is not a form
+const forms = new Map(); // the fields of each form that has been shown, by route and content type
+
+function makeInput(name, schema) {
+  const label = {ariaLabel: name};
+  if (schema.format === "binary") return element("input", {...label, type: "file"});
+  if (schema.contentMediaType === JSON_TYPE) {
+    const value = formatJson(JSON.parse(schema.examples[0]));
+    return element("textarea", {...label, className: "body-param__text", spellcheck: false, value});
+  }
+  const choices = schema.type === "boolean" ? [false, true] : schema.enum;
+  if (!choices) return element("input", {...label, type: "text", placeholder: schema.default ?? ""});
+  const options = ("default" in schema ? choices : ["", ...choices]).map(choice => new Option(choice, choice, false, choice === schema.default));
+  return element("select", label, ...options);
+}
+
+// An input, or for an array a list of inputs that can grow. A file that was chosen can be removed again.
+function makeControl(name, schema) {
+  const makeRow = () => {
+    const input = makeInput(name, schema.items ?? schema);
+    const row = element("div", {}, input);
+    if (schema.items || input.type === "file") row.append(button("Remove", () => schema.items ? row.remove() : input.value = ""));
+    return row;
+  };
+  const control = element("div", {className: "control"}, makeRow());
+  if (schema.items) control.append(button("Add", event => event.target.before(makeRow())));
+  return control;
+}
+
+function makeFields(type, {schema, example}) {
+  const whole = type === JSON_TYPE ? {contentMediaType: type, examples: [JSON.stringify(example ?? {})]} : {format: "binary"};
+  const {properties, required = []} = type === FORM_TYPE ? schema : {properties: {[WHOLE_BODY]: whole}, required: [WHOLE_BODY]};
+  return Object.entries(properties).map(
+    ([name, field]) => ({name, schema: field, required: required.includes(name), control: makeControl(name, field)}),
+  );
+}
+
+// Returns the body that the fields show, or throws an error that tells the user why it cannot be sent.
+async function readFields(fields) {
+  const body = {};
+  for (const {name, schema, required, control} of fields) {
+    const inputs = [...control.querySelectorAll("input, select, textarea")].filter(input => input.value.trim());
+    for (const input of inputs.filter(input => input.files)) {
+      // A browser refuses to read a file that changed after it was chosen, and would report that as a network error.
+      const file = input.files[0];
+      await (file.size ? file.slice(0, 1) : file).arrayBuffer().catch(() => {
+        input.value = "";
+        throw new Error(`${file.name} has changed on disk since you chose it. Choose it again`);
+      });
+    }
+    const values = inputs.map(input => input.files?.[0] ?? input.value);
+    if (values.length) body[name] = schema.items ? values : values[0];
+    else if (required) throw new Error(`${name} is required${schema.format === "binary" ? ", so choose a file" : ""}`);
+  }
+  return body[WHOLE_BODY] ?? body;
+}
+
+function formsPlugin({React}) {
+  const h = React.createElement;
+  const show = ({control}) => h("div", {ref: node => node && node.firstChild !== control && node.replaceChildren(control)});
+
+  function RequestBody(props) {
+    const {requestBody, contentType: type, specPath, getComponent} = props;
+    const [, redraw] = React.useReducer(count => count + 1, 0);
+    const content = requestBody.getIn(["content", type]);
+    if (!content) return null;
+    const key = `${specPath.get(1)} ${specPath.get(2)} ${type}`;
+    if (!forms.has(key)) forms.set(key, makeFields(type, content.toJS()));
+    const fields = forms.get(key);
+    const row = field => h(
+      "tr", {key: field.name, "data-property-name": field.name},
+      h("td", {className: "parameters-col_name"}, h("div", {className: `parameter__name ${field.required ? "required" : ""}`}, field.name)),
+      h("td", {className: "parameters-col_description"}, h(getComponent("Markdown", true), {source: field.schema.description}), show(field)),
+    );
+    return h(
+      "div", null,
+      type === FORM_TYPE ? h("table", null, h("tbody", null, fields.map(row)))
+        : type === JSON_TYPE ? h(getComponent("modelExample"), {...props, schema: content.get("schema"), example: show(fields[0])})
+        : show(fields[0]),
+      h("button", {className: "btn btn-sm", onClick: () => redraw(forms.delete(key))}, "Reset"),
+    );
+  }
+
+  function Execute({path, method, operation, disabled, onExecute, specActions, specSelectors, oas3Actions, oas3Selectors}) {
+    async function onClick() {
+      const pathMethod = [path, method];
+      const fields = forms.get(`${path} ${method} ${oas3Selectors.requestContentType(path, method)}`);
+      specActions.clearResponse(path, method); // An earlier answer must not pass for the answer to this request.
+      specActions.validateParams(pathMethod);
+      if (!specSelectors.validateBeforeExecute(pathMethod)) return;
+      try {
+        if (fields) oas3Actions.setRequestBodyValue({value: await readFields(fields), pathMethod});
+      } catch (error) {
+        return notify(`Nothing was sent: ${error.message}.`);
+      }
+      onExecute();
+      specActions.execute({operation, path, method});
+    }
+    return h("button", {className: "btn execute opblock-control__btn", disabled, onClick}, "Execute");
+  }
+
   return {
-    afterLoad({fn}) {
-      const sample = fn.getSampleSchema;
-      fn.getSampleSchema = (schema, ...rest) => {
-        const value = sample(schema, ...rest);
-        return typeof value === "string" ? reformat(value) : schema?.type === "object" ? formatJson(value) : value;
-      };
-    },
+    components: {RequestBody, execute: Execute, TryItOutButton: () => null},
     wrapComponents: {
-      HighlightCode: Original => props => React.createElement(Original, props, reformat(props.children)),
+      // Swagger UI selects the first content type whenever a route is opened. Keep the one that was chosen before.
+      contentType: Original => props => {
+        const isShown = React.useRef(false);
+        React.useEffect(() => void (isShown.current = true), []);
+        return h(Original, {...props, onChange: type => props.onChange(isShown.current ? type : props.value || type)});
+      },
     },
   };
 }
 
-// ---- Request bodies: make sure that the page sends exactly what it shows
+// ---- The report of fold, inspect, repair or check, with a link to each file that came with it
 
-function requestBodyPlugin({React}) {
-  const resets = new Map();
-  const drafts = new Map(); // the text of each JSON editor, kept while another content type is chosen
+function reportPlugin({React}) {
+  const h = React.createElement;
 
-  return {
-    components: {
-      ParameterIncludeEmpty: () => null, // a field that is left empty is not sent
-    },
-    wrapComponents: {
-      // A script cannot clear a file input through React, so a new key makes React replace it with an empty one.
-      RequestBody: (Original, system) => props => {
-        const pathMethod = props.specPath.slice(1, 3).toArray();
-        React.useEffect(() => () => {
-          // The inputs are gone, so the files that were chosen in them must go too.
-          if (typeof system.oas3Selectors.requestBodyValue(...pathMethod) !== "string") {
-            system.oas3Actions.setRequestBodyValue({value: undefined, pathMethod});
-          }
-        }, []);
-        return React.createElement(Original, {...props, key: `${props.contentType} ${resets.get(String(pathMethod))}`});
-      },
-      parameters: (Original, system) => props => React.createElement(Original, {
-        ...props,
-        onResetClick: pathMethod => {
-          resets.set(String(pathMethod), (resets.get(String(pathMethod)) ?? 0) + 1);
-          system.oas3Actions.setRequestBodyValue({value: undefined, pathMethod});
-        },
-      }),
-      Button: Original => props => React.createElement(
-        Original, props, props.className?.includes("json-schema-form-item-add") ? "Add" : props.children,
-      ),
-      // The forms are always editable, so only Reset is shown, without Swagger UI's "Try it out" and Cancel.
-      TryItOutButton: () => props => props.hasUserEditedBody && React.createElement(
-        "div", {className: "try-out"},
-        React.createElement("button", {className: "btn try-out__btn reset", onClick: props.onResetClick}, "Reset"),
-      ),
-    },
-    statePlugins: {
-      oas3: {
-        wrapActions: {
-          // Swagger UI keeps one body for all content types. Keep a separate draft for each type.
-          setRequestContentType: (original, system) => ({value: type, pathMethod}) => {
-            const before = system.oas3Selectors.requestContentType(...pathMethod);
-            if (before && before !== type) {
-              const body = system.oas3Selectors.requestBodyValue(...pathMethod);
-              drafts.set(`${pathMethod} ${before}`, typeof body === "string" ? body : undefined);
-              system.oas3Actions.setRequestBodyValue({value: drafts.get(`${pathMethod} ${type}`), pathMethod});
-            }
-            return original({value: type, pathMethod});
-          },
-          // Swagger UI does not send a request that lacks a required field, and does not say why. Tell the user.
-          setRequestBodyValidateError: (original, system) => refusal => {
-            const missing = refusal.validationErrors.missingRequiredKeys;
-            const type = system.oas3Selectors.requestContentType(refusal.path, refusal.method);
-            const body = system.specSelectors.specJson().getIn(["paths", refusal.path, refusal.method, "requestBody"]);
-            const names = missing.length ? missing : body.getIn(["content", type, "schema", "required"])?.toArray();
-            const need = names ? `${names.join(" and ")} is required` : type === JSON_TYPE ? "the body is empty" : "choose a file";
-            notify(`Nothing was sent: ${need}.`);
-            return original(refusal);
-          },
-        },
-      },
-    },
-  };
+  function Report({content, contentType}) {
+    const [shown, setShown] = React.useState();
+    React.useEffect(() => {
+      const files = contentType.startsWith(HTML_TYPE)
+        ? Promise.resolve([new File([content], "report.html", {type: HTML_TYPE})])
+        : new Response(content, {headers: {"Content-Type": contentType}}).formData().then(form => [...form.values()]);
+      const ready = files.then(async all => ({
+        page: await all[0].text(),
+        links: all.reverse().map(file => ({download: file.name, href: URL.createObjectURL(file)})),
+      }));
+      ready.then(setShown);
+      return () => ready.then(({links}) => links.forEach(link => URL.revokeObjectURL(link.href)));
+    }, [content]);
+    const onLoad = ({target: frame}) => {
+      frame.style.height = `${frame.contentDocument.documentElement.offsetHeight + 2}px`;
+      frame.parentElement.scrollIntoView({block: "nearest"});
+    };
+    // The sandbox allows no script. The frame shares this page's origin only so that its height can be read.
+    return shown && h(
+      "div", {className: "report"},
+      shown.links.map(link => h("a", {...link, key: link.href, className: "btn"}, `Download ${link.download}`)),
+      h("iframe", {title: "Report", sandbox: "allow-same-origin", srcDoc: shown.page, onLoad}),
+    );
+  }
+
+  return {wrapComponents: {responseBody: Original => props => h(isReport(props.contentType) ? Report : Original, props)}};
+}
+
+function isReport(contentType) {
+  return [FORM_TYPE, HTML_TYPE].includes(contentType?.split(";")[0]);
 }
 
 // ---- The example plan
@@ -175,10 +235,10 @@ async function configureExamplePlan(authorization) {
   return reply;
 }
 
-// Create the example plan on first use, so that a newcomer's first request works. If this browser has seen the plan
-// before, a missing plan was deleted on purpose, and is not created again without asking.
+// The first run of the example plan creates it, so that a newcomer's first request works. A request that only reads never
+// does. If this browser has seen the plan before, it was deleted on purpose, and is not created again without asking.
 async function ensureExamplePlan(request) {
-  if (EXAMPLE_URL.test(request.url) && request.method !== "DELETE" && !localStorage.getItem(EXAMPLE_SEEN)) {
+  if (EXAMPLE_URL.test(request.url) && request.method === "POST" && !localStorage.getItem(EXAMPLE_SEEN)) {
     await configureExamplePlan(request.headers.Authorization);
   }
 }
@@ -188,10 +248,11 @@ function followExamplePlan(reply, authorization) {
     localStorage.setItem(EXAMPLE_SEEN, "yes");
   } else if (reply.status === 404 && EXAMPLE_URL.test(reply.url)) {
     const run = async () => {
+      document.getElementById("notice").hidden = true;
       const made = await configureExamplePlan(authorization);
       if (!made.ok) notify((await made.json()).detail);
     };
-    notify("There is no plan named example.", {label: "Configure the example plan", run});
+    notify("There is no plan named example.", button("Configure the example plan", run));
   }
 }
 
@@ -208,7 +269,7 @@ async function beforeRequest(request) {
 
 function afterReply(reply) {
   followExamplePlan(reply, lastAuthorization);
-  if (typeof reply.text === "string" && reply.text.length > MAX_SHOWN_BYTES) {
+  if (typeof reply.text === "string" && reply.text.length > MAX_SHOWN_BYTES && !isReport(reply.headers["content-type"])) {
     const extension = reply.headers["content-type"]?.includes("json") ? "json" : "txt";
     reply.headers["content-disposition"] = `attachment; filename="reply.${extension}"`;
     reply.body = reply.obj = undefined;
@@ -248,7 +309,7 @@ async function start() {
     tryItOutEnabled: true,
     defaultModelsExpandDepth: 0,
     validatorUrl: null,
-    plugins: [jsonPlugin, requestBodyPlugin, quickResolverPlugin],
+    plugins: [jsonPlugin, formsPlugin, reportPlugin, quickResolverPlugin],
     requestInterceptor: beforeRequest,
     responseInterceptor: afterReply,
   });

@@ -6,6 +6,7 @@ file upload, they check the example against the reply's type instead.
 """
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
 
@@ -13,6 +14,7 @@ import orjson
 
 from normserve import messages
 from normserve.api import examples
+from normserve.api.http.replies import error_body
 from normserve.api.v1.about import describe_operators
 from normserve.check.compare import compare
 from normserve.codecs import json
@@ -20,6 +22,7 @@ from normserve.codecs.limits import TensorLimits
 from normserve.engine.requests.build import build_graph, build_operator
 from normserve.engine.requests.parsed import ParsedRequest
 from normserve.engine.requests.schema import CompareOptions
+from normserve.errors import Invalid
 from normserve.graph.dot import to_dot
 from normserve.graph.reference import reference_graph
 from normserve.operators import OPERATORS
@@ -68,6 +71,15 @@ def _comparison(kind: type[Operator]) -> messages.Comparison:
     return compare(node.operator, graph.constants, graph.sources, parsed.caller_results, None)
 
 
+def _missing_tensor(kind: type[Operator]) -> Json:
+    """The error for the operator's example without its main tensor."""
+    try:
+        _parse(kind, {name: value for name, value in kind.example.items() if name != kind.slots[0].name})
+    except Invalid as error:
+        return orjson.loads(error_body(error, "/v1")[1])
+    raise AssertionError(f"{kind.operator} runs without {kind.slots[0].name}")
+
+
 class ReplyExamples:
     def __init__(self) -> None:
         self._recorded = orjson.loads(files(__package__).joinpath("recorded_replies.json").read_bytes())
@@ -88,8 +100,15 @@ class ReplyExamples:
     def find(self, path: str, status: str) -> object:
         """The example for one reply of a route, or None. The `status` of error replies is "default"."""
         if status == "default":
-            return self._recorded["/v2 error" if path.startswith("/v2") else "/v1 error"]
+            return self._error(path)
         path = path.replace("/versions/{version}", "")
         if path.endswith("/check"):
             path = "/v1/operators/*/check"
         return self._computed.get(path) or self._recorded.get(f"{path} {status}")
+
+    def _error(self, path: str) -> object:
+        """An error that this route can give. The recorded ones are listed by patterns, and the first match applies."""
+        match path.split("/"):
+            case ["", "v1", "operators", name, step] if step not in ("cases", "check"):
+                return _missing_tensor(OPERATORS[name])
+        return next(error for pattern, error in self._recorded["errors"].items() if fnmatchcase(path, pattern))

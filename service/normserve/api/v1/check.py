@@ -12,7 +12,7 @@ from normserve.api.http.media_types import BINARY, JSON, ZIP
 from normserve.api.http.replies import Reply, attachment, json_reply
 from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content, parameter
-from normserve.api.v1.models.reply import PAGE_FORMATS, page_reply, preferred_format
+from normserve.api.v1.models.reply import PAGE_FORMATS, PAGE_FORMATS_MEANING, page_reply, preferred_format
 from normserve.check.cases import varied_attributes
 from normserve.check.options import CaseOptions, CheckOptions, ExportOptions, settable
 from normserve.check.page import VERDICTS, check_page
@@ -115,7 +115,12 @@ def _add_operator(kind: type[Operator]) -> None:
         body={ZIP: {"schema": FILE}},
         # The options that generated the cases are left out, because cases.json records them.
         parameters=parameters(CheckOptions, omitted=CaseOptions.declared().keys() - {"case"}),
-        replies={200: ("The report, whatever the verdict.", json_content(messages.CheckReport) | PAGE_FORMATS)},
+        replies={
+            200: (
+                f"The report, whatever the verdict. {PAGE_FORMATS_MEANING}",
+                json_content(messages.CheckReport) | PAGE_FORMATS,
+            )
+        },
     )(partial(check, kind))
 
 

@@ -36,6 +36,7 @@ _ELEMENTS = {
     "items": {},
     "description": 'Nested lists, or a flat one beside a shape, of numbers, "NaN", "Infinity" and "-Infinity".',
 }
+_ONLY_ELEMENT = {"type": ["number", "string"], "description": "The one element of a tensor of rank 0."}
 
 
 class Tensor(Fields):
@@ -49,7 +50,7 @@ class Tensor(Fields):
     quantization: QuantizationFields | None = Field(
         None, description="For uint8 and int8. Without it, each element stands for itself."
     )
-    data: Annotated[Any, WithJsonSchema(_ELEMENTS)] = None
+    data: Annotated[Any, WithJsonSchema({"anyOf": [_ELEMENTS, _ONLY_ELEMENT]})] = None
     # `with_file_data` replaces `file` and `key` with `data` before a request is parsed. If either is still present, the
     # file could not be used, and the validator below refuses the tensor.
     file: Annotated[str, Strict()] | None = Field(

@@ -13,6 +13,8 @@ from normserve.models.job import MAX_SAMPLES, JobOptions
 from normserve.pipeline.options import DeclaredOption
 from normserve.runtime.memory import mebibytes
 
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number"}
+
 
 class JobForm:
     """The model and the samples go to `folder`, and the options stay in memory."""
@@ -91,13 +93,10 @@ def form_schema(options: type[JobOptions], model: str) -> dict[str, Any]:
 
 
 def _field_schema(option: DeclaredOption) -> dict[str, Any]:
-    # The docs page fills in and sends any text field that has no default, so an absent one defaults to the empty text.
-    default = option.field.default
-    one: dict[str, Any] = FILE if option.declaration.file else {"type": "string", "default": ""}
+    kind, default = option.value_type, option.field.default
+    one: dict[str, Any] = FILE if option.declaration.file else {"type": _JSON_TYPES.get(kind, "string")}
     if option.declaration.repeatable:
-        return {"type": "array", "items": one, "default": []}
-    if option.value_type is bool:
-        return {"type": "boolean", "default": default}
-    if option.choices and default:
-        return one | {"enum": option.choices, "default": default.value}
-    return one | ({"enum": ["", *option.choices]} if option.choices else {})
+        return {"type": "array", "items": one}
+    if option.choices:
+        one = one | {"enum": option.choices}
+    return one | ({"default": default} if isinstance(default, str | int | float) else {})

@@ -18,6 +18,10 @@ from normserve.runtime.executor import Executor
 
 PAGE_FORMATS: dict[str, dict[str, Any]] = {HTML: {"schema": {"type": "string"}}, MULTIPART: {"schema": FILE}}
 """The OpenAPI content of the replies that hold the report as a page."""
+PAGE_FORMATS_MEANING = (
+    f"`{HTML}` gives the report as a page. `{MULTIPART}` gives all the results of one run: the files `page`, `report` "
+    "and, if there is a new one, `model`."
+)
 
 _CHUNK = 2**20
 # The page shows names from a caller's file. A browser runs no script in it, and gives it no access to this server.

@@ -19,7 +19,7 @@ from normserve.api.http.request import HttpRequest
 from normserve.api.http.routing import FILE, Routes, json_content
 from normserve.api.job_queue import MAX_OPTION_BYTES
 from normserve.api.v1.models.form import JobForm, form_schema
-from normserve.api.v1.models.reply import PAGE_FORMATS, FileReply, page_reply, reply_format
+from normserve.api.v1.models.reply import PAGE_FORMATS, PAGE_FORMATS_MEANING, FileReply, page_reply, reply_format
 from normserve.errors import Forbidden, StoreFull, UnsupportedMedia
 from normserve.models.formats import format_of
 from normserve.models.job import JobOptions, JobReport, ModelJob, UploadLimits, deadline_passed
@@ -39,6 +39,7 @@ def add_job(
     meaning = (
         "The new model, the report, or a zip archive of both, as Accept says." if job.writes_model else "The report."
     )
+    meaning += f" {PAGE_FORMATS_MEANING}"
     meaning += f" These headers sum the report up: {', '.join(map(str.title, names.values()))}." if names else ""
     files = {BINARY: {"schema": FILE}, ZIP: {"schema": FILE}} if job.writes_model else {}
     content = files | json_content(job.report) | PAGE_FORMATS
