@@ -96,6 +96,21 @@ def test_the_json_and_the_page_open_with_the_faulty_norm_and_the_chart_has_both(
     assert first < second
 
 
+def test_the_page_lists_in_full_what_the_terminal_cuts_short():
+    report = REPAIR.run("model.onnx", "new.onnx", REPAIR.options(sample=["x.npy"])).model_dump()
+    cpu, wide, roots = ([f"{kind}{number}" for number in range(5)] for kind in ("cpu", "wide", "root"))
+    target = {"name": "qnn", "version": "2.1", "device": "HTP", "emulated": True, "failure": None, "cpu_nodes": cpu}
+    report |= {
+        "targets": [target | {"float16_error": 9.8, "float16_error_after": 0.007}],
+        "kept_float32": [{"name": name, "reason": "it reads positions"} for name in wide],
+        "other_roots": [{"name": name, "reason": "it is a distance"} for name in roots],
+        "filled_inputs": {"attention_mask": "ones"},
+    }
+    text = Page(REPAIR.page(REPAIR.report.model_validate(report), REPAIR.options(), "model.onnx", None)).text
+    expected = [*cpu, *wide, *roots, "qnn 2.1 HTP yes off by 9.8 off by 0.007", "attention_mask"]
+    assert [each for each in expected if each not in text] == []
+
+
 def test_a_norm_that_a_repair_leaves_wrong_is_named():
     loud = INSPECT.run("model.onnx", None, INSPECT.options(sample=["x.npy"])).norms[1].name
     report = REPAIR.run("model.onnx", "new.onnx", REPAIR.options(sample=["x.npy"], exclude=[loud]))

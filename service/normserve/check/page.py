@@ -25,8 +25,8 @@ def check_page(operator: str, report: Report) -> bytes:
     failures = Table("Failing cases", ("Case", "Shape", "Attributes", "What is wrong"), [*map(_row, report.failures)])
     # The lines say what was not tested, except for a wrong kernel, whose failures matter more.
     untested = report.not_tested.items() if report.verdict == "wrong" else ()
-    tables = [failures, Table("Not tested", ("What", "How to test it"), [*map(Row, untested)])]
-    document = Document(tables, report.lines(), summary=meaning, verdict=(report.verdict, tone))
+    details = [Table("Not tested", ("What", "How to test it"), [*map(Row, untested)])]
+    document = Document([failures], report.lines(), details=details, summary=meaning, verdict=(report.verdict, tone))
     return render_page(f"normserve check {operator}", exit_code(report.verdict, strict=False), document)
 
 

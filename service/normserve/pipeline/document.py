@@ -63,6 +63,8 @@ class Document:
     faults: Table | None = None
     """The rows of `tables` that the page shows first."""
     chart: Chart | None = None
+    details: Sequence[Table] = ()
+    """Tables that give in full what `lines` cut short."""
 
 
 def printable(text: str) -> str:

@@ -40,7 +40,7 @@ class _LogAxis:
         self._low = math.floor(_decades(min(1, min(values) / 2)))
         self._high = math.ceil(_decades(max(values) * 1.5))
         powers = (10**power for power in range(self._low, self._high + 1))
-        self.ticks = {f"{value:,}" if 1 <= value < 10**6 else f"{value:.3g}": value for value in powers}
+        self.ticks = {f"{value:,}" if value <= 10**6 else f"{value:.0e}": value for value in powers}
 
     def height(self, value: float | None) -> float:
         """Where a value lies, as a percentage of the chart's height."""

@@ -251,6 +251,34 @@ def test_cases_are_downloaded_and_their_results_checked(page, tmp_path):
     assert json.loads(check.download(tmp_path, "report.json").read_text())["skipped"] == 0
 
 
+def test_a_form_takes_tensors_from_a_checkpoint_by_key(page, x_npy, tmp_path):
+    statistics = {"bn.mean": np.float32([1, 2]), "bn.var": np.float32([4, 4])}
+    save_file(statistics, checkpoint := tmp_path / "net.safetensors")
+    route = Route(page, RUN_ONCE)
+    route.send_as(FORM)
+    tensors = {key.removeprefix("bn."): {"file": checkpoint.name, "key": key} for key in statistics}
+    route.fill("request", json.dumps(tensors | {"epsilon": 0}))
+    route.choose(x_npy, "input")
+    route.choose(checkpoint, "other files")
+    route.execute()
+    np.testing.assert_allclose(np.load(route.download(tmp_path)), (X - [[1], [2]]) / 2, atol=1e-5)
+
+
+def test_a_models_norm_is_stored_and_then_run_on_bare_bytes(page, server, tmp_path):
+    store, run = Route(page, "post_v1_models_configure"), Route(page, RUN_PLAN)
+    store.choose(rms_file(tmp_path), "model")
+    store.fill("prefix", "page")
+    store.execute(201)
+    [plan] = store.reply()["plans"]
+    np.full((2, 64), -3, np.float32).tofile(bare := tmp_path / "x.bin")
+    run.block.locator("tr[data-param-name='id'] input").fill(plan["id"])
+    run.send_as("application/octet-stream")
+    run.choose(bare)
+    run.execute()
+    server.http.delete(f"/v1/plans/{plan['id']}")
+    np.testing.assert_allclose(np.fromfile(run.download(tmp_path), np.float32), [-1] * 128, atol=1e-5)
+
+
 def test_a_form_takes_pixels_and_a_residual(page, x_npy, tmp_path):
     image, added = Route(page, "post_v1_operators_image_normalization_run"), Route(page, RUN_ONCE)
     np.save(pixels := tmp_path / "pixels.npy", np.full((1, 4, 5, 3), 255, np.uint8))

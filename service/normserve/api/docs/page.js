@@ -69,6 +69,7 @@ function jsonPlugin({React}) {
 // These forms are plain HTML inputs, which outlive a closed route and are read when Execute is pressed.
 
 const WHOLE_BODY = "the body"; // the name of the only field of a body that is not a form
+const OTHER_FILES = "other files"; // the name of the field whose files are each sent under their own name
 const forms = new Map(); // the fields of each form that has been shown, by route and content type
 
 function makeInput(name, schema) {
@@ -100,6 +101,8 @@ function makeControl(name, schema) {
 function makeFields(type, {schema, example}) {
   const whole = type === JSON_TYPE ? {contentMediaType: type, examples: [JSON.stringify(example ?? {})]} : {format: "binary"};
   const {properties, required = []} = type === FORM_TYPE ? schema : {properties: {[WHOLE_BODY]: whole}, required: [WHOLE_BODY]};
+  const others = type === FORM_TYPE && schema.additionalProperties;
+  if (others) properties[OTHER_FILES] = {items: others, description: others.description};
   return Object.entries(properties).map(
     ([name, field]) => ({name, schema: field, required: required.includes(name), control: makeControl(name, field)}),
   );
@@ -119,7 +122,12 @@ async function readFields(fields) {
       });
     }
     const values = inputs.map(input => input.files?.[0] ?? input.value);
-    if (values.length) body[name] = schema.items ? values : values[0];
+    if (name === OTHER_FILES) {
+      for (const file of values) {
+        if (Object.hasOwn(body, file.name)) throw new Error(`two parts of the form are named ${file.name}`);
+        body[file.name] = file;
+      }
+    } else if (values.length) body[name] = schema.items ? values : values[0];
     else if (required) throw new Error(`${name} is required${schema.format === "binary" ? ", so choose a file" : ""}`);
   }
   return body[WHOLE_BODY] ?? body;

@@ -81,6 +81,10 @@ def _body(model: type[BaseModel], example: Json, files: Mapping[str, str], uploa
     }
     fields = {name: FILE | {"description": f"{text} A .npy file.".strip()} for name, text in files.items()}
     form = {"type": "object", "required": ["request"], "properties": {"request": request, **fields}}
+    form["additionalProperties"] = FILE | {
+        "description": "A safetensors, npz or npy file from which the request takes tensors, as in "
+        '`"gamma": {"file": "model.safetensors", "key": "norm.weight"}`. The docs page names the part after its file.'
+    }
     return json_content(model, example) | {MULTIPART: {"schema": form}}
 
 

@@ -3,7 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from normserve.models.float16.report import NOT_FINITE, InspectedNorm, InspectReport, RepairedNorm, RepairReport, Safety
+from normserve.models.float16.report import (
+    NOT_FINITE,
+    InspectedNorm,
+    InspectReport,
+    RepairedNorm,
+    RepairReport,
+    Safety,
+    TargetResult,
+)
 from normserve.models.norms.formula import FLOAT16_MAX
 from normserve.models.refusals import listed
 from normserve.models.samples import describe_filled
@@ -20,6 +28,7 @@ _LEGEND: dict[Tone, str] = {
     "unknown": "unknown",
     None: "safe",
 }
+_EMULATED = {True: "yes", False: "no", None: ""}
 _MAX_NAMED = 5
 
 
@@ -53,14 +62,34 @@ def _document(report: InspectReport, norms: Table, lines: list[str], summary: st
     faulty = [row for _, row in pairs if row.tone == "bad"]
     faulty += [row for norm, row in pairs if norm.float16.is_wrong and row.tone != "bad"]
     bars = [Bar(f"{norm.name}: {_peak(norm) or 'not measured'}", norm.peak, row.tone) for norm, row in pairs]
-    chart = Chart("The peak of each norm's input", "The norms, in the model's order →", bars, _LIMITS, _LEGEND)
+    when = ", before the repair" if isinstance(report, RepairReport) else ""
+    chart = Chart(f"The peak of each norm's input{when}", "The norms, in the model's order →", bars, _LIMITS, _LEGEND)
     return Document(
         [norms],
         lines,
         summary=summary,
-        faults=Table("Faulty norms", norms.headings, faulty),
+        faults=Table(f"Faulty norms{when}", norms.headings, faulty),
         chart=chart if any(norm.peak is not None for norm in report.norms) else None,
+        details=list(_details(report)),
     )
+
+
+def _details(report: InspectReport) -> Iterator[Table]:
+    errors = ("Worst row", "After the repair") if isinstance(report, RepairReport) else ("Worst row",)
+    rows = [_target_row(target, len(errors)) for target in report.targets]
+    yield Table("Targets", ("Target", "Version", "Device", "Emulated", *errors), rows)
+    on_cpu = [Row((node, target.name)) for target in report.targets for node in target.cpu_nodes]
+    yield Table("Nodes that fell back to the CPU", ("Node", "Target"), on_cpu)
+    kept = report.kept_float32 if isinstance(report, RepairReport) else []
+    yield Table("Nodes that stay in float32", ("Node", "Why"), [Row((node.name, node.reason)) for node in kept])
+    roots = [Row((root.name, root.reason)) for root in report.other_roots]
+    yield Table("Square roots that are in no norm", ("Node", "Why"), roots)
+
+
+def _target_row(target: TargetResult, error_count: int) -> Row:
+    errors = ["" if each is None else _error(each) for each in (target.float16_error, target.float16_error_after)]
+    cells = (target.name, target.version or "", target.device or "", _EMULATED[target.emulated], *errors[:error_count])
+    return Row(cells, "unknown" if target.failure else None)
 
 
 def _inspection_summary(report: InspectReport) -> str:
