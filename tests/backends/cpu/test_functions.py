@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from normserve.kernels import Affine, Window
+from normserve.kernels import Affine, Epilogue, Function, Window
 from normserve.operators.accuracy import grade
 from normserve.operators.activation_functions import Activation
 from tests.backends.devices import run
@@ -36,6 +36,27 @@ def test_activation(device, dtype, activation):
     result = run(device, launch, data, np.array([0, 1, 0], dtype.numpy))
     with np.errstate(all="ignore"):
         assert grade(result, model.reference(data.astype(np.float64))).max_error < TOLERANCES[dtype]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_alone_gives_the_same_bits_as_after_a_norm(device, dtype, activation):
+    """A shift of −0 selects the loop that skips the scale and the shift. One of +0 does not."""
+    model, data = Activation.model_validate(Activation.expand(activation)), sweep(dtype)
+    data = data[data != 0]
+    launch = device.compile(Affine(dtype, 1, 1, 1, data.size, model.epilogue(dtype)))
+    alone, general = (run(device, launch, data, np.array([0, 1, shift], dtype.numpy)) for shift in (-0.0, 0.0))
+    np.testing.assert_array_equal(alone, general)
+
+
+@pytest.mark.slow
+def test_tanh_saturates_at_exactly_one(device, dtype):
+    data = sweep(dtype)
+    data = data[~np.isnan(data)]
+    launch = device.compile(Affine(dtype, 1, 1, 1, data.size, Epilogue(Function.TANH, 1, 1)))
+    result, large = run(device, launch, data, np.array([0, 1, 0], dtype.numpy)), abs(data) > 20
+    assert abs(result).max() == 1
+    np.testing.assert_array_equal(result[large], np.sign(data[large]))
 
 
 @pytest.mark.parametrize("beta", [0.75, 0.5, 1, 0.6, 2, 7.3, 0.01, 0, -0.75, -3])

@@ -24,7 +24,6 @@ from tests.cases.case import (
     INSTANCE,
     L2,
     LAYER,
-    LRN,
     NCHW,
     NHWC,
     RMS,
@@ -38,6 +37,11 @@ from tests.cases.case import (
 )
 
 BACKENDS = ("cpu",)
+
+
+def treat_every_tensor_as_large(monkeypatch):
+    for name in "CACHED_BYTES", "STREAMING_BYTES", "LEAST_STREAMED_RUN":
+        monkeypatch.setattr(tiling, name, 0)
 
 
 def outlier_first(rng, shape):
@@ -95,11 +99,10 @@ def test_any_number_of_threads(threaded, routine, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for _, case in CASES if case.operator != LRN], ids=lambda case: case.id)
+@pytest.mark.parametrize("case", [case for name, case in CASES if name != "staged"], ids=lambda case: case.id)
 def test_the_way_that_large_tensors_take_through_the_caches(monkeypatch, device, case):
     """The device's own memory is aligned, so results are streamed to it. Lent memory is not."""
-    monkeypatch.setattr(tiling, "CACHED_BYTES", 0)
-    monkeypatch.setattr(tiling, "STREAMING_BYTES", 0)
+    treat_every_tensor_as_large(monkeypatch)
     (arguments, *_) = tile(lowered(case), 2).passes
     assert arguments.ahead
     assert arguments.streaming
@@ -129,6 +132,41 @@ def test_nothing_outside_a_tensor_is_read(device, case, side):
     for operands in (inputs, outputs), guarded:
         device.compile(kernel)(*([device.borrow(array) for array in arrays] for arrays in operands))
     assert all(map(np.array_equal, outputs, guarded[1]))
+
+
+STREAMED = [
+    Window(F32, 2, 1, 7, 2503, 2, 2, 1, 0.02, 0.75),
+    Window(F16, 2, 1, 7, 1217, 2, 2, 1, 0.02, 0.75),
+    Window(F64, 1, 1, 5, 67, 1, 1, 1, 0.02, 0.6),
+    Image(U8, 2, 3, 45_001, NHWC, NCHW, conversion=Conversion(F32)),
+    Image(I8, 3, 2, 1031, NHWC, NCHW, reverse=True, conversion=Conversion(F16)),
+    Image(U8, 2, 4, 1088, NHWC, NCHW, reverse=True, conversion=Conversion(I8, 0.5, 3)),
+    Image(F32, 2, 3, 1025, NHWC, NCHW),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", STREAMED, ids=lambda kernel: f"{type(kernel).__name__}-{kernel.size}")
+def test_streaming_changes_no_bit_wherever_the_output_begins(monkeypatch, device, kernel):
+    """Streamed results are cut at the output's cache lines. Huge values send some windows through `pow`."""
+    rng = np.random.default_rng(0)
+    if kernel.dtype.is_integer:
+        data = rng.integers(0, 256, kernel.size, np.uint8)
+    else:
+        data = kernel.dtype.round(rng.normal(size=kernel.size) * rng.choice([1, 1e9], kernel.size, p=[0.99, 0.01]))
+    tables = [rng.random(kernel.coefficients.size, np.float32)] if kernel.coefficients else []
+    inputs = [device.borrow(beside_a_forbidden_page(raw_bytes(array), "end")) for array in (data, *tables)]
+    nbytes, itemsize = kernel.outputs[0].nbytes, kernel.output_dtype.itemsize
+    expected = np.empty(nbytes, np.uint8)
+    device.compile(kernel)(inputs, [device.borrow(expected)])
+
+    treat_every_tensor_as_large(monkeypatch)
+    launch = device.compile(kernel)
+    for offset in range(0, 64, itemsize):
+        memory = np.full(nbytes + 128, 0x7B, np.uint8)
+        launch(inputs, [device.borrow(memory[offset : offset + nbytes])])
+        assert np.array_equal(memory[offset : offset + nbytes], expected)
+        assert (np.delete(memory, np.s_[offset : offset + nbytes]) == 0x7B).all()
 
 
 @pytest.mark.parametrize("inner", [1, 9, 49])

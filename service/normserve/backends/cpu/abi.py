@@ -100,6 +100,8 @@ class Windows(NamedTuple):
     most: float
     largest_zeroed: float
     least_base: float
+    ahead: int  # How many elements ahead to prefetch. It is never 0, because a unit's reads are not sequential.
+    streaming: int
 
 
 MEASURE, APPLY = 1, 2

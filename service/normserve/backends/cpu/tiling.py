@@ -17,6 +17,8 @@ CACHED_BYTES = (8 if processor.FAST_LAST_CACHE else 4) * 2**20
 """A tensor up to this size is probably in a fast cache, where prefetches would only compete with the real loads."""
 STREAMING_BYTES = 30 * 2**20
 """A kernel that reads and writes this much pushes its own results out of the caches."""
+LEAST_STREAMED_RUN = 32 * CACHE_LINE
+"""The fewest consecutive bytes that a window streams. The partial cache lines at both ends of a run are slow."""
 PREFETCH_BYTES = 8192
 """How far ahead a kernel prefetches. The distance is divided among the streams that it reads or writes at once."""
 MEASURED_AT_ONCE = 3072
@@ -134,7 +136,8 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
     if kernel.height == 1 and inner >= 4 * VECTOR:
         routine, batch = "direct", 1
         depth = _piece_size(inner, max(8 * VECTOR, BATCH * 3 // 2 // (halo + 1)), VECTOR)
-        span = _piece_size(width, step // depth)
+        span, ahead = _piece_size(width, step // depth), ceil_div(TILE, depth) * inner
+        streaming = _cache_use(kernel)[1] and inner * kernel.dtype.itemsize >= LEAST_STREAMED_RUN
     else:
         routine = "staged"
         span = min(width, 3 * halo + 1)  # Sums in the halo are taken twice, so keep it a small part.
@@ -142,6 +145,7 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
         depth = inner if inner <= room else _piece_size(inner, room // VECTOR * VECTOR, VECTOR)
         span = _piece_size(width, min(max(span, 2 * BATCH // depth), STAGE // depth - halo))
         batch = max(1, BATCH // 2 // ((span + halo) * depth))
+        ahead, streaming = batch * width * inner, False
     block = _piece_size(lines, step // (span * depth))
     spans, depths = ceil_div(width, span), ceil_div(inner, depth)
 
@@ -160,6 +164,7 @@ def _window(kernel: Window, threads: int, step: int) -> Tiling:
             kernel.largest_zeroed,
             least_base,
         ),
+        *(ahead, streaming),
     )
     power = "three_quarters" if kernel.beta == 0.75 else "any"
     length = "short" if kernel.before + kernel.after < TAPS else "long"

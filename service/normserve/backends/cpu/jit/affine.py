@@ -1,5 +1,6 @@
 """The routines for Affine kernels: batch norm, activations, and the fusing of a batch norm into weights."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from normserve.backends.cpu.jit.intrinsics import (
 )
 from normserve.backends.cpu.jit.memory import Cursor, Tensors, write_results
 from normserve.backends.cpu.jit.vector_loops import vector_loop, width_of
-from normserve.backends.cpu.jit.vector_math import EPILOGUES, LATENCY_BOUND
+from normserve.backends.cpu.jit.vector_math import COSTLY, EPILOGUES
 from normserve.kernels import Function
 from normserve.tensors import DType
 
@@ -72,8 +73,23 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
     """
     width, buffers = width_of(dtype), buffer_reader(dtype, output_dtype, dtype.compute, residual)
     never_subnormal = _subnormal_tester(function)
+    is_costly, (usual_a, usual_b) = function in COSTLY, COSTLY.get(function, (0.0, 0.0))
+    unroll = 4 if is_costly or dtype is DType.BFLOAT16 else 2
 
-    @vector_loop(dtype, unroll=4 if function in LATENCY_BOUND or dtype is DType.BFLOAT16 else 2)
+    @subroutine
+    def is_plain(coefficients: Any, n: Any) -> bool:
+        """Whether the run is a costly activation alone, with its usual parameters. Only adding −0 changes nothing."""
+        centre, scale, shift = coefficients
+        zeros = (centre == 0) & (math.copysign(1, centre) > 0) & (shift == 0) & (math.copysign(1, shift) < 0)
+        return is_costly & zeros & (scale == 1) & (n.a == usual_a) & (n.b == usual_b)
+
+    @vector_loop(dtype, unroll)
+    def plain_run(tensors: Tensors, n: Any) -> None:
+        """With these constants LLVM drops up to four instructions per vector, and the results keep every bit."""
+        if is_costly:
+            _transform(function, [tensors], [0.0, 1.0, -0.0], None, n._replace(a=usual_a, b=usual_b), n.ahead)
+
+    @vector_loop(dtype, unroll)
     def within_run(tensors: Tensors, coefficients: list[Any], normal: Any, n: Any) -> None:
         _transform(function, [tensors], coefficients, normal, n, n.ahead)
 
@@ -99,6 +115,10 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
         new = coefficients[k], coefficients[entries + k], coefficients[2 * entries + k]
         while at < stop:
             old, normal = new, never_subnormal(new[2], n)
+            if is_plain(old, n):
+                count = (minimum(border, stop) - at) & -(unroll * width)
+                plain_run(count, tensors + at, n)
+                at += count
             count = (minimum(border, stop) - at) & -width
             within_run(count, tensors + at, old, normal, n)
             at += count

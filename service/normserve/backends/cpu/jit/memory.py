@@ -94,6 +94,12 @@ class Cursor:
         nbytes = self.width * self.dtype.itemsize
         return min(nbytes & -nbytes, processor.VECTOR_BYTES)
 
+    def elements_to_cache_line(self) -> ir.Value:
+        """How many elements there are from here to the start of the next cache line, or 0 if this is at one."""
+        builder = self.builder
+        nbytes = builder.and_(builder.neg(builder.ptrtoint(self.pointer, INT64)), INT64(CACHE_LINE - 1))
+        return builder.udiv(nbytes, INT64(self.dtype.itemsize))
+
     def prefetch(self, writing: bool = False) -> None:
         """Start bringing this vector into the cache. The address need not be valid."""
         for offset in range(0, self.width, CACHE_LINE // self.dtype.itemsize):

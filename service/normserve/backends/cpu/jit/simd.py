@@ -188,14 +188,18 @@ class Lanes:
     def any(self) -> ir.Value:
         return call(self.builder, f"llvm.vector.reduce.or.{mangled(self.value.type)}", ir.IntType(1), self.value)
 
-    def only_if(self, condition: "Lanes", rarely: Callable[[], "Lanes"]) -> "Lanes":
-        """These lanes if the condition holds in every lane. Otherwise the result of `rarely()`, on an unlikely
-        branch.
+    def any_outside(self, low: Any, high: Any, width: int) -> ir.Value:
+        """Whether any lane fails low < lane < high, for positive bounds. `width` is the number of lanes in a register.
+
+        Positive floats are ordered as their bits are, and the bits of a NaN or a negative number lie outside any such
+        range. So integer minima and maxima can reduce several registers to one, before a single test.
         """
-        result = Variable(self)
-        with self.builder.if_then((~condition).any(), likely=False):
-            result.set(rarely())
-        return result.get()
+        least, *others = self.bits().split(width)
+        most = least
+        for register in others:
+            least, most = least.at_most(register), most.at_least(register)
+        low, high = (self.split(width)[0].like(bound).bits() for bound in (low, high))
+        return ((least <= low) | (most >= high)).any()
 
 
 def concatenated(vectors: list[Lanes]) -> Lanes:

@@ -79,12 +79,22 @@ def emitted(emit: Callable[..., ir.Value | None], result: Any = types.void) -> A
     return function
 
 
-def vector_loop(dtype: DType, unroll: int = 1) -> Callable[[Callable[..., None]], Any]:
+def _emit_next_cache_line(builder: ir.IRBuilder, offset: ir.Value, bind: Any) -> ir.Value:
+    (start,) = bind(Iteration(offset, 1))
+    return builder.add(offset, start.elements_to_cache_line())
+
+
+next_cache_line = emitted(_emit_next_cache_line, types.int64)
+"""`next_cache_line(offset, pointer)` rounds an offset from the pointer up to the start of a cache line."""
+
+
+def vector_loop(dtype: DType, unroll: int = 1, then: int = 1) -> Callable[[Callable[..., None]], Any]:
     """Turns `body(*operands)` into `function(count, *operands)`, which runs it over `count` ≥ 0 elements.
 
-    All pointers advance together. An iteration processes `unroll` vectors while that many remain, and one after that.
+    All pointers advance together. A first loop processes `unroll` vectors per iteration while that many remain. Further
+    loops process `then` vectors, one vector, and the masked remainder.
     """
-    widths = sorted({width_of(dtype), unroll * width_of(dtype)}, reverse=True)
+    widths = sorted({vectors * width_of(dtype) for vectors in (unroll, then, 1)}, reverse=True)
 
     def decorate(body: Callable[..., None]) -> Any:
         def emit(builder: ir.IRBuilder, count: ir.Value, bind: Any) -> None:

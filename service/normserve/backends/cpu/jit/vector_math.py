@@ -2,15 +2,34 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial.polynomial import polyval
 
-from normserve.backends.cpu.jit.simd import DOUBLE, Lanes
+from normserve.backends.cpu import processor
+from normserve.backends.cpu.jit.simd import DOUBLE, FLOAT, Lanes, call, concatenated
 from normserve.kernels import Function
 
 LN2 = math.log(2)
+TANH_SATURATES = 8.7
+"""From here on, tanh is within one float32 step of 1."""
+
+
+def _nodes(low: float, high: float) -> np.ndarray:
+    """Chebyshev nodes, at which a least-squares fit is close to minimax."""
+    return (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(128)
+
+
+def _polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
+    *lower, highest = coefficients
+    result = x.like(highest)
+    for coefficient in reversed(lower):
+        result = result.fma(x, coefficient)
+    return result
 
 
 def _approximate(
@@ -23,17 +42,12 @@ def _approximate(
 ) -> Lanes:
     """Evaluates at `x` a polynomial that approximates `function` between `low` and `high`.
 
-    `degrees` gives the degree for float32 and for float64. The fit is by least squares at Chebyshev nodes, which is
-    close to minimax. A high degree is numerically stable only on an interval around 0.
+    `degrees` gives the degree for float32 and for float64. A high degree is stable only on an interval around 0.
     """
-    nodes = (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(128)
+    nodes = _nodes(low, high)
     values, weights = [function(node) for node in nodes], [weight(node) for node in nodes]
     fit = Chebyshev.fit(nodes, values, degrees[x.element == DOUBLE], domain=[low, high], w=weights)
-    *lower, highest = fit.convert(kind=Polynomial).coef.tolist()
-    result = x.like(highest)
-    for coefficient in reversed(lower):
-        result = result.fma(x, coefficient)
-    return result
+    return _polynomial(x, fit.convert(kind=Polynomial).coef.tolist())
 
 
 def _rounded_exp2(x: Lanes, factor: Any) -> tuple[Lanes, Lanes]:
@@ -77,25 +91,75 @@ def _soft_relu(x: Lanes) -> Lanes:
     return _approximate(u - 0.5, lambda v: math.log1p(v + 0.5) / (v + 0.5), -0.5, 0.5, (7, 18)).fma(u, x.at_least(0.0))
 
 
+@cache
+def _tanh_ratio() -> tuple[list[float], list[float]]:
+    """The coefficients of P and Q, of degrees 3 and 4, for which x · P(x²) / Q(x²) is within 4e-7 of tanh x.
+
+    The equation P − Q · tanh(x) / x = 0 is linear in them. Dividing it by the last round's Q makes its residual the
+    relative error (Sanathanan and Koerner), and raising the weights of large errors makes the fit minimax (Lawson).
+    """
+    x = _nodes(0.0, TANH_SATURATES)
+    powers, ratio = np.vander(x * x, 5, increasing=True), np.tanh(x) / x
+    q, weights = np.ones(1), np.ones_like(x)
+    for _ in range(30):
+        scale = np.sqrt(weights) / (ratio * polyval(x * x, q))
+        terms = np.hstack([powers[:, 1:4], -ratio[:, None] * powers[:, 1:]]) * scale[:, None]
+        norms = np.linalg.norm(terms, axis=0)
+        solution = np.linalg.lstsq(terms / norms, (ratio - 1) * scale, rcond=None)[0] / norms
+        p, q = np.append(1, solution[:3]), np.append(1, solution[3:])
+        weights *= abs(polyval(x * x, p) / polyval(x * x, q) / ratio - 1)
+        weights /= weights.mean()
+    return (p / q[-1]).tolist(), (q / q[-1]).tolist()  # A leading 1 turns a multiply-add into a cheaper addition.
+
+
 def _tanh(x: Lanes) -> Lanes:
-    grown = _expm1((x + x).at_most(40.0))
-    return grown / (grown + 2.0)
+    """Float32 uses a ratio of two polynomials, which do not wait for each other as the steps of e^2x do."""
+    if x.element == DOUBLE:
+        grown = _expm1((x + x).at_most(40.0))
+        return grown / (grown + 2.0)
+    # Once the square is at its limit, the result grows in proportion to x, and so is clamped to exactly ±1.
+    square = (x * x).at_most(TANH_SATURATES**2)
+    numerator, denominator = (_polynomial(square, coefficients) for coefficients in _tanh_ratio())
+    return (x * numerator / denominator).at_least(-1.0).at_most(1.0)
 
 
-def _gelu(x: Lanes) -> Lanes:
-    """x · Φ(x), from the tail Φ(−|x|), whose logarithm is nearly a parabola. Past `end`, the tail rounds away."""
-    end = 8.5 if x.element == DOUBLE else 5.5
-    centre = end / 2 if x.element == DOUBLE else 0.0
+def _normal_tail(x: float) -> float:
+    """Φ(−x), where Φ is the standard normal distribution function."""
+    return math.erfc(x / math.sqrt(2)) / 2
 
-    def tail(v: float) -> float:
-        return math.erfc((v + centre) / math.sqrt(2)) / 2
 
-    size = abs(x)
-    fitted = _approximate(
-        size - centre, lambda v: math.log2(tail(v)), -centre, end - centre, (6, 26), lambda v: tail(v) ** 0.5
+def _gelu_float32(x: Lanes) -> Lanes:
+    """x · Φ(x) = max(x · t, x − x · t), with the tail t = Φ(−|x|) ≈ 1 / P(|x|)¹⁶, which needs no exponential.
+
+    That is the form of Abramowitz and Stegun's 7.1.28. P keeps growing past the fitted range, so the tail goes to 0.
+    """
+    divisor = _approximate(
+        abs(x),
+        lambda v: _normal_tail(v) ** (-1 / 16),
+        0.0,
+        5.5,
+        (6, 6),
+        lambda v: _normal_tail(v) ** (17 / 16) * max(v, 0.5),  # How much an error in P changes the result.
     )
-    beyond = _exp2(fitted, 1.0).replaced_where(size > end, 0.0)
-    return x * beyond.replaced_where(x > 0.0, 1.0 - beyond)
+    for _ in range(4):
+        divisor *= divisor
+    lost = x.at_most(float(x.info.max)) / divisor  # +∞ must give ∞ − 0, while −∞ gives NaN as the formula does.
+    return lost.at_least(x - lost)
+
+
+def _gelu_float64(x: Lanes) -> Lanes:
+    """x · Φ(x), from the tail Φ(−|x|), whose logarithm is nearly a parabola. Past `end`, the tail rounds away."""
+    end, centre, size = 8.5, 4.25, abs(x)
+    logarithm = _approximate(
+        size - centre,
+        lambda v: math.log2(_normal_tail(v + centre)),
+        -centre,
+        centre,
+        (26, 26),
+        lambda v: _normal_tail(v + centre) ** 0.5,
+    )
+    tail = _exp2(logarithm, 1.0).replaced_where(size > end, 0.0)
+    return x * tail.replaced_where(x > 0.0, 1.0 - tail)
 
 
 EPILOGUES: dict[Function, Callable[[Lanes, Any, Any], Lanes]] = {
@@ -108,13 +172,31 @@ EPILOGUES: dict[Function, Callable[[Lanes, Any, Any], Lanes]] = {
     Function.TANH: lambda x, a, b: _tanh(x * b) * a,
     Function.HARD_SWISH: lambda x, a, b: x * ((x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)),
     Function.SWISH: lambda x, a, b: x / _one_plus_exp_of_minus(x * a),
-    Function.GELU: lambda x, a, b: _gelu(x),
+    Function.GELU: lambda x, a, b: _gelu_float64(x) if x.element == DOUBLE else _gelu_float32(x),
     Function.ABS: lambda x, a, b: abs(x),
     Function.SQUARE: lambda x, a, b: x * x,
     Function.SQRT: lambda x, a, b: x.sqrt(),
 }
-LATENCY_BOUND = {Function.ELU, Function.SOFT_RELU, Function.LOGISTIC, Function.TANH, Function.SWISH, Function.GELU}
-"""The activations that are one long chain of dependent instructions. They run faster on several vectors at once."""
+COSTLY = {
+    Function.ELU: (1.0, 0.0),
+    Function.SOFT_RELU: (0.0, 0.0),
+    Function.LOGISTIC: (0.0, 0.0),
+    Function.TANH: (1.0, 1.0),
+    Function.SWISH: (1.0, 0.0),
+    Function.GELU: (0.0, 0.0),
+}
+"""The activations that are limited by arithmetic and not by memory, each with its usual parameters a and b."""
+
+
+def _three_quarters_by_roots(base: Lanes) -> Lanes:
+    """base^−¾ = 1 / √(base · √base), from AVX's 12-bit estimate of 1 / √ and one step of Newton's method.
+
+    The square root runs in a unit of its own, so this leaves the multipliers half the work of `_three_quarters`.
+    """
+    builder, product = base.builder, base * base.sqrt()
+    registers = [register.value for register in product.split(8)]
+    root = concatenated([Lanes(builder, call(builder, "llvm.x86.avx.rsqrt.ps.256", r.type, r)) for r in registers])
+    return (product * root).fma(root, -3.0) * (root * -0.5)
 
 
 def _three_quarters(base: Lanes) -> Lanes:
@@ -122,6 +204,8 @@ def _three_quarters(base: Lanes) -> Lanes:
 
     y is a rough value of base^−¼ from integer arithmetic on the bits, and e = 1 − base · y⁴ is its error.
     """
+    if processor.VECTORS == "AVX2" and base.element == FLOAT:
+        return _three_quarters_by_roots(base)
     one = (base.info.maxexp - 1) << base.info.nmant
     y = (one * 5 // 4 - round(0.075 * 2**base.info.nmant) - (base.bits() >> 2)).view(base.element)
     square = y * y

@@ -6,7 +6,8 @@ Each window is summed from its own terms, because a sliding sum would lose all p
 import math
 from typing import Any
 
-from normserve.backends.cpu.abi import STAGE, TAPS, TILE, Windows
+from normserve.backends.cpu.abi import CACHE_LINE, STAGE, TAPS, Windows
+from normserve.backends.cpu.jit.conversions import encode
 from normserve.backends.cpu.jit.intrinsics import (
     KERNEL_SIGNATURE,
     Routine,
@@ -17,9 +18,9 @@ from normserve.backends.cpu.jit.intrinsics import (
     udivmod,
     unpack,
 )
-from normserve.backends.cpu.jit.memory import Cursor
+from normserve.backends.cpu.jit.memory import Cursor, write_results
 from normserve.backends.cpu.jit.simd import DOUBLE, INT64, Lanes, Variable, loop
-from normserve.backends.cpu.jit.vector_loops import vector_loop
+from normserve.backends.cpu.jit.vector_loops import next_cache_line, vector_loop, width_of
 from normserve.backends.cpu.jit.vector_math import POWERS
 from normserve.kernels import NEGLIGIBLE
 from normserve.tensors import DType
@@ -48,30 +49,36 @@ def _sum_in_blocks(first: Cursor, stride: Any, count: Any, squared: bool) -> Lan
 _SUMS = {"short": _sum, "long": _sum_in_blocks}
 
 
-def _normalizer(dtype: DType, power: str, length: str, squared: bool) -> Any:
-    @vector_loop(dtype, unroll=2)
+def _normalizer(dtype: DType, power: str, length: str, is_direct: bool) -> Any:
+    """The loop that finishes a window. If `is_direct`, its taps are the source's elements, and else sums of squares."""
+
+    # The lines of `staged` are often short, so it has a loop of two vectors between those of four and of one.
+    @vector_loop(dtype, unroll=4, then=1 if is_direct else 2)
     def normalize(source: Cursor, target: Cursor, taps: Cursor, stride: Any, count: Any, common: Any) -> None:
-        n, source_ahead, target_ahead = common
-        source.at(source_ahead).prefetch()
-        target.at(target_ahead).prefetch(writing=True)
-        x, base = source.load(), _SUMS[length](taps, stride, count, squared).fma(n.coeff, n.kappa)
+        n, source_ahead = common
+        if not is_direct or target.width * dtype.itemsize < CACHE_LINE:  # It could stream only parts of cache lines.
+            n = n._replace(streaming=INT64(0))
+        base = _SUMS[length](taps, stride, count, is_direct).fma(n.coeff, n.kappa)
         if source.mask is not None:
             base = base.like(1.0).replaced_where(source.mask, base)
+        result = Variable(POWERS[power](base, n.beta) * source.load())
 
-        def by_libm() -> Lanes:
+        with source.builder.if_then(base.any_outside(n.least, n.most, width_of(dtype)), likely=False):
+            x = source.load()
             y = x.like(x.to(DOUBLE) / base.to(DOUBLE).each("pow", n.beta))
             overflowed = (abs(base) >= math.inf) & (abs(x) > n.largest_zeroed)
             underflowed = (abs(base) < n.least_base) & ((abs(x) > NEGLIGIBLE) | (abs(y) > NEGLIGIBLE))
-            return y.replaced_where(overflowed | underflowed, math.nan)
-
-        target.store((x * POWERS[power](base, n.beta)).only_if((base > n.least) & (base < n.most), by_libm))
+            y = y.replaced_where(overflowed | underflowed, math.nan)
+            # Lanes in range keep their result, so that it does not depend on which elements share a vector.
+            result.set(y.replaced_where((base > n.least) & (base < n.most), result.get()))
+        write_results([target], [encode(result.get(), dtype)], [source.at(source_ahead)], n.ahead, n)
 
     return normalize
 
 
 def direct(dtype: DType, power: str, length: str) -> Routine:
     """The routine for a window on one axis whose positions are far apart. It sums straight from the source."""
-    normalize = _normalizer(dtype, power, length, squared=True)
+    normalize = _normalizer(dtype, power, length, is_direct=True)
     buffers = buffer_reader(dtype, dtype, None)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
@@ -79,22 +86,31 @@ def direct(dtype: DType, power: str, length: str) -> Routine:
         target, source = buffers(addresses)[0]
         rest, span = udivmod(unit, n.spans)
         block, depth = udivmod(rest, n.depths)
-        count = minimum(n.depth, n.inner - depth * n.depth)
-        ahead = (udivmod(TILE - 1, n.depth)[0] + 1) * n.inner
-        common = n, ahead + n.right * n.inner, ahead
+        first, last = depth * n.depth, minimum((depth + 1) * n.depth, n.inner)
+        common = n, n.ahead + n.right * n.inner
         for line in range(block * n.block, minimum((block + 1) * n.block, n.lines)):
             for w in range(span * n.span, minimum((span + 1) * n.span, n.width)):
-                at = (line * n.width + w) * n.inner + depth * n.depth
+                at = (line * n.width + w) * n.inner
                 below = minimum(n.left, w)
                 taps = below + 1 + minimum(n.right, n.width - 1 - w)
-                normalize(count, source + at, target + at, source + (at - below * n.inner), n.inner, taps, common)
+                start, aligned, stop = first, first, last
+                if n.streaming:
+                    # Units then meet at the start of a cache line. The first unit also takes the elements before its
+                    # first whole line, in a call of their own.
+                    stop = minimum(next_cache_line(last, target + at), n.inner)
+                    aligned = minimum(next_cache_line(first, target + at), stop)
+                    start = aligned if first else 0
+                while start < stop:
+                    end, x = aligned if start < aligned else stop, source + (at + start)
+                    normalize(end - start, x, target + (at + start), x + -below * n.inner, n.inner, taps, common)
+                    start = end
 
     return KERNEL_SIGNATURE, routine
 
 
 def staged(dtype: DType, power: str, length: str) -> Routine:
     """The routine for other windows. It sums squares along the height into a zero-padded tile, then along the width."""
-    room, normalize = stack_array(dtype.compute, STAGE), _normalizer(dtype, power, length, squared=False)
+    room, normalize = stack_array(dtype.compute, STAGE), _normalizer(dtype, power, length, is_direct=False)
     clear = vector_loop(dtype)(lambda sums: sums.store(sums.load().like(0.0)))
 
     @vector_loop(dtype, unroll=2)
@@ -117,8 +133,7 @@ def staged(dtype: DType, power: str, length: str) -> Routine:
         runs_out, count_out = (1, positions * deep) if whole else (positions, deep)
         taps, stride = n.left + 1 + n.right, n.width * n.inner
         pitch = (positions + taps - 1) * deep
-        ahead = n.batch * stride
-        common = n, ahead + minimum(n.after, n.height - 1) * stride, ahead
+        common = n, n.ahead + minimum(n.after, n.height - 1) * stride
 
         sums = room()
         clear(n.batch * pitch, sums)
