@@ -14,6 +14,7 @@ import numba
 from benchmarks import cpu_jobs as jobs
 from benchmarks import layers
 from benchmarks.arguments import chosen, parse
+from benchmarks.avx2 import hold_to_avx2
 from benchmarks.cpu_peers import IMAGE_PEERS, PEERS
 from benchmarks.cpu_race import copying_loop, describe, measure, race
 from benchmarks.timing import print_table
@@ -230,7 +231,10 @@ def main():
     parser.add_argument("--threads", type=int, default=usable_processors())
     parser.add_argument("--patience", type=float, default=1, help="a factor on the time spent on each row")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--avx2", action="store_true", help="hold all but ONNX Runtime, which cannot be, to AVX2")
     options = parse(parser, SECTIONS)
+    if options.avx2:
+        hold_to_avx2()
 
     numba.set_num_threads(options.threads)
     with Client.in_process(backends="cpu", threads=options.threads, request_seconds=300) as client:
