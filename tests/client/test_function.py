@@ -298,3 +298,35 @@ def test_a_function_raises_in_a_forked_child_and_once_its_client_is_closed():
         assert os.waitpid(child, 0)[1] == 0
     with pytest.raises(errors.Unavailable, match="closed"):
         function(x)
+
+
+def open_fuse(client):
+    vectors = {slot: {"shape": [-1]} for slot in ("mean", "var")}
+    fields = {"epsilon": 1e-5, "weights_format": "OIHW", "gamma": noise(CHANNELS)}
+    return client.configure("fuse_batch_normalization", weights={"shape": [-1] * 4}, **vectors, **fields)
+
+
+def test_parameters_may_change_with_each_call_of_a_known_shape(local, remote, monkeypatch):
+    rng = np.random.default_rng(0)
+    shapes = {"weights": (CHANNELS, 3, 3, 3), "mean": CHANNELS, "var": CHANNELS}
+    calls = [{name: rng.random(shape, np.float32) for name, shape in shapes.items()} for _ in range(3)]
+    expected = [remote.function(open_fuse(remote))(**tensors) for tensors in calls]
+    function = local.function(open_fuse(local))
+    function(**calls[0])
+    monkeypatch.delattr(Plan, "schedule")
+    for results, right in zip([function(**tensors) for tensors in calls], expected, strict=True):
+        assert list(results) == ["fused_weights", "fused_bias"]
+        for name, array in results.items():
+            assert_same_bits(array, right[name])
+
+
+def test_out_may_take_a_derived_output_but_not_part_of_a_parameter(local):
+    function, weights = local.function(open_fuse(local)), noise(CHANNELS, 3, 3, 3)
+    mean, var, target = noise(CHANNELS), np.ones(CHANNELS, np.float32), np.zeros_like(weights)
+    expected = function(weights, mean=mean, var=var)["fused_bias"]
+    for _ in TWICE:
+        function(weights, mean=mean, var=var, out={"fused_bias": (bias := np.zeros_like(mean))})
+        assert_same_bits(bias, expected)
+        function(weights, mean=mean, var=var, out={"fused_weights": target})
+    with pytest.raises(errors.Invalid, match="part of mean"):
+        function(weights, mean=target.reshape(-1)[:CHANNELS], var=var, out={"fused_weights": target})

@@ -148,7 +148,7 @@ class LocalRuns:
         if (
             shortcuts
             and is_direct
-            and schedule.is_one_kernel
+            and (schedule.is_one_kernel or (len(schedule.steps) == 1 and not transposed))
             and not options.verify
             and (launches := self._engine.pool.settled_host_launches(options.device or plan.device, job))
         ):

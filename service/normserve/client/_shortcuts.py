@@ -20,6 +20,7 @@ from normserve.backends.base import HostLaunch
 from normserve.backends.buffer_pool import size_class
 from normserve.client import _arrays
 from normserve.client._engine_thread import EngineThread
+from normserve.client._run_parameters import RunParameters
 from normserve.interrupt_safe import put_bounded
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.result_pool import ResultPool
@@ -82,6 +83,8 @@ class _Shortcut:
     """If `out` has a PyTorch tensor, the function that tells autograd of a change to one."""
     coefficients: np.ndarray | None
     """Keeps the memory of `table` alive."""
+    parameters: RunParameters | None
+    """What the host computes at each call, if anything. `table` is then empty."""
 
 
 class Shortcuts:
@@ -130,6 +133,8 @@ class Shortcuts:
         addresses, main_input = [sources[name] for name, _ in shortcut.inputs], inputs[shortcut.inputs[0][0]]
         addresses += shortcut.table
         results = dict.fromkeys(shortcut.order)
+        if shortcut.parameters and (coefficients := shortcut.parameters.compute(inputs, results)) is not None:
+            addresses.append(address_of(coefficients))
         for name, _, _, allocate in shortcut.outputs:
             results[name], address = (out[name], targets[name]) if name in out else allocate(main_input)
             addresses.append(address)
@@ -154,7 +159,12 @@ class Shortcuts:
         (step,), graph = job.schedule.steps, job.schedule.graph
         names = {value: name for name, value in graph.outputs.items()}
         as_torch = self._returns_torch and any(map(_arrays.is_torch, inputs.values()))
-        main_input, coefficients = inputs[step.node.data], job.plan.constant_coefficients[step.node.name]
+        parameters, coefficients = None, None
+        if job.schedule.is_one_kernel:
+            coefficients = job.plan.constant_coefficients[step.node.name]
+        elif not (parameters := RunParameters.of(job.schedule, as_torch)) or parameters.derived.keys() & out.keys():
+            return
+        main_input = inputs[step.node.data]
         outputs = [
             (names[value], nbytes, bool(overwrites), self._allocator(results[names[value]], main_input, as_torch))
             for value, nbytes, overwrites in step.outputs
@@ -168,11 +178,12 @@ class Shortcuts:
             tuple(graph.outputs),
             torch.autograd.graph.increment_version if torch and any(map(_arrays.is_torch, out.values())) else None,
             coefficients,
+            parameters,
         )
         self.device = device
         with self._lock:
             put_bounded(self._known, (given, written, "by name"), shortcut, _MAX_SHORTCUTS)
-            if len(inputs) == len(outputs) == 1:
+            if len(inputs) == len(outputs) == 1 and not parameters:
                 put_bounded(self._known, (given[1], written[1]) if out else given[1], shortcut, _MAX_SHORTCUTS)
 
     def _allocator(self, result: np.ndarray, main_input: Any, as_torch: bool) -> Allocate:
@@ -219,6 +230,8 @@ def _signatures(arrays: Mapping[str, Any], addresses: dict[str, int]) -> tuple[H
 def _overlaps(shortcut: _Shortcut, sources: Mapping[str, int], targets: Mapping[str, int]) -> bool:
     """Whether any of the caller's outputs shares memory with another array in a way that the kernel does not allow."""
     spans = [(sources[name], nbytes) for name, nbytes in shortcut.inputs]
+    if shortcut.parameters:
+        spans += [(sources[name], nbytes) for name, nbytes in shortcut.parameters.sizes.items()]
     for position, (name, nbytes, may_overwrite, _) in enumerate(shortcut.outputs):
         if name in targets:
             target = targets[name]
