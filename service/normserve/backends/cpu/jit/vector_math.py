@@ -47,7 +47,7 @@ def _approximate(
     nodes = _nodes(low, high)
     values, weights = [function(node) for node in nodes], [weight(node) for node in nodes]
     fit = Chebyshev.fit(nodes, values, degrees[x.element == DOUBLE], domain=[low, high], w=weights)
-    return _polynomial(x, fit.convert(kind=Polynomial).coef.tolist())
+    return _polynomial(x, fit.convert(kind=Polynomial).coef.real.tolist())
 
 
 def _rounded_exp2(x: Lanes, factor: Any) -> tuple[Lanes, Lanes]:
