@@ -260,6 +260,8 @@ class Statistics(Family):
     epilogue: Epilogue = Epilogue()
     zero_point: int = 0
     """Subtracted from each integer element as it is loaded. It is 0 for floats, and for VARIANCE, where it cancels."""
+    shifts_differ: bool = True
+    """If not, all the shifts are equal, so the CPU reads only the first, and has more cache for long rows."""
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Functions and runs on PyTorch's tensors."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 from normserve import errors
+from normserve.backends.cpu.openmp import Team
+from normserve.client import Client
 from tests.client import plans
 from tests.client.plans import CHANNELS, configure, noise
 from tests.client.test_function import TWICE, OnlyDLPack
@@ -71,9 +74,7 @@ def test_tensors_give_the_bits_of_numpy_arrays_on_any_number_of_pytorchs_threads
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_call_on_tensors_does_not_wake_our_own_workers(torch):
-    from normserve.client import Client
-
+def test_a_call_on_tensors_does_not_wake_our_own_workers(torch, monkeypatch):
     before, threads = set(threading.enumerate()), torch.get_num_threads()
     torch.set_num_threads(2)
     with Client.in_process(backends="cpu", threads=2) as client:
@@ -88,11 +89,38 @@ def test_a_call_on_tensors_does_not_wake_our_own_workers(torch):
             start = sleeps()
             for _ in range(20):
                 function(x)
-                threading.Event().wait(0.01)
+                threading.Event().wait(0.05)
             return sleeps() - start
 
         assert wakes_during(x) <= 1 < wakes_during(x.numpy())
+        # A NumPy array goes to PyTorch's threads too, but only while they spin.
+        monkeypatch.setattr(Team, "is_spinning", lambda _: True)
+        assert wakes_during(x.numpy()) <= 1
     torch.set_num_threads(threads)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it needs Linux and two cores")
+@pytest.mark.parametrize(("policy", "spins"), [("active", True), ("passive", False)])
+def test_pytorchs_threads_are_seen_to_spin_and_watching_them_does_not_hang_a_fork(torch, policy, spins):
+    script = """if True:
+        import os, signal, time, torch
+        from normserve.backends.cpu.openmp import team_of
+        torch.set_num_threads(2)
+        team, cores = team_of(torch._C.__file__), sorted(os.sched_getaffinity(0))
+        for _ in range(2):
+            team.is_spinning()
+            for task in map(int, os.listdir("/proc/self/task")):  # A thread spins only on a processor of its own.
+                os.sched_setaffinity(task, {cores[task == os.getpid()]})
+            time.sleep(0.2)
+            print(any(time.sleep(0.002) or team.is_spinning() for _ in range(300)), flush=True)
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(team.is_spinning() or torch.ones(10**6).sum().item() != 10**6)
+            assert os.waitpid(child, 0)[1] == 0
+            team.is_spinning()  # It finds that the threads have ended."""
+    variables = os.environ | {"OMP_WAIT_POLICY": policy}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True, env=variables)
+    assert done.stdout.split() == [str(spins)] * 2
 
 
 def test_several_outputs_and_another_output_dtype(torch, either):

@@ -290,6 +290,22 @@ def test_a_job_that_outlives_its_call_keeps_its_memory_until_it_ends(gpu):
         np.testing.assert_array_equal(result, Y)
 
 
+def test_a_repeated_gpu_run_skips_the_event_loop_and_still_moves_after_a_fault(gpu, monkeypatch):
+    with open_client("cpu,opencl") as client:
+        plan, (cpu, flaky) = client.configure("activation", **RELU), engine_of(client).pool.devices
+        client.run(plan, X, device="opencl")
+        with monkeypatch.context() as patch:
+            patch.setattr(engine_of(client), "run", None)
+            wait_for(lambda: flaky.session.runner.is_idle)
+            assert client.run(plan, X, device="opencl")["output"].tobytes() == Y.tobytes()
+        wait_for(lambda: flaky.session.runner.is_idle)
+        monkeypatch.setattr(cpu.costs, "estimate", lambda _: 1e3)
+        gpu.fail("launch")
+        outputs = client.run(plan, X)
+        assert (outputs.device, outputs["output"].tobytes()) == ("cpu:0", Y.tobytes())
+        assert "launch" not in gpu.actions
+
+
 def test_an_interrupt_as_results_and_plans_are_freed_leaks_no_memory(gpu):
     fields = {"input": {"shape": [-1, 2**15]}, "gamma": np.abs(X), "epsilon": 1e-5, "name": "p"}
     with open_client("cpu,opencl") as client:

@@ -64,11 +64,13 @@ class DriverLaunch:
 class HostLaunch(ABC):
     """A launch on the host's own processors, which can also be given its operands as bare addresses."""
 
+    threads: int
+    """The most threads that it uses."""
     at: Callable[..., None]
     """`at(team, *addresses)` returns when the kernel is done. The caller keeps the operands alive until then.
 
     There is an address for each of `kernel.inputs` and `kernel.outputs`. `team` is 0 to use the device's own threads,
-    or else an OpenMP team from `backends.cpu.thread_pool.openmp_team`. Results do not depend on that choice.
+    or else the address of a `backends.cpu.openmp.Team`. Results do not depend on that choice.
     """
 
     @abstractmethod

@@ -13,8 +13,10 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -23,6 +25,7 @@ from normserve.engine.context import Context, deadline_passed
 from normserve.engine.lifecycle import Engine
 from normserve.engine.settings import EngineSettings
 from normserve.errors import Busy, Unavailable
+from normserve.runtime.executor import Executor
 from normserve.runtime.result_pool import ResultPool
 
 T = TypeVar("T")
@@ -58,17 +61,35 @@ def _closed() -> Unavailable:
 
 @dataclass(eq=False)
 class _Call:
-    """One coroutine that a caller has posted to the event loop."""
+    """One piece of work that a caller waits for."""
 
-    start: Callable[[], Awaitable[Any]]
+    start: Callable[[], Any]
+    """Returns a coroutine for the event loop or, in `hand_over`, the future of a job."""
     changes_plans: bool
     done: threading.Lock = field(default_factory=_locked)
-    """The loop releases it when the task has ended."""
+    """It is released when the work has ended."""
     task: asyncio.Task[Any] | None = None
     result: Any = None
     error: BaseException | None = None
     abandoned: bool = False
     """Whether the caller has stopped waiting."""
+
+
+def _submit(call: _Call) -> None:
+    """Runs on an executor's thread."""
+
+    def finish(future: Future[Any]) -> None:
+        if not call.abandoned:
+            call.error = future.exception()
+            call.result = None if call.error else future.result()
+        call.done.release()
+
+    try:
+        if not call.abandoned:
+            call.start().add_done_callback(finish)
+    except Exception as error:
+        call.error = error
+        call.done.release()
 
 
 class EngineThread:
@@ -124,11 +145,18 @@ class EngineThread:
         If the wait is interrupted, the coroutine is cancelled. But one that `changes_plans` goes on to its end, since a
         write to the store cannot be called back, and later changes wait for it so that they cannot be overwritten.
         """
+        return self._wait(_Call(start, changes_plans), partial(self._post, self._begin), seconds)
+
+    def hand_over(self, executor: Executor, submit: Callable[[], Future[T]]) -> T:
+        """Has an idle thread of the executor call `submit`, and waits for the result of the job that it submits."""
+        return self._wait(_Call(submit, False), lambda call: executor.call_when_idle(partial(_submit, call)), None)
+
+    def _wait(self, call: _Call, post: Callable[[_Call], None], seconds: float | None) -> Any:
         self.check_open()
         seconds = seconds or self._settings.request_seconds
-        deadline, call = time.monotonic() + seconds, _Call(start, changes_plans)
+        deadline = time.monotonic() + seconds
         try:
-            self._post(self._begin, call)
+            post(call)
             while not call.done.acquire(timeout=max(0, min(_POLL_SECONDS, deadline - time.monotonic()))):
                 if self._loop.is_closed():
                     raise _closed()

@@ -34,7 +34,7 @@ def make_function(
 
     def function(tensor: Any = NOT_GIVEN, /, *, out: Any = None, **tensors: Any) -> Any:
         if tensors or (result := shortcut(tensor, out)) is None:
-            named_out = _arrays.name_out(out, outputs)
+            named_out = {} if out is None else _arrays.name_out(out, outputs)
             results = run(_name_inputs(tensor, tensors, inputs), named_out)
             if out is not None and len(named_out) == len(outputs):
                 return out
@@ -50,10 +50,12 @@ def _name_inputs(tensor: Any, tensors: Tensors, inputs: Collection[str]) -> Tens
         return tensors
     if isinstance(tensor, dict):
         return {**tensor, **tensors}
-    if len(unnamed := [name for name in inputs if name not in tensors]) != 1:
-        message = f"The plan's open tensors are {list(inputs)}; pass each once, and at most one of them by position"
-        raise Invalid.at("inputs", "wrong_type", message)
-    return {unnamed[0]: tensor, **tensors}
+    if len(tensors) + 1 == len(inputs):
+        for name in inputs:
+            if name not in tensors:  # If there are several, then a name is misspelled, and the run will say so.
+                return {name: tensor, **tensors}
+    message = f"The plan's open tensors are {list(inputs)}; pass each once, and at most one of them by position"
+    raise Invalid.at("inputs", "wrong_type", message)
 
 
 def like_inputs(results: Tensors, inputs: Tensors, out: Tensors) -> Tensors:

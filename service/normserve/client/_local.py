@@ -10,7 +10,8 @@ from normserve.backends.buffer_pool import size_class
 from normserve.client import _arrays, _fields
 from normserve.client._engine_thread import EngineThread
 from normserve.client._function import Function, Tensors, like_inputs, make_function, replaced
-from normserve.client._shortcuts import Shortcuts, team_for
+from normserve.client._shortcuts import Shortcuts
+from normserve.client._teams import team_chooser
 from normserve.client._transport import Outputs, PlanOrId, plan_id
 from normserve.codecs import json
 from normserve.engine.context import Context
@@ -53,7 +54,7 @@ class LocalRuns:
             if (results := shortcuts.run(inputs, out)) is not None:
                 return results
             if any(map(_arrays.is_opencl, inputs.values())):
-                return self._run_opencl(found, inputs, out, options)
+                return self._run_opencl(found, inputs, out, options, shortcuts)
             arrays = _fields.served_views(inputs)
             outputs = self._thread.attempt(
                 lambda context: self.run_in_full(context, found, arrays, options, inputs, out, shortcuts)
@@ -77,7 +78,7 @@ class LocalRuns:
         if not verify and (results := shortcuts.run(named, out)) is not None:
             return _timed_outputs(results, shortcuts.device, found, "kernel", start)
         if any(map(_arrays.is_opencl, named.values())):
-            results = self._run_opencl(found, named, out, _options(device, verify))
+            results = self._run_opencl(found, named, out, _options(device, verify), None)
             return _timed_outputs(results, "opencl", found, "queue", start)
 
         def work(context: Context) -> Outputs:
@@ -90,13 +91,15 @@ class LocalRuns:
 
         return self._thread.attempt(work)
 
-    def _run_opencl(self, plan: Plan, inputs: Tensors, out: Tensors, options: RunOptions) -> dict[str, Any]:
+    def _run_opencl(
+        self, plan: Plan, inputs: Tensors, out: Tensors, options: RunOptions, shortcuts: Shortcuts | None
+    ) -> dict[str, Any]:
         if options.verify:
             raise Invalid.at("verify", "wrong_type", "verify needs the data on the host; copy it there with .get()")
         if options.device not in (None, "auto", "opencl"):
             message = f"device is {options.device}, but a pyopencl Array runs on its own queue; leave device out"
             raise Invalid.at("device", "wrong_type", message)
-        return self._opencl.run(plan, inputs, out)
+        return self._opencl.run(plan, inputs, out, shortcuts)
 
     @cached_property
     def _opencl(self) -> "OpenCLRuns":
@@ -130,7 +133,7 @@ class LocalRuns:
             plan = plan.channels_last
             schedule = plan.schedule(arrays)
         inputs = {name: borrow(context, array) for name, array in arrays.items()}
-        job = Job(plan, schedule, inputs, team=team_for(given)())
+        job = Job(plan, schedule, inputs, choose_team=lambda threads: team_chooser(given, threads)())
         _arrays.mark_written(out.values())
         outcome = self._run_job(context, job, options, places)
 
@@ -150,7 +153,7 @@ class LocalRuns:
             and is_direct
             and (schedule.is_one_kernel or (len(schedule.steps) == 1 and not transposed))
             and not options.verify
-            and (launches := self._engine.pool.settled_host_launches(options.device or plan.device, job))
+            and (launches := self._engine.pool.settled_host_launches(options.device or plan.device, job, outcome.device))
         ):
             shortcuts.learn(job, launches[0], outcome.device, given, out, outputs)
         outputs.update(out)
@@ -165,10 +168,10 @@ class LocalRuns:
             job.targets = self._targets(job.schedule, job.inputs, places)
         else:  # No body was reserved, and a value that would have taken a read-only input's memory needs its own.
             context.reserve(job.schedule.upload_bytes, leased=True)
-        if outcome := engine.run_on_this_thread(context, job, options, self._thread.call):
+        if outcome := engine.run_on_this_thread(context, job, options, self._thread):
             return outcome
-        # An interrupted job goes on in the background, where it must not write to the caller's `out`.
-        job.targets, job.team = {}, 0
+        # An interrupted job goes on in the background, where the CPU must not write to the caller's `out`.
+        job.targets, job.choose_team = {}, None
         if not options.verify:
             context.reserve(job.schedule.upload_bytes, leased=True)
         return self._thread.call_reserved(context, lambda: engine.run(context, job, options))

@@ -22,6 +22,8 @@ from normserve.backends.opencl.queues import Commands, Span
 from normserve.client import _arrays, _fields
 from normserve.client._engine_thread import EngineThread
 from normserve.client._function import Tensors
+from normserve.client._opencl_shortcuts import QueueShortcuts
+from normserve.client._shortcuts import Shortcuts
 from normserve.errors import Invalid
 from normserve.interrupt_safe import WeakKeyMap, put_bounded
 from normserve.runtime.devices.caller_contexts import as_error
@@ -69,7 +71,7 @@ class OpenCLRuns:
         self._states: WeakKeyMap[Session, _ContextState] = WeakKeyMap()
         self._lock = threading.Lock()
 
-    def run(self, plan: Plan, inputs: Tensors, out: Tensors) -> dict[str, Any]:
+    def run(self, plan: Plan, inputs: Tensors, out: Tensors, shortcuts: Shortcuts | None) -> dict[str, Any]:
         """At least one input is an `Array`. Any other is in the host's memory, as parameters must be."""
         self._thread.check_open()
         arrays = {name: value for name, value in inputs.items() if _arrays.is_opencl(value)}
@@ -92,11 +94,23 @@ class OpenCLRuns:
                 aliases = _aliases(arrays, out, plan) if out else {}
                 after = [event for array in (*arrays.values(), *out.values()) for event in array.events]
                 commands = Commands(queue, first.allocator, after, state.temporaries)
-                return _enqueue(
-                    commands, queue.context, Job(plan, prepared.schedule, on_host), prepared, arrays, out, aliases
-                )
+                job = Job(plan, prepared.schedule, on_host)
+                results = _enqueue(commands, queue.context, job, prepared, arrays, out, aliases)
         except (DeviceFault, OutOfDeviceMemory) as failure:
             raise as_error(failure) from None
+        if (
+            shortcuts
+            and prepared.schedule.is_one_kernel
+            and len(inputs) == 1
+            and not prepared.launches[0].scratch_bytes
+        ):
+            (step,), (result,) = prepared.schedule.steps, results.values()
+            table = prepared.constants.get(f"coefficients of {step.node.name}")
+            shortcuts.on_queues = shortcuts.on_queues or QueueShortcuts()
+            shortcuts.on_queues.learn(
+                first, result, bool(out), prepared.launches[0], table, bool(step.outputs[0].overwrites)
+            )
+        return results
 
     def _prepare(
         self,

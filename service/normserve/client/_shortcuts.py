@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,10 +21,14 @@ from normserve.backends.buffer_pool import size_class
 from normserve.client import _arrays
 from normserve.client._engine_thread import EngineThread
 from normserve.client._run_parameters import RunParameters
+from normserve.client._teams import ChooseTeam, team_chooser
 from normserve.interrupt_safe import put_bounded
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.result_pool import ResultPool
 from normserve.tensors import address_of
+
+if TYPE_CHECKING:
+    from normserve.client._opencl_shortcuts import QueueShortcuts
 
 _MAX_SHORTCUTS = 256
 _NUMPY_POOLED_FROM = 2**13
@@ -56,29 +60,18 @@ _INSPECTORS: dict[type, Inspect] = {np.ndarray: _inspect_numpy, np.memmap: _insp
 """
 
 
-def team_for(inputs: Mapping[str, Any]) -> Callable[[], int]:
-    """Returns a function that gives the `team` of a launch on these inputs: PyTorch's threads for its tensors."""
-    if not any(map(_arrays.is_torch, inputs.values())):
-        return int
-    from normserve.backends.cpu.thread_pool import openmp_team
-
-    torch = sys.modules["torch"]
-    team, threads = openmp_team(torch._C.__file__), torch.get_num_threads
-    return lambda: team if threads() > 1 else 0
-
-
 @dataclass(frozen=True, slots=True)
 class _Shortcut:
     launch: Callable[..., None]
-    team: Callable[[], int]
+    team: ChooseTeam
     table: tuple[int, ...]
     """The address of the coefficients, if the kernel has any."""
     inputs: tuple[tuple[str, int], ...]
     """The name and the size in bytes of each, in the kernel's order."""
     outputs: tuple[tuple[str, int, bool, Allocate], ...]
     """Likewise, with whether it may overwrite the input in the same position, and how to allocate it."""
-    order: tuple[str, ...]
-    """The outputs' names in the plan's order."""
+    results: dict[str, Any]
+    """The outputs' names in the plan's order, with no values yet."""
     mark_written: Callable[[Any], None] | None
     """If `out` has a PyTorch tensor, the function that tells autograd of a change to one."""
     coefficients: np.ndarray | None
@@ -97,11 +90,15 @@ class Shortcuts:
         self._lock = threading.Lock()
         self.device = ""
         """The name of the device that they run on."""
+        self.on_queues: QueueShortcuts | None = None
+        """The shortcuts for pyopencl's arrays, once the plan has run on one."""
 
     def run_one(self, tensor: Any, out: Any) -> Any:
         """`run` for a plan with one input and one output, which returns that output. It is apart only for speed."""
-        if (inspect := _INSPECTORS.get(type(tensor))) is None or self._thread.closed:
+        if self._thread.closed:
             return None
+        if (inspect := _INSPECTORS.get(type(tensor))) is None:
+            return self.on_queues.run_one(tensor, out) if self.on_queues else None
         key, source = inspect(tensor)
         if out is not None:
             if (inspect := _INSPECTORS.get(type(out))) is None:
@@ -122,17 +119,20 @@ class Shortcuts:
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any] | None:
         """Runs the plan and returns its outputs by name, or does nothing and returns None."""
-        sources, targets = dict[str, int](), dict[str, int]()
-        key = _signatures(inputs, sources), _signatures(out, targets), "by name"
+        sources: dict[str, int] = {}
+        targets: dict[str, int] = {}
+        key = _signatures(inputs, sources), _signatures(out, targets) if out else (), "by name"
         if (shortcut := self._known.get(key)) is None or self._thread.closed:
             return None
         if out and _overlaps(shortcut, sources, targets):
             return None
         if shortcut.mark_written:
             _arrays.mark_written(out.values())
-        addresses, main_input = [sources[name] for name, _ in shortcut.inputs], inputs[shortcut.inputs[0][0]]
+        addresses, results = [], shortcut.results.copy()
+        for name, _ in shortcut.inputs:
+            addresses.append(sources[name])
+        main_input = inputs[shortcut.inputs[0][0]]
         addresses += shortcut.table
-        results = dict.fromkeys(shortcut.order)
         if shortcut.parameters and (coefficients := shortcut.parameters.compute(inputs, results)) is not None:
             addresses.append(address_of(coefficients))
         for name, _, _, allocate in shortcut.outputs:
@@ -171,11 +171,11 @@ class Shortcuts:
         ]
         shortcut = _Shortcut(
             launch.at,
-            team_for(inputs),
+            team_chooser(inputs, launch.threads),
             () if coefficients is None else (address_of(coefficients),),
             tuple((name, job.inputs[name].nbytes) for name in step.node.streamed),
             tuple(outputs),
-            tuple(graph.outputs),
+            dict.fromkeys(graph.outputs),
             torch.autograd.graph.increment_version if torch and any(map(_arrays.is_torch, out.values())) else None,
             coefficients,
             parameters,

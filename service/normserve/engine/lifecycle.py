@@ -19,7 +19,7 @@ from normserve.graph import reference
 from normserve.runtime import estimates
 from normserve.runtime.devices.caller_contexts import CallerContexts
 from normserve.runtime.devices.execution import Job
-from normserve.runtime.devices.pool import OnLoop, Pool
+from normserve.runtime.devices.pool import Caller, Pool
 from normserve.runtime.devices.session import Result
 from normserve.runtime.memory import Memory
 from normserve.runtime.plan import Plan, PlanSummary
@@ -152,9 +152,9 @@ class Engine:
         verified = partial(_outcome, job, result, verify=True)
         return await self.threads.run_on(self.threads.references, context, verified, job.schedule.upload_bytes)
 
-    def run_on_this_thread(self, context: Context, job: Job, options: RunOptions, on_loop: OnLoop) -> RunOutcome | None:
-        """Like `run`, but without a trip to the event loop. It returns None if the job does not go to the CPU."""
-        result = self.pool.run_on_this_thread(options.device or job.plan.device, job, context.reservation, on_loop)
+    def run_on_this_thread(self, context: Context, job: Job, options: RunOptions, caller: Caller) -> RunOutcome | None:
+        """Like `run`, but without a trip to the event loop. It returns None if the job needs that trip."""
+        result = self.pool.run_on_this_thread(options.device or job.plan.device, job, context.reservation, caller)
         return _outcome(job, result, verify=options.verify) if result else None
 
     async def compare(self, context: Context, parsed: ParsedRequest) -> messages.Comparison:

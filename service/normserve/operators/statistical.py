@@ -63,6 +63,7 @@ class Statistical(Activated):
             self._epsilon_for(data)[0],
             self.applied.epilogue(data.dtype),
             0 if self.statistic is Statistic.VARIANCE else quantization.zero_point,
+            shifts_differ="beta" in tensors,
             conversion=self._conversion(data.dtype),
             residual="residual" in tensors,
         )

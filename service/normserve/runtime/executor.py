@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from normserve.errors import Busy
@@ -47,7 +48,9 @@ class Executor:
         self._queue: list[_Job] = []
         self._running: dict[int, _Job] = {}
         self._order = itertools.count()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._wake_ups: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        """What idle threads wait on: a None for each queued job, and the callbacks of `call_when_idle`."""
         self._closed: Callable[[], Exception] | None = None
 
     def submit(self, work: Callable[[], T], nbytes: int = 0, timeout: float = math.inf) -> "Future[T]":
@@ -59,12 +62,12 @@ class Executor:
         job = _Job((time.monotonic() + nbytes / _BYTES_PER_SECOND, next(self._order)), work, future, timeout)
 
         def settle(_: Future) -> None:
-            with self._changed:
+            with self._lock:
                 job.work = None
                 self.jobs -= 1
                 self.nbytes -= nbytes
 
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise self._closed()
             if self._threads < min(self._most_threads, len(self._queue) + len(self._running) + 1):
@@ -73,9 +76,24 @@ class Executor:
             self.nbytes += nbytes
             future.add_done_callback(settle)
             heapq.heappush(self._queue, job)
-            self._changed.notify()
+            self._wake_ups.put(None)
         self._on_submit()
         return future
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has a thread, and no job."""
+        return bool(self._threads) and not self.jobs
+
+    def call_when_idle(self, callback: Callable[[], None]) -> None:
+        """Has the next idle thread call `callback`, which must not raise or block. `close` calls those that are left.
+
+        Unlike `submit`, this is safe on a thread that Ctrl-C can interrupt, so that thread's callback does the
+        submitting. It needs a thread that has been started: see `is_idle`.
+        """
+        self._wake_ups.put(callback)
+        if self._closed:
+            raise self._closed()
 
     def _add_thread(self) -> None:
         index = self._threads
@@ -92,15 +110,22 @@ class Executor:
 
     def overdue(self) -> bool:
         """Whether a job has run for longer than its timeout."""
-        with self._changed:
+        with self._lock:
             return any(job.overdue_at < time.monotonic() for job in self._running.values())
 
     def close(self, error: Callable[[], Exception]) -> None:
         """Fails every queued, running and future job with `error()`. Each thread ends when its current work returns."""
-        with self._changed:
+        with self._lock:
             self._closed = error
             futures, self._queue = [job.future for job in (*self._queue, *self._running.values())], []
-            self._changed.notify_all()
+            callbacks = []
+            with suppress(Empty):
+                while True:
+                    callbacks.append(self._wake_ups.get_nowait())
+            for _ in range(self._threads):
+                self._wake_ups.put(None)
+        for callback in filter(None, callbacks):
+            callback()
         for future in futures:
             with suppress(InvalidStateError):
                 future.set_exception(error())
@@ -111,8 +136,10 @@ class Executor:
 
     def _serve_one(self, index: int) -> bool:
         # This is a separate function so that its locals are freed, and an idle thread holds no request's memory.
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._closed)
+        if callback := self._wake_ups.get():
+            callback()
+            return True
+        with self._lock:
             if self._closed:
                 return False
             job = heapq.heappop(self._queue)
@@ -126,6 +153,6 @@ class Executor:
             except BaseException as error:  # A panic in a Rust library raises a BaseException that is not an Exception.
                 job.future.set_exception(error)
         # The future refers to the job through its callback. Break that cycle, or it would keep the result alive.
-        with self._changed:
+        with self._lock:
             del self._running[index], job.future
         return True

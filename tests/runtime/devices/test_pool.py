@@ -3,6 +3,7 @@ import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -287,10 +288,11 @@ def run_sync(pool, selector, x=X, seconds=None):
     def on_loop(start):
         return asyncio.run(asyncio.wait_for(start(), seconds))
 
+    caller = SimpleNamespace(call=on_loop, hand_over=lambda _, submit: submit().result(seconds))
     job = Job(PLAN, PLAN.schedule({"x": x}), {"x": x.copy()})
     with Reservation(MEMORY) as reservation:
-        result = pool.run_on_this_thread(selector, job, reservation, on_loop)
-        assert (result is not None) == (selector == "cpu") or selector == "auto"
+        result = pool.run_on_this_thread(selector, job, reservation, caller)
+        assert result or selector != "cpu"
         return result or on_loop(lambda: pool.run(selector, job, reservation))
 
 

@@ -131,6 +131,7 @@ class Moments(NamedTuple):
     # For `along`, whether BANDS lines are normalized in one loop. Short lines are then also measured in one loop.
     banded: int
     centred: int  # Whether squares are taken about the mean. If not, they are taken about `origin`.
+    shifts_differ: int  # If not, `along` reads only the first shift.
     origin: float
     weight: float  # The divisor is max(sqrt(weight · Σ + epsilon), floor).
     epsilon: float

@@ -57,6 +57,7 @@ class CpuLaunch(HostLaunch):
             chosen = task_in_place if addresses[0] == addresses[first_output] else task
             pool.run(pack(state, most_threads, team, 0, *addresses, chosen))
 
+        self.threads = most_threads
         self.at = at if scratch_bytes or threads_now or len(apart) > 1 else at_in_one_pass
 
     def __call__(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:

@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_void_p
-from functools import cache
 
 import numpy as np
 
@@ -35,26 +34,6 @@ def call_packer(task: bytes, operands: int) -> Callable[..., bytes]:
     """Returns `pack(state, threads, team, scratch, *addresses, task)`, which lays out a call as `abi` describes it."""
     words = CALL_ADDRESSES + 1 + operands
     return struct.Struct(f"{words}q{8 * (CALL_TASK - words)}x{len(task)}s").pack
-
-
-@cache
-def openmp_team(library: str) -> int:
-    """The team of the OpenMP runtime that a loaded shared library uses, for `HostLaunch.at`. It is 0 if there is none.
-
-    OpenMP's threads spin for milliseconds after their work. Our workers would have to compete with them for the
-    processors, so a launch between two of that library's operators is faster on the library's own threads.
-    """
-    try:
-        runtime = ctypes.CDLL(library)
-        functions = [ctypes.cast(runtime[name], c_void_p) for name in ("GOMP_parallel", "omp_get_thread_num")]
-    except (OSError, AttributeError):
-        return 0
-    _teams.append(team := (c_void_p * 2)(*functions))
-    return ctypes.addressof(team)
-
-
-_teams: list[object] = []
-"""Keeps each team's memory alive."""
 
 
 class ThreadPool:

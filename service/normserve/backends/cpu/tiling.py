@@ -11,6 +11,8 @@ from normserve.tensors import DType, Layout, ceil_div
 
 LEAST_SHARE = 16 * 1024
 """The fewest elements for which another thread saves more time than it costs."""
+SMALLEST_UNIT = 16 * 1024
+"""The fewest elements in a unit, where there is a choice. Small units let the other threads cover for a late one."""
 LARGEST_UNIT = 64 * 1024
 """The most elements in a unit, where there is a choice. It bounds how long one thread waits for another at the end."""
 CACHED_BYTES = (8 if processor.FAST_LAST_CACHE else 4) * 2**20
@@ -54,7 +56,7 @@ def _in_place(arguments: Any) -> Any:
 
 def tile(kernel: Kernel, threads: int) -> Tiling:
     threads = max(1, min(threads, kernel.size // LEAST_SHARE))
-    most = min(LARGEST_UNIT, max(LEAST_SHARE, kernel.size // (4 * threads)))
+    most = min(LARGEST_UNIT, max(SMALLEST_UNIT, kernel.size // (4 * threads)))
     step = _piece_size(kernel.size, most, 4 * VECTOR, threads)
     match kernel:
         case Affine():
@@ -179,7 +181,8 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
         routine, length, grain = "along", count, VECTOR
         # Processing several lines at once helps short lines, which then share the loop's overhead. It also helps long
         # lines, which then share loads of coefficients that would crowd the cache.
-        short, crowded = count <= abi.SHORT_LINE, kept == kernel.repeat == 1 and count > BATCH // 2
+        short = count <= abi.SHORT_LINE
+        crowded = kept == kernel.repeat == 1 and count > (BATCH // 2 if kernel.shifts_differ else BATCH)
         banded = rows == 1 and (short or crowded) and step // count >= BANDS
         bands, at_once = BANDS if banded else 1, SHORT_LINES_AT_ONCE if short else MEASURED_AT_ONCE
         tile = _piece_size(outer * kept, step // count, bands)
@@ -194,7 +197,8 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
         groups, states = outer * tiles, batch * tile * columns
 
     # If there are too few statistics to keep the threads evenly busy, each is measured in parts, which are then merged.
-    few = groups % threads and groups < 4 * threads and (routine == "across" or tile == 1)
+    # That takes a second pass, which is worth it only if more than a fifth of the threads' time would go unused.
+    few = 5 * groups < 4 * threads * ceil_div(groups, threads) and (routine == "across" or tile == 1)
     # Long lines take many parts, so that a part of their coefficients stays in cache from one line to the next.
     longest = max(step, length // (16 * threads)) if routine == "along" else length
     part = _piece_size(length, longest, grain, threads) if few else length
@@ -207,7 +211,7 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
     least = least_square / weight if max(epsilon, floor * floor) < least_square else -math.inf
     arguments = abi.Moments(
         *(MEASURE | APPLY, outer, rows, kept, columns, kernel.repeat, kept * columns // kernel.repeat),
-        *(tile, tiles, part, parts, batch, banded, kernel.statistic is Statistic.VARIANCE),
+        *(tile, tiles, part, parts, batch, banded, kernel.statistic is Statistic.VARIANCE, kernel.shifts_differ),
         *(kernel.zero_point, weight, epsilon, floor, least, next_batch),
         *_ending(kernel, BANDS if routine == "across" else 1),
     )

@@ -15,6 +15,8 @@ Temporaries = BufferPool[tuple[cl.Buffer, cl.Event]]
 """Idle buffers that no caller ever sees, each with the event after which it may be written again."""
 
 _HOST_MEMORY = cl.mem_flags.USE_HOST_PTR
+_UNUSUAL = _HOST_MEMORY | cl.mem_flags.READ_ONLY
+_PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
 
 
 class Span(NamedTuple):
@@ -27,7 +29,7 @@ class Span(NamedTuple):
     @classmethod
     def of(cls, array: Any) -> "Span":
         memory, start = array.base_data, array.offset
-        if (parent := memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)) is not None:
+        if (parent := memory.get_info(_PARENT)) is not None:
             memory, start = parent, start + memory.get_info(cl.mem_info.OFFSET)
         return cls(memory.int_ptr, start, start + array.nbytes)
 
@@ -46,6 +48,24 @@ def is_whole_buffer(array: Any) -> bool:
     if array.offset:
         return False
     return not memory.flags & _HOST_MEMORY or not memory.get_host_array((1,), np.uint8).ctypes.data % VECTOR_BYTES
+
+
+def plain_buffer(array: Any) -> Any:
+    """The array's buffer if the array starts it, and no other buffer can share its memory. Otherwise it is None."""
+    memory = array.base_data
+    if array.offset or not isinstance(memory, cl.MemoryObjectHolder):
+        return None
+    is_plain = not memory.flags & _UNUSUAL and memory.get_info(_PARENT) is None
+    return memory if is_plain else None
+
+
+def new_result(queue: cl.CommandQueue, allocator: Callable[[int], Any] | None, nbytes: int) -> Any:
+    """Memory for the caller to keep, from its array's allocator, as for the result of any operation of pyopencl's.
+
+    We keep no pool for this. Another of the caller's queues may still be reading a buffer that Python has dropped, and
+    only the driver knows when that ends.
+    """
+    return allocator(nbytes) if allocator else cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
 
 
 def is_read_only(array: Any) -> bool:
@@ -67,14 +87,7 @@ class Commands:
         self._temporaries: list[tuple[cl.Buffer, int]] = []
 
     def result(self, nbytes: int) -> Any:
-        """Memory for the caller to keep, from its array's allocator, as for the result of any operation of pyopencl's.
-
-        We keep no pool for this. Another of the caller's queues may still be reading a buffer that Python has dropped,
-        and only the driver knows when that ends.
-        """
-        if self._allocator:
-            return self._allocator(nbytes)
-        return cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, nbytes)
+        return new_result(self._queue, self._allocator, nbytes)
 
     def temporary(self, nbytes: int) -> cl.Buffer:
         size = size_class(nbytes)

@@ -29,8 +29,8 @@ class Job:
 
     A target may share memory with an input only if it is the very input that the schedule lets that value overwrite.
     """
-    team: int = 0
-    """The CPU threads to run on: 0 for the device's own, or an OpenMP team. See `HostLaunch.at`."""
+    choose_team: Callable[[int], int] | None = None
+    """Takes a launch's number of threads, and returns the `team` for `HostLaunch.at`. By default that is 0."""
     input_overwritten: bool = False
     """Whether a kernel may have started to overwrite an input. The job then cannot be retried."""
 
@@ -71,7 +71,8 @@ def run_on_host(
             else:
                 values[value] = memory.lease(nbytes)
             operands.append(values[value])
-        launch.at(job.team, *map(address_of, operands))
+        team = job.choose_team(launch.threads) if job.choose_team else 0
+        launch.at(team, *map(address_of, operands))
         for value in step.frees:
             if value not in schedule.kept:
                 del values[value]

@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, cast
+from typing import Protocol, TypeVar, cast
 
 from normserve import backends, messages
 from normserve.backends.base import (
@@ -28,6 +28,7 @@ from normserve.errors import Busy, Unavailable, Unsupported
 from normserve.runtime.devices.execution import Job
 from normserve.runtime.devices.managed import ManagedDevice, Timeouts
 from normserve.runtime.devices.session import Result, Session
+from normserve.runtime.executor import Executor
 from normserve.runtime.memory import Memory, Reservation, mebibytes
 from normserve.runtime.plan import Plan, PlanSummary
 from normserve.runtime.schedule import Schedule
@@ -35,8 +36,18 @@ from normserve.runtime.shared_counters import SMALL_REQUEST
 
 log = logging.getLogger(__name__)
 
-OnLoop = Callable[[Callable[[], Awaitable[Any]]], Any]
-"""Starts a coroutine on the event loop from another thread, waits for it, and returns its result."""
+T = TypeVar("T")
+
+
+class Caller(Protocol):
+    """How a thread that Ctrl-C can interrupt has other threads work for it. Both methods wait for the result."""
+
+    def call(self, start: Callable[[], Awaitable[T]], /) -> T:
+        """Runs a coroutine on the event loop."""
+
+    def hand_over(self, executor: Executor, submit: Callable[[], Future[T]], /) -> T:
+        """Has one of the executor's own threads call `submit`, which saves the trips to the event loop and back."""
+
 
 INLINE_WORK = 2**20
 """The most `Schedule.work` that the event loop runs itself on the CPU.
@@ -259,26 +270,31 @@ class Pool:
             if job.input_overwritten:
                 raise _send_again(device, failure)
 
-    def run_on_this_thread(self, selector: str, job: Job, reservation: Reservation, on_loop: OnLoop) -> Result | None:
-        """Runs a CPU job of any size on this thread. Returns None for any other job, which must go to `run`.
+    def run_on_this_thread(self, selector: str, job: Job, reservation: Reservation, caller: Caller) -> Result | None:
+        """Runs the job without the event loop, or returns None, and then `run` must run it.
 
-        An exception at any point leaves the pool intact; see `normserve.interrupt_safe`. Binding and compiling kernels
-        are not safe in that way, so they are passed to `on_loop`.
+        A CPU job runs here, whatever its size. A job for an idle driver that has run its schedule before goes straight
+        to that driver's thread. An exception at any point leaves the pool intact; see `normserve.interrupt_safe`.
         """
         if self._is_starting(selector):
-            on_loop(lambda: self.settled(selector))
+            caller.call(lambda: self.settled(selector))
         device = self._rank(selector, job, ())[0]
-        if (session := device.session) is None or not session.device.is_host:
+        if (session := device.session) is None:
+            return None
+        launches, is_host = session.cached(job.schedule), session.device.is_host
+        if not is_host and (launches is None or not session.runner.is_idle):
             return None
         try:
-            if (launches := session.cached(job.schedule)) is None:
-                launches = on_loop(lambda: self._launches(session, job.schedule))
+            ready = caller.call(lambda: self._launches(session, job.schedule)) if launches is None else launches
         except (CompileError, DeviceFault, OutOfDeviceMemory):
             return None
         reserved, queued = _reserve(device, session, job, reservation), time.perf_counter()
         try:
             self._add_to_backlog(device, session, job)
-            result = session.run(job, launches, on_callers_thread=True)
+            if is_host:
+                result = session.run(job, ready, on_callers_thread=True)
+            else:
+                result = caller.hand_over(session.runner, lambda: self._enqueue(session, job, ready, reservation))
         except (DeviceFault, OutOfDeviceMemory) as fault:
             reservation.shrink(reserved)
             if job.input_overwritten:
@@ -288,13 +304,13 @@ class Pool:
             device.costs.unfinished.pop(job, None)
         return self._record_times(device, job, result, queued)
 
-    def settled_host_launches(self, selector: str, job: Job) -> list[HostLaunch] | None:
-        """The job's launches on the CPU, if later jobs of its schedule need not choose a device again.
+    def settled_host_launches(self, selector: str, job: Job, ran_on: str) -> list[HostLaunch] | None:
+        """The job's launches, if it ran on the CPU and later jobs of its schedule need not choose a device again.
 
         That is so when the CPU is the only choice, or is still the best one after its speed has been measured.
         """
         device = self._rank(selector, job, ())[0]
-        if (session := device.session) is None or not session.device.is_host:
+        if device.name != ran_on or (session := device.session) is None or not session.device.is_host:
             return None
         if selector == "auto" and self._has_choice and device.costs.measured(job.schedule) is None:
             return None

@@ -144,7 +144,9 @@ def along(dtype: DType, function: Function, output_dtype: DType, residual: str) 
                 j, run = k * per_line + skipped, n.repeat - into
                 while left > 0:
                     here, size = tensors + (start + c), minimum(left, n.columns - c)
-                    if n.repeat == 1:
+                    if n.repeat == 1 and not n.shifts_differ:
+                        apply(size, here, scales + j, shifts[0], own, ahead, n)
+                    elif n.repeat == 1:
                         apply(size, here, scales + j, shifts + j, own, ahead, n)
                     else:
                         size = minimum(size, run)
