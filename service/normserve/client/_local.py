@@ -153,7 +153,9 @@ class LocalRuns:
             and is_direct
             and (schedule.is_one_kernel or (len(schedule.steps) == 1 and not transposed))
             and not options.verify
-            and (launches := self._engine.pool.settled_host_launches(options.device or plan.device, job, outcome.device))
+            and (
+                launches := self._engine.pool.settled_host_launches(options.device or plan.device, job, outcome.device)
+            )
         ):
             shortcuts.learn(job, launches[0], outcome.device, given, out, outputs)
         outputs.update(out)
