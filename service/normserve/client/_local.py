@@ -153,9 +153,8 @@ class LocalRuns:
             and is_direct
             and (schedule.is_one_kernel or (len(schedule.steps) == 1 and not transposed))
             and not options.verify
-            and (
-                launches := self._engine.pool.settled_host_launches(options.device or plan.device, job, outcome.device)
-            )
+            and outcome.device.startswith("cpu")
+            and (launches := self._engine.pool.settled_host_launches(options.device or plan.device, job))
         ):
             shortcuts.learn(job, launches[0], outcome.device, given, out, outputs)
         outputs.update(out)

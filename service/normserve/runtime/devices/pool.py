@@ -304,13 +304,13 @@ class Pool:
             device.costs.unfinished.pop(job, None)
         return self._record_times(device, job, result, queued)
 
-    def settled_host_launches(self, selector: str, job: Job, ran_on: str) -> list[HostLaunch] | None:
-        """The job's launches, if it ran on the CPU and later jobs of its schedule need not choose a device again.
+    def settled_host_launches(self, selector: str, job: Job) -> list[HostLaunch] | None:
+        """The job's launches on the CPU, if later jobs of its schedule need not choose a device again.
 
         That is so when the CPU is the only choice, or is still the best one after its speed has been measured.
         """
         device = self._rank(selector, job, ())[0]
-        if device.name != ran_on or (session := device.session) is None or not session.device.is_host:
+        if (session := device.session) is None or not session.device.is_host:
             return None
         if selector == "auto" and self._has_choice and device.costs.measured(job.schedule) is None:
             return None
