@@ -106,6 +106,7 @@ def test_an_allowed_page_may_call_and_read_refusals(http):
     [
         *((host, 200) for host in ("LOCALHOST:8000", "127.0.0.1", "[::1]:8000", "Proxy.example:443")),
         *((host, 403) for host in ("evil.example", "127.0.0.1.evil.example", "localhost.evil.example:80")),
+        *((host, 403) for host in ("[::1].evil.example", "[::1]evil:80", "[::1", "localhost:80.evil.example")),
     ],
 )
 def test_on_loopback_a_foreign_host_gets_403(http, host, status):
@@ -119,6 +120,7 @@ PRIVATE_HOSTS = [
 PUBLIC_HOSTS = [
     *("evil.example", "evil.example.:8000", "127.0.0.1.evil.example", "10.1.2.3.example", "localhost.evil.example"),
     *("a.svc.evil.example", "a.cluster.local.example", "evil.notsvc", "mycluster.local", "normserve.prod"),
+    *("[::1].evil.example", "[fd00::1]:80.evil.example"),
 ]
 
 

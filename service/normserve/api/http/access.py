@@ -7,6 +7,7 @@ can point its own host name at the server's address (DNS rebinding), which only 
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -22,7 +23,8 @@ def needs_key(path: str) -> bool:
 
 def _name_in(host: str) -> str:
     """The name or address in a Host header, without its port, an IPv6 address's brackets, or a final dot."""
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].removesuffix(".")
+    name = re.sub(r":[0-9]*\Z", "", host)
+    return name[1:-1] if name.startswith("[") and name.endswith("]") else name.removesuffix(".")
 
 
 def _is_private_name(name: str) -> bool:
