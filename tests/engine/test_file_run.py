@@ -88,6 +88,20 @@ def test_one_norm_of_a_model():
     assert np.load("y.npy").tolist() == EXPECTED
 
 
+def test_a_norms_name_wins_over_another_norms_id():
+    onnx = pytest.importorskip("onnx")
+    from tests.models.onnx.models import Net
+
+    n = Net(23, ir_version=10)
+    first = n.RMSNormalization(n.input(1, 2), n.floats([7, 7]), epsilon=0.0)
+    model = n.model(n.RMSNormalization(first, n.floats([1, 2]), epsilon=0.0))
+    for node, name in zip(model.graph.node, ("a/b", "a.b"), strict=True):
+        node.name = name
+    onnx.save(model, "model.onnx")
+    run("model.onnx x.npy --norm a.b -o y.npy")
+    assert np.load("y.npy").tolist() == EXPECTED
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -88,7 +88,8 @@ def _one_norm(norms: ModelNorms, name: str | None, files: list[Path]) -> tuple[d
         raise Invalid.at("norm", "missing_field", f"the model has {len(names)} norms" + f"; {choice}" * bool(names))
     name = names[0] if name is None else name
     for request in norms.requests:
-        if name in (request.norm, request.fields["name"]):
+        # One norm's id may be another norm's name, as with "a/b" and "a.b". The name wins.
+        if name == (request.norm if name in names else request.fields["name"]):
             return request.fields, [*files, *norms.data_files]
     for skipped in norms.skipped:
         if name == skipped["norm"]:
