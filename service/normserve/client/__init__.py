@@ -114,12 +114,9 @@ class Client:
         return self._model_job("repair", model, output, timeout, options if output else options | {"dry_run": True})
 
     def _model_job(self, name: str, model: _Path, output: _Path | None, timeout: float | None, options: Json) -> Json:
-        from normserve.client._model_jobs import job_request, publish_report  # Other callers skip this slow import.
+        from normserve.client._model_jobs import run_job  # Other callers skip this slow import.
 
-        with job_request(name, model, output, options) as request:
-            answer = self._transport.model_job(request, timeout)
-            publish_report(request, answer)
-        return answer
+        return run_job(lambda request: self._transport.model_job(request, timeout), name, model, output, options)
 
     def plans(self) -> list[Json]:
         pages = [self._transport.plans("")]

@@ -70,16 +70,14 @@ class HttpTransport:
         return self._run(_step_path(operator, "run"), _bodies.form(request), None, verify)
 
     def model_job(self, request: "JobRequest", timeout: float | None) -> Json:
-        from normserve.client._model_jobs import publish_archive
+        from normserve.client._model_jobs import unpack_archive
 
         fields = [(name, part) for name, parts in request.fields.items() for part in parts]
         files = [("model", request.model), *((name, file) for name, each in request.files.items() for file in each)]
         accept = "application/zip" if request.output else _bodies.JSON
         call = HttpCall("POST", f"/v1/models/{request.job.name}", _bodies.file_form(fields, files), accept, timeout)
         with send(self._pool, call, self._retry_seconds) as reply:
-            return (
-                publish_archive(reply.pieces(), request.output) if request.output else orjson.loads(reply.read().data)
-            )
+            return unpack_archive(reply.pieces(), request.output) if request.output else orjson.loads(reply.read().data)
 
     def plans(self, after: str) -> Json:
         return self._json("GET", "/v1/plans" + _query(after=after))
