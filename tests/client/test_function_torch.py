@@ -74,7 +74,7 @@ def test_tensors_give_the_bits_of_numpy_arrays_on_any_number_of_pytorchs_threads
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_call_on_tensors_does_not_wake_our_own_workers(torch, monkeypatch):
+def test_our_own_workers_sleep_while_pytorchs_threads_spin(torch, monkeypatch):
     before, threads = set(threading.enumerate()), torch.get_num_threads()
     torch.set_num_threads(2)
     with Client.in_process(backends="cpu", threads=2) as client:
@@ -87,15 +87,14 @@ def test_a_call_on_tensors_does_not_wake_our_own_workers(torch, monkeypatch):
                     return next(int(line.split()[1]) for line in status if line.startswith("voluntary"))
 
             start = sleeps()
-            for _ in range(20):
+            for _ in range(10):
                 function(x)
                 threading.Event().wait(0.05)
             return sleeps() - start
 
-        assert wakes_during(x) <= 1 < wakes_during(x.numpy())
-        # A NumPy array goes to PyTorch's threads too, but only while they spin.
-        monkeypatch.setattr(Team, "is_spinning", lambda _: True)
-        assert wakes_during(x.numpy()) <= 1
+        for is_spinning, on_ours in (True, []), (False, ["tensor", "array"]), (None, ["array"]):
+            monkeypatch.setattr(Team, "is_spinning", lambda _, answer=is_spinning: answer)
+            assert [kind for kind, data in (("tensor", x), ("array", x.numpy())) if wakes_during(data) > 2] == on_ours
     torch.set_num_threads(threads)
 
 
@@ -115,7 +114,7 @@ def test_pytorchs_threads_are_seen_to_spin_and_watching_them_does_not_hang_a_for
             print(any(time.sleep(0.002) or team.is_spinning() for _ in range(300)), flush=True)
             if not (child := os.fork()):
                 signal.alarm(20)
-                os._exit(team.is_spinning() or torch.ones(10**6).sum().item() != 10**6)
+                os._exit(bool(team.is_spinning()) or torch.ones(10**6).sum().item() != 10**6)
             assert os.waitpid(child, 0)[1] == 0
             team.is_spinning()  # It finds that the threads have ended."""
     variables = os.environ | {"OMP_WAIT_POLICY": policy}

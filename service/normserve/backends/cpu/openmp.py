@@ -30,10 +30,13 @@ class Team:
         if self._can_watch:
             os.register_at_fork(after_in_child=partial(setattr, self, "_can_watch", False))
 
-    def is_spinning(self) -> bool:
-        """Whether the main thread is the caller, and its team is on the processors right now."""
+    def is_spinning(self) -> bool | None:
+        """Whether the caller's team is on the processors right now, or None if that is not known.
+
+        Each calling thread has a team of its own. Only the main thread's is watched, since watching a team starts it.
+        """
         if not self._can_watch or threading.get_ident() != self._main_thread:
-            return False
+            return None
         if self._clock is None:
             self._find_a_clock()
             return False
