@@ -149,6 +149,15 @@ def test_a_plans_folder_names_models_and_checkpoints(tmp_path, read_only):
         assert client.run("rms", np.float32([[3, 3]]))["output"].tolist() == [[1, 2]]
 
 
+def test_a_declared_model_that_passes_the_limit_on_plans_stores_nothing(tmp_path):
+    (plans := tmp_path / "plans").mkdir()
+    (plans / "m.json").write_text('{"model": "../model.onnx"}')
+    with pytest.raises(Invalid, match="2 more would pass its limit of 1"):
+        Client.in_process(backends="cpu", plans=plans, store=tmp_path / "store", max_plans=1)
+    with Client.in_process(backends="cpu", store=tmp_path / "store") as client:
+        assert client.plans() == []
+
+
 def test_two_files_that_give_one_id_stop_the_start(tmp_path):
     Path("config.preprocessor.json").write_text(
         json.dumps({"operator": "activation", "input": {"shape": [1]}, "activation": "relu"})

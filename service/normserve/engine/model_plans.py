@@ -1,7 +1,7 @@
 """Configures the plans of a model's norms together: either all of them are stored, or none."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -63,11 +63,14 @@ async def _check_names(engine: Engine, plans: Mapping[str, Plan], replace: bool)
         if taken := taken + [name for name, digest in held if digest != plans[name].digest]:
             advice = "holds another plan, so nothing was stored; choose another prefix, or set replace"
             raise Conflict.of(Problem("name_taken", "prefix", f"'{name}' {advice}") for name in taken)
-    if new and len(stored) + len(new) > (limit := engine.settings.max_plans):
-        raise StoreFull(
-            f"The store holds {len(stored):,} plans, and {len(new):,} more would pass its limit of {limit:,}"
-        )
+    check_room(engine, stored, new)
     return new
+
+
+def check_room(engine: Engine, stored: set[str], names: Set[str]) -> None:
+    """Raises StoreFull unless a store that holds the ids `stored` has room for all of `names`."""
+    if (new := len(names - stored)) and len(stored) + new > (limit := engine.settings.max_plans):
+        raise StoreFull(f"The store holds {len(stored):,} plans, and {new:,} more would pass its limit of {limit:,}")
 
 
 async def _store_all(engine: Engine, plans: Mapping[str, Plan], new: set[str], replace: bool) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from normserve.engine.context import Context
 from normserve.engine.lifecycle import Engine
-from normserve.engine.model_plans import propose_model
+from normserve.engine.model_plans import check_room, propose_model
 from normserve.engine.plan_file import PlanFile
 from normserve.engine.planning import Proposal
 from normserve.engine.requests.schema import kind_of_request
@@ -82,6 +82,8 @@ async def _declare_plans(engine: Engine, declared: DeclaredFiles, turn: DeclareT
                     raise Invalid(f"it gives the plan '{name}', and so does {plans[name][0].name}; rename one")
                 plans[name] = path, await engine.compile(proposal)
         async with turn() as must_declare:
+            if must_declare and not engine.settings.read_only:
+                check_room(engine, await engine.registry.stored_names(), plans.keys())
             for name, (path, plan) in plans.items():  # noqa: B007 (an error names the path)
                 if must_declare:
                     await engine.registry.declare(plan, name)

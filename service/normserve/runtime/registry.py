@@ -396,7 +396,11 @@ class Registry:
     async def names(self) -> list[str]:
         await self.declared_plans_ready.wait()
         await self._version(_RESERVED)
-        return sorted({*self._declared, *await self._use_store(self._transfers, self._store.names)})
+        return sorted({*self._declared, *await self.stored_names()})
+
+    async def stored_names(self) -> set[str]:
+        """The ids in the store. Unlike `names`, this does not wait for the plans of the `--plans` folder."""
+        return set(await self._use_store(self._transfers, self._store.names))
 
     async def page(self, names: list[str], describe: Callable[[PlanSummary, str], T]) -> tuple[list[T], list[str]]:
         """Returns a description of each plan, and the names of those whose files are damaged. It loads no plan."""
