@@ -143,6 +143,25 @@ def test_a_rank_that_inference_loses_is_found_by_a_run(read):
     assert fields["input"]["shape"] == [-1, 8]
 
 
+@pytest.mark.parametrize("bias", [[], ["w"]])
+def test_the_models_name_for_the_sum_is_given(client, read, bias):
+    make = onnx.helper
+    x, skip, y, total = (make.make_tensor_value_info(name, 1, [1, 3, 4]) for name in ("x", "skip", "y", "total"))
+    inputs, outputs = ["x", "skip", "w", "w", *bias], ["y", "", "", "total"]
+    node = make.make_node("SkipLayerNormalization", inputs, outputs, domain="com.microsoft")
+    weights = onnx.numpy_helper.from_array(np.float32([1, 2, 3, 4]), "w")
+    opsets = [make.make_opsetid("", 18), make.make_opsetid("com.microsoft", 1)]
+    graph = make.make_graph([node], "g", [x, skip], [y, total], [weights])
+    model = make.make_model(graph, opset_imports=opsets, ir_version=9)
+    ((_, fields, names),), _ = read(model)
+    feed = dict(zip(("x", "skip"), np.random.default_rng(0).standard_normal((2, 1, 3, 4), np.float32), strict=True))
+    results = client.run(configured(client, fields), {slot: feed[names[slot]] for slot in ("input", "residual")})
+    expected = dict(zip(("y", "total"), session(model).run(None, feed), strict=True))
+    assert sorted(names[slot] for slot in results) == ["total", "y"]
+    for slot, result in results.items():
+        np.testing.assert_allclose(result, expected[names[slot]], atol=1e-5)
+
+
 def test_weights_that_come_at_run_time_are_a_reason_to_skip(read):
     n = Net()
     plans, skipped = read(n.model(n.LayerNormalization(n.input(2, 8), n.input(8))))

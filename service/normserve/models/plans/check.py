@@ -58,9 +58,11 @@ def checked_norms(
         nbytes += sum(weights.nbytes for weights in _weights(steps))
         if nbytes > _MAX_WEIGHT_BYTES:
             raise TooLarge(f"the weights of the model's norms pass the limit of {_MAX_WEIGHT_BYTES >> 20} MiB")
+        request = request_of(steps)
         tensors = {"input": reading.input, "residual": reading.residual, "output": reading.output}
-        names = {slot: value.name or "" for slot, value in tensors.items() if value is not None}
-        checked.append((norm.name, request_of(steps), names))
+        tensors["output:sum" if "nodes" in request else "sum"] = reading.sum_output
+        names = {slot: value.name for slot, value in tensors.items() if value is not None and value.name}
+        checked.append((norm.name, request, names))
     tensors_on_disk = (value.const_value for value in findings.facts.editor.model.graph.initializers.values())
     return checked, skipped, [*{Path(each.path) for each in tensors_on_disk if isinstance(each, ir.ExternalTensor)}]
 

@@ -43,6 +43,8 @@ class NormReading:
     channel_axis: int = 1
     residual: ir.Value | None = None
     bias: np.ndarray | None = None
+    sum_output: ir.Value | None = None
+    """The tensor in which the model's node also gives input + bias + residual, if it does."""
 
     def times(self, factor: np.ndarray) -> "NormReading":
         scale, shift = factor if self.scale is None else self.scale * factor, self.shift
@@ -106,7 +108,8 @@ class NormReader:
             statistics = {"mean": self._operand(node, 3, "mean"), "var": self._operand(node, 4, "variance")}
             reading = replace(reading, attributes=statistics | {"epsilon": as_typed(norm.epsilon or 0)})
         elif isinstance(form, forms.SkipLayerNorm):
-            reading = replace(reading, residual=node.inputs[1], bias=self._operand(node, form.bias, "bias"))
+            bias, total = self._operand(node, form.bias, "bias"), dict(enumerate(node.outputs)).get(form.sum_output)
+            reading = replace(reading, residual=node.inputs[1], bias=bias, sum_output=total)
         elif isinstance(form, forms.GroupNorm):
             axis = -1 if getattr(form, "channels_last", False) else 1
             attributes = {"groups": form.groups, "activation": "swish" if attribute(node, "activation") else None}
