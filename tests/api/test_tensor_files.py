@@ -131,6 +131,14 @@ def test_the_client_reads_only_paths(client, tmp_path):
         client.run(plan, {"input": x | {"file": str(path)}})
 
 
+def test_a_path_in_place_of_a_tensor_is_explained(client, tmp_path):
+    plan = client.configure("activation", input={"shape": [-1]}, activation="relu")
+    with pytest.raises(Invalid, match="A path is not a tensor"):
+        client.run(plan, {"file": tmp_path / "x.npy"})
+    with pytest.raises(Invalid, match="A path is not a tensor"):
+        client.run_once("activation", input=tmp_path / "x.npy", activation="relu")
+
+
 def test_one_tensor_of_a_sharded_2_gb_checkpoint_takes_its_own_memory(client, tmp_path):
     tensors = {
         "huge": safetensors.TensorToWrite("F32", (2**29,), 2**31),
@@ -179,6 +187,7 @@ def test_bare_bytes_come_back_as_bare_bytes(http, shape, query, dtype):
         ([-1, 3], "?shape=two", bytes(24), 422, "such as 2,3,4"),
         ([-1], "", saved(np.save, np.float32([1])), 415, "application/x-npy"),
         ([-1], "", as_safetensors({"input": np.float32([1])}), 415, "application/x-safetensors"),
+        ([-1], "", saved(np.savez, abc=np.float32([1])), 415, "such as .npz"),
         ([-1], "", b'{"input": [1,2]}', 415, "application/json"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

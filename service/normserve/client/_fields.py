@@ -144,7 +144,9 @@ def only_name(open_tensors: Collection[str]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What orjson writes faithfully. Left to itself it writes an infinite bound as null, which means absent."""
+    """`value` in types that orjson writes correctly. It would write infinity as null, which means an absent field."""
+    if isinstance(value, os.PathLike):
+        raise Invalid('A path is not a tensor; give it under its tensor\'s name, as in {"input": {"file": path}}')
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
     if name := _arrays.torch_dtype_name(value):

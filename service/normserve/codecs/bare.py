@@ -10,7 +10,7 @@ from normserve.codecs.signatures import SIGNATURE_BYTES, advice
 from normserve.errors import Invalid, Malformed, UnsupportedMedia, quoted
 from normserve.tensors import OPEN, DType, Shape
 
-_NPY_OR_JSON = re.compile(rb'\x93NUMPY|\s*\{\s*"[\w./-]+"\s*:\s*[\[{]')
+_NPY_NPZ_OR_JSON = re.compile(rb'\x93NUMPY|PK\x03\x04[\0-\xff]{26}[ -~]+\.npy|\s*\{\s*"[\w./-]+"\s*:\s*[\[{]')
 
 
 def parse_shape(text: str) -> Shape:
@@ -37,7 +37,7 @@ def view(buffer: np.ndarray, dtype: DType, shape: Shape, limits: TensorLimits, f
 
 
 def has_header(buffer: np.ndarray) -> bool:
-    """Whether the body is really an npy, safetensors or JSON file, whose header would be taken for numbers.
+    """Whether the body is really an npy, npz, safetensors or JSON file, whose header would be taken for numbers.
 
     Any bytes may be numbers, so these tests are much stricter than those of `signatures`.
     """
@@ -45,4 +45,4 @@ def has_header(buffer: np.ndarray) -> bool:
     header_end = 8 + int.from_bytes(start[:8], "little")
     if start[8:10] == b'{"' and 10 < header_end <= buffer.size:
         return buffer[header_end - 1] in b"} "
-    return _NPY_OR_JSON.match(start) is not None
+    return _NPY_NPZ_OR_JSON.match(start) is not None
