@@ -15,8 +15,6 @@ import pytest
 
 from normserve import errors
 from normserve.client import Client
-from normserve.runtime.executor import Executor
-from normserve.runtime.registry import Registry
 from tests.api.bodies import X, Y, batch_norm
 from tests.servers import wait_for
 
@@ -122,11 +120,13 @@ def test_with_no_store_nothing_is_polled_and_no_idle_thread_wakes(monkeypatch, c
     with Client.in_process(backends="cpu", threads=2) as client:
         plan = client.configure("activation", input={"shape": [1]}, activation="relu")
         asked = []
-        monkeypatch.setattr(Registry, "_version", lambda *_: asked.append("the store"))
+        engine = client._transport._engine  # Only this engine is watched, because other tests leave theirs running.
+        monkeypatch.setattr(engine.registry, "_version", lambda *_: asked.append("the store"))
         assert client.run(plan, [-1])["output"] == 0
         assert len(set(threading.enumerate()) - before) <= 10
         time.sleep(0.6)  # The watchdog looks once more after the last job.
-        monkeypatch.setattr(Executor, "overdue", lambda _: asked.append("the watchdog"))
+        (device,) = engine.pool.devices
+        monkeypatch.setattr(device.session.runner, "overdue", lambda: asked.append("the watchdog"))
         time.sleep(0.6)
         assert not asked
     assert not caplog.text
