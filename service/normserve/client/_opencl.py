@@ -18,7 +18,7 @@ from normserve.backends.buffer_pool import BufferPool
 from normserve.backends.opencl import queues
 from normserve.backends.opencl.device import OpenCLLaunch
 from normserve.backends.opencl.errors import translated
-from normserve.backends.opencl.queues import Commands, Span
+from normserve.backends.opencl.queues import BufferSpan, Commands
 from normserve.client import _arrays, _fields
 from normserve.client._engine_thread import EngineThread
 from normserve.client._function import Tensors
@@ -176,8 +176,8 @@ def _check_places(arrays: Tensors, out: Tensors) -> Any:
 
 def _aliases(arrays: Tensors, out: Tensors, plan: Plan) -> dict[str, list[str]]:
     """For each array of `out`, the inputs that it lies exactly on. Raises `Invalid` if it may not be written."""
-    sources = {name: Span.of(array) for name, array in arrays.items() if array.size}
-    targets = {name: Span.of(array) for name, array in out.items() if array.size}
+    sources = {name: BufferSpan.of(array) for name, array in arrays.items() if array.size}
+    targets = {name: BufferSpan.of(array) for name, array in out.items() if array.size}
     field_of = partial(_arrays.out_field, outputs=plan.graph.outputs)
     for name, target in targets.items():
         if queues.is_read_only(out[name]):

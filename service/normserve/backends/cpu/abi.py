@@ -32,7 +32,7 @@ SHORT_LINE = 128  # A line up to this long takes more time to set up than to pro
 BANDS = 4  # How many rows a loop takes at once, where it can.
 
 
-class Runs(NamedTuple):
+class ChannelRuns(NamedTuple):
     """Arguments of an Affine kernel whose channels each have at least a vector of consecutive elements (a *run*).
 
     A unit is `step` elements.

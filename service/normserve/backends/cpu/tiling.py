@@ -50,7 +50,7 @@ def _in_place(arguments: Any) -> Any:
     """Reading the input brings the output into the cache, so streaming gains nothing."""
     if not getattr(arguments, "ahead", 0):
         return arguments
-    steady = isinstance(arguments, abi.Runs | abi.Columns) and processor.PREFETCHES_IN_PLACE
+    steady = isinstance(arguments, abi.ChannelRuns | abi.Columns) and processor.PREFETCHES_IN_PLACE
     return arguments._replace(streaming=False, ahead=0 if steady else arguments.ahead)
 
 
@@ -117,7 +117,7 @@ def _affine(kernel: Affine, threads: int, step: int) -> Tiling:
     # `runs` is slow if runs are only a few vectors long, since it blends coefficients at each border. `columns` is
     # better there, provided that there are enough rows to pay for expanding the coefficients.
     if inner >= (4 * max(VECTOR, CACHE_LINE // kernel.dtype.itemsize) if outer >= 16 else VECTOR):
-        runs = abi.Runs(kernel.size, step, outer, channels, inner, entries, *_ending(kernel))
+        runs = abi.ChannelRuns(kernel.size, step, outer, channels, inner, entries, *_ending(kernel))
         return Tiling(("runs", *_choices(kernel)), ceil_div(kernel.size, step), threads, (runs,))
 
     joined = _rows_to_join(channels * inner, outer, 16 if kernel.size > LEAST_SHARE else 4)

@@ -19,7 +19,7 @@ _UNUSUAL = _HOST_MEMORY | cl.mem_flags.READ_ONLY
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
 
 
-class Span(NamedTuple):
+class BufferSpan(NamedTuple):
     """The bytes of an array, within the buffer that holds them. A sub-buffer counts as a part of its parent."""
 
     buffer: int
@@ -27,13 +27,13 @@ class Span(NamedTuple):
     end: int
 
     @classmethod
-    def of(cls, array: Any) -> "Span":
+    def of(cls, array: Any) -> "BufferSpan":
         memory, start = array.base_data, array.offset
         if (parent := memory.get_info(_PARENT)) is not None:
             memory, start = parent, start + memory.get_info(cl.mem_info.OFFSET)
         return cls(memory.int_ptr, start, start + array.nbytes)
 
-    def overlaps(self, other: "Span") -> bool:
+    def overlaps(self, other: "BufferSpan") -> bool:
         return self.buffer == other.buffer and self.start < other.end and other.start < self.end
 
 

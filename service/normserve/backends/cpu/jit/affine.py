@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from normserve.backends.cpu.abi import BANDS, PITCH, Columns, Runs
+from normserve.backends.cpu.abi import BANDS, PITCH, ChannelRuns, Columns
 from normserve.backends.cpu.jit.bands import cut_into_bands, rows_from
 from normserve.backends.cpu.jit.broadcast import broadcaster
 from normserve.backends.cpu.jit.conversions import encode
@@ -102,7 +102,7 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
         _transform(function, [tensors], blended, normal, n, n.ahead)
 
     def routine(arguments: Any, addresses: Any, unit: int) -> None:
-        n = unpack(arguments, Runs)
+        n = unpack(arguments, ChannelRuns)
         tensors, coefficients, _ = buffers(addresses)
         channels, entries, at = n.channels, n.entries, unit * n.step
         stop = minimum(at + n.step, n.size)
