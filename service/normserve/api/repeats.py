@@ -46,9 +46,9 @@ class _Repeat:
     """The reply's bytes before its outputs. There are two parts if a new random id must go between them."""
     reply_outputs: tuple[str, ...]
     rival: bytes | None = None
-    """The preamble of the last request that had the same key but a different preamble.
+    """The last preamble that differed from `preamble`, in a request with the same path, headers and length.
 
-    If the next such request has that preamble too, it replaces the remembered one.
+    If it comes twice in a row, the client has changed its requests, and the new preamble is remembered instead.
     """
 
 

@@ -229,7 +229,7 @@ class Exchange:
         start = bytearray().join(self._pieces)
         if self._complete:
             return np.frombuffer(start, np.uint8)
-        # The rest goes past the parser, which would copy it.
+        # Receive the rest straight into the array, because the parser would copy it.
         body = np.empty(int(self.headers["content-length"]), np.uint8)
         body.data[: len(start)] = start
         rest = body.data[len(start) :]

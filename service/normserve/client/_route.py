@@ -74,7 +74,10 @@ def _tls_context() -> ssl.SSLContext:
 
 
 class Route:
-    """The way to one server. The environment is read once, when the route is made."""
+    """How to reach one server: its proxy, its TLS settings and the headers of each request.
+
+    The environment is read once, when the route is made.
+    """
 
     def __init__(self, url: str, api_key: str | None) -> None:
         key = (api_key or "").strip().removeprefix("\ufeff")  # A key that was read from a file ends in a line break.
@@ -90,7 +93,8 @@ class Route:
         headers = {"host": server.authority, "user-agent": "normserve", "accept-encoding": "identity"}
         headers |= ({"authorization": f"Bearer {key}"} if key else {}) | server.credentials("authorization")
         if proxy and server.scheme == "http" and proxy.scheme in ("http", "https"):
-            # Such a proxy takes each request, with its whole URL, as if it were the server. Any other opens a tunnel.
+            # An HTTP proxy takes a plain http request itself, with the whole URL in the request line. Requests for
+            # https, and those through a SOCKS proxy, go through a tunnel that `connect` opens.
             self._server, self._proxy, self.prefix = proxy, None, self.url
             headers |= proxy.credentials("proxy-authorization")
         self.headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())

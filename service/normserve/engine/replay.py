@@ -17,7 +17,7 @@ from normserve.tensors import address_of
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """One short launch on the CPU, whose inputs lie at fixed offsets in a single writeable buffer.
+    """A run of one CPU kernel that is quick enough for the event loop. Its inputs are at fixed offsets in one buffer.
 
     It does not keep its plan alive. The caller of `run` must hold that plan, and check that `session` has not ended.
     """

@@ -117,7 +117,9 @@ def _read_tensors(words: Sequence[str], fields: Mapping[str, Any], local: LocalT
         name, file, key = split_tensor(word)
         name = name or _data_name(fields)
         if name in arrays:
-            message = f"{name} is given twice; name each tensor but the data, as in gamma={word}"
+            message = (
+                f"{name} is given twice; only the input may go without a name, so name the others, as in gamma={word}"
+            )
             raise Invalid.at(name, "doubled_data", message)
         if (kind := kind_of_request(fields)) and name in kind.model_fields:
             raise Invalid.at(name, "wrong_type", f"{name} is an attribute, not a tensor; write --set {word}")

@@ -61,7 +61,7 @@ class Tensor(Fields):
     @model_validator(mode="after")
     def _has_no_unread_file(self) -> Self:
         if self.file is not None or self.key is not None:
-            raise PydanticCustomError("missing_field", "needs a file that holds its key, as a part of the form")
+            raise PydanticCustomError("missing_field", "has a key with no file, or a file that cannot be read here")
         return self
 
     @classmethod

@@ -36,9 +36,11 @@ Checked = tuple[str, dict[str, Any], dict[str, str]]
 """A norm's name, its configure request, and the model's names for the request's inputs and outputs."""
 
 _MAX_WEIGHT_BYTES = 2**28
-"""For all plans together. Many norms of a small file can share one large constant."""
+"""The limit on the weights of all plans together. In a small file, many norms can share one large constant."""
 _SMALL_TRIAL = 2**18
+"""A norm whose input has more elements than this is first checked on a smaller input."""
 _MAX_TRIAL = 2**25
+"""The most elements that a check may give to ONNX Runtime in one input."""
 
 
 def checked_norms(
@@ -90,7 +92,10 @@ class _Checker:
         self._order = {node: at for at, node in enumerate(self._facts.editor.model.graph.all_nodes())}
 
     def best_reading(self, norm: Norm) -> tuple[NormReading, list[Step]]:
-        """The first reading that passes its check, with its steps. If there is none, this raises NoPlan."""
+        """Tries each interpretation of the norm's nodes, and returns the first that agrees with ONNX Runtime.
+
+        The steps are the operators that compute it. If no interpretation agrees, this raises NoPlan.
+        """
         failures: list[Exception] = []
         try:
             for reading in self._reader.readings(norm):
@@ -124,9 +129,9 @@ class _Checker:
 
     @cached_property
     def _model_run(self) -> dict[str | None, np.ndarray]:
-        """One run of the whole model, for what shape inference leaves unknown. Most models never need it.
+        """Tensors by name from one run of the whole model, which is made only if shape inference leaves a gap.
 
-        It gives the inputs of the norms and of the reshapes before them, and the shapes that are computed on the way.
+        They are each norm's input, the tensor before a Reshape or after a Transpose of it, and every Shape's output.
         """
         editor, facts = self._facts.editor, self._facts
         values = {norm.input for norm in self._norms}
@@ -195,7 +200,8 @@ class _Checker:
     def _trial_shapes(self, reading: NormReading, steps: list[Step], *, observed: bool) -> Iterator[Extents]:
         """Shapes to check the plan at, from the cheapest on. The model's nodes may accept only some of them.
 
-        With `observed`, the nodes are given shapes from a run of the model, so only that run's input fits them.
+        `observed` means that the norm's nodes also read the shape of another tensor, which was recorded in a run of the
+        whole model. The norm's input must then have the shape that it had in that run.
         """
         planned, groups = steps[0]["input"]["shape"], steps[0].get("groups", 1)
         stated = [max(pair) for pair in zip(planned, self._shape(reading.input), strict=True)]

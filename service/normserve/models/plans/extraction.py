@@ -1,7 +1,8 @@
 """Reads from the graph what a plan needs of a norm: where it begins and ends, and its weights.
 
-Everything that follows the division by the root is collected into one scale and one shift. A reading is only a
-proposal, which `check.py` accepts or rejects by running the model's own nodes.
+The constants that are applied after the division by sqrt(variance + epsilon) are merged into one scale and one shift.
+The result, a `NormReading`, is only one interpretation of the nodes, which `check.py` accepts or rejects by running
+them.
 """
 
 from collections.abc import Callable, Iterator
@@ -146,7 +147,10 @@ class NormReader:
         return reading
 
     def _frozen_batch_norm(self, norm: SpelledBatchNorm) -> NormReading:
-        """Follows the data from the input. Gamma is what is left of the whole scale once the root is taken out."""
+        """Reads a batch norm that is written as arithmetic with constants, such as torchvision's FrozenBatchNorm2d.
+
+        The nodes multiply the data by gamma / sqrt(var + epsilon), so gamma is that product times the square root.
+        """
         radicand = operands(norm.anchor)[0]
         total = radicand.producer()
         stored = [radicand] if norm.epsilon is None or total is None else operands(total)
@@ -189,7 +193,7 @@ class NormReader:
             if extended is None:
                 break
             if op(node) in wanted:
-                # A table of positions, or the scale of the attention that follows, is not part of the norm.
+                # A constant that is larger than gamma, such as a position embedding, belongs to the next layer.
                 sizes = [each.size for each in (extended.scale, extended.shift) if each is not None]
                 if reading.scale is not None and 1 < reading.scale.size < max(sizes):
                     break
@@ -198,7 +202,7 @@ class NormReader:
         return reading
 
     def _outside_reshapes(self, inner: NormReading) -> NormReading:
-        """Reads a norm of rows between two reshapes as a norm of the tensor outside them.
+        """Reads Reshape, norm, Reshape as one group norm or layer norm of the tensor before the first Reshape.
 
         PyTorch exports a group norm that way, and tf2onnx a layer norm. Gamma and beta follow the second reshape.
         """
@@ -235,7 +239,11 @@ def as_typed(number: float) -> float:
 
 
 def _unguarded(norm: Norm) -> Formula | None:
-    """The formula as it applies to `norm.input`, which lies before any guard that `repair` has added."""
+    """The norm's formula in terms of `norm.input`.
+
+    `repair` may have put a guard after that tensor, which rescales it so that its squares fit in float16. The epsilon
+    in the model was then scaled to match, and this undoes that.
+    """
     formula = norm.formula
     if norm.guard is None or formula is None or not formula.epsilon or not norm.epsilon:
         return formula

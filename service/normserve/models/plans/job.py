@@ -129,7 +129,7 @@ def _with_options(requests: list[NormRequest], options: ConfigureOptions) -> lis
 
 
 def plan_ids(prefix: str, norms: Iterable[str]) -> Iterator[str]:
-    """The id of each norm's plan. One that would be too long, or equal to an earlier one, ends in a hash instead."""
+    """The id of each norm's plan. An id that would be too long, or equal to an earlier id, ends in a hash."""
     prefix += "." if prefix[-1:].isalnum() else ""
     taken = set()
     for norm in norms:

@@ -15,7 +15,7 @@ Choice = tuple[dict[str, Any], list[int]]
 """An operator with its attributes, and the axes of the data along which its gamma and beta run."""
 
 _NEGLIGIBLE_EPSILON = 1e-12
-"""Up to this size, an epsilon that is added to a length gives what a lower limit on the length gives."""
+"""For an epsilon up to this size, x / (‖x‖ + epsilon) is treated as x / max(‖x‖, epsilon)."""
 
 
 def operator_fields(reading: NormReading, shape: Extents, dtype: DType) -> dict[str, Any]:
@@ -46,13 +46,13 @@ def operator_fields(reading: NormReading, shape: Extents, dtype: DType) -> dict[
     for slot in ("gamma", "beta"):
         if slot in fields:
             if any(extents[axis] == OPEN for axis in weight_axes):
-                raise NoPlan(f"its {slot} is the same all along an axis whose size the model leaves open")
+                raise NoPlan(f"its {slot} would have to be repeated along an axis whose size is dynamic")
             fields[slot] = np.broadcast_to(fields[slot], [extents[axis] for axis in weight_axes])
     fields |= {name: value for name, value in reading.attributes.items() if value is not None}
     for slot, value in fields.items():
         fields[slot] = value.astype(dtype.compute.numpy) if isinstance(value, np.ndarray) else value
 
-    if fields.get("axis") != -rank:  # Axis 0 is no batch if the norm covers it.
+    if fields.get("axis") != -rank:  # If the statistics span axis 0, it is not a batch axis, and keeps its size.
         extents[0] = OPEN
     by_channel = fields["operator"] in (Kind.BATCH, Kind.INSTANCE, Kind.GROUP)
     layout = "NHWC" if by_channel and weight_axes != [1] else "NCHW"
@@ -86,7 +86,11 @@ def _multiple_of_mean_square(formula: Formula) -> float:
 
 
 def _statistical_operator(reading: NormReading, formula: Formula, shape: Extents) -> Choice:
-    """The operator that takes its statistics over the norm's axes, and whose gamma runs along the norm's."""
+    """Chooses among layer, RMS, instance and group norm.
+
+    The operator must take its statistics over the same axes as the norm. If several do, the best is the one that can
+    take the norm's gamma and beta as they are.
+    """
     rank = len(shape)
     if "groups" in reading.attributes:
         return {"operator": Kind.GROUP.value}, [reading.channel_axis % rank]

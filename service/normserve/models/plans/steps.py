@@ -71,7 +71,10 @@ def reference(steps: list[Step], data: np.ndarray, *residual: np.ndarray) -> np.
 
 
 def request_of(steps: list[Step]) -> dict[str, Any]:
-    """The configure request: that of an operator, or of a graph whose tensors have the same names as an operator's."""
+    """The configure request for one step, or for a graph of several.
+
+    A graph's tensors are called `input`, `residual` and `output`, as an operator's are, but its sum is `output:sum`.
+    """
     nodes = [{name: {"data": v} if isinstance(v, np.ndarray) else v for name, v in step.items()} for step in steps]
     if len(nodes) == 1:
         return nodes[0]
