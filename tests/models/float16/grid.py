@@ -72,6 +72,7 @@ SPELLINGS = {
     "InstanceNormalization": _instance_norm,
     "LpNormalization": lambda n, x, shape, epsilon: n.LpNormalization(x),
 }
+CENTRED = ("PyTorch's layer norm", "LayerNormalization", "InstanceNormalization")
 
 
 def grid_model(width, seed, dtype=np.float32, drawn=3):
@@ -86,7 +87,8 @@ def grid_model(width, seed, dtype=np.float32, drawn=3):
     n, shape, names, outputs = Net(23, dtype, ir_version=10), (1, len(rows), width), [], []
     for name, write in spellings.items():
         epsilon = float(random.choice(EPSILONS if dtype == np.float32 else EPSILONS[2:]))
-        outputs.append(write(n, n.input(*shape), shape, epsilon))
+        centred = name in CENTRED or "two passes" in name
+        outputs.append(write(n, n.input(*shape, name=n.name("centred" if centred else "x")), shape, epsilon))
         names.append(f"{name}, epsilon {epsilon:g}")
     model = n.model(outputs)
     for output in model.graph.output:
@@ -99,11 +101,8 @@ def feed_of(model, rows):
 
 
 def exact_outputs(model, feed):
-    """The outputs in float32. ONNX Runtime's instance norm loses rows far from 0, so it gets them centred."""
-    instance = {node.input[0] for node in model.graph.node if node.op_type == "InstanceNormalization"}
-    centred = {
-        name: (x - x.mean(-1, float, keepdims=True)).astype(x.dtype) for name, x in feed.items() if name in instance
-    }
+    """The outputs in float32. That loses rows far from 0 too, so a norm that subtracts the mean gets them centred."""
+    centred = {name: x - x.mean(-1, float, keepdims=True) for name, x in feed.items() if name.startswith("centred")}
     return Arithmetic(model, False)(**feed | centred)
 
 

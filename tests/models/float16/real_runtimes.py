@@ -39,11 +39,11 @@ def needs(runtime):
         (pytest.fail if required else pytest.skip)(f"needs the extra {runtime}, and a device or an emulator for it")
 
 
-def run_on(runtime, model, feed):
-    """The model's outputs. It is an error if a node would run on the CPU, which computes in float32."""
+def on(runtime, model):
+    """A function that runs the model. It is an error if a node would run on the CPU, in float32."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_provider_for_devices(*provider(runtime))
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
-    return session.run(None, {name: array.astype("float16") for name, array in feed.items()})
+    return lambda **feed: session.run(None, {name: array.astype("float16") for name, array in feed.items()})

@@ -91,11 +91,11 @@ def test_without_a_sample_every_norm_is_rewritten():
     assert_within_bounds(old, new, far_rows(SHAPE, 700))
 
 
-def test_look_alikes_are_left_as_they_are():
+def test_look_alikes_that_are_safe_are_left_as_they_are():
     n = Net()
     x = n.input(8, 8, name="x")
     old = n.model([write(n, x) for write, _ in LOOK_ALIKES.values()])
-    assert repair(old, rows((8, 8), 700), all=True)[0] == old
+    assert repair(old, rows((8, 8)) + np.sign(rows((8, 8))))[0] == old
 
 
 @pytest.mark.slow

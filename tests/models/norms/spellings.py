@@ -271,7 +271,10 @@ LOOK_ALIKES = {
         _UNUSED,
     ),
     "fourth moment": (lambda n, x: _moment(n, x, 4), _OTHER),
-    "magnitude of a spectrum": (lambda n, x: n.Sqrt(n.Add(n.Mul(x, x), n.Pow(n.Neg(x), n.floats(2)))), _OTHER),
+    "magnitude of a spectrum": (
+        lambda n, x: n.Sqrt(n.Add(n.Mul(x, x), n.Pow(n.Neg(x), n.floats(2)))),
+        "the root of a sum of squares",
+    ),
     "attention's scale": (_attention_scale, "a dimension's size"),
     "GELU's root of 2": (lambda n, x: n.Erf(n.Div(x, n.Sqrt(n.floats(2)))), "a constant"),
 }

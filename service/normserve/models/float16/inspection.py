@@ -10,16 +10,27 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import onnx_ir as ir
+
 from normserve.errors import Invalid, quoted
 from normserve.models.accuracy import RunOutputs, row_errors, shapes
-from normserve.models.float16.on_target import Need, NormVerdict, judge_on_targets, measure_on_targets, open_targets
+from normserve.models.float16.error_source import error_source, simulated
+from normserve.models.float16.on_target import (
+    Need,
+    NormVerdict,
+    error_source_on,
+    judge_on_targets,
+    measure_on_targets,
+    open_targets,
+)
 from normserve.models.float16.options import InspectOptions
 from normserve.models.float16.overflows import first_overflow
-from normserve.models.float16.probes import MAX_ERROR, NormProbes, Readings, judge, readings_of
+from normserve.models.float16.probes import MAX_ERROR, NormProbes, Readings, judge, needs_protection, readings_of
 from normserve.models.float16.report import InspectedNorm, InspectReport, OtherRoot, Safety, reported_error
-from normserve.models.float16.trace import Trace, Weights
+from normserve.models.float16.trace import Key, Trace, Weights
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
+from normserve.models.norms.formula import FLOAT16_ROUNDS_TO_MAX
 from normserve.models.onnx.comparator import Baseline, InputsRejected, RunInputs, run_original
 from normserve.models.onnx.editor import open_editor
 from normserve.models.onnx.file import ModelFile
@@ -40,6 +51,10 @@ class Inspection:
     readings: list[Readings | None]
     """What the probes measured, for each norm of the report."""
     needs: list[Need]
+    roots_at_risk: list[bool]
+    """For each group of other roots, whether it needs protection."""
+    large_layers: dict[str, float]
+    """The peak of each layer's output that passes 65,504, by the output's name."""
     inputs: RunInputs
     baseline: Baseline | None
     """The model's outputs in float32. None if it does not run."""
@@ -48,7 +63,8 @@ class Inspection:
 def inspect_model(workspace: Workspace, options: InspectOptions) -> InspectReport:
     with open_targets(workspace, options) as targets:
         file, findings = open_model(workspace)
-        return measure(file, findings, inputs_for(findings, options.sample), targets).report
+        inputs = inputs_for(findings, options.sample)
+        return measure(file, findings, inputs, targets, max_error=options.max_float16_error).report
 
 
 def inputs_for(findings: Findings, samples: Sequence[Path]) -> RunInputs:
@@ -78,19 +94,21 @@ def measure(
     *,
     convert: bool = False,
     original: Baseline | None = None,
+    max_error: float = math.inf,
 ) -> Inspection:
     """Runs the model, and judges each norm and then the model as a whole.
 
     With `convert`, the targets get even a float16 model as a conversion would leave it. If this is a repaired model,
-    its outputs are compared with those of the `original`, so that the rounding of its weights counts too.
+    its outputs are compared with those of the `original`, so that the rounding of its weights counts too. If the
+    outputs are off by more than `max_error`, the report says where the error enters.
     """
     progress = file.workspace.progress
     weights, warnings, sampled = Weights(), list(findings.warnings), bool(inputs.samples)
     filled = filled_inputs(inputs.samples, inputs.types)  # This also refuses a sample that does not fit the model.
     baseline = error = overflow = None
-    readings: list[Readings | None] = [None] * len(findings.norms)
+    probed: dict[Key, float] = {}
     try:
-        baseline, readings = _run_in_float32(findings, weights, inputs, progress)
+        baseline, probed = _run_in_float32(findings, weights, inputs, progress)
     except Unrunnable as reason:
         raise_if_out_of_memory(reason)
         if sampled:
@@ -104,6 +122,13 @@ def measure(
             f"the inputs were made up, and real ones often overflow where these do not; give a {option('sample')}"
         )
 
+    readings = [readings_of(norm, probed) for norm in findings.norms]
+    roots_at_risk = [needs_protection(group, probed, sampled) for group in findings.root_groups]
+    large_layers = {
+        key.name or "": peak
+        for key, peak in probed.items()
+        if isinstance(key, ir.Value) and FLOAT16_ROUNDS_TO_MAX < peak < math.inf
+    }
     reference = baseline and (original or baseline)
     measured = measure_on_targets(file, findings, weights, reference, readings, targets, convert)
     rows, needs = [], []
@@ -130,24 +155,39 @@ def measure(
     elif reference:
         try:
             error = _strict_error(findings, weights, reference, warnings, progress)
-            if error is None or error > MAX_ERROR:
+            if error is None or error > MAX_ERROR or large_layers:
                 progress("Looking for other overflows", 0, None)
                 overflow = first_overflow(findings, weights, reference.inputs)
         except Unrunnable as reason:
             raise_if_out_of_memory(reason)
             warnings.append(f"the whole model does not run in strict float16 ({reason})")
+    source = None
+    if reference and (error or 0) > max_error:
+        progress("Looking for where the error enters", 0, None)
+        try:
+            source = next((row.name for row in rows if row.float16.is_wrong), None)
+            if source is None and targets:
+                worst = next(each.target for each in measured if each.error == error)
+                source = error_source_on(worst, file, findings, weights, reference, convert)
+            elif source is None:
+                source = error_source(findings, weights, reference, partial(simulated, findings, weights))
+        except Unrunnable as reason:
+            warnings.append(f"the search for where the error enters failed ({reason})")
     labels = findings.facts.editor.labels
     roots = [OtherRoot(name=labels[node], reason=reason) for node, reason in findings.other_roots.items()]
     report = InspectReport(
         float16_error=error,
         overflow=overflow,
+        error_source=source,
         targets=[each.result() for each in measured],
         filled_inputs=filled,
         warnings=warnings,
         norms=rows,
         other_roots=roots,
     )
-    return Inspection(report, readings, needs, baseline.inputs if baseline else inputs, baseline)
+    return Inspection(
+        report, readings, needs, roots_at_risk, large_layers, baseline.inputs if baseline else inputs, baseline
+    )
 
 
 def raise_if_out_of_memory(reason: Unrunnable) -> None:
@@ -157,12 +197,11 @@ def raise_if_out_of_memory(reason: Unrunnable) -> None:
 
 def _run_in_float32(
     findings: Findings, weights: Weights, inputs: RunInputs, progress: Progress
-) -> tuple[Baseline, list[Readings | None]]:
+) -> tuple[Baseline, dict[Key, float]]:
     progress("Measuring the norms", 0, None)
     trace = Trace(findings, weights, strict=False, after_node=NormProbes(findings).add)
     baseline = run_original(trace, inputs, partial(progress, "Measuring the norms"))
-    readings = trace.readings(inputs.runs)
-    return baseline, [readings_of(norm, readings) for norm in findings.norms]
+    return baseline, trace.readings(inputs.runs)
 
 
 def _strict_error(

@@ -15,6 +15,7 @@ import onnx
 
 from normserve.models.accuracy import RunOutputs, row_errors
 from normserve.models.float16.conversion import computes_in_float16, to_float16
+from normserve.models.float16.error_source import error_source
 from normserve.models.float16.excerpts import NormErrors, excerpts
 from normserve.models.float16.options import InspectOptions
 from normserve.models.float16.probes import HEADROOM, MAX_ERROR, Readings
@@ -128,6 +129,14 @@ def measure_on_targets(
     return measurements
 
 
+def error_source_on(
+    target: Target, file: ModelFile, findings: Findings, weights: Weights, baseline: Baseline, convert: bool
+) -> str | None:
+    """The node where most of the error enters on this target."""
+    with _for_targets(file, convert or not computes_in_float16(findings.facts)) as (model, folder):
+        return error_source(findings, weights, baseline, partial(TargetRunner, target, model, folder))
+
+
 @contextmanager
 def _for_targets(file: ModelFile, convert: bool) -> Iterator[tuple[RunnableModel, Path]]:
     """The model that the targets run, and a folder for its variants."""
@@ -146,8 +155,9 @@ def _for_targets(file: ModelFile, convert: bool) -> Iterator[tuple[RunnableModel
 class TargetRunner:
     """A whole model on a target. It is a `Runner`, so the comparator can use it."""
 
-    def __init__(self, target: Target, model: RunnableModel, folder: Path) -> None:
-        self.target, self.model, self.path = target, model, folder / "variant.onnx"
+    def __init__(self, target: Target, model: RunnableModel, folder: Path, values: Sequence[str] = ()) -> None:
+        """A run gives the named `values` of the main graph too."""
+        self.target, self.model, self.path, self.values = target, model, folder / "variant.onnx", values
         self.cpu_nodes: dict[str, None] = {}
 
     def run(self, feed: Feed) -> RunOutputs:
@@ -160,6 +170,8 @@ class TargetRunner:
                 info.type.CopyFrom(
                     onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, feed[info.name].shape)
                 )
+        inner = {name for node in proto.graph.node for name in node.output} - {each.name for each in proto.graph.output}
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.values if name in inner)
         self.path.write_bytes(proto.SerializeToString())
         del proto
         run = self.target.run(RunnableModel(self.path, self.model.data_folder), [feed])

@@ -50,6 +50,11 @@ class InspectOptions(JobOptions):
         BeforeValidator(_pairs),
         Option("An option for the execution provider of each target.", "KEY=VALUE", repeatable=True, local=True),
     ] = {}
+    max_float16_error: Annotated[
+        float,
+        Field(ge=0, allow_inf_nan=False),
+        Option("Fail if a row of the outputs has a larger relative error than this in float16.", "E"),
+    ] = 0.05
 
     @model_validator(mode="after")
     def _check_target_option(self) -> Self:

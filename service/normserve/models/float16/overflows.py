@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_ROUNDS_TO_MAX
+from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_ROUNDS_TO_MAX
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.graph import op, operands, readers
 
@@ -16,6 +16,8 @@ _SATURATING = frozenset(
     "ReduceMax ReduceMin Relu Sigmoid Sign Slice Softmax Tanh Where".split()
 )
 """If one of these turns an infinity into a finite number, that number is right. Masks and GELU rely on this."""
+_BOUNDS = ("Clip", "Max", "Min")
+"""If one of these turns an infinity into 65,504, its bound was larger than that, and it only hides the overflow."""
 _MASK_VALUE = 1e9
 """A constant of at least this size is meant as infinity, as in an attention mask, so it may saturate."""
 
@@ -28,6 +30,8 @@ def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> s
         for value in node.outputs:
             if facts.is_float(value) and (value, True) in trace.names and value.name:
                 trace.probe(value, "ReduceL1", trace.strict.read(value))
+                if op(node) in _BOUNDS:
+                    trace.probe(node, "ReduceMax", trace.fp32("Abs", trace.strict.read(value)))
 
     trace = Trace(findings, weights, strict=True, after_node=probe)
     infinite: set[ir.Value] = set()
@@ -36,7 +40,10 @@ def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> s
         for value in graph.inputs:
             if facts.is_float(value) and value.name in feed and _passes_range(feed[value.name], np.inf):
                 infinite.add(value)
-    infinite.update(value for value, total in trace.readings(inputs.runs).items() if not math.isfinite(total))
+    readings = trace.readings(inputs.runs)
+    for node in graph.all_nodes():
+        hides = readings.get(node) == FLOAT16_MAX and not infinite.isdisjoint(operands(node))
+        infinite.update(value for value in node.outputs if hides or not math.isfinite(readings.get(value, 0)))
 
     # Walk backwards, to find the infinities that reach an output or are turned into a wrong finite number.
     harmful: set[ir.Value] = set()

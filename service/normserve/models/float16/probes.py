@@ -15,17 +15,20 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.float16.report import Safety
-from normserve.models.float16.trace import NEVER_RAN, Trace, TraceBuilder
+from normserve.models.float16.trace import NEVER_RAN, Key, Trace, TraceBuilder
 from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_ROUNDS_TO_MAX
 from normserve.models.norms.norm import Norm, OperatorNorm, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import BatchNorm
+from normserve.models.norms.sums_of_squares import RootGroup
 from normserve.models.onnx.graph import NORM, op, operands
 
 MAX_ERROR = 1e-2
 """A norm is wrong if a row of its result has a larger relative error than this."""
 HEADROOM = 4
 """A norm is at risk if an input this many times as large would overflow."""
+
+LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 _CONVERTER_LIMIT = 1e4
 _MIN_ROW_RMS = 1e-3
@@ -62,11 +65,17 @@ class NormProbes:
         self._ending: dict[ir.Node, list[Norm]] = defaultdict(list)
         for norm, nodes in self._nodes.items():
             self._ending[nodes[-1]].append(norm)
+        self._groups = {group.nodes[-1]: group for group in findings.root_groups}
 
     def add(self, trace: Trace, node: ir.Node) -> None:
-        """The `after_node` of a trace. It probes each norm whose last node this is."""
+        """The `after_node` of a trace. It probes what ends at this node, and measures the peak of a layer."""
         for norm in self._ending.get(node, ()):
             self._probe(trace, norm)
+        if node in self._groups:
+            _probe_roots(trace, self._groups[node])
+        scales = op(node) == "Mul" and any((trace.facts.scalar(value) or 0) > 1 for value in operands(node))
+        if (op(node) in LAYERS or scales) and node.outputs and trace.facts.is_float(node.outputs[0]):
+            trace.probe(node.outputs[0], "ReduceMax", trace.fp32("Abs", trace.fp32.read(node.outputs[0])))
 
     def _probe(self, trace: Trace, norm: Norm) -> None:
         fp32, strict = trace.fp32, trace.strict
@@ -116,6 +125,41 @@ class NormProbes:
             return write.read(norm.result), _root(write, norm)
         finally:
             trace.names = outer
+
+
+def _probe_roots(trace: Trace, group: RootGroup) -> None:
+    """Measures the relative error of some roots in strict float16. It is NaN if larger inputs would overflow."""
+    fp32, strict, outer = trace.fp32, trace.strict, trace.names
+    nodes = [node for node in group.nodes if all((v, False) in outer for v in node.outputs)]  # not those of a subgraph
+
+    def copy(node: ir.Node) -> None:
+        """Copies a node, and first the products that it sums."""
+        for value in operands(node):
+            if (product := value.producer()) is None or op(product) not in ("Mul", "Pow") or product in nodes:
+                continue
+            if value not in factors and (node in group.sums or not factors.isdisjoint(operands(product))):
+                copy(product)
+        strict.copy(node)
+
+    factors = {value for node in nodes if node in group.sums for value in group.sums[node].factors}
+    for factor in (1, HEADROOM):
+        trace.names = ChainMap({}, outer)
+        for value in factors:
+            trace.names[value, True] = strict.rounded(fp32.times(fp32.read(value), factor))
+        for node in nodes:
+            copy(node)
+            result, right = strict.read(node.outputs[0]), fp32.read(node.outputs[0])
+            error = fp32("Mul", fp32("ReduceL1", result, keepdims=0), 0.0)
+            if factor == 1 and node in group.roots:
+                error = fp32("Add", error, fp32("Div", fp32("Sub", result, right), fp32("Add", right, 1e-30)))
+            trace.probe((group, node, factor), "ReduceMax", fp32("Abs", error))
+    trace.names = outer
+
+
+def needs_protection(group: RootGroup, readings: Mapping[Key, float], sampled: bool) -> bool:
+    """Whether the roots go wrong in strict float16, or would on larger inputs, or were not seen on a real input."""
+    errors = [readings.get((group, node, factor), NEVER_RAN) for node in group.nodes for factor in (1, HEADROOM)]
+    return not (sampled and all(0 <= error <= MAX_ERROR for error in errors))
 
 
 def readings_of(norm: Norm, readings: Mapping[tuple[Norm, str], float]) -> Readings | None:

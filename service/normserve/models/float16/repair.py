@@ -37,6 +37,7 @@ from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
 from normserve.models.norms.norm import Norm, SpelledNorm
+from normserve.models.norms.sums_of_squares import RootGroup
 from normserve.models.onnx import inlining
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.constants import HALVES
@@ -62,6 +63,9 @@ class _Written:
     before: Inspection
     outcomes: list[tuple[bool, str]]
     """For each norm, whether it was repaired, and how or why not."""
+    protected_roots: list[bool]
+    """For each of the other roots, whether it was protected."""
+    scaled_layers: list[str]
     changed: bool
     tolerance: float
 
@@ -132,7 +136,7 @@ def _finish(
     if options.dtype:
         kept = _convert(draft, workspace, options.keep_io_types)
     after: Inspection | None = written.before
-    if options.dtype or written.changed:
+    if options.dtype or written.changed or (written.before.report.float16_error or 0) > options.max_float16_error:
         after = None if options.no_verify else _inspect_staged(workspace, written.before, options, targets)
     report = _report(written, after, error).model_copy(update={"kept_float32": kept})
     for target in report.targets:
@@ -170,7 +174,9 @@ def _write(
     workspace.progress("Rewriting", 0, None)
     rewriter, outcomes = _rewrite(findings, options, before, exact)
     if rewriter.editor.touched:
-        editor = _with_fewer_calls_inlined(file, rewriter, outcomes) if file.proto.functions else rewriter.editor
+        only_norms = not (rewriter.protected or rewriter.scaled_layers)
+        keeps_calls = file.proto.functions and only_norms
+        editor = _with_fewer_calls_inlined(file, rewriter, outcomes) if keeps_calls else rewriter.editor
         editor.sweep()
         file.write(editor.model)
     else:
@@ -179,7 +185,8 @@ def _write(
         outcomes.get(norm, (False, "it is excluded" if norm in excluded else _why_kept(row)))
         for norm, row in zip(findings.norms, before.report.norms, strict=True)
     ]
-    return _Written(before, listed, bool(rewriter.editor.touched), tolerance)
+    protected = [root in rewriter.protected for root in findings.other_roots]
+    return _Written(before, listed, protected, rewriter.scaled_layers, bool(rewriter.editor.touched), tolerance)
 
 
 def _why_kept(norm: InspectedNorm) -> str:
@@ -192,7 +199,10 @@ def _rewrite(findings: Findings, options: RepairOptions, before: Inspection, exa
     excluded, needs = _excluded(findings, options.exclude), zip(findings.norms, before.needs, strict=True)
     chosen = [norm for norm, need in needs if norm not in excluded and (options.all or need)]
     rewriter = Rewriter(findings, dict(zip(findings.norms, before.readings, strict=True)), exact)
-    return rewriter, rewriter.rewrite(chosen)
+    for group, at_risk in zip(findings.root_groups, before.roots_at_risk, strict=True):
+        if (options.all or at_risk) and group not in excluded:
+            rewriter.protect(group)
+    return rewriter, rewriter.rewrite(chosen, before.large_layers)
 
 
 def _without_useless_rewrites(file: ModelFile, options: RepairOptions, before: Inspection) -> Inspection:
@@ -249,9 +259,11 @@ def _largest_replacement_error(facts: GraphFacts, inputs: RunInputs) -> float:
     return float(np.max(list(trace.readings(inputs.runs).values()), initial=0))
 
 
-def _excluded(findings: Findings, names: list[str]) -> set[Norm]:
-    """The norms that the user excluded, by their name in the report or by the name of any of their nodes."""
-    known: dict[str, set[Norm]] = {}
+def _excluded(findings: Findings, names: list[str]) -> set[Norm | RootGroup]:
+    """The norms and roots that the user excluded, by their name in the report or that of any of their nodes."""
+    known: dict[str, set[Norm | RootGroup]] = {}
+    for group in findings.root_groups:
+        known |= {findings.facts.editor.labels[node]: {group} for node in group.nodes}
     for norm in findings.norms:
         for name in (norm.name, f"/{norm.name}", *(findings.facts.editor.labels[node] for node in norm.nodes)):
             known.setdefault(name, set()).add(norm)
@@ -273,7 +285,7 @@ def _with_fewer_calls_inlined(file: ModelFile, rewriter: Rewriter, outcomes: Out
     matches = {norm: match for norm in rewriter.readings if (match := by_place.get(inlining.place(norm.anchor)))}
     if all(norm in matches and norm.formula == matches[norm].formula for norm in chosen):
         again = Rewriter(findings, {match: rewriter.readings[norm] for norm, match in matches.items()}, rewriter.exact)
-        if again.rewrite([matches[norm] for norm in chosen]) == {matches[norm]: outcomes[norm] for norm in chosen}:
+        if again.rewrite([matches[norm] for norm in chosen], {}) == {matches[norm]: outcomes[norm] for norm in chosen}:
             return again.editor
     return rewriter.editor
 
@@ -322,7 +334,9 @@ def _inspect_staged(
     if options.dtype and before.baseline:
         _check_types(workspace)
     try:
-        after = measure(*_open_staged(workspace), before.inputs, targets, original=before.baseline)
+        file, findings = _open_staged(workspace)
+        limit = options.max_float16_error
+        after = measure(file, findings, before.inputs, targets, original=before.baseline, max_error=limit)
     except Invalid as error:
         raise _BrokenModel(f"the original runs, but {error.detail}") from None
     if before.baseline and not after.baseline:
@@ -357,10 +371,15 @@ def _report(written: _Written, after: Inspection | None, error: float | None) ->
         float16_error_after=new.float16_error if new else None,
         float32_error=error,
         overflow=new.overflow if new else None,
+        error_source=new.error_source if new else None,
         still_wrong=still_wrong,
+        scaled_layers=written.scaled_layers,
         targets=targets,
         filled_inputs=old.filled_inputs,
         warnings=warnings,
         norms=norms,
-        other_roots=old.other_roots,
+        other_roots=[
+            root.model_copy(update={"repaired": repaired})
+            for root, repaired in zip(old.other_roots, written.protected_roots, strict=True)
+        ],
     )

@@ -5,8 +5,8 @@ from enum import StrEnum
 from pydantic import BaseModel, Field
 
 from normserve.errors import Invalid
-from normserve.models.float16.options import RepairOptions
-from normserve.models.job import JobOptions, JobReport, RewriteReport
+from normserve.models.float16.options import InspectOptions, RepairOptions
+from normserve.models.job import JobReport, RewriteReport
 from normserve.models.norms.formula import Kind
 from normserve.models.refusals import not_verified
 from normserve.pipeline import ExitCode
@@ -47,6 +47,7 @@ class OtherRoot(BaseModel):
 
     name: str
     reason: str
+    repaired: bool = Field(default=False, description="Whether this repair protected the sum of squares under it.")
 
 
 class TargetResult(BaseModel):
@@ -79,6 +80,11 @@ class InspectReport(JobReport):
         "1e38 if an output is not finite."
     )
     overflow: str | None = Field(description="The first node outside the norms that overflows and spoils an output.")
+    error_source: str | None = Field(
+        default=None,
+        description="If the outputs are off by more than max_float16_error: the first norm that is wrong or, if none "
+        "is, the node where most of the error enters.",
+    )
     targets: list[TargetResult] = Field(default=[], description="Empty if float16 was simulated.")
     filled_inputs: dict[str, str] = Field(
         default={}, description="The inputs that a sample left out, each with what was filled in."
@@ -87,9 +93,9 @@ class InspectReport(JobReport):
     norms: list[InspectedNorm]
     other_roots: list[OtherRoot]
 
-    def exit_code(self, options: JobOptions) -> ExitCode:
-        verdicts = {norm.float16 for norm in self.norms}
-        if any(verdict.is_wrong for verdict in verdicts):
+    def exit_code(self, options: InspectOptions) -> ExitCode:
+        verdicts, too_far = {norm.float16 for norm in self.norms}, (self.float16_error or 0) > options.max_float16_error
+        if too_far or self.overflow or any(verdict.is_wrong for verdict in verdicts):
             return ExitCode.FAILED
         nothing_measured = (not verdicts and self.float16_error is None) or any(each.failure for each in self.targets)
         return ExitCode.INCOMPLETE if Safety.UNKNOWN in verdicts or nothing_measured else ExitCode.PASSED
@@ -101,16 +107,23 @@ class RepairedNorm(InspectedNorm):
 
 
 class RepairReport(InspectReport, RewriteReport):
-    """`float16_error` and each norm's `float16` are those of the model as it was. `overflow` is the new model's."""
+    """`float16_error` and each norm's `float16` are those of the model as it was.
+
+    `overflow` and `error_source` are those of the new model.
+    """
 
     norms: list[RepairedNorm]  # type: ignore[assignment]
     float16_error_after: float | None
     float32_error: float | None = Field(description="How far the new model's outputs are from the old one's.")
     still_wrong: list[str] = Field(description="The norms that overflow or underflow in the new model.")
+    scaled_layers: list[str] = Field(
+        default=[], description="The layers outside the norms whose output passed 65,504, and was scaled down."
+    )
     kept_float32: list[Float32Node] = Field(default=[], description="What stayed float32 in a conversion to float16.")
 
     def exit_code(self, options: RepairOptions) -> ExitCode:  # type: ignore[override]
-        if self.failure or self.still_wrong or self.overflow:
+        too_far = (self.float16_error_after or 0) > options.max_float16_error
+        if too_far or self.failure or self.still_wrong or self.overflow:
             return ExitCode.FAILED
         return ExitCode.INCOMPLETE if self._was_not_checked(options) else ExitCode.PASSED
 

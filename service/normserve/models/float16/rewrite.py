@@ -17,6 +17,7 @@ from normserve.models.norms.find import Findings
 from normserve.models.norms.formula import FLOAT16_MAX, Formula, Kind
 from normserve.models.norms.norm import Norm, NormResult, OperatorNorm, SpelledBatchNorm, SpelledNorm
 from normserve.models.norms.operators import MAX_INPUTS, BatchNorm, NormOperator
+from normserve.models.norms.sums_of_squares import RootGroup
 from normserve.models.onnx.graph import op, operand, operands
 from normserve.models.refusals import CannotRewrite
 from normserve.pipeline.options import option
@@ -34,9 +35,20 @@ class Rewriter:
         self.editor = findings.facts.editor
         self.scaled: set[Norm] = set()
         """The norms whose input was scaled down."""
+        self.protected: set[ir.Node] = set()
+        """The other roots that were protected."""
+        self.scaled_layers: list[str] = []
 
-    def rewrite(self, chosen: list[Norm]) -> Outcomes:
-        """Adds the new nodes, and returns what was done to each norm. The old nodes stay until the editor is swept."""
+    def protect(self, group: RootGroup) -> None:
+        if not group.guarded:
+            group.protect(self.facts)
+            self.protected.update(group.roots)
+
+    def rewrite(self, chosen: list[Norm], large_layers: Mapping[str, float]) -> Outcomes:
+        """Adds the new nodes, and returns what was done to each norm. The old nodes stay until the editor is swept.
+
+        `large_layers` holds the peaks of the layers' outputs that pass 65,504, by name.
+        """
         outcomes, sources = {}, {}
         for norm in chosen:
             try:
@@ -51,15 +63,19 @@ class Rewriter:
         }
         scalable = {self.editor.current(x) for norm, x in sources.items() if not isinstance(norm, SpelledBatchNorm)}
         sources = {norm: self.editor.current(x) for norm, x in sources.items()}
-        scaled_inputs = residual.scale_down(self.facts, peaks, scalable)
+        scaling = residual.Scaling(self.facts, peaks)
+        scaled_inputs = scaling.scale_norm_inputs(scalable)
+        self.scaled_layers = scaling.scale_layers(large_layers)
+        scaling.let_weights_restore()
 
         for norm, x in sources.items():
             scaled = scaled_inputs.get(x, residual.ScaledValue(x, 1.0))
             too_large = scaled.factor == 1 and peaks.get(x, 0) > FLOAT16_MAX
-            if norm.guard and not norm.guard.outdated and scaled.factor == 1:
-                outcomes[norm] = False, "it was repaired before"
+            try:
+                how = self._rewrite(norm, scaled.value, scaled.factor)
+            except CannotRewrite as reason:
+                outcomes[norm] = False, str(reason)
                 continue
-            how = self._rewrite(norm, scaled.value, scaled.factor)
             if scaled.factor != 1:
                 self.scaled.add(norm)
                 how += f", and the nodes that write its input are scaled by 1/{1 / scaled.factor:,.0f}"
@@ -119,6 +135,8 @@ class Rewriter:
 
     def _rewrite(self, norm: Norm, x: ir.Value, factor: float) -> str:
         """Rewrites one norm to read `x`, which is its old input times `factor`. Returns the reason for the report."""
+        if norm.guard and not norm.guard.outdated and factor == 1:
+            raise CannotRewrite("it was repaired before")
         if isinstance(norm, SpelledBatchNorm):
             self._precompute_root(norm)
             return "its root is computed in advance"
@@ -225,6 +243,8 @@ class Rewriter:
             new_gamma = exact_gamma * np.sqrt((new_var.astype(np.float64) + new_epsilon) / total)
             new_mean = np.clip(exact_mean * factor, -limit, limit)  # beta takes the part that a converter would clamp
             rest = (exact_mean * factor - new_mean) * exact_gamma / np.sqrt(total)
+        if factor == 1 and epsilon == new_epsilon and np.allclose(wanted, total, rtol=2e-3) and not rest.any():
+            raise CannotRewrite("float16 already holds its statistics well")
         inputs = {
             0: x,
             1: build.changed_constant(gamma, lambda _: new_gamma),

@@ -41,6 +41,7 @@ def describe_inspection(report: InspectReport, what_was_written: str) -> Documen
         lines.append(f"In strict float16 the outputs' worst row is {_error(report.float16_error)}.")
     if report.overflow:
         lines.append(f"Outside the norms, {report.overflow} is the first to overflow.")
+    lines += _explanation(report)
     if any(norm.float16 not in ("safe", "unknown") for norm in report.norms):
         lines.append("normserve repair, with the same samples, rewrites the norms that are not safe.")
     if any(norm.float16 == "unknown" and not (report.targets and norm.cause) for norm in report.norms):
@@ -119,6 +120,10 @@ def _repair_summary(report: RepairReport) -> str:
     # The faulty norms are named before those that were rewritten as a precaution.
     repaired = [norm.name for norm in sorted(report.norms, key=lambda n: not n.float16.is_wrong) if norm.repaired]
     start = f"{_share(repaired, report, 'was', 'were')} repaired" if repaired else "No norm was repaired"
+    if roots := sum(root.repaired for root in report.other_roots):
+        start = (
+            f"{roots} other square root{'s were' if roots > 1 else ' was'} protected, and {start[0].lower()}{start[1:]}"
+        )
     if wrong := report.still_wrong:
         verb = "goes" if len(wrong) == 1 else "go"
         return f"{start}, and {len(wrong)} still {verb} wrong in float16: {listed(wrong, _MAX_NAMED)}."
@@ -128,7 +133,8 @@ def _repair_summary(report: RepairReport) -> str:
     if report.float32_error is None or any(target.failure for target in report.targets):
         return f"{start}{names}, but the new model was not checked."
     if not report.passed and report.float16_error_after is not None:
-        return f"{start}{names}, but the outputs are still {_error(report.float16_error_after)} in float16."
+        source = f", mostly from {report.error_source}" if report.error_source else ""
+        return f"{start}{names}, but the outputs are still {_error(report.float16_error_after)} in float16{source}."
     return f"{start}: {listed(repaired, _MAX_NAMED)}." if repaired else f"{start}, and none goes wrong in float16."
 
 
@@ -178,9 +184,23 @@ def _outcome(report: RepairReport) -> Iterator[str]:
         yield f"Still wrong in float16: {', '.join(report.still_wrong)}."
     if report.overflow:
         yield f"Outside the norms, {report.overflow} still overflows, and is the first to."
+    if report.scaled_layers:
+        yield f"Scaled down, because their outputs passed 65,504: {listed(report.scaled_layers, 2)}."
+    yield from _explanation(report)
     for reason in dict.fromkeys(node.reason for node in report.kept_float32):
         names = [node.name for node in report.kept_float32 if node.reason == reason]
         yield f"Kept in float32, because {reason}: {listed(names, 1)}."
+
+
+def _explanation(report: InspectReport) -> Iterator[str]:
+    if report.error_source:
+        limit = option("max_float16_error")
+        yield f"The outputs are further off than {limit} allows. Most of the error enters at {report.error_source}."
+    if not report.targets and report.float16_error is not None:
+        yield (
+            "Strict float16 is the worst case: many runtimes compute their norm operators in float32. "
+            f"Use {option('target')} to get the real answer for yours."
+        )
 
 
 def _target_lines(report: InspectReport) -> Iterator[str]:
@@ -201,9 +221,9 @@ def _target_lines(report: InspectReport) -> Iterator[str]:
 def _notes(report: InspectReport) -> Iterator[str]:
     if report.filled_inputs:
         yield describe_filled(report.filled_inputs)
-    by_reason: dict[str, list[str]] = {}
+    by_reason: dict[tuple[str, bool], list[str]] = {}
     for root in report.other_roots:
-        by_reason.setdefault(root.reason, []).append(root.name)
-    for reason, names in by_reason.items():
-        yield f"Not a norm: {listed(names, 1)}, {reason}."
+        by_reason.setdefault((root.reason, root.repaired), []).append(root.name)
+    for (reason, repaired), names in by_reason.items():
+        yield f"Not a norm{', but repaired' * repaired}: {listed(names, 1)}, {reason}."
     yield from (f"Warning: {warning}" for warning in report.warnings)

@@ -53,6 +53,10 @@ class NodeBuilder(ABC):
             return self("Clip", x, low) if high is None else self("Clip", x, low, high)
         return self("Clip", x, **{name: bound for name, bound in (("min", low), ("max", high)) if bound is not None})
 
+    def cast(self, value: Ref) -> Ref:
+        """Casts a float value to the builder's dtype."""
+        return value
+
     def times(self, x: Ref, factor: float) -> Ref:
         return x if factor == 1 else self("Mul", x, float(factor))
 

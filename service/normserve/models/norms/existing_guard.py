@@ -36,7 +36,7 @@ class ExistingGuard:
     gain: float
     """The factor by which it multiplies the smallest rows."""
     outdated: bool
-    """Whether normserve 0.2 wrote it. Such a guard lets sums overflow, and fails on Qualcomm's HTP."""
+    """Whether it has the form of an earlier release. Such a guard lets sums overflow, and fails on Qualcomm's HTP."""
     nodes: frozenset[ir.Node]
 
 
@@ -56,6 +56,7 @@ def _patterns(opset: int) -> list[tuple[Ref, bool]]:
     build, axes = _PatternBuilder(opset, np.dtype(np.float32)), (0,)
     current = [guard.OperatorGuard(Formula(axes, count, False), 1, 1, True).write(build, _INPUT) for count in (2, None)]
     current += [guard.scale_rows(build, _INPUT, axes, 1, 1.0, centred).rows for centred in (False, True)]
+    current.append(guard.scale_rows(build, _INPUT, (), 1, 1.0).rows)
     return [(each, False) for each in current] + [(each, True) for each in _outdated_patterns(build, axes)]
 
 

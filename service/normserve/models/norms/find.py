@@ -14,6 +14,7 @@ from normserve.models.norms.frozen_batch_norm import find_frozen_batch_norm, roo
 from normserve.models.norms.norm import Norm, OperatorNorm, SpelledNorm
 from normserve.models.norms.operators import InstanceNorm, NormOperator, operator_of
 from normserve.models.norms.spelled import find_spelled
+from normserve.models.norms.sums_of_squares import RootGroup, find_root_groups
 from normserve.models.norms.terms import TermTable
 from normserve.models.onnx.graph import op, operand, operands
 
@@ -28,6 +29,8 @@ class Findings:
     """Each node that is a norm operator, with the object that can spell it out."""
     other_roots: dict[ir.Node, str]
     """Each square root that is not part of a norm, with a description of what it is instead."""
+    root_groups: list[RootGroup]
+    """Those of the other roots that are taken of a sum of squares, in the groups that a repair protects together."""
     warnings: list[str]
 
 
@@ -61,7 +64,7 @@ def find_norms(facts: GraphFacts) -> Findings:
     _name(facts, norms)
 
     taken = {node for norm in norms for node in norm.nodes}
-    roots = (node for node in nodes if node not in taken and (root_exponent(facts, node) or op(node) == "ReduceL2"))
+    roots = [node for node in nodes if node not in taken and (root_exponent(facts, node) or op(node) == "ReduceL2")]
     unknown = Counter(node.op_type for node in nodes if node not in operators and _is_named_like_a_norm(node))
     warnings = [
         f"{count} {name} node(s) were not inspected, because normserve does not know what they compute"
@@ -73,7 +76,9 @@ def find_norms(facts: GraphFacts) -> Findings:
         for key, function in model.functions.items()
         if key in called
     ]
-    return Findings(facts, norms, operators, {node: _explain(terms, node) for node in roots}, warnings)
+    groups = find_root_groups(facts, roots, taken)
+    explained = {node: _explain(terms, node, any(node in group.roots for group in groups)) for node in roots}
+    return Findings(facts, norms, operators, explained, groups, warnings)
 
 
 def _is_named_like_a_norm(node: ir.Node) -> bool:
@@ -173,7 +178,7 @@ def _name(facts: GraphFacts, norms: list[Norm]) -> None:
         norm.name = name if taken[name] == 1 else f"{name} ({taken[name]})"
 
 
-def _explain(terms: TermTable, node: ir.Node) -> str:
+def _explain(terms: TermTable, node: ir.Node, of_squares: bool) -> str:
     """Says what a square root is, given that it is not part of a norm."""
     facts, radicand = terms.facts, operand(node, 0)
     if radicand in facts.constants or (radicand is not None and radicand.is_initializer()):
@@ -182,6 +187,8 @@ def _explain(terms: TermTable, node: ir.Node) -> str:
         return "the root of a dimension's size, such as the scale of attention"
     if any(term.root for term in terms.of(node.outputs[0])):
         return "a standard deviation or an L2 length that does not divide the values that it was taken from"
+    if of_squares:
+        return "the root of a sum of squares"
     return "the root of something that is not a mean or a sum of squares along an axis"
 
 

@@ -60,8 +60,11 @@ class ScaledRows:
 def scale_rows(
     build: NodeBuilder, x: Ref, axes: tuple[int, ...], target: float, floor: float, centred: bool = False
 ) -> ScaledRows:
-    """Scales each row to the size `target`, but by no more than 1 / floor. A `centred` row is also moved towards 0."""
-    high, low = build.along("ReduceMax", x, axes), build.along("ReduceMin", x, axes)
+    """Scales each row to the size `target`, but by no more than 1 / floor. A `centred` row is also moved towards 0.
+
+    With no axes, each element is a row.
+    """
+    high, low = (build.along(kind, x, axes) if axes else x for kind in ("ReduceMax", "ReduceMin"))
     peak = build("Max", high, build("Mul", low, -1.0))
     if not centred:
         scale = build.clip(build("Mul", peak, 1 / target), floor, None)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from normserve.models.norms import existing_guard, layout
 from normserve.models.norms.facts import TRIALS, GraphFacts
-from normserve.models.norms.formula import FLOAT16_SMALLEST_NORMAL
+from normserve.models.norms.formula import FLOAT16_SMALLEST_NORMAL, NO_BOUND
 from normserve.models.norms.layout import AxisLayout
 from normserve.models.norms.selection import Selection, equalities, is_zero, selection
 from normserve.models.onnx.graph import attribute, op, operand, operands
@@ -25,7 +25,6 @@ _MAX_TERMS = 8
 _MAX_NODES = 48
 _MAX_FACTORS = 3
 _NEGLIGIBLE = 1e-30
-_NO_BOUND = 1e38
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalAveragePool")
 
 
@@ -160,11 +159,11 @@ class TermTable:
             yield from (term for term in self.of(first) if term.is_mean_square and term.scale[0] > 0)
         elif kind == "Clip":
             low, high = self.facts.bounds(node)
-            if low is not None and high is not None and high > _NO_BOUND:
+            if low is not None and high is not None and high > NO_BOUND:
                 yield from filter(None, (self._bounded_below(term, low) for term in self.of(first)))
         elif kind == "Min" and len(operands(node)) == 2:  # Keras clips to [0, ∞] before it takes a root
             for mine, other in (operands(node), operands(node)[::-1]):
-                if (self.facts.scalar(other) or 0) > _NO_BOUND:
+                if (self.facts.scalar(other) or 0) > NO_BOUND:
                     yield from (term for term in self.of(mine) if term.degree == 2 and term.reduced)
         elif len(node.inputs) == 2 and node.inputs[1] is not None:
             if kind in ("Mul", "Div"):
