@@ -45,7 +45,7 @@ NEGLIGIBLE = 1e-6
 """A Window result no larger than this meets the error bound even if its divisor is several times too large or small."""
 
 
-class Function(StrEnum):
+class EpilogueFunction(StrEnum):
     """The activation that ends a kernel. Each propagates NaN, and treats infinity as its formula does in IEEE 754."""
 
     IDENTITY = "identity"
@@ -65,7 +65,7 @@ class Function(StrEnum):
 
 @dataclass(frozen=True)
 class Epilogue:
-    function: Function = Function.IDENTITY
+    function: EpilogueFunction = EpilogueFunction.IDENTITY
     a: float = 0.0
     b: float = 0.0
 

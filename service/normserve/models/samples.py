@@ -188,7 +188,7 @@ def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:
             return npy.view_any_dtype(np.fromfile(path, np.uint8), "it")
         with zipfile.ZipFile(path) as archive:
             if not all(member.endswith(".npy") for member in archive.namelist()):
-                raise ValueError("it holds other files than arrays, as torch.save writes; use numpy.savez")
+                raise ValueError("it holds files that are not arrays, as a file from torch.save does; use numpy.savez")
             return {member.removesuffix(".npy"): _read_member(archive, member) for member in archive.namelist()}
     except (Malformed, ValueError, EOFError, MemoryError, RuntimeError, zipfile.error, zlib.error) as error:
         raise Malformed(f"the sample {name} cannot be read: {quoted(error, 200)[1:-1]}") from None

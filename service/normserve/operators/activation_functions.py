@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from normserve.errors import Problem
-from normserve.kernels import Epilogue, Function
+from normserve.kernels import Epilogue, EpilogueFunction
 from normserve.operators.fields import Fields, Number
 from normserve.operators.rules import check_number
 from normserve.tensors import Choice, DType
@@ -177,9 +177,9 @@ class Activation(Fields):
                 return Epilogue()
             case Name.RELU | Name.BOUNDED_RELU | Name.LU_BOUNDED_RELU:
                 bounds = [self.lower or 0.0, math.inf if self.upper is None else self.upper]
-                return Epilogue(Function.CLAMP, *dtype.compute.round(np.array(bounds)).tolist())
+                return Epilogue(EpilogueFunction.CLAMP, *dtype.compute.round(np.array(bounds)).tolist())
             case _:
-                return Epilogue(Function(self.function), *numbers)
+                return Epilogue(EpilogueFunction(self.function), *numbers)
 
     def absorb(self, scale: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Folds `linear` into the preceding scale and shift, in float64. Any other function leaves them unchanged."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from normserve.graph.model import Graph, Node, Visit
 from normserve.graph.reference import reference_node
-from normserve.kernels import Affine, Function, Kernel, Statistics, Window
+from normserve.kernels import Affine, EpilogueFunction, Kernel, Statistics, Window
 from normserve.runtime.estimates import COEFFICIENT_BYTES, REFERENCE_BYTES, verification_bytes
 
 
@@ -38,7 +38,7 @@ def _effort(kernel: Kernel) -> int:
         return 2 + (kernel.before + kernel.after) * (2 if kernel.height > 1 else 1) // 2
     if not isinstance(kernel, Affine | Statistics):
         return 1
-    plain = kernel.epilogue.function in (Function.IDENTITY, Function.CLAMP)
+    plain = kernel.epilogue.function in (EpilogueFunction.IDENTITY, EpilogueFunction.CLAMP)
     return (1 if isinstance(kernel, Affine) else 3) + (0 if plain else 4) + kernel.residual
 
 

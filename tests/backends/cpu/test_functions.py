@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from normserve.kernels import Affine, Epilogue, Function, Window
+from normserve.kernels import Affine, Epilogue, EpilogueFunction, Window
 from normserve.operators.accuracy import grade
 from normserve.operators.activation_functions import Activation
 from tests.backends.devices import run
@@ -53,7 +53,7 @@ def test_an_activation_alone_gives_the_same_bits_as_after_a_norm(device, dtype, 
 def test_tanh_saturates_at_exactly_one(device, dtype):
     data = sweep(dtype)
     data = data[~np.isnan(data)]
-    launch = device.compile(Affine(dtype, 1, 1, 1, data.size, Epilogue(Function.TANH, 1, 1)))
+    launch = device.compile(Affine(dtype, 1, 1, 1, data.size, Epilogue(EpilogueFunction.TANH, 1, 1)))
     result, large = run(device, launch, data, np.array([0, 1, 0], dtype.numpy)), abs(data) > 20
     assert abs(result).max() == 1
     np.testing.assert_array_equal(result[large], np.sign(data[large]))

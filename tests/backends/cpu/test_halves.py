@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from normserve.kernels import Affine, Epilogue, Function
+from normserve.kernels import Affine, Epilogue, EpilogueFunction
 from tests.backends.devices import run
 from tests.cases.case import BF16, F16
 
@@ -54,7 +54,7 @@ def test_a_subnormal_result_is_kept_whatever_makes_it(device, dtype, shape):
     for coefficients, epilogue in (
         ([0, 3 * tiny, 0], Epilogue()),
         ([0, 259 * tiny, -256 * tiny], Epilogue()),
-        ([0, 1, 1], Epilogue(Function.CLAMP, 0, 3 * tiny)),
+        ([0, 1, 1], Epilogue(EpilogueFunction.CLAMP, 0, 3 * tiny)),
     ):
         table = np.float32(coefficients).repeat(shape[2])
         result = run(device, device.compile(Affine(dtype, *shape, epilogue)), data, table)

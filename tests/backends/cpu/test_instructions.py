@@ -8,7 +8,7 @@ import pytest
 from normserve.backends.cpu import processor
 from normserve.backends.cpu.abi import PLAIN, RESIDUAL
 from normserve.backends.cpu.jit.compiler import lower
-from normserve.kernels import Function
+from normserve.kernels import EpilogueFunction
 from tests.cases.case import BF16, F16, F32, F64, I8, NCHW, NHWC, U8
 
 _WIDEST = {"AVX-512": "zmm", "AVX2": "ymm"}.get(processor.VECTORS)
@@ -28,17 +28,17 @@ else:
     pytestmark = pytest.mark.skipif(not _WIDEST, reason="the patterns are those of AVX2, AVX-512 and NEON")
 
 STRUCTURES = [
-    ("runs", F32, Function.CLAMP, F32, PLAIN),
-    ("runs", F16, Function.GELU, F16, PLAIN),
-    ("runs", F64, Function.TANH, F64, PLAIN),
-    ("columns", BF16, Function.SOFT_RELU, BF16, PLAIN),
+    ("runs", F32, EpilogueFunction.CLAMP, F32, PLAIN),
+    ("runs", F16, EpilogueFunction.GELU, F16, PLAIN),
+    ("runs", F64, EpilogueFunction.TANH, F64, PLAIN),
+    ("columns", BF16, EpilogueFunction.SOFT_RELU, BF16, PLAIN),
     ("direct", F16, "three_quarters", "short"),
     ("staged", BF16, "any", "long"),
-    ("along", F16, Function.SWISH, F16, PLAIN),
-    ("along", BF16, Function.IDENTITY, BF16, RESIDUAL),
-    ("runs", I8, Function.IDENTITY, U8, PLAIN),
+    ("along", F16, EpilogueFunction.SWISH, F16, PLAIN),
+    ("along", BF16, EpilogueFunction.IDENTITY, BF16, RESIDUAL),
+    ("runs", I8, EpilogueFunction.IDENTITY, U8, PLAIN),
     ("image", U8, F32, NHWC, NCHW, "3"),
-    ("across", F32, Function.ELU, F32, PLAIN),
+    ("across", F32, EpilogueFunction.ELU, F32, PLAIN),
 ]
 
 

@@ -63,7 +63,7 @@ def test_a_damaged_file_is_replaced(warm):
 def test_an_edit_to_a_callee_takes_effect(warm, tmp_path):
     package = shutil.copytree(Path(normserve.__file__).parent, tmp_path / "normserve")
     source = package / "backends/cpu/jit/vector_math.py"
-    source.write_text(source.read_text() + "\nEPILOGUES[Function.IDENTITY] = lambda x, a, b: -x\n")
+    source.write_text(source.read_text() + "\nEPILOGUES[EpilogueFunction.IDENTITY] = lambda x, a, b: -x\n")
     assert python("-c", DOUBLE, NUMBA_CACHE_DIR=warm, PYTHONPATH=tmp_path) == "-200.0 compiled"
 
 
@@ -146,10 +146,10 @@ def test_a_lesser_processor_gives_the_same_answers(name, features, chosen):
 SCATTERED = """
 import mmap
 from normserve.backends.cpu import loader
-from normserve.kernels import Function
+from normserve.kernels import EpilogueFunction
 from normserve.tensors import DType
 
-code = loader._object_code(("columns", DType.FLOAT32, Function.IDENTITY, DType.FLOAT32, "plain"))
+code = loader._object_code(("columns", DType.FLOAT32, EpilogueFunction.IDENTITY, DType.FLOAT32, "plain"))
 def reserve(nbytes):
     return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE, prot=0)
 for pages in range(1, 9):

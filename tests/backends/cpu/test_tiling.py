@@ -11,7 +11,17 @@ from normserve.backends import discover
 from normserve.backends.cpu import tiling
 from normserve.backends.cpu.abi import STAGE, TILE
 from normserve.backends.cpu.tiling import tile
-from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
+from normserve.kernels import (
+    Affine,
+    Conversion,
+    Epilogue,
+    EpilogueFunction,
+    Image,
+    Lookup,
+    Statistic,
+    Statistics,
+    Window,
+)
 from normserve.tensors import raw_bytes
 from tests.backends.devices import hold_to, kernel_inputs, lowered, run
 from tests.cases.case import (
@@ -202,7 +212,10 @@ def test_no_extent_or_number_makes_a_new_structure():
     rng, structures = np.random.default_rng(0), set()
     for _ in range(2000):
         shape, (a, b, step) = (2 ** rng.integers(0, 12, 4) + rng.integers(0, 3, 4)).tolist(), rng.random(3).tolist()
-        ending = {"epilogue": Epilogue(Function.CLAMP, a, b), "conversion": Conversion(I8, step, shape[0] % 100)}
+        ending = {
+            "epilogue": Epilogue(EpilogueFunction.CLAMP, a, b),
+            "conversion": Conversion(I8, step, shape[0] % 100),
+        }
         for kernel in (
             Affine(U8, 1, *shape[1:], **ending),
             Statistics(U8, list(Statistic)[shape[2] % 3], *shape, 1, a, zero_point=shape[1] % 256, **ending),

@@ -11,7 +11,17 @@ import pytest
 from normserve.backends.base import CompileError
 from normserve.client import Client
 from normserve.errors import Unsupported
-from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
+from normserve.kernels import (
+    Affine,
+    Conversion,
+    Epilogue,
+    EpilogueFunction,
+    Image,
+    Lookup,
+    Statistic,
+    Statistics,
+    Window,
+)
 from normserve.runtime.devices import session
 from normserve.runtime.devices.proof import prove
 from normserve.tensors import DType, Layout
@@ -208,7 +218,7 @@ def test_a_sound_driver_passes_whatever_the_extents_and_numbers(sound, seed):
     prove(sound, kernel, sound.compile(kernel).programs)
 
 
-@pytest.mark.parametrize("function", quick_if(lambda function: function is Function.SQRT, Function))
+@pytest.mark.parametrize("function", quick_if(lambda function: function is EpilogueFunction.SQRT, EpilogueFunction))
 def test_a_sound_driver_passes_with_each_epilogue(sound, function):
     kernel = Affine(F32, 1, 2, 3, 5, Epilogue(function, 1e30, -1e30))
     prove(sound, kernel, sound.compile(kernel).programs)

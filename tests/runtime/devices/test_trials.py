@@ -9,7 +9,17 @@ from normserve.backends.base import DriverLaunch
 from normserve.backends.gles.commands import DriverLimits, ShaderDispatch
 from normserve.backends.opencl.device import dispatches_of
 from normserve.backends.opencl.dispatch import MAX_ELEMENTS, GroupLimits
-from normserve.kernels import Affine, Conversion, Epilogue, Function, Image, Lookup, Statistic, Statistics, Window
+from normserve.kernels import (
+    Affine,
+    Conversion,
+    Epilogue,
+    EpilogueFunction,
+    Image,
+    Lookup,
+    Statistic,
+    Statistics,
+    Window,
+)
 from normserve.runtime.devices.trials import MOST_ELEMENTS, find_trials
 from normserve.tensors import DType, Layout
 from tests.backends.devices import adapter
@@ -71,7 +81,7 @@ def any_kernel(random, most=MAX_ELEMENTS):
     conversion = Conversion(output, number(), 3) if output.is_integer else Conversion(output)
     conversion = conversion if dtype.is_integer or (output is not dtype and random.random() < 0.4) else None
     residual = not dtype.is_integer and random.random() < 0.25
-    epilogue = Epilogue(random.choice(list(Function)), number(), number())
+    epilogue = Epilogue(random.choice(list(EpilogueFunction)), number(), number())
     match random.randrange(11):
         case 0 | 1:
             view = (1, a * b, c, d) if residual or conversion else (a, b, c, d)

@@ -1,4 +1,4 @@
-"""Implements `Channel` on plain ASGI, so that the application also runs under servers other than our own.
+"""Implements `RequestChannel` on plain ASGI, so that the application also runs under servers other than our own.
 
 It copies each body once more than `Connection` does.
 """

@@ -45,9 +45,9 @@ class _ChunkCallbacks:
 
 
 class Connection(Stream):
-    """One client's connection. It also serves as the `Channel` of its current request.
+    """One client's connection. It also serves as the `RequestChannel` of its current request.
 
-    The attributes below belong to that request, and `Channel` describes them.
+    The attributes below belong to that request, and `RequestChannel` describes them.
     """
 
     headers: dict[str, str]

@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from normserve.api.http.access import Access, needs_key
 from normserve.api.http.asgi_channel import AsgiChannel
 from normserve.api.http.replies import error_reply
-from normserve.api.http.request import EXTENSION, Channel, ClientLeft, HttpRequest
+from normserve.api.http.request import EXTENSION, ClientLeft, HttpRequest, RequestChannel
 from normserve.api.http.routing import REQUEST_KEY, DirectRoute, Handler
 from normserve.api.logs import RequestLog
 from normserve.api.service import Service
@@ -76,7 +76,7 @@ class Gateway:
                 # Copy the scope, because `_serve` changes HEAD to GET, and the server needs the original method.
                 await self._serve(dict(scope), channel, receive, channel.send)
 
-    async def _serve(self, scope: Scope, channel: Channel, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: Scope, channel: RequestChannel, receive: Receive, send: Send) -> None:
         service = self._service
         request = scope[REQUEST_KEY] = HttpRequest(service, scope, channel)
         given, method = request.headers.get("x-request-id", ""), scope["method"]

@@ -14,11 +14,11 @@ from normserve.runtime.devices.execution import Job
 from normserve.suggestions import suggestion
 
 EXTENSION = "normserve"
-"""The name of the ASGI extension through which our own server passes its connection as the `Channel`."""
+"""The name of the ASGI extension through which our own server passes its connection as the `RequestChannel`."""
 WHOLE_BODY = "normserve.body"
 """A key that extends ASGI's `http.response.start` message with the whole body, so that one message is a whole reply.
 
-Both kinds of `Channel` understand it, and no other server ever sees it.
+Both kinds of `RequestChannel` understand it, and no other server ever sees it.
 """
 
 
@@ -31,7 +31,7 @@ class ClientLeft(NormserveError):
         super().__init__(detail)
 
 
-class Channel(Protocol):
+class RequestChannel(Protocol):
     """What the application needs beyond ASGI: a way to read a body without copying it, and an enforced deadline.
 
     `Connection` implements this for our own server, and `AsgiChannel` for any other.
@@ -75,7 +75,7 @@ class HttpRequest:
     random_id = b""
     """The id that the server made up for the body of its reply, if any."""
 
-    def __init__(self, service: Service, scope: Scope, channel: Channel) -> None:
+    def __init__(self, service: Service, scope: Scope, channel: RequestChannel) -> None:
         self.service, self.engine, self.scope, self.channel = service, service.engine, scope, channel
         self.headers, self.length = channel.headers, channel.length
         self.context = service.engine.context(channel.began)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from normserve.backends.base import Buffer, CompileError, Device
-from normserve.kernels import Affine, Epilogue, Function, Image, Kernel, Lookup, Statistic, Statistics, Window
+from normserve.kernels import Affine, Epilogue, EpilogueFunction, Image, Kernel, Lookup, Statistic, Statistics, Window
 from normserve.operators.accuracy import grade
 from normserve.operators.activation_functions import PARAMETERS, Activation, Name
 from normserve.operators.local_response_normalization import window_sum
@@ -53,7 +53,7 @@ def _draw_inputs(kernel: Kernel) -> list[np.ndarray]:
 
     entries = kernel.coefficients.size // (2 if isinstance(kernel, Statistics) else 3)
     scales, shifts = random.uniform(0.5, 1.25, entries), random.uniform(-0.5, 0.5, entries)
-    if isinstance(kernel, Affine | Statistics) and kernel.epilogue.function is Function.SQRT:
+    if isinstance(kernel, Affine | Statistics) and kernel.epilogue.function is EpilogueFunction.SQRT:
         shifts += 4
     if isinstance(kernel, Statistics):
         table = [
@@ -109,7 +109,7 @@ def _failure(kernel: Kernel, inputs: list[np.ndarray], results: list[np.ndarray]
     expected = _formula(kernel, x, inputs[-1].astype(np.float64)).ravel()
     is_stable: np.ndarray | bool = True
     if isinstance(kernel, Affine | Statistics):
-        if kernel.epilogue.function is Function.SQRT:  # Near 0 it magnifies rounding without limit.
+        if kernel.epilogue.function is EpilogueFunction.SQRT:  # Near 0 it magnifies rounding without limit.
             is_stable, expected = expected > 0.25, np.abs(expected)
         expected = _activation(kernel.epilogue).reference(expected)
     conversion = kernel.conversion
@@ -156,5 +156,5 @@ def _formula(kernel: Affine | Window | Statistics | Image, x: np.ndarray, table:
 
 
 def _activation(epilogue: Epilogue) -> Activation:
-    name = Name.LU_BOUNDED_RELU if epilogue.function is Function.CLAMP else Name(epilogue.function.value)
+    name = Name.LU_BOUNDED_RELU if epilogue.function is EpilogueFunction.CLAMP else Name(epilogue.function.value)
     return Activation.named(name, **dict(zip(PARAMETERS.get(name, ()), (epilogue.a, epilogue.b), strict=False)))

@@ -181,7 +181,7 @@ def plant(monkeypatch, name, mistake):
     def scaling_of(planned):
         right = scaling.scaling_of(planned)
         wrong = mistake(right.scale, right.shift) if planned.candidate.name == name else (right.scale, right.shift)
-        return scaling.Scaling(*wrong, right.statistics)
+        return scaling.ChannelScaling(*wrong, right.statistics)
 
     monkeypatch.setattr("normserve.models.fold.onnx.driver.scaling_of", scaling_of)
 

@@ -22,17 +22,17 @@ from normserve.backends.cpu.jit.intrinsics import (
 from normserve.backends.cpu.jit.memory import Cursor, Tensors, write_results
 from normserve.backends.cpu.jit.vector_loops import vector_loop, width_of
 from normserve.backends.cpu.jit.vector_math import COSTLY, EPILOGUES
-from normserve.kernels import Function
+from normserve.kernels import EpilogueFunction
 from normserve.tensors import DType
 
 
-def _subnormal_tester(function: Function) -> Any:
+def _subnormal_tester(function: EpilogueFunction) -> Any:
     """Returns `never_subnormal(shift, n)`, which is true if no result with this shift can be subnormal.
 
     The product of two float32 values has 48 significant bits. So adding it to the shift gives either 0, or at least
     about 2⁻⁴⁸ times the shift.
     """
-    known, least = function in (Function.IDENTITY, Function.CLAMP), 2.0**-70
+    known, least = function in (EpilogueFunction.IDENTITY, EpilogueFunction.CLAMP), 2.0**-70
 
     @subroutine
     def never_subnormal(shift: float, n: Any) -> bool:
@@ -43,7 +43,7 @@ def _subnormal_tester(function: Function) -> Any:
 
 
 def _transform(
-    function: Function,
+    function: EpilogueFunction,
     rows: list[Tensors],
     coefficients: list[Any],
     normal: Any,
@@ -66,7 +66,7 @@ def _transform(
     write_results([row.output for row in rows], results, [row.at(ahead) for row in rows], ahead, n)
 
 
-def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+def runs(dtype: DType, function: EpilogueFunction, output_dtype: DType, residual: str) -> Routine:
     """The routine for channels with long runs of consecutive elements.
 
     It always processes whole vectors. A vector that spans two runs gets a blend of both channels' coefficients.
@@ -141,7 +141,7 @@ def runs(dtype: DType, function: Function, output_dtype: DType, residual: str) -
     return KERNEL_SIGNATURE, routine
 
 
-def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> Any:
+def tile_applier(dtype: DType, function: EpilogueFunction, rescaled: bool = False) -> Any:
     """Returns a subroutine that applies the Affine formula to many rows, with separate coefficients for each column.
 
     The coefficients are arrays that lie PITCH apart: centres, scales, shifts and, if `rescaled`, factors for the data.
@@ -179,7 +179,7 @@ def tile_applier(dtype: DType, function: Function, rescaled: bool = False) -> An
     return apply
 
 
-def columns(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+def columns(dtype: DType, function: EpilogueFunction, output_dtype: DType, residual: str) -> Routine:
     """The routine for channels with short runs. It expands the coefficients to one per column, then processes rows."""
     buffers, room = buffer_reader(dtype, output_dtype, dtype.compute, residual), stack_array(dtype.compute, 3 * PITCH)
     broadcast, apply = broadcaster(dtype.compute), tile_applier(dtype, function)

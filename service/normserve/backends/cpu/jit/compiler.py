@@ -9,7 +9,7 @@ from normserve.backends.cpu import processor
 from normserve.backends.cpu.abi import ENTRY, Structure
 from normserve.backends.cpu.jit import affine, image, lookup, statistics, thread_pool, window
 from normserve.backends.cpu.jit.intrinsics import OPTIONS, Routine
-from normserve.kernels import Function
+from normserve.kernels import EpilogueFunction
 from normserve.tensors import DType, Layout
 
 _BUILDERS: dict[str, Callable[..., Routine]] = {
@@ -25,7 +25,7 @@ _BUILDERS: dict[str, Callable[..., Routine]] = {
     "team_member": thread_pool.team_member,
     "worker_loop": thread_pool.worker_loop,
 }
-_MEMBERS = {member.value: member for enumeration in (DType, Function, Layout) for member in enumeration}
+_MEMBERS = {member.value: member for enumeration in (DType, EpilogueFunction, Layout) for member in enumeration}
 _EXTERNAL = ("llvm.", "pow", "sched_yield", "PyThread_")
 
 

@@ -39,7 +39,7 @@ from normserve.backends.cpu.jit.moments import (
 )
 from normserve.backends.cpu.jit.vector_loops import vector_loop
 from normserve.backends.cpu.jit.vector_math import EPILOGUES
-from normserve.kernels import Function
+from normserve.kernels import EpilogueFunction
 from normserve.tensors import DType
 
 _state_room = stack_array(DType.FLOAT64, MOMENTS * PITCH)
@@ -51,7 +51,7 @@ def _line_coefficients(coefficients: Any) -> Any:
     return coefficients[0], coefficients[PITCH], coefficients[2 * PITCH], coefficients[3 * PITCH]
 
 
-def along(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+def along(dtype: DType, function: EpilogueFunction, output_dtype: DType, residual: str) -> Routine:
     """The routine in which a vector holds consecutive `columns` of one statistic, as in layer norm."""
     buffers = buffer_reader(dtype, output_dtype, dtype.compute, residual)
     room = stack_array(dtype.compute, MOMENTS * PITCH)
@@ -182,7 +182,7 @@ def _pool_columns(state: Any, width: int, columns: int, folds: int, count: int) 
         first += columns
 
 
-def across(dtype: DType, function: Function, output_dtype: DType, residual: str) -> Routine:
+def across(dtype: DType, function: EpilogueFunction, output_dtype: DType, residual: str) -> Routine:
     """The routine in which the lanes of a vector belong to different statistics, as in instance norm in NHWC.
 
     It treats `batch` narrow rows as one long row. Its kernels never have a residual.

@@ -11,7 +11,7 @@ from numpy.polynomial.polynomial import polyval
 
 from normserve.backends.cpu import processor
 from normserve.backends.cpu.jit.simd import DOUBLE, FLOAT, Lanes, call, concatenated
-from normserve.kernels import Function
+from normserve.kernels import EpilogueFunction
 
 LN2 = math.log(2)
 TANH_SATURATES = 8.7
@@ -162,28 +162,28 @@ def _gelu_float64(x: Lanes) -> Lanes:
     return x * tail.replaced_where(x > 0.0, 1.0 - tail)
 
 
-EPILOGUES: dict[Function, Callable[[Lanes, Any, Any], Lanes]] = {
-    Function.IDENTITY: lambda x, a, b: x,
-    Function.CLAMP: lambda x, a, b: x.at_least(a).at_most(b),
-    Function.LEAKY_RELU: lambda x, a, b: (x * a).replaced_where(x > 0.0, x),
-    Function.ELU: lambda x, a, b: (_expm1(x) * a).replaced_where(x > 0.0, x),
-    Function.SOFT_RELU: lambda x, a, b: _soft_relu(x),
-    Function.LOGISTIC: lambda x, a, b: 1.0 / _one_plus_exp_of_minus(x),
-    Function.TANH: lambda x, a, b: _tanh(x * b) * a,
-    Function.HARD_SWISH: lambda x, a, b: x * ((x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)),
-    Function.SWISH: lambda x, a, b: x / _one_plus_exp_of_minus(x * a),
-    Function.GELU: lambda x, a, b: _gelu_float64(x) if x.element == DOUBLE else _gelu_float32(x),
-    Function.ABS: lambda x, a, b: abs(x),
-    Function.SQUARE: lambda x, a, b: x * x,
-    Function.SQRT: lambda x, a, b: x.sqrt(),
+EPILOGUES: dict[EpilogueFunction, Callable[[Lanes, Any, Any], Lanes]] = {
+    EpilogueFunction.IDENTITY: lambda x, a, b: x,
+    EpilogueFunction.CLAMP: lambda x, a, b: x.at_least(a).at_most(b),
+    EpilogueFunction.LEAKY_RELU: lambda x, a, b: (x * a).replaced_where(x > 0.0, x),
+    EpilogueFunction.ELU: lambda x, a, b: (_expm1(x) * a).replaced_where(x > 0.0, x),
+    EpilogueFunction.SOFT_RELU: lambda x, a, b: _soft_relu(x),
+    EpilogueFunction.LOGISTIC: lambda x, a, b: 1.0 / _one_plus_exp_of_minus(x),
+    EpilogueFunction.TANH: lambda x, a, b: _tanh(x * b) * a,
+    EpilogueFunction.HARD_SWISH: lambda x, a, b: x * ((x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)),
+    EpilogueFunction.SWISH: lambda x, a, b: x / _one_plus_exp_of_minus(x * a),
+    EpilogueFunction.GELU: lambda x, a, b: _gelu_float64(x) if x.element == DOUBLE else _gelu_float32(x),
+    EpilogueFunction.ABS: lambda x, a, b: abs(x),
+    EpilogueFunction.SQUARE: lambda x, a, b: x * x,
+    EpilogueFunction.SQRT: lambda x, a, b: x.sqrt(),
 }
 COSTLY = {
-    Function.ELU: (1.0, 0.0),
-    Function.SOFT_RELU: (0.0, 0.0),
-    Function.LOGISTIC: (0.0, 0.0),
-    Function.TANH: (1.0, 1.0),
-    Function.SWISH: (1.0, 0.0),
-    Function.GELU: (0.0, 0.0),
+    EpilogueFunction.ELU: (1.0, 0.0),
+    EpilogueFunction.SOFT_RELU: (0.0, 0.0),
+    EpilogueFunction.LOGISTIC: (0.0, 0.0),
+    EpilogueFunction.TANH: (1.0, 1.0),
+    EpilogueFunction.SWISH: (1.0, 0.0),
+    EpilogueFunction.GELU: (0.0, 0.0),
 }
 """The activations that are limited by arithmetic and not by memory, each with its usual parameters a and b."""
 

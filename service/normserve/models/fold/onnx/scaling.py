@@ -27,7 +27,7 @@ _HEADROOM = 16
 
 
 @dataclass(frozen=True)
-class Scaling:
+class ChannelScaling:
     """What a candidate computes: y = scale · x + shift. The arrays align with the tensor's first axes."""
 
     scale: np.ndarray
@@ -48,7 +48,7 @@ class Scaling:
         return float(np.max(np.abs(centre) + _DEVIATIONS * np.abs(self.scale) * given.deviation))
 
 
-def scaling_of(draft: FoldDraft) -> Scaling:
+def scaling_of(draft: FoldDraft) -> ChannelScaling:
     """The scale and shift of the draft's candidate. This also sets the draft's `smallest_scale`."""
     if draft.candidate.is_norm:
         [norm] = draft.candidate.nodes
@@ -61,7 +61,7 @@ def scaling_of(draft: FoldDraft) -> Scaling:
     return scaling
 
 
-def _of_norm(draft: FoldDraft, norm: ir.Node) -> Scaling:
+def _of_norm(draft: FoldDraft, norm: ir.Node) -> ChannelScaling:
     _, scale, shift = draft.statistics(norm)
     shape = draft.editor.shapes.get(operands(norm)[0], ())
     if any(isinstance(a, int) and a != b for a, b in zip(shape[1:], scale.shape, strict=False)):
@@ -69,12 +69,12 @@ def _of_norm(draft: FoldDraft, norm: ir.Node) -> Scaling:
             f"{draft.possessive(norm)} parameters have shape {list(scale.shape)}, which does not fit its input"
         )
     deviation = np.sqrt(draft.read_float64(norm, 4, "var") + attribute(norm, "epsilon", DEFAULT_EPSILON))
-    return Scaling(
+    return ChannelScaling(
         scale[None], shift[None], InputStatistics(draft.read_float64(norm, 3, "mean")[None], deviation[None])
     )
 
 
-def _of_chain(draft: FoldDraft) -> Scaling:
+def _of_chain(draft: FoldDraft) -> ChannelScaling:
     scale, shift, data = np.ones(()), np.zeros(()), draft.candidate.data
     for node in draft.candidate.nodes:
         draft.check_broadcast(node)
@@ -94,7 +94,7 @@ def _of_chain(draft: FoldDraft) -> Scaling:
     # A chain stores no statistics. To be safe, assume that its shift subtracts the input's mean, as in a batch norm.
     divisor = np.where(scale == 0, np.inf, scale)
     guess = InputStatistics(-shift / divisor, np.maximum(1, 1 / np.abs(divisor)))
-    return Scaling(scale, shift, draft.candidate.statistics or guess)
+    return ChannelScaling(scale, shift, draft.candidate.statistics or guess)
 
 
 def _aligned(draft: FoldDraft, array: np.ndarray) -> np.ndarray:
@@ -108,7 +108,7 @@ def _aligned(draft: FoldDraft, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def check_precision(draft: FoldDraft, scaling: Scaling, into_producer: bool) -> None:
+def check_precision(draft: FoldDraft, scaling: ChannelScaling, into_producer: bool) -> None:
     """Refuses a drafted fold if the model's dtypes lack the precision or the range for it."""
     # A fold that changes only a bias does not round the weights again, so it cannot lose the signal.
     only_a_bias = into_producer and not draft.cast_to and (scaling.scale == 1).all()
@@ -128,7 +128,7 @@ def check_precision(draft: FoldDraft, scaling: Scaling, into_producer: bool) -> 
             raise CannotRewrite(f"values of about {largest:.3g} would have to pass through {dtype}")
 
 
-def _check_cancellation(draft: FoldDraft, scaling: Scaling, who: str) -> None:
+def _check_cancellation(draft: FoldDraft, scaling: ChannelScaling, who: str) -> None:
     """Refuses the fold if the mean is so large that rounding loses the signal. `who` starts the message."""
     mean = scaling.statistics.mean
     ratio = np.abs(scaling.scale * mean).max() / scaling.largest_output(scaling.statistics)
