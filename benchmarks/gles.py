@@ -1,13 +1,12 @@
 """`Client.run` on the first GLES device: the whole call, and the `kernel` stage of its `timing`.
 
-GLES takes only arrays in the host's memory, so each call uploads and downloads. Where PyTorch sees the same GPU, the
-kernel stage is compared with one CUDA copy of the same bytes. An emulated device gets a smaller batch.
+GLES takes only arrays in the host's memory, so each call uploads and downloads. The kernel stage is one launch and
+the wait for it, on a GPU that was idle. An emulated device gets a smaller batch.
 """
 
 import time
 from statistics import median
 
-from benchmarks import gpu_peers
 from benchmarks.gpu_cases import (
     ALEXNET,
     BATCH_NORM,
@@ -55,18 +54,14 @@ def measure(client, device, case):
         start = time.perf_counter()
         kernels.append(client.run(plan, streamed).timing["kernel"])
         calls.append((time.perf_counter() - start) * 1e3)
-    share = None
-    if gpu_peers.available() and gpu_peers.torch.cuda.get_device_name() in device["name"]:
-        copy = gpu_peers.copy(case.copy_bytes, burst=1)
-        share = f"{median(copy() for _ in range(5)) / median(kernels):.0%}"
-    return *case.cells, median(calls), median(kernels), share
+    return *case.cells, median(calls), median(kernels)
 
 
 def main():
     with Client.in_process(backends="cpu,gles", request_seconds=300, memory_budget="16GiB") as client:
         if not (listed := [device for device in client.devices() if device["backend"] == "gles"]):
             return print("\nGLES lists no device, so its table is left out.")
-        header = ["work", "shape", "input", "the call, ms", "its kernel stage, ms", "that stage, of a CUDA copy"]
+        header = ["work", "shape", "input", "the call, ms", "its kernel stage, ms"]
         print_table(f"GLES on {listed[0]['name']}", header, (measure(client, listed[0], case) for case in CASES))
 
 

@@ -15,6 +15,7 @@ from benchmarks.timing import in_bursts, interleave, print_table
 from normserve.client import Client
 
 SECONDS = 0.1
+NOISE = np.random.default_rng(0).integers(256, size=2**22 + 15, dtype=np.uint8)
 
 
 class Bench:
@@ -40,7 +41,7 @@ class Bench:
         return function, arrays, results
 
     def copy(self, nbytes):
-        source, target = self.upload(np.resize(np.arange(251, dtype=np.uint8), nbytes), self.pool), self.pool(nbytes)
+        source, target = self.upload(np.resize(NOISE, nbytes), self.pool), self.pool(nbytes)
         return partial(cl.enqueue_copy, self.queue, target, source.data, byte_count=nbytes)
 
     def calls(self):

@@ -25,12 +25,6 @@ def versions():
     return f", PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}" if available() else ""
 
 
-def copy(nbytes, burst):
-    """A callable that times CUDA's copy of so many bytes on the device."""
-    source = torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda")
-    return in_bursts(partial(torch.empty_like(source).copy_, source), torch.cuda.synchronize, burst)
-
-
 def contenders(case, streamed, results, compiled):
     """Callables that time themselves. Each has first given our results, within what half-precision weights allow."""
     if not available():

@@ -5,7 +5,7 @@ import copy
 import time
 from functools import partial
 from importlib.util import find_spec
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from benchmarks.arguments import chosen, parse
 from benchmarks.cpu_peers import PEERS
 from benchmarks.cpu_race import describe, measure, race
 from benchmarks.language_models import CHECKPOINTS
-from benchmarks.timing import interleave, print_table
+from benchmarks.timing import print_table
 from normserve.client import Client
 from normserve.runtime.host import usable_processors
 from normserve.tensors import DType, Layout
@@ -73,6 +73,28 @@ def arrays(client, options):
     against_peers("NumPy arrays", client, options, work(options.seed), PEERS)
 
 
+def alternating(client, options):
+    """One call of ours and one of PyTorch's in turn, with no pause, so that each meets the other's spinning threads."""
+    leads = []
+
+    def rows():
+        for name, job in work(options.seed):
+            inputs = jobs.inputs_of(job)
+            calls = partial(job.function(client), *inputs), PEERS["PyTorch"](job, inputs, options.threads)[0]
+            times, stop = ([], []), time.perf_counter() + 0.15 * options.patience
+            while time.perf_counter() < stop or len(times[0]) < 9:
+                for call, samples in zip(calls, times, strict=True):
+                    start = time.perf_counter()
+                    call()
+                    samples.append(1e6 * (time.perf_counter() - start))
+            ours, theirs = map(median, times)
+            leads.append(theirs / ours)
+            yield f"{name} {job.label}", ours, theirs, theirs / ours
+
+    print_table("NumPy arrays, between PyTorch's calls", ["µs", "function", "PyTorch", "× PyTorch"], rows())
+    print(f"\nThe geometric mean is {geometric_mean(leads):.2f}×, and the least lead is {min(leads):.2f}×.")
+
+
 def tensors(client, options):
     cases = (case for dtype in (DType.FLOAT32, DType.BFLOAT16) for case in work(options.seed, dtype, Layout))
     against_peers("PyTorch tensors", client, options, cases, {"PyTorch": PEERS["PyTorch"]}, on_tensors=True)
@@ -110,37 +132,63 @@ def language_model(client, options):
     from examples.swap_norms import swap_norms
 
     torch.set_num_threads(options.threads)
+    in_norms = []
 
-    def timed(model, tokens, cache):
+    def with_clock(forward):
+        def timed(hidden):
+            start = time.perf_counter()
+            result = forward(hidden)
+            in_norms.append(time.perf_counter() - start)
+            return result
+
+        return timed
+
+    def step(model, tokens, cache):
+        """The milliseconds of the whole step, and of the norms within it."""
+        in_norms.clear()
         start = time.perf_counter()
-        model(tokens, past_key_values=cache, logits_to_keep=1)
-        milliseconds = (time.perf_counter() - start) * 1e3
+        model(tokens, cache=cache, logits_to_keep=1)
+        seconds = time.perf_counter() - start
         if cache:
             cache.crop(-1)
-        return milliseconds
+        return 1e3 * seconds, 1e3 * sum(in_norms)
 
     def rows():
         for dtype in torch.float32, torch.bfloat16:
-            own = AutoModelForCausalLM.from_pretrained(options.checkpoint, dtype=dtype)
+            own = AutoModelForCausalLM.from_pretrained(CHECKPOINTS["smollm2"], dtype=dtype)
             # The copy shares the weights, so that neither model gains by where its weights lie in memory.
             swapped = copy.deepcopy(own, {id(weight): weight for weight in own.parameters()})
             swap_norms(swapped, client)
+            for module in (*own.modules(), *swapped.modules()):
+                if hasattr(module, "variance_epsilon"):
+                    module.forward = with_clock(module.forward)
             prompt = torch.arange(100, 228)[None]
-            models = {"own": own, "swapped": swapped}
-            expected, found = (model(prompt) for model in models.values())
+            expected, found = own(prompt), swapped(prompt)
             error = (found.logits - expected.logits).float().norm() / expected.logits.float().norm()
             assert error < (1e-4 if dtype is torch.float32 else 5e-2), error
             steps = {"prefill, 128 tokens": (prompt, None), "decode, 1 token": (prompt[:, :1], found.past_key_values)}
-            for step, arguments in steps.items():
-                calls = {name: partial(timed, model, *arguments) for name, model in models.items()}
-                ms = interleave(calls, seconds=5 * options.patience, burst=3)
-                yield step, str(dtype).removeprefix("torch."), ms["own"], ms["swapped"], ms["swapped"] / ms["own"]
+            for name, arguments in steps.items():
+                # The norms are a small part of a step, so each ratio is taken within one round, in which drift cancels.
+                rounds, stop = [], time.perf_counter() + 8 * options.patience
+                while time.perf_counter() < stop or not rounds:
+                    first, *ours, last = (step(model, *arguments) for model in (own, swapped, swapped, own))
+                    rounds.append([np.mean([first, last], 0), np.mean(ours, 0)])
+                (own_step, own_norms), (our_step, our_norms) = np.median(rounds, 0).tolist()
+                ratio = median(ours[0] / theirs[0] for theirs, ours in rounds)
+                yield name, str(dtype).removeprefix("torch."), own_step, our_step, f"{ratio:.3f}", own_norms, our_norms
 
+    header = ["step", "dtype", "with its own norms", "with ours", "ours ÷ its own", "in its own norms", "in ours"]
     with torch.inference_mode():
-        print_table("SmolLM2-135M, ms", ["step", "dtype", "its own norms", "ours", "ours ÷ its own"], rows())
+        print_table("SmolLM2-135M, ms", header, rows())
 
 
-SECTIONS = {"arrays": arrays, "tensors": tensors, "fixed-cost": fixed_cost, "language-model": language_model}
+SECTIONS = {
+    "arrays": arrays,
+    "alternating": alternating,
+    "tensors": tensors,
+    "fixed-cost": fixed_cost,
+    "language-model": language_model,
+}
 
 
 def main():
@@ -148,7 +196,6 @@ def main():
     parser.add_argument("--threads", type=int, default=usable_processors())
     parser.add_argument("--patience", type=float, default=1, help="a factor on the time spent on each row")
     parser.add_argument("--seed", type=int, help="measure random shapes in place of the usual ones")
-    parser.add_argument("--checkpoint", default=CHECKPOINTS["smollm2"], help="the language model's name or folder")
     options = parse(parser, SECTIONS)
     with Client.in_process(backends="cpu", threads=options.threads, request_seconds=300) as client:
         print(f"## Calls in process\n\n{describe(client)}")

@@ -202,7 +202,11 @@ class Shortcuts:
         if not as_torch:
             is_small = result.nbytes < _NUMPY_POOLED_FROM
             return small_numpy_result if is_small and result.flags.c_contiguous else numpy_result
-        empty_like, example = sys.modules["torch"].empty_like, _arrays.to_torch(result)
+        torch, example = sys.modules["torch"], _arrays.to_torch(result)
+        empty_like, to_torch = (
+            torch.empty_like,
+            _arrays.to_torch if example.dtype is torch.bfloat16 else torch.from_numpy,
+        )
 
         def small_torch_result(main_input: Any) -> tuple[Any, int]:
             tensor = empty_like(main_input)
@@ -210,7 +214,7 @@ class Shortcuts:
 
         def torch_result(_: object) -> tuple[Any, int]:
             array, address = numpy_result(None)
-            return _arrays.to_torch(array), address
+            return to_torch(array), address
 
         is_alike = _arrays.is_torch(main_input) and (main_input.shape, main_input.dtype) == (shape, example.dtype)
         is_small = result.nbytes < _TORCH_POOLED_FROM

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from normserve.backends.cpu.openmp import team_of
 from normserve.client import _arrays
 
 ChooseTeam = Callable[[], int]
@@ -21,6 +20,8 @@ def team_chooser(inputs: Mapping[str, Any], threads: int) -> ChooseTeam:
     """For launches on inputs of these kinds that can use `threads` threads."""
     if threads == 1:
         return int
+    from normserve.backends.cpu.openmp import team_of  # A client without the CPU back end does not load it.
+
     has_tensors = any(map(_arrays.is_torch, inputs.values()))
     # For other arrays, a team that is much smaller than ours would be slower than competing with it.
     least_size = 2 if has_tensors else threads // 2 + 1

@@ -9,6 +9,8 @@ from ctypes import c_uint, c_void_p
 from functools import partial
 from pathlib import Path
 
+_TRUSTED_SECONDS = 0.0005
+"""For this long, threads that were seen to spin are not looked at again. A look takes as long as a small launch."""
 _PAUSE_SOFT = 1  # omp_pause_soft
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat
 _Member = ctypes.CFUNCTYPE(None, c_void_p)
@@ -26,7 +28,7 @@ class Team:
         """The processor-time clock of one of the threads that help the main thread."""
         self._can_watch = sys.platform == "linux" and hasattr(runtime, "omp_pause_resource_all") and not _was_forked()
         self._main_thread = threading.main_thread().ident
-        self._pauses_at_fork = False
+        self._pauses_at_fork, self._spinning_until = False, 0.0
         if self._can_watch:
             os.register_at_fork(after_in_child=partial(setattr, self, "_can_watch", False))
 
@@ -37,14 +39,17 @@ class Team:
         """
         if not self._can_watch or threading.get_ident() != self._main_thread:
             return None
+        if (now := time.perf_counter()) < self._spinning_until:
+            return True
         if self._clock is None:
             self._find_a_clock()
             return False
         try:
-            return time.clock_gettime_ns(self._clock) != time.clock_gettime_ns(self._clock)
+            if time.clock_gettime_ns(self._clock) != time.clock_gettime_ns(self._clock):
+                self._spinning_until = now + _TRUSTED_SECONDS
         except OSError:  # That thread has ended.
             self._clock = None
-            return False
+        return now < self._spinning_until
 
     def _find_a_clock(self) -> None:
         """Runs the team once, to learn which threads it has. That starts them, if their own library has not yet."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from normserve.backends.cpu import abi, processor
 from normserve.backends.cpu.abi import APPLY, BANDS, BATCH, CACHE_LINE, MEASURE, STAGE, TAPS, TILE, VECTOR, Structure
-from normserve.kernels import Affine, Image, Kernel, Lookup, Statistic, Statistics, Window
+from normserve.kernels import Affine, EpilogueFunction, Image, Kernel, Lookup, Statistic, Statistics, Window
 from normserve.tensors import DType, Layout, ceil_div
 
 LEAST_SHARE = 16 * 1024
 """The fewest elements for which another thread saves more time than it costs."""
-SMALLEST_UNIT = 16 * 1024
-"""The fewest elements in a unit, where there is a choice. Small units let the other threads cover for a late one."""
+LEAST_SLOW_SHARE = 6 * 1024
+"""The same for a kernel that ends in a slow function, such as SiLU or GELU."""
 LARGEST_UNIT = 64 * 1024
 """The most elements in a unit, where there is a choice. It bounds how long one thread waits for another at the end."""
 CACHED_BYTES = (8 if processor.FAST_LAST_CACHE else 4) * 2**20
@@ -29,6 +29,8 @@ SHORT_LINES_AT_ONCE = 512
 """The same for short lines. They need more arithmetic per element, and memory would be idle during a larger batch."""
 SHUFFLED_CHANNELS = 4
 """Up to this many NHWC channels, the channel count is compiled in and shuffles replace gathers."""
+
+_SLOW_FUNCTIONS = set(map(EpilogueFunction, ("elu", "soft_relu", "logistic", "tanh", "swish", "gelu")))
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ def _in_place(arguments: Any) -> Any:
 
 
 def tile(kernel: Kernel, threads: int) -> Tiling:
-    threads = max(1, min(threads, kernel.size // LEAST_SHARE))
-    most = min(LARGEST_UNIT, max(SMALLEST_UNIT, kernel.size // (4 * threads)))
+    is_slow = isinstance(kernel, Affine | Statistics) and kernel.epilogue.function in _SLOW_FUNCTIONS
+    share = LEAST_SLOW_SHARE if is_slow else LEAST_SHARE
+    threads = max(1, min(threads, kernel.size // share))
+    most = min(LARGEST_UNIT, max(share, kernel.size // (4 * threads)))
     step = _piece_size(kernel.size, most, 4 * VECTOR, threads)
     match kernel:
         case Affine():
