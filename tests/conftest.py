@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -19,6 +20,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     marks.with_slow = config.getoption("--all")
+    # A shell's background job ignores SIGINT, and nohup ignores SIGHUP. Child processes would inherit that, so the
+    # tests that send those signals would fail. A handler, unlike SIG_IGN, is not inherited.
+    for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, lambda *_: None)):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -17,7 +17,7 @@ from normserve.engine.requests.schema import parse
 from normserve.errors import Malformed, NormserveError
 from normserve.runtime.memory import Memory, Reservation
 from normserve.tensors import Descriptor, DType
-from tests.api.v2.models import NUMPY, as_binary, as_json
+from tests.api.v2.models import INTEGERS, NUMPY, as_binary, as_json
 from tests.codecs.strategies import LIMITS, assert_same, body, mutated, seeded, tensors
 
 bundles = st.dictionaries(st.text(max_size=4), tensors(), max_size=4)
@@ -45,7 +45,7 @@ def assert_faithful(head, tail):
         arrays = read(head, body(tail))
         stated = json.loads(head)["inputs"]
         assert [(name, array.dtype, list(array.shape)) for name, array in arrays.items()] == [
-            (tensor["name"], NUMPY[tensor["datatype"].upper()], tensor["shape"]) for tensor in stated
+            (tensor["name"], (NUMPY | INTEGERS)[tensor["datatype"].upper()], tensor["shape"]) for tensor in stated
         ]
         assert tail_of({t["name"]: arrays[t["name"]] for t in stated if t.get("data") is None}) == tail
 
