@@ -5,7 +5,9 @@ In process, the first call with a shape takes the full run and later ones take a
 
 import gc
 import os
+import sys
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -330,3 +332,10 @@ def test_out_may_take_a_derived_output_but_not_part_of_a_parameter(local):
         function(weights, mean=mean, var=var, out={"fused_weights": target})
     with pytest.raises(errors.Invalid, match="part of mean"):
         function(weights, mean=target.reshape(-1)[:CHANNELS], var=var, out={"fused_weights": target})
+
+
+def test_a_numpy_run_is_repeated_while_another_thread_is_importing_pytorch(local, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", types.ModuleType("torch"))
+    function = local.function(local.configure("activation", input={"shape": [-1]}, activation="abs"), device="cpu")
+    for _ in TWICE:
+        assert function(-np.ones(2, np.float32)).tolist() == [1, 1]

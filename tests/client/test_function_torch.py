@@ -169,3 +169,36 @@ def test_a_tensor_whose_values_are_not_plainly_in_memory_is_never_misread(torch,
     ):
         with pytest.raises(errors.Invalid, match=words):
             call()
+
+
+@pytest.mark.parametrize("offset", [0, 2])
+def test_a_tensor_whose_storage_has_been_freed_is_refused(torch, either, offset):
+    """Sharded training frees the storage of parameters, and keeps their tensors."""
+    function = either.function(either.configure("activation", input={"shape": [-1]}, activation="relu"))
+    x, freed = torch.ones(2), torch.ones(4)[offset : offset + 2]
+    freed.untyped_storage().resize_(0)
+    for _ in TWICE:
+        for call in lambda: function(freed), lambda: function(x, out=freed):
+            with pytest.raises(errors.Invalid, match="no memory of its own"):
+                call()
+        assert function(x).tolist() == function(x, out=x.clone()).tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_tracers_are_refused_but_a_mode_that_only_watches_is_not(torch, either):
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    function = either.function(either.configure("activation", input={"shape": [-1]}, activation="relu"))
+    x = torch.tensor([-1.0, 2])
+    for _ in TWICE:
+        with FlopCounterMode(display=False):
+            assert function(x).tolist() == [0, 2]
+        with pytest.raises(errors.Invalid, match="no memory of its own"):
+            torch.func.functionalize(function)(x)
+        with pytest.raises(errors.Invalid, match="being traced"):
+            make_fx(lambda x: function(x))(x)
+        with pytest.raises(errors.Invalid, match="being traced"), FakeTensorMode(allow_non_fake_inputs=True):
+            function(x)
+        assert function(x).tolist() == [0, 2]

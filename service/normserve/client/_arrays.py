@@ -80,15 +80,31 @@ def _torch_view(tensor: Any, field: str) -> np.ndarray:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise refusal(field, tensor, "move it with .cpu()", f" on the device {tensor.device}")
-    if torch.jit.is_tracing():  # The trace would hold this run's result as a constant.
-        raise refusal(field, tensor, "call normserve outside torch.jit.trace", " that is being traced")
+    if _is_tracing(torch):  # The trace would hold this run's result as a constant.
+        advice = "call normserve outside torch.jit.trace, torch.export, make_fx and FakeTensorMode"
+        raise refusal(field, tensor, advice, " that is being traced")
     try:
+        if tensor.numel() and not has_memory(tensor, tensor.data_ptr()):  # `numpy` would show uninitialized memory.
+            advice = "its storage has been freed, or it stands for another tensor, as in torch.func.functionalize"
+            raise refusal(field, tensor, advice, " with no memory of its own")
         if tensor.dtype is torch.bfloat16:
             return tensor.view(torch.int16).numpy(force=True).view(DType.BFLOAT16.numpy)
         return tensor.numpy(force=True)
     except (RuntimeError, TypeError) as error:
         advice = "pass a dense tensor of a dtype that the plan takes"
         raise refusal(field, tensor, advice, f" of {tensor.dtype} that NumPy cannot share ({error})") from None
+
+
+def _is_tracing(torch: Any) -> bool:
+    if torch.jit.is_tracing():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def has_memory(tensor: Any, address: int) -> bool:
+    """`address` is the PyTorch tensor's `data_ptr()`. If its storage has no memory, that is only its offset from 0."""
+    return address != tensor.storage_offset() * tensor.itemsize
 
 
 def to_torch(array: np.ndarray) -> Any:

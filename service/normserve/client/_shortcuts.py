@@ -46,13 +46,19 @@ def _inspect_numpy(array: np.ndarray) -> tuple[Hashable, int]:
     return (array.shape, array.strides, array.dtype, array.flags.num), address_of(array)
 
 
-def _inspect_torch(tensor: Any) -> tuple[Hashable, int]:
-    try:
-        address = tensor.data_ptr()
-        alignment = address % 8 if address else None  # A tensor whose storage has been freed has the address 0.
-        return (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg(), alignment), address
-    except RuntimeError:  # It is sparse, or has no memory of its own.
-        return None, 0
+def _torch_inspector(torch: Any) -> Inspect:
+    # A dispatch mode may be recording a trace, or may make `empty_like` return a tensor that has no memory.
+    count_dispatch_modes, has_memory = torch._C._len_torch_dispatch_stack, _arrays.has_memory
+
+    def inspect(tensor: Any) -> tuple[Hashable, int]:
+        try:
+            if count_dispatch_modes() or not has_memory(tensor, address := tensor.data_ptr()):
+                return None, 0
+            return (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg(), address % 8), address
+        except RuntimeError:  # It is sparse, or is a wrapper such as those of `torch.vmap`.
+            return None, 0
+
+    return inspect
 
 
 _INSPECTORS: dict[type, Inspect] = {np.ndarray: _inspect_numpy, np.memmap: _inspect_numpy}
@@ -151,8 +157,10 @@ class Shortcuts:
         results: Mapping[str, np.ndarray],
     ) -> None:
         """Remembers a full run that was one launch. `inputs` and `out` are the caller's own, and were not copied."""
-        if torch := sys.modules.get("torch"):
-            _INSPECTORS.update(dict.fromkeys([torch.Tensor, torch.nn.Parameter], _inspect_torch))
+        torch = sys.modules.get("torch")
+        # The module alone proves nothing, since another thread may be in the middle of importing it.
+        if torch and any(map(_arrays.is_torch, (*inputs.values(), *out.values()))):
+            _INSPECTORS.update(dict.fromkeys([torch.Tensor, torch.nn.Parameter], _torch_inspector(torch)))
         given, written = _signatures(inputs, {}), _signatures(out, {})
         if any(signature is None for signature in (*given, *written)):
             return
