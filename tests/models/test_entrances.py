@@ -321,7 +321,7 @@ def test_a_signal_leaves_no_copy_of_the_model_for_good(folder, job, ending):
     names = set(os.listdir())
     with subprocess.Popen([*NORMSERVE, job, "endless.onnx", "-o", "out.onnx"]) as process:
         try:
-            wait_for(lambda: list(folder.glob(".normserve*/result")))
+            wait_for(lambda: list(folder.glob(".normserve*/**/result")))
         finally:
             process.send_signal(getattr(signal, ending))
     if ending == "SIGKILL":
@@ -337,7 +337,7 @@ def test_what_a_killed_client_left_is_swept_by_the_next(folder, engine):
     script = "from normserve.client import Client; Client.in_process(backends='cpu').fold('endless.onnx', 'out.onnx')"
     with subprocess.Popen([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(folder)}) as process:
         try:
-            wait_for(lambda: list(folder.glob(".normserve*/result")))
+            wait_for(lambda: list(folder.glob(".normserve*/**/result")))
         finally:
             process.send_signal(signal.SIGHUP)
     engine.fold("model.onnx", "out.onnx", no_verify=True)
