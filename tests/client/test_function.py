@@ -339,3 +339,36 @@ def test_a_numpy_run_is_repeated_while_another_thread_is_importing_pytorch(local
     function = local.function(local.configure("activation", input={"shape": [-1]}, activation="abs"), device="cpu")
     for _ in TWICE:
         assert function(-np.ones(2, np.float32)).tolist() == [1, 1]
+
+
+def test_a_masked_value_is_never_taken_for_data(either):
+    plan = either.configure("l2_normalization", input={"shape": [-1, 2]})
+    function, x = either.function(plan), np.array([[3, 4]], np.float32)
+    masked = np.ma.array(x, mask=[[False, True]])
+    for _ in TWICE:
+        assert_same_bits(function(np.ma.array(x)), function(x))
+        for call in lambda: function(masked), lambda: either.run(plan, masked), lambda: function(x, out=masked):
+            with pytest.raises(errors.Invalid, match=r"masked values.*\.filled"):
+                call()
+
+
+def test_a_tensor_that_is_given_twice_is_refused(either):
+    function, x = either.function(plans.add_and_norm(either)), noise(1, CHANNELS)
+    assert_same_bits(function({"input": x}, residual=x)["sum"], x + x)
+    with pytest.raises(errors.Invalid, match="pass each once"):
+        function({"input": x, "residual": x}, residual=-x)
+
+
+def test_an_interrupt_of_a_repeated_call_leaves_numpys_warnings_on(local, monkeypatch):
+    function, ones = local.function(open_fuse(local)), np.ones(CHANNELS, np.float32)
+    tensors, before = {"weights": noise(CHANNELS, 3, 3, 3), "mean": ones, "var": ones}, np.geterr()
+    function(**tensors)
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with np.errstate(), monkeypatch.context() as patch:
+        patch.setattr(np.errstate, "__exit__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            function(**tensors)
+        assert np.geterr() == before

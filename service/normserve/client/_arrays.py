@@ -52,6 +52,10 @@ def view(value: Any, field: str) -> np.ndarray | None:
     It raises `Invalid` for an array that is not in the host's memory.
     """
     if isinstance(value, np.ndarray):
+        if _is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
+            raise refusal(
+                field, value, "replace them with .filled(value)", " with masked values, which no kernel skips"
+            )
         return np.asarray(value)
     if is_torch(value):
         return _torch_view(value, field)

@@ -49,8 +49,9 @@ def _name_inputs(tensor: Any, tensors: Tensors, inputs: Collection[str]) -> Tens
     if tensor is NOT_GIVEN:
         return tensors
     if isinstance(tensor, dict):
-        return {**tensor, **tensors}
-    if len(tensors) + 1 == len(inputs):
+        if tensor.keys().isdisjoint(tensors):
+            return {**tensor, **tensors}
+    elif len(tensors) + 1 == len(inputs):
         for name in inputs:
             if name not in tensors:  # If there are several, then a name is misspelled, and the run will say so.
                 return {name: tensor, **tensors}

@@ -1,5 +1,6 @@
 """The host's part of a shortcut whose parameters, such as a batch norm's statistics, may change with each call."""
 
+import contextvars
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -41,6 +42,10 @@ class RunParameters:
 
     def compute(self, inputs: Mapping[str, Any], results: dict[str, Any]) -> np.ndarray | None:
         """Returns the kernel's coefficients, and puts the derived outputs in `results`."""
+        # The work runs in a copy of the context variables, so that an interrupt cannot leave `np.errstate` changed.
+        return contextvars.copy_context().run(self._compute, inputs, results)
+
+    def _compute(self, inputs: Mapping[str, Any], results: dict[str, Any]) -> np.ndarray | None:
         parameters = self._bound.copy()
         for slot, name in self._open.items():
             parameters[slot] = np.asarray(_arrays.view(inputs[name], name), np.float64)
