@@ -38,6 +38,8 @@ LONGEST_AXIS = 2**16
 WIDEST_ROW = 2**13
 """A longer row is summed one axis at a time, and each dynamic axis of such a row is assumed to be this long."""
 _MAX_OUTER_EPSILON = 2.0**8
+_USUAL_DRIFT = 2e-6
+"""The drifts of a model's norms add up, so each is kept far below the 1e-4 that a repair may cost in float32."""
 _MAX_TARGET = 240.0
 """The square of this fits in float16."""
 
@@ -183,14 +185,18 @@ class OperatorGuard:
         epsilon = max(formula.inner.value, FLOAT16_SMALLEST * MIN_FLOOR**2)
         least = min(2.0 ** max(0, math.ceil(math.log2(2.0**-17 / epsilon) / 2)), 1 / MIN_FLOOR)
         gain = min(max(4 * least, 16.0), 1 / MIN_FLOOR)
-        while gain > least and drift(gain, count) > (1e-6 if exact else 2e-5 if gain > 8 else 6e-5):
+        # A gain of 8 is enough unless the row is short, so a larger one is kept only while its drift is negligible.
+        enough = 8 if count >= 256 else 16
+        while gain > least and drift(gain, count) > (1e-6 if exact else _USUAL_DRIFT if gain > enough else 6e-5):
             gain /= 2
         # The drift is that of a row with one large value and zeros otherwise, which a whole image hardly is.
         if drift(gain, min(count, LONGEST_AXIS)) > (1e-6 if exact else 9e-5):
             return None
         target = _MAX_TARGET
         if not (narrow_sum or exact):  # a smaller target, where the drift allows one, keeps the sum of squares small
-            wanted = max(math.sqrt(MAX_SUM / count), _MAX_TARGET * math.sqrt(drift(gain, count) / 5e-6), MIN_TARGET)
+            wanted = max(
+                math.sqrt(MAX_SUM / count), _MAX_TARGET * math.sqrt(drift(gain, count) / _USUAL_DRIFT), MIN_TARGET
+            )
             target = min(float(math.ceil(wanted)), _MAX_TARGET)
         scaled = Formula(formula.axes, count, formula.centred, inner=Epsilon(epsilon * gain**2))
         return cls(scaled, target, gain, narrow_sum)
