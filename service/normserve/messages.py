@@ -46,7 +46,7 @@ class DescriptorJson(TypedDict):
 
 
 class OutputTensor(DescriptorJson):
-    data: list[Any] | Figure
+    data: Any
     """Nested lists of numbers, "NaN", "Infinity" and "-Infinity". A tensor of rank 0 has one value, and no list."""
 
 

@@ -98,17 +98,43 @@ def test_the_json_and_the_page_open_with_the_faulty_norm_and_the_chart_has_both(
 
 def test_the_page_lists_in_full_what_the_terminal_cuts_short():
     report = REPAIR.run("model.onnx", "new.onnx", REPAIR.options(sample=["x.npy"])).model_dump()
-    cpu, wide, roots = ([f"{kind}{number}" for number in range(5)] for kind in ("cpu", "wide", "root"))
+    cpu, wide, roots, scaled = ([f"{kind}{number}" for number in range(5)] for kind in ("cpu", "wide", "root", "layer"))
     target = {"name": "qnn", "version": "2.1", "device": "HTP", "emulated": True, "failure": None, "cpu_nodes": cpu}
     report |= {
         "targets": [target | {"float16_error": 9.8, "float16_error_after": 0.007}],
         "kept_float32": [{"name": name, "reason": "it reads positions"} for name in wide],
-        "other_roots": [{"name": name, "reason": "it is a distance"} for name in roots],
+        "other_roots": [{"name": name, "reason": "it is a distance", "repaired": True} for name in roots],
+        "scaled_layers": scaled,
+        "error_source": "mlp/down",
         "filled_inputs": {"attention_mask": "ones"},
     }
     text = Page(REPAIR.page(REPAIR.report.model_validate(report), REPAIR.options(), "model.onnx", None)).text
-    expected = [*cpu, *wide, *roots, "qnn 2.1 HTP yes off by 9.8 off by 0.007", "attention_mask"]
+    expected = [
+        *cpu,
+        *wide,
+        *roots,
+        *scaled,
+        "root4 repaired",
+        "enters at mlp/down",
+        "qnn 2.1 HTP yes off by 9.8 off by 0.007",
+        "attention_mask",
+    ]
     assert [each for each in expected if each not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "ending"),
+    [
+        ({}, "1 of 1 norm was not measured."),
+        ({"overflow": "mlp/up"}, "mlp/up overflows."),
+        ({"float16_error": 0.3, "error_source": "mlp/down"}, "off by 0.3, mostly from mlp/down."),
+    ],
+)
+def test_the_summary_puts_a_fault_outside_the_norms_before_an_unknown_norm(fault, ending):
+    norm = {"name": "norm", "kind": "rms_normalization", "epsilon": 0, "nodes": 1, "peak": None, "cause": None}
+    fields = {"float16_error": None, "overflow": None, "warnings": [], "other_roots": []}
+    report = INSPECT.report.model_validate(fields | fault | {"norms": [norm | {"float16": "unknown"}]})
+    assert INSPECT.describe(report, "").summary.endswith(ending)
 
 
 def test_a_norm_that_a_repair_leaves_wrong_is_named():
@@ -157,7 +183,7 @@ def test_the_client_writes_the_report_as_the_command_does(server, remote):
     command("repair", "model.onnx", "--sample", "x.npy", "-o", "new.onnx", "--report", "command.html")
     with Client(server.url) if remote else Client.in_process(backends="cpu") as client:
         client.repair("model.onnx", "new.onnx", sample="x.npy", report="client.html")
-        assert Path("client.html").read_text() == Path("command.html").read_text()
+        assert Path("client.html").read_text() == Path("command.html").read_text().replace("--target", "target")
         assert client.fold("batch.onnx", report=Path("fold.json")) == json.loads(Path("fold.json").read_text())
         with pytest.raises(Invalid, match="is part of the input"):
             client.inspect("model.onnx", sample="x.npy", report="x.npy")

@@ -86,6 +86,8 @@ def _schemas() -> Json:
     schemas["GraphRequest"]["properties"]["nodes"]["items"] = {"oneOf": nodes}
     for name in ("Descriptor", "OutputTensor"):
         schemas[name]["properties"] |= {"dtype": {"$ref": _SCHEMAS + "DType"}, "layout": {"$ref": _SCHEMAS + "Layout"}}
+    # In Python this field is JSON that is already written, so its annotation cannot say what it holds.
+    schemas["OutputTensor"]["properties"]["data"] |= TypeAdapter(list[Any] | messages.Figure).json_schema()
     for name, model in MODELS.items():
         if issubclass(model, JobReport):
             schemas[name]["required"] += [field for field in _ALWAYS_REPORTED if field in model.model_fields]

@@ -81,10 +81,15 @@ def _details(report: InspectReport) -> Iterator[Table]:
     yield Table("Targets", ("Target", "Version", "Device", "Emulated", *errors), rows)
     on_cpu = [Row((node, target.name)) for target in report.targets for node in target.cpu_nodes]
     yield Table("Nodes that fell back to the CPU", ("Node", "Target"), on_cpu)
-    kept = report.kept_float32 if isinstance(report, RepairReport) else []
-    yield Table("Nodes that stay in float32", ("Node", "Why"), [Row((node.name, node.reason)) for node in kept])
-    roots = [Row((root.name, root.reason)) for root in report.other_roots]
-    yield Table("Square roots that are in no norm", ("Node", "Why"), roots)
+    if isinstance(report, RepairReport):
+        kept = [Row((node.name, node.reason)) for node in report.kept_float32]
+        yield Table("Nodes that stay in float32", ("Node", "Why"), kept)
+        yield Table("Layers that were scaled down", ("Layer",), [Row((name,), "good") for name in report.scaled_layers])
+    roots = [
+        Row((root.name, "repaired: " * root.repaired + root.reason), "good" if root.repaired else None)
+        for root in report.other_roots
+    ]
+    yield Table("Square roots that are in no norm", ("Node", "What it is"), roots)
 
 
 def _target_row(target: TargetResult, error_count: int) -> Row:
@@ -99,16 +104,21 @@ def _inspection_summary(report: InspectReport) -> str:
 
     if wrong := [norm.name for norm in report.norms if norm.float16.is_wrong]:
         return f"{_share(wrong, report, 'goes', 'go')} wrong in float16: {listed(wrong, _MAX_NAMED)}."
-    if failed := [target.name for target in report.targets if target.failure]:
-        return f"No norm was seen to go wrong in float16, but the model failed to run on {listed(failed, _MAX_NAMED)}."
-    if unknown := named(Safety.UNKNOWN):
-        return f"No norm was seen to go wrong in float16, but {_share(unknown, report, 'was', 'were')} not measured."
+    failed, unknown = [target.name for target in report.targets if target.failure], named(Safety.UNKNOWN)
     start = "No norm goes wrong in float16" if report.norms else "The model has no norms"
+    if failed or unknown:
+        start = "No norm was seen to go wrong in float16"
     if report.overflow:
         return f"{start}, but {report.overflow} overflows."
+    if report.error_source and report.float16_error is not None:
+        return f"{start}, but the outputs are {_error(report.float16_error)}, mostly from {report.error_source}."
+    if failed:
+        return f"{start}, but the model failed to run on {listed(failed, _MAX_NAMED)}."
+    if unknown:
+        return f"{start}, but {_share(unknown, report, 'was', 'were')} not measured."
     if not report.passed:
         error = report.float16_error
-        return f"{start}, but its outputs {'were not measured' if error is None else f'are {_error(error)}'}."
+        return f"{start}, but the outputs {'were not measured' if error is None else f'are {_error(error)}'}."
     if at_risk := named(Safety.AT_RISK):
         return f"{start}, but {_share(at_risk, report, 'is', 'are')} at risk: {listed(at_risk, _MAX_NAMED)}."
     return f"{start}."
