@@ -60,7 +60,7 @@ def view(value: Any, field: str) -> np.ndarray | None:
     if is_torch(value):
         return _torch_view(value, field)
     if is_opencl(value):
-        advice = "it can only be the data of an in-process run, or then its `out`; copy it to the host with .get()"
+        advice = "only an in-process run takes one, as a bare input or as `out` for such an input; copy it with .get()"
         raise refusal(field, value, advice)
     if isinstance(value, type) or not (hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")):
         return None

@@ -29,7 +29,10 @@ def make_function(
     run: RunByName,
     shortcut: Callable[[Any, Any], Any] = lambda tensor, out: None,
 ) -> Function:
-    """`shortcut(tensor, out)` is tried first on a call with one tensor by position. None means that it did nothing."""
+    """Makes the callable for a plan with these names of inputs and outputs.
+
+    A call with no tensor by name first tries `shortcut(tensor, out)`. If that returns None, the call goes to `run`.
+    """
     only_output = next(iter(outputs)) if len(outputs) == 1 else None
 
     def function(tensor: Any = NOT_GIVEN, /, *, out: Any = None, **tensors: Any) -> Any:

@@ -37,7 +37,7 @@ class LocalRuns:
         thread.start(owner=self)
         self._thread, self._engine, self._results = thread, thread.engine, thread.results
         self._shortcuts: WeakKeyMap[Plan, dict[str | None, Shortcuts]] = WeakKeyMap()
-        """Those of `run`, by its `device`. Each function has its own."""
+        """The shortcuts that `run` has learned, by plan and device selector. A function keeps its own instead."""
 
     def _find(self, plan: PlanOrId) -> Plan:
         self._thread.check_open()
@@ -117,7 +117,10 @@ class LocalRuns:
         out: Tensors,
         shortcuts: Shortcuts | None,
     ) -> Outputs:
-        """Checks everything, and runs the plan as a server does. `arrays` are the values of the caller's `given`."""
+        """Checks everything, runs the plan as a server does, and teaches `shortcuts` the run if it can be repeated.
+
+        `given` has the inputs as the caller passed them, and `arrays` has the same inputs as NumPy arrays.
+        """
         for name, array in arrays.items():
             self._engine.limits.check_shape(name, array.shape)
         schedule = plan.schedule(arrays, keep_all=options.verify)
@@ -125,7 +128,7 @@ class LocalRuns:
         views = _fields.data_views(given)
         targets = _arrays.checked_targets(out, results, channels_last, views)
 
-        # From here on, `plan`, `arrays` and `places` are as the kernels see them.
+        # For a channels-last run, `plan`, `arrays` and `places` (the views of `out`) now become their NHWC versions.
         places, transposed = dict(targets), list[str]()
         if channels_last and not options.verify and plan.channels_last:
             transposed = [name for name, tensor in results.items() if tensor.is_planar]
@@ -146,6 +149,7 @@ class LocalRuns:
         for name, array in outputs.items():
             outputs[name] = _arrays.deliver(array, targets.get(name), channels_last and results[name].is_planar)
 
+        # A shortcut passes the caller's addresses to the kernel, so it can only repeat a run that copied no array.
         is_direct = all(name in views and np.may_share_memory(views[name], inputs[name]) for name in inputs)
         is_direct &= all(map(is_contiguous, places.values())) and channels_last == bool(transposed)
         if (
@@ -167,7 +171,9 @@ class LocalRuns:
         engine = self._engine
         if not options.verify:
             job.targets = self._targets(job.schedule, job.inputs, places)
-        else:  # No body was reserved, and a value that would have taken a read-only input's memory needs its own.
+        else:
+            # A server reserves the inputs' bytes with the request, and kernels may reuse that memory for results.
+            # The caller's inputs must not be overwritten, so results may need that much memory in addition.
             context.reserve(job.schedule.upload_bytes, leased=True)
         if outcome := engine.run_on_this_thread(context, job, options, self._thread):
             return outcome
@@ -178,7 +184,7 @@ class LocalRuns:
         return self._thread.call_reserved(context, lambda: engine.run(context, job, options))
 
     def _targets(self, schedule: Schedule, inputs: Arrays, places: Arrays) -> Arrays:
-        """An array for each download: the caller's own if the kernel may write there directly, and else a new one."""
+        """An array for each result that a kernel computes: the caller's `out` if that is safe, or else a new one."""
         wanted = {schedule.graph.outputs[name]: array for name, array in places.items() if is_contiguous(array)}
         targets = {}
         for value, nbytes, overwrites in (output for step in schedule.steps for output in step.outputs):
@@ -212,7 +218,7 @@ def _options(device: str | None, verify: bool) -> RunOptions:
 
 
 def borrow(context: Context, array: np.ndarray) -> np.ndarray:
-    """The caller's array as the engine may use it. The engine writes to no array that is read-only."""
+    """A read-only view of the caller's array, so that no kernel overwrites it, or a copy if it is not contiguous."""
     view = array.view()
     view.flags.writeable = False
     return as_contiguous(view, context.reserve)

@@ -213,7 +213,7 @@ def _enqueue(
             return buffers[value]
         if value not in arrays:
             return uploaded(value, on_host[value], constant=value in graph.constants)
-        if queues.is_whole_buffer(array := arrays[value]):
+        if queues.is_usable_directly(array := arrays[value]):
             return array.base_data
         buffers[value] = commands.temporary(array.nbytes)
         commands.copy(buffers[value], array.base_data, array.nbytes, source_offset=array.offset)
@@ -229,7 +229,7 @@ def _enqueue(
             name = names.get(value)
             if name is not None and name not in out:
                 buffers[value] = written[name] = commands.result(nbytes)
-            elif name is not None and aliases[name] in ([], [overwrites]) and queues.is_whole_buffer(out[name]):
+            elif name is not None and aliases[name] in ([], [overwrites]) and queues.is_usable_directly(out[name]):
                 buffers[value] = written[name] = out[name].base_data
             elif overwrites is not None and overwrites not in graph.sources:
                 buffers[value] = buffers[overwrites]

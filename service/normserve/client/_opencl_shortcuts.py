@@ -1,6 +1,6 @@
-"""As `_shortcuts`, for a function of one `pyopencl.array.Array` that is a single kernel.
+"""Repeats a run of one kernel on one `pyopencl.array.Array` without repeating its checks, as `_shortcuts` does.
 
-A caller who waits for each result waits for the checks too, since the device is idle until the kernel is queued.
+The checks matter even beside a long kernel: if the caller waits for each result, the device is idle while they run.
 """
 
 import threading

@@ -1,4 +1,4 @@
-"""The host's part of a shortcut whose parameters, such as a batch norm's statistics, may change with each call."""
+"""Computes a shortcut's coefficients at each call, when parameters such as a batch norm's statistics come with it."""
 
 import contextvars
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from normserve.runtime.schedule import Schedule
 
 
 class RunParameters:
-    """Computes what a schedule of one node needs besides its launch: the coefficients, and any derived outputs."""
+    """Computes, with NumPy, a node's coefficients and any outputs that need no kernel, such as a fused bias."""
 
     def __init__(self, schedule: Schedule, as_torch: bool) -> None:
         graph, node = schedule.graph, schedule.steps[0].node
@@ -30,7 +30,7 @@ class RunParameters:
 
     @classmethod
     def of(cls, schedule: Schedule, as_torch: bool) -> Self | None:
-        """None unless the schedule is one launched node that reads exactly the inputs and gives exactly the outputs."""
+        """None unless the graph is one node with a kernel, whose inputs and outputs are exactly those of the plan."""
         graph = schedule.graph
         if not len(graph.nodes) == len(schedule.steps) == 1:
             return None

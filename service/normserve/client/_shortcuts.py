@@ -62,7 +62,9 @@ def _torch_inspector(torch: Any) -> Inspect:
 
 
 _INSPECTORS: dict[type, Inspect] = {np.ndarray: _inspect_numpy, np.memmap: _inspect_numpy}
-"""By exact type, since a subclass may change what the attributes mean. PyTorch's are added when it has been imported.
+"""How to inspect an array, by its exact type, since a subclass may change what the attributes mean.
+
+PyTorch's types are added after the first run on one of its tensors.
 """
 
 
@@ -75,7 +77,7 @@ class _Shortcut:
     inputs: tuple[tuple[str, int], ...]
     """The name and the size in bytes of each, in the kernel's order."""
     outputs: tuple[tuple[str, int, bool, Allocate], ...]
-    """Likewise, with whether it may overwrite the input in the same position, and how to allocate it."""
+    """For each output: its name, its bytes, whether it may overwrite the input at the same index, and its allocator."""
     results: dict[str, Any]
     """The outputs' names in the plan's order, with no values yet."""
     mark_written: Callable[[Any], None] | None
@@ -83,7 +85,7 @@ class _Shortcut:
     coefficients: np.ndarray | None
     """Keeps the memory of `table` alive."""
     parameters: RunParameters | None
-    """What the host computes at each call, if anything. `table` is then empty."""
+    """Computes the coefficients at each call, if the parameters come with the call. `table` is then empty."""
 
 
 class Shortcuts:
@@ -92,7 +94,7 @@ class Shortcuts:
     def __init__(self, thread: EngineThread, pool: ResultPool, *, returns_torch: bool) -> None:
         self._thread, self._pool, self._returns_torch = thread, pool, returns_torch
         self._known: dict[Hashable, _Shortcut] = {}
-        """Only writing takes the lock."""
+        """The shortcuts by their arrays' signatures. Readers take no lock; writers take `_lock`."""
         self._lock = threading.Lock()
         self.device = ""
         """The name of the device that they run on."""
@@ -100,7 +102,7 @@ class Shortcuts:
         """The shortcuts for pyopencl's arrays, once the plan has run on one."""
 
     def run_one(self, tensor: Any, out: Any) -> Any:
-        """`run` for a plan with one input and one output, which returns that output. It is apart only for speed."""
+        """`run` for a plan with one input and one output, which returns that output. It avoids `run`'s dicts."""
         if self._thread.closed:
             return None
         if (inspect := _INSPECTORS.get(type(tensor))) is None:

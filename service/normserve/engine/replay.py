@@ -34,7 +34,9 @@ class Replay:
     The offset is None if the output needs a buffer of its own.
     """
     scratch_bytes: int
+    """The memory that the run reserves in addition to the buffer."""
     upload_bytes: int
+    """The total size of the inputs."""
 
     @classmethod
     def of(cls, engine: Engine, job: Job, options: RunOptions, offsets: dict[str, int]) -> Self | None:

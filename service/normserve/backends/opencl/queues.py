@@ -15,7 +15,7 @@ Temporaries = BufferPool[tuple[cl.Buffer, cl.Event]]
 """Idle buffers that no caller ever sees, each with the event after which it may be written again."""
 
 _HOST_MEMORY = cl.mem_flags.USE_HOST_PTR
-_UNUSUAL = _HOST_MEMORY | cl.mem_flags.READ_ONLY
+_HOST_MEMORY_OR_READ_ONLY = _HOST_MEMORY | cl.mem_flags.READ_ONLY
 _PARENT = cl.mem_info.ASSOCIATED_MEMOBJECT
 
 
@@ -42,8 +42,8 @@ def is_in_a_buffer(array: Any) -> bool:
     return array.base_data is None or isinstance(array.base_data, cl.MemoryObjectHolder)
 
 
-def is_whole_buffer(array: Any) -> bool:
-    """Whether a kernel can take the array's buffer as it is: the array starts it, on the boundary of a vector."""
+def is_usable_directly(array: Any) -> bool:
+    """Whether a kernel can take the array's buffer as it is: the offset is 0, and the memory is aligned for vectors."""
     memory = array.base_data
     if array.offset:
         return False
@@ -51,16 +51,16 @@ def is_whole_buffer(array: Any) -> bool:
 
 
 def plain_buffer(array: Any) -> Any:
-    """The array's buffer if the array starts it, and no other buffer can share its memory. Otherwise it is None."""
+    """The array's buffer, or None for an array with an offset, or in a read-only buffer, sub-buffer or host memory."""
     memory = array.base_data
     if array.offset or not isinstance(memory, cl.MemoryObjectHolder):
         return None
-    is_plain = not memory.flags & _UNUSUAL and memory.get_info(_PARENT) is None
+    is_plain = not memory.flags & _HOST_MEMORY_OR_READ_ONLY and memory.get_info(_PARENT) is None
     return memory if is_plain else None
 
 
 def new_result(queue: cl.CommandQueue, allocator: Callable[[int], Any] | None, nbytes: int) -> Any:
-    """Memory for the caller to keep, from its array's allocator, as for the result of any operation of pyopencl's.
+    """Allocates a result for the caller to keep. It uses the input's allocator, as pyopencl's own operations do.
 
     We keep no pool for this. Another of the caller's queues may still be reading a buffer that Python has dropped, and
     only the driver knows when that ends.
@@ -109,7 +109,7 @@ class Commands:
             self._after = [event]
 
     def submit(self) -> list[cl.Event]:
-        """Sends the commands to the device, and returns the events that end with them."""
+        """Sends the commands to the device, and returns the events to wait for until they have all finished."""
         self._queue.flush()
         for memory, size in self._temporaries:
             self._pool.give((memory, self._after[0]), size)
