@@ -10,7 +10,10 @@ CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def swap_norms(model, client):
-    """Makes each Llama RMS norm call normserve. The plans copy the weights, so load and convert the model first."""
+    """Makes each Llama RMS norm call normserve. The plans copy the weights, so load and convert the model first.
+
+    This is for inference only: no gradient flows through the swapped norms.
+    """
     for module in model.modules():
         if type(module).__name__ == "LlamaRMSNorm":
             hidden = {"shape": [-1, -1, len(module.weight)], "dtype": module.weight.dtype}
