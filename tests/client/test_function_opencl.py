@@ -159,3 +159,18 @@ def test_what_cannot_run_is_refused_and_nothing_is_written(client, remote, absol
             call()
     assert_same_bits(x.get(), host)
     assert (host == -1).all()
+
+
+def test_an_interrupt_leaves_numpys_warnings_on(client, queue, monkeypatch):
+    plan = client.configure("rms_normalization", input={"shape": [-1, 4]}, gamma={"shape": [4]}, epsilon=1e-6)
+    function, x, before = client.function(plan), cl_array.to_device(queue, noise(2, 4)), np.geterr()
+    function(x, gamma=noise(4)).finish()
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with np.errstate(), monkeypatch.context() as patch:
+        patch.setattr(np.errstate, "__exit__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            function(x, gamma=noise(4))
+        assert np.geterr() == before

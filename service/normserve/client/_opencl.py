@@ -3,6 +3,7 @@
 This code runs on the caller's thread, under the rules in `normserve.interrupt_safe`. Compiling happens on the engine's.
 """
 
+import contextvars
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -201,7 +202,8 @@ def _enqueue(
     aliases: Mapping[str, list[str]],
 ) -> dict[str, Any]:
     schedule, graph = job.schedule, job.schedule.graph
-    on_host, derived = job.compute_on_host()
+    # This runs in a copy of the context variables, so that an interrupt cannot leave `np.errstate` changed.
+    on_host, derived = contextvars.copy_context().run(job.compute_on_host)
     buffers: dict[str, Any] = {}
 
     def uploaded(key: str, array: np.ndarray, *, constant: bool) -> Any:
