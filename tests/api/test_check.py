@@ -81,3 +81,14 @@ def test_the_limits_of_a_body_and_of_memory_hold():
         assert app.http.post(f"{BASE}/check", content=bytes(2**21), headers=ZIP).status_code == 413
         assert "max_elements" in app.http.get(f"{BASE}/cases").json()["detail"]
         assert download(app.http, max_elements=64).testzip() is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "verdict"), [(rms, "right"), (padded, "wrong")])
+def test_the_budget_of_a_1_gib_container_grades_the_default_cases(tmp_path, kernel, verdict):
+    with App(memory_budget=384 * 2**20) as app:
+        download(app.http).extractall(tmp_path / "cases")
+        write_results(tmp_path / "cases", json.loads((tmp_path / "cases/cases.json").read_text()), kernel)
+        sent = [tmp_path / "cases/cases.json", *tmp_path.glob("cases/*/output.npy")]
+        body = zipped({str(path.relative_to(tmp_path)): path.read_bytes() for path in sent})
+        assert app.http.post(f"{BASE}/check", content=body, headers=ZIP).json().get("verdict") == verdict

@@ -194,3 +194,31 @@ def test_a_constant_or_nan_result_gets_no_hint(value, dtype, same_process, rng):
     report = compared(OPERATORS[LAYER](epsilon=1e-5), values, {"output": blank(**values, epsilon=0)})
     assert remarks(report) == (False, "wrong", [])
     assert check(LAYER, blank, dtype=dtype, max_elements=64).hints == []
+
+
+def compare_layer_norm(x, y, epsilon, tolerance=None):
+    x, operator = np.asarray(x, np.float32), OPERATORS[LAYER](epsilon=epsilon)
+    claimed = {"output": np.asarray(y, np.float32)}
+    return compare(operator, {"input": x}, {"input": Descriptor.of(x)}, claimed, tolerance)
+
+
+def test_a_result_typed_with_six_digits_is_no_one_pass_variance():
+    assert compare_layer_norm([[1, 2, 3]], [[-1.22475, 0, 1.22475]], 0)["hints"] == []
+
+
+@pytest.mark.parametrize(("mean", "error"), [(0, 1e-4), (15, 1e-2)])
+def test_an_inexact_scale_is_no_one_pass_variance(rng, mean, error):
+    x = (mean + rng.normal(size=(4, 4096))).astype(np.float32).astype(np.float64)
+    y = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * (1 + error * np.array([[1], [-1], [0.5], [-0.5]]))
+    reply = compare_layer_norm(x, y, 1e-12)
+    assert (reply["verdict"], reply["hints"]) == ("wrong", [])
+
+
+@pytest.mark.parametrize("mean", [60, 1000])
+def test_a_one_pass_variance_is_named_where_the_mean_is_large(rng, mean):
+    x = (mean + rng.normal(size=(8, 64))).astype(np.float32)
+    centre = x.mean(1, keepdims=True)
+    y = (x - centre) / np.sqrt(np.square(x).mean(1, keepdims=True) - centre**2)
+    reply = compare_layer_norm(x, y, 1e-12, tolerance=0.01)
+    assert [hint["code"] for hint in reply["hints"]] == ["one_pass_variance"]
+    assert not any("one_pass_variance" in warning["message"] for warning in reply["warnings"])

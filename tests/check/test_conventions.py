@@ -66,8 +66,9 @@ def test_the_report_says_what_was_not_tested():
     assert {*Convention} & {*everything.not_tested} == {"empty"}
 
 
+@pytest.mark.slow
 def test_the_last_line_is_there_when_every_convention_was_tested():
-    lines = check(RMS, fills, with_="conventions", max_elements=2**17).lines()
+    lines = check(RMS, fills, with_="conventions").lines()
     assert lines[-1] == "Not tested: other shapes (--shape) and dtypes (--dtype)."
 
 

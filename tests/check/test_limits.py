@@ -128,3 +128,9 @@ def test_a_crash_in_one_convention_leaves_the_others_tested():
 def test_a_closure_has_its_source_in_the_traceback():
     report = check(RMS, refusing(lambda rows, width: True), case="odd-3")
     assert 'raise ValueError("the row does not fit")' in report["traceback"]
+
+
+@pytest.mark.usefixtures("same_process")
+def test_every_flag_that_narrows_the_cases_is_listed_as_not_tested():
+    report = check(RMS, rms, multiple_of=8, max_elements=140_000)
+    assert {"a smaller --multiple-of", "a larger --max-elements"} <= {*report.not_tested.values()}

@@ -5,6 +5,7 @@ import pytest
 from normserve.check import check
 from normserve.operators import OPERATORS
 from tests.check.mutants import MUTANTS
+from tests.check.mutants.as_called import SOUND_AS_CALLED
 from tests.check.sound_kernels import SOUND
 from tests.marks import quick_if
 
@@ -26,7 +27,7 @@ def test_the_mutants_cover_the_operators_and_dtypes():
 
 
 @pytest.mark.parametrize(
-    "kernel", quick_if(lambda each: each.name in QUICK, MUTANTS + SOUND), ids=lambda each: each.name
+    "kernel", quick_if(lambda each: each.name in QUICK, MUTANTS + SOUND + SOUND_AS_CALLED), ids=lambda each: each.name
 )
 def test_the_verdict_and_the_hints(kernel, request):
     if kernel.hint not in ("crash", "hang"):

@@ -28,9 +28,9 @@ from normserve.tensors import UNSCALED, Descriptor, DType, Quantization
 from normserve.validation import validated
 
 MAX_CASE_ELEMENTS, MAX_TOTAL_ELEMENTS = 2**20, 2**22
-"""Limits on the data of the basic cases. They are far below both, but `groups` or `multiple_of` can reach them."""
+"""The most elements in one basic case, and in all together. Only a large `groups` or `multiple_of` reaches them."""
 _LEAST_MODEL_ELEMENTS, _MOST_MODEL_ELEMENTS = 2**16, 2**22
-"""Limits on a case of a model's size. If the options make it smaller, it adds nothing to the basic cases."""
+"""The size range of a case with a real model's shape. If the options shrink it below this range, it is dropped."""
 
 _SCALES, _ZERO_POINTS = (0.047, 0.0039, 0.25, 0.02, 1.5), (117, 0, 128, 255, 3, 140, 64)
 """With `quantization=varied` the cases take these in turn. The zero points count from the type's lowest value."""
@@ -115,7 +115,7 @@ class Case:
 
     @property
     def extents(self) -> dict[str, int]:
-        """The sizes in which the report's summary looks for a pattern, by the plural that it calls them."""
+        """The sizes in which the report's summary looks for a pattern, by name, such as "row counts"."""
         return self.record.extents(self.recipe) | {"element counts": self.recipe.size}
 
 
@@ -151,11 +151,11 @@ def make_cases(kind: type[Operator], options: CaseOptions) -> list[Case]:
 
 
 def case_named(cases: Sequence[Case], name: str) -> list[Case]:
-    """The case of this name, after any that it is compared with. The list is empty if there is no such case."""
+    """The case of this name, preceded by its control if their bits are compared. It is empty for an unknown name."""
     return [each for case in cases if case.name == name.lower() for each in (*case.compared_with, case)]
 
 
-def obstacles(case: Case) -> dict[Convention, str]:
+def unsuitable_conventions(case: Case) -> dict[Convention, str]:
     """The conventions that do not suit the operator or the options, each with the reason."""
     kind, dtype, suited = case.operator.operator, case.data.dtype, case.record.conventions()
     found = {each: f"it does not suit {kind} with these attributes" for each in Convention if each not in suited}
@@ -174,20 +174,24 @@ def _asked_conventions(case: Case) -> list[Convention]:
     if options.dtype.compute is DType.FLOAT32 and options.dtype.itemsize != 2:
         # The parameters of every case are float32 already, so there is nothing to add, and nothing to refuse.
         options = options.model_copy(update={"without": (*options.without, Convention.FLOAT32_PARAMETERS)})
-    for convention, reason in obstacles(case).items():
+    for convention, reason in unsuitable_conventions(case).items():
         options = options.excluding([convention], reason)
     return options.conventions()
 
 
 def _convention_cases(cases: Sequence[Case], asked: Sequence[Convention]) -> list[Case]:
     noise = [case for case in cases if case.recipe.values is Values.NOISE]
-    largest = [case for case in noise if case.recipe.purpose is Purpose.MODEL][:1]
-    controls = [case for case in noise if case.recipe.purpose in (Purpose.CONTROL, Purpose.REQUESTED)] + largest
+    models = [case for case in noise if case.recipe.purpose is Purpose.MODEL]
+    controls = [case for case in noise if case.recipe.purpose in (Purpose.CONTROL, Purpose.REQUESTED)] + models[:1]
+    to_test = [(control, asked) for control in controls]
+    if Convention.BATCH_INVARIANCE in asked:
+        # A kernel may split a row over several blocks only if the row is very wide and the batch is small.
+        to_test += [(case, [Convention.BATCH_INVARIANCE]) for case in models if case.width > models[0].width]
     made = []
-    for control in controls:
-        # Another order of summation seldom changes a result that is rounded to a half type, so that needs many rows.
+    for control, conventions in to_test:
+        # Rounding to a half type hides most changes in the order of a sum, so more rows are run alone to find one.
         single_items = 64 if control.recipe.purpose is Purpose.MODEL and control.data.dtype.itemsize <= 2 else 4
-        for variant in variants(asked, control.data, control.record.is_feature_map, single_items):
+        for variant in variants(conventions, control.data, control.record.is_feature_map, single_items):
             data = replace(control.data, shape=variant.shape(control.data.shape))
             recipe = replace(control.recipe, items=control.recipe.items * data.size // control.data.size)
             name = f"{variant.name}-{control.name}"
@@ -227,7 +231,7 @@ def _attributes(kind: type[Operator], options: CaseOptions, recipe: Recipe, inde
     record, settings, is_near = RECORDS[kind.operator], dict(options.settings), recipe.values is Values.NEAR_EPSILON
     values = record.attributes(recipe, index, settings)
     if str(settings.get(QUANTIZATION)).lower() == "varied":
-        # The bright plane must have large squares whether or not the kernel subtracts the zero point first.
+        # The case `bright` gets the lowest zero point, so that its squares stay large after that is subtracted.
         zero_point = (0 if recipe.is_bright else in_turn(_ZERO_POINTS, index)) + int(max(options.dtype.lowest, -128))
         scale = _NEAR_EPSILON_SCALE if is_near else in_turn(_SCALES, index)
         settings[QUANTIZATION] = {"scale": scale, "zero_point": zero_point}

@@ -1,6 +1,6 @@
 """The `compare` route: grades one result that a caller computed, names its mistake, and warns of a weak input."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def compare(
         else:
             evidence = Evidence([graded], checkpoint=checkpoint)
             hints = hints_for(explain(evidence) or explain_one_pass([graded]))
-        warnings = dict(_warnings(graded, passed, tolerance))
+        warnings = dict(_warnings(graded, passed, tolerance, hints))
     return {
         "passed": passed,
         "verdict": "right" if graded.passed else "wrong",
@@ -84,7 +84,9 @@ def _summary(verdict: ToleranceResult, graded: Graded, slot: str) -> messages.Gr
     }
 
 
-def _warnings(graded: Graded, passed: bool, tolerance: float | None) -> Iterator[tuple[str, str]]:
+def _warnings(
+    graded: Graded, passed: bool, tolerance: float | None, hinted: Collection[str]
+) -> Iterator[tuple[str, str]]:
     first = graded.operator.results[0]
     if passed and not graded.passed:
         message = (
@@ -101,7 +103,7 @@ def _warnings(graded: Graded, passed: bool, tolerance: float | None) -> Iterator
             )
             yield "copy_would_pass", message
             passed = False  # This warning says more than a list of hidden mistakes, so that is left out.
-    if passed and (hidden := _hidden_mistakes(graded, tolerance)):
+    if passed and (hidden := _hidden_mistakes(graded, tolerance, hinted)):
         message = (
             f"This input could not have shown {_listed(hidden)}. "
             "`normserve check` chooses inputs that do, as does the operator's cases route."
@@ -111,8 +113,11 @@ def _warnings(graded: Graded, passed: bool, tolerance: float | None) -> Iterator
         yield "output_not_checked", f"{unchecked[0]} has no data and was not checked."
 
 
-def _hidden_mistakes(graded: Graded, tolerance: float | None) -> list[str]:
-    """The usual mistakes that this input hides: a kernel that made one of them would have passed too."""
+def _hidden_mistakes(graded: Graded, tolerance: float | None, hinted: Collection[str]) -> list[str]:
+    """The usual mistakes that this input hides: a kernel that made one of them would have passed too.
+
+    `hinted` has the codes of the reply's hints. The input has shown those mistakes, if only within the tolerance.
+    """
 
     def would_pass(mistake: Mistake, case: Graded) -> bool:
         prediction = predict((mistake,), case)
@@ -126,11 +131,11 @@ def _hidden_mistakes(graded: Graded, tolerance: float | None) -> list[str]:
     if graded.data.size == 0:
         return []
     record = graded.record
-    usual = (each for each in record.mistakes(graded.values, graded.layout) if each.warn_as)
+    usual = (each for each in record.mistakes(graded.values, graded.layout) if each.warn_as and each.code not in hinted)
     cases = [graded.worst_items, graded] if graded.worst_items else [graded]
     hidden = [f"{each.warn_as} ({each.code})" for each in usual if all(would_pass(each, case) for case in cases)]
     # Nearly every input hides a one-pass variance, so that alone is no reason to warn.
-    if hidden and record.statistic is Statistic.VARIANCE:
+    if hidden and record.statistic is Statistic.VARIANCE and ONE_PASS.code not in hinted:
         rows = record.grouping(graded.data.shape, graded.layout).to_rows(graded.data)
         if not (np.abs(rows.mean(axis=1)) > 100 * rows.std(axis=1)).any():
             hidden.append(f"a one-pass variance ({ONE_PASS.code})")

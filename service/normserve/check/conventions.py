@@ -28,11 +28,11 @@ MEMORY_CONVENTIONS = (Convention.STRIDES, Convention.UNALIGNED, Convention.IN_PL
 """These concern where arrays lie in memory, which a file cannot express."""
 
 _GAP_MULTIPLE = 16
-"""In elements. With such gaps, a strided row is aligned as its contiguous twin is, so that only strides are tested."""
+"""Gaps between rows are a multiple of this many elements, so that they change the strides but not the alignment."""
 _LARGE_CONTROL = 2**18
 """In elements. To save time, a larger control gets only the first variant of most conventions."""
 _SMALLER_BATCHES = (4, 16, 64, 128, 255)
-"""Kernels commonly choose how to split a row by comparing the number of rows with a power of 2."""
+"""The sizes of the partial batches. They lie between the row counts at which kernels often change their block size."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Variant:
     name: str
     """The case's name is this, followed by its control's name."""
     words: str
-    """They complete "cases with …" in the report."""
+    """How the report describes the variant. The text completes "With …, the kernel fails"."""
     conventions: tuple[Convention, ...]
     leading: Shape = ()
     """If set, the data's first axis is split into these axes."""
@@ -101,7 +101,7 @@ def variants(asked: Collection[Convention], data: Descriptor, is_image: bool, si
 
 
 def _strided(rank: int, layout: Layout | None) -> Iterator[Variant]:
-    """`layout` is that of a feature map, and None for rows."""
+    """The sliced and transposed variants. `layout` is a feature map's layout, or None if the data is a set of rows."""
     words, inputs, last = "rows that are a slice of a wider buffer", ("data", "residual"), rank - 1
     plain = Variant("", "", (Convention.STRIDES,), moved=inputs)
     yield replace(plain, name="sliced", words=words, sliced_axis=last)

@@ -36,9 +36,11 @@ _CONVENTION_HINTS = {
 def mark_underflow(outcomes: Sequence[CaseOutcome]) -> None:
     """Marks the cases near epsilon as hard if they fail only because the kernel's float16 squares underflow."""
     failing = [each for each in outcomes if each.failed and not each.values.hard]
-    graded = [each.graded for each in failing if each.graded and each.values is Values.NEAR_EPSILON]
+    if not all(each.results and each.values is Values.NEAR_EPSILON for each in failing):
+        return
+    graded = [each.graded for each in failing if each.graded]
     with np.errstate(all="ignore"):
-        if failing and len(graded) == len(failing) and explain_half_overflow(Evidence(graded)):
+        if graded and explain_half_overflow(Evidence(graded)):
             for each in failing:
                 each.underflowed = True
 
@@ -75,14 +77,15 @@ def _convention_hints(outcomes: Sequence[CaseOutcome]) -> Iterator[tuple[str, st
     others = []
     for outcome, variant in convention_failures(outcomes):
         convention, name, findings = variant.conventions[0], outcome.case.name, outcome.findings
-        # A kernel that refuses a convention does not ignore it. But any failure shows a need for alignment.
-        is_mishandled = outcome.graded or outcome.malformed or convention is Convention.UNALIGNED
+        # An exception means that the kernel refuses the convention, so "ignores_…" would be a false hint. But
+        # "needs_alignment" is true whether the kernel raises, crashes or gives wrong numbers.
+        is_mishandled = outcome.results or outcome.malformed or convention is Convention.UNALIGNED
         # Slight errors come from a fallback that reads the right elements, but computes less accurately.
-        is_slight = outcome.graded and not findings and outcome.graded.relative_error < MAX_ROUNDING_ERROR
+        is_slight = outcome.wrong and not findings and outcome.wrong.relative_error < MAX_ROUNDING_ERROR
         if is_mishandled and (convention is Convention.IN_PLACE or not is_slight) and convention in _CONVENTION_HINTS:
             code, advice = _CONVENTION_HINTS[convention]
             yield code, f"With {variant.words}, the kernel fails on values that it otherwise gets right. {advice}"
-            # Stray reads and writes are then only its symptoms.
+            # Unwritten elements and stray reads or writes follow from that mistake, so they get no hint of their own.
             findings = {code: text for code, text in findings.items() if code in ("crash", "hang")}
         others += [(code, f"The kernel {text}, in the case {name}.") for code, text in findings.items()]
     yield from others
@@ -98,7 +101,7 @@ def _formula_hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], Non
     if failing and (exact := explain_truncation(failing) or explain_wrapped_sums(failing)):
         yield from hints_for(exact).items()
         return
-    # The bound is so wide for the bright row that unrelated formulas would fit it.
+    # The case `bright` sums millions of values, so its bound is wide enough for unrelated mistakes to fit.
     outcomes = [each for each in outcomes if not each.case.recipe.is_bright]
     mistakes: Hypothesis = ()
     if failing := graded(True, *ordinary):
@@ -131,7 +134,7 @@ def _formula_hints(outcomes: Sequence[CaseOutcome], checkpoint: Callable[[], Non
 
 
 def _unwritten_tail(failing: Sequence[Graded]) -> str:
-    """Detects unwritten elements in an output that the kernel allocated itself, and that so could not be poisoned.
+    """Detects unwritten elements in an output that the kernel allocated itself, where there is no marker to look for.
 
     Returns "are 0" or "equal the input" if that is true of a tail that holds all the wrong elements.
     """

@@ -27,11 +27,11 @@ from normserve.tensors import Descriptor, DType, raw_bytes
 MANIFEST = "cases.json"
 MAX_MANIFEST_BYTES = 2**20
 MAX_ZIP_ENTRIES = 5000
-"""A few times what the cases, their folders and their results come to."""
+"""This is a few times the number of files and folders that the cases and their results need."""
 _MAX_NPY_HEADER = 4096
 
 Read = Callable[[str, int], bytes | None]
-"""A file's bytes, cut off after one more than so many, or None if there is no such file."""
+"""`read(path, limit)` returns at most `limit + 1` bytes of a file, or None if there is no such file."""
 
 
 def cases_for_files(kind: type[Operator], options: CaseOptions) -> list[Case]:
@@ -77,7 +77,7 @@ def case_files(cases: Sequence[Case], raw: bool) -> Iterator[tuple[str, bytes]]:
         )
     options = cases[0].options.model_dump(mode="json")
     head = json.dumps({"operator": cases[0].operator.operator, "raw": raw, "options": options})
-    # One case a line, for a shell script.
+    # Each case is on one line, so that a shell script can read the file.
     yield MANIFEST, (head[:-1] + ', "cases": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n").encode()
 
 
@@ -85,10 +85,9 @@ def failure_files(outcomes: Sequence[CaseOutcome]) -> Iterator[tuple[str, bytes]
     """The files of a folder of these cases that also has the kernel's results and the expected ones."""
     for outcome in outcomes:
         for slot, result in outcome.results.items():
-            assert outcome.graded
             yield _path(outcome.case, slot, False), _encode(result, raw=False)
-            if outcome.failed and outcome.graded.references[slot].shape == result.shape:
-                expected = outcome.graded.references[slot]
+        if outcome.failed and outcome.results:
+            for slot, expected in outcome.regrade().references.items():
                 yield _path(outcome.case, f"expected_{slot}", False), _encode(expected, raw=False)
     yield from case_files([each.case for each in outcomes], raw=False)
 
@@ -163,7 +162,7 @@ def zip_reader(body: bytes) -> Read:
 class Manifest:
     cases: list[Case]
     checksums: Mapping[str, object]
-    """Of each case's inputs, to notice a release that draws other values."""
+    """The checksum of each case's inputs. It differs if the cases came from a release that draws other values."""
     raw: bool
 
 
@@ -203,18 +202,22 @@ def _outdated() -> Invalid:
     return Invalid.at(MANIFEST, "invalid_value", message)
 
 
+def grading_order(cases: Sequence[Case]) -> list[Case]:
+    """The largest cases come first, so that their temporary arrays are freed before the others' arrays pile up."""
+    return sorted(cases, key=lambda case: -case.elements)
+
+
 def grade_files(manifest: Manifest, read: Read, progress: Progress) -> list[CaseOutcome]:
-    outcomes: list[CaseOutcome] = []
-    raw = manifest.raw
-    for case in manifest.cases:
-        progress("Checking", len(outcomes), len(manifest.cases))
-        outcomes.append(outcome := CaseOutcome(case))
+    outcomes, raw = {case.name: CaseOutcome(case) for case in manifest.cases}, manifest.raw
+    for done, case in enumerate(grading_order(manifest.cases)):
+        progress("Checking", done, len(outcomes))
+        outcome = outcomes[case.name]
         tensors = case.tensors()
         if _checksum(tensors) != manifest.checksums.get(case.name):
             raise _outdated()
         outputs = case.outputs(tensors)
         paths = {slot: _path(case, slot, raw) for slot in outputs}
-        # Room for float64, so that a result of the wrong dtype is told so.
+        # The limit allows for float64, so that a result of the wrong dtype is reported as that, and not as too long.
         files = {slot: read(paths[slot], 8 * math.prod(each.shape) + _MAX_NPY_HEADER) for slot, each in outputs.items()}
         if missing := [paths[slot] for slot, contents in files.items() if contents is None]:
             outcome.skipped, outcome.missing = f"there is no result {missing[0]}", True
@@ -225,7 +228,7 @@ def grade_files(manifest: Manifest, read: Read, progress: Progress) -> list[Case
             outcome.malformed = str(error)
         else:
             outcome.grade(tensors, results)
-    return outcomes
+    return list(outcomes.values())
 
 
 def _decode(contents: bytes, path: str, wanted: Descriptor, raw: bool) -> np.ndarray:

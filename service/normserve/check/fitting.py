@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from normserve.check.bound import roundoff
+from normserve.check.bound import roundoff, sum_error
 from normserve.check.grading import Graded
 from normserve.check.hypotheses import Hypothesis, predict
 from normserve.check.mistakes import Mistake, other_epsilon
@@ -20,6 +20,8 @@ _BISECTIONS = 16
 """Bisecting the twenty decades between those limits this often finds epsilon to within 0.07%."""
 _LEAST_ROWS = 3
 """A fitted number can explain the scale of any single row, so it needs this many rows to count as evidence."""
+_LEAST_CANCELLING_MEAN = 10
+"""In deviations. With a smaller mean, a one-pass variance loses too few digits to be told from other small errors."""
 
 ONE_PASS = Mistake(
     "one_pass_variance",
@@ -126,9 +128,12 @@ def predict_one_pass(graded: Graded, others: Hypothesis) -> Arrays | None:
         return None
     grouping = record.grouping(shape, graded.layout)
     rows, result = grouping.to_rows(graded.data), grouping.to_rows(graded.results["output"])
-    u = roundoff(DType.FLOAT64 if graded.outputs["output"].dtype is DType.FLOAT64 else DType.FLOAT32)
-    # Nearly equal terms round the same way, so these sums can lose as much as the worst case allows.
-    max_error = u * (grouping.length + 8) * np.square(rows).mean(axis=1, keepdims=True)
+    compute = DType.FLOAT64 if graded.outputs["output"].dtype is DType.FLOAT64 else DType.FLOAT32
+    mean, squares = np.abs(rows.mean(axis=1, keepdims=True)), np.square(rows)
+    # The variance has the errors of both sums, and of a few roundings of E[x²] and E[x]².
+    max_error = (sum_error(squares, compute) + 2 * mean * sum_error(rows, compute)) / grouping.length
+    max_error += 8 * roundoff(compute) * squares.mean(axis=1, keepdims=True)
+    max_error *= mean > _LEAST_CANCELLING_MEAN * rows.std(axis=1, keepdims=True)
     radicand = rows.var(axis=1, keepdims=True) + record.epsilon
     scales, product = _row_scales(graded, others)
     scales = np.clip(np.nan_to_num(scales, nan=1), np.sqrt(radicand / (radicand + max_error)), np.inf)
@@ -147,7 +152,7 @@ def predict_wrapped_sums(graded: Graded) -> Arrays | None:
     """Of the results that 32-bit sums of squares could give with any number of lanes, the nearest to this one.
 
     However the sum is split, each wrap loses exactly 2³² squared steps. So a row must be right up to one factor, and
-    that factor must imply the loss of a whole number of them.
+    that factor must correspond to a sum of squares that is too small by a whole multiple of 2³².
     """
     record, shape, source = graded.record, graded.data.shape, graded.source
     if record.statistic is None or not source.dtype.is_integer or "output" not in graded.results:

@@ -20,7 +20,7 @@ import numpy as np
 from normserve.check import limits, worker
 from normserve.check.cases import Case, make_cases, varied_attributes
 from normserve.check.conventions import Convention
-from normserve.check.options import DEFAULT_TIMEOUT, ONLY_ON_REQUEST, QUANTIZATION, CaseOptions, settable
+from normserve.check.options import DEFAULT_TIMEOUT, QUANTIZATION, RESIDUAL, CaseOptions, settable
 from normserve.check.outcome import CaseOutcome
 from normserve.child import ChildProcess, OutOfMemory, OutOfTime, Stopped
 from normserve.errors import Invalid, quoted
@@ -34,7 +34,10 @@ Kernel = str | Callable[..., Any]
 """A function, or its name as `FILE.py:NAME` or `module:NAME`."""
 
 _MAX_CRASHES = 4
-"""Each crash costs a new process. After this many, only multiples of `_WIDEST_VECTOR` are tried, until one crashes."""
+"""Each crash costs a new process. After this many, only widths that are multiples of `_WIDEST_VECTOR` are tried.
+
+If one of those crashes too, the remaining cases are skipped.
+"""
 _WIDEST_VECTOR = 64
 """In elements. A kernel that crashes on the first, narrow cases often assumes a multiple of its vector width."""
 _MAX_TIMEOUTS = 3
@@ -85,8 +88,8 @@ class Signature:
             settings.setdefault(QUANTIZATION, "varied")
         if (output := kind.results[0]) not in self.named:
             options = options.excluding([Convention.IN_PLACE], f"the kernel has no parameter named {output}")
-        without = sorted({*options.without, *(optional - self.named - {ONLY_ON_REQUEST})})
-        with_ = sorted({*options.with_, *(optional & self.named & {ONLY_ON_REQUEST})})
+        without = sorted({*options.without, *(optional - self.named - {RESIDUAL})})
+        with_ = sorted({*options.with_, *(optional & self.named & {RESIDUAL})})
         return options.model_copy(update={"settings": settings, "without": tuple(without), "with_": tuple(with_)})
 
     def request(self, case: Case, tensors: Mapping[str, np.ndarray]) -> worker.KernelCall:
@@ -96,13 +99,13 @@ class Signature:
         placements, aliases = {}, {}
         if case.tests(Convention.IN_PLACE):
             # A kernel that adds a residual in place leaves the sum in the residual's buffer.
-            pairs = {operator.results[0]: case.slots[0], "sum": ONLY_ON_REQUEST}
+            pairs = {operator.results[0]: case.slots[0], "sum": RESIDUAL}
             aliases = {output: source for output, source in pairs.items() if output in to_fill}
         if case.variant:
             shapes = {slot: each.shape for slot, each in tensors.items()}
             shapes |= {slot: shape for slot, (shape, _) in to_fill.items() if slot not in operator.derived}
             roles = dict.fromkeys(tensors, "parameter") | dict.fromkeys(to_fill, "output")
-            placements = case.variant.placements(shapes, roles | {case.slots[0]: "data", ONLY_ON_REQUEST: "residual"})
+            placements = case.variant.placements(shapes, roles | {case.slots[0]: "data", RESIDUAL: "residual"})
         return worker.KernelCall(tensors, self._arguments(case) | absent, to_fill, placements, aliases)
 
     def _arguments(self, case: Case) -> dict[str, Any]:
@@ -201,8 +204,8 @@ class FunctionRunner:
                     self._destinations.protect(map(Path, child.receive(self.timeout)))
         finally:
             child.close()
-        limits.excuse_timeouts(outcomes, self.timeout)
-        limits.excuse_size_limits(outcomes)
+        limits.mark_slow_cases(outcomes, self.timeout)
+        limits.mark_refused_sizes(outcomes)
         return outcomes
 
     def _reason_to_skip(
@@ -216,11 +219,11 @@ class FunctionRunner:
             if not each.case.variant:
                 (timeouts if "hang" in each.findings else crashes).append(each)
             elif conventions >= {*each.case.variant.conventions}:
-                return each  # One is enough for a convention, and must not keep the others from being tested.
+                return each  # A crash or timeout in a convention skips only that convention's other cases.
         if len(crashes) > _MAX_CRASHES or (len(crashes) == _MAX_CRASHES and case.data.shape[-1] % _WIDEST_VECTOR):
             return crashes[-1]
         for each in timeouts:
-            is_hopeless = (len(timeouts) >= _MAX_TIMEOUTS or case.variant) and limits.is_within(each.case, case)
+            is_hopeless = (len(timeouts) >= _MAX_TIMEOUTS or case.variant) and limits.is_no_larger(each.case, case)
             if is_hopeless or limits.is_hang(each.case, outcomes, self.timeout):
                 return each
         return None
@@ -266,7 +269,7 @@ class FunctionRunner:
             outcome.malformed = str(error)
             return
         outcome.grade(tensors, results)
-        _find_poison(outcome, filled)
+        _find_markers(outcome, filled)
 
 
 def _results(returned: Any, filled: Mapping[str, np.ndarray], slots: list[str]) -> dict[str, np.ndarray]:
@@ -286,16 +289,16 @@ def _results(returned: Any, filled: Mapping[str, np.ndarray], slots: list[str]) 
     return {**{slot: returned[slot] for slot in wanted}, **filled}
 
 
-def _find_poison(outcome: CaseOutcome, filled: Mapping[str, np.ndarray]) -> None:
+def _find_markers(outcome: CaseOutcome, filled: Mapping[str, np.ndarray]) -> None:
     """Looks among the wrong elements for an output's initial poison value, and for the inputs' guard values."""
-    if not (outcome.graded and outcome.inaccurate):
+    if not outcome.wrong:
         return
     for slot, result in outcome.results.items():
-        wrong = result[outcome.graded.errors[slot] > 1]
+        wrong = result[outcome.wrong.masks[slot]]
         poison, guard = (worker.filler(result.dtype, mark) for mark in (worker.POISON, worker.INPUT_GUARD))
         bits = wrong.view(poison.dtype)
         unwritten = np.count_nonzero(bits == poison) if slot in filled else 0
-        # An integer has no spare bit pattern, so there the poison may be a computed value.
+        # An integer marker is also a valid result, so it counts only if every wrong element has that value.
         if unwritten and (result.itemsize > 1 or unwritten == bits.size > 1):
             outcome.findings["not_written"] = f"left {unwritten:,} of the {result.size:,} elements of {slot} unwritten"
         if result.itemsize > 1 and (bits == guard).any():

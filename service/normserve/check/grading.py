@@ -16,7 +16,7 @@ from normserve.interrupt_safe import cached_property
 from normserve.operators.base import Arrays, Descriptors, Operator, widen
 from normserve.tensors import Descriptor, DType, Layout
 
-_WORST_ITEMS_ELEMENTS = 2**13
+WORST_ITEMS_ELEMENTS = 2**13
 """About how many elements `Graded.worst_items` keeps."""
 MAX_ROUNDING_ERROR = 0.03
 """The relative error of a few roundings to bfloat16. The usual wrong formulas give larger errors than this."""
@@ -139,11 +139,11 @@ class Graded:
         It is None if the batch is small already, or if its items depend on each other.
         """
         data = self.data
-        if data.size <= 2 * _WORST_ITEMS_ELEMENTS or data.ndim < 2 or "output" not in self.results:
+        if data.size <= 2 * WORST_ITEMS_ELEMENTS or data.ndim < 2 or "output" not in self.results:
             return None
         if self.record.mixes_items(data.ndim):
             return None
-        count = max(1, _WORST_ITEMS_ELEMENTS * len(data) // data.size)
+        count = max(1, WORST_ITEMS_ELEMENTS * len(data) // data.size)
         if count == len(data):
             return None
         items = np.argsort(-self.errors["output"].reshape(len(data), -1).max(axis=1))[:count]

@@ -26,7 +26,10 @@ from normserve.tensors import ceil_div
 
 MAX_HINTS = 3
 _SMALL_CASE = 2**15
-"""In elements. Combinations are tried only if a failing case is this small, and long series at up to 4 times this."""
+"""In elements. To save time, mistakes are combined only if some failing case is this small.
+
+Mistakes marked `one_of_many` are tried only if some failing case has at most 4 times as many elements.
+"""
 _BEAM_WIDTH = 4
 """How many of the closest hypotheses are extended by a further mistake."""
 _EPSILON_CASES = 4
@@ -62,7 +65,7 @@ class Evidence:
         return self.failing[0].worst_items or self.failing[0]
 
     def mistakes(self) -> list[Mistake]:
-        # All cases have the same tensors, and a mistake for the lowest rank can be computed for every other.
+        # The list comes from the case of the lowest rank, because every axis that it names exists in the others too.
         graded = min(reversed(self.failing), key=lambda each: each.data.ndim)
         found = list(graded.record.mistakes(graded.values, graded.layout))
         if any(each.source.quantization and each.source.quantization.zero_point for each in self.failing):
@@ -82,7 +85,7 @@ class Evidence:
             if not found.matches:
                 return None
         informative = [each for each in fits if each.explains_most and not each.degenerate]
-        # Where a mistake divides by 0, any value matches. That would hide what the others fail to explain.
+        # Any result matches where a mistake divides by 0. Reject a combination that matches mostly for that reason.
         if len(hypothesis) > 1 and 2 * sum(each.degenerate and not each.explains_most for each in fits) > len(fits):
             return None
         if 2 * len(informative) >= len(fits) or any(each.error > _DECISIVE_ERROR for each in informative):
@@ -113,7 +116,7 @@ def explain(evidence: Evidence) -> Hypothesis:
     most = MAX_HINTS if evidence.smallest.data.size <= _SMALL_CASE else 1
     for count in range(1, most + 1):
         tried = [(*base, each) for base in bases for each in mistakes if _can_combine(base, each)]
-        # The long series would take most of the time, so they are combined only with the closest single mistake.
+        # The `one_of_many` mistakes are numerous, so they are combined only with the single mistake that fits best.
         tried = [each for each in tried if not each[-1].one_of_many or (count <= 2 and each[:-1] == bases[0])]
         to_fit = bases + [each for each in moved if count == 2 and each not in bases]
         # A fitted number can imitate one of the listed mistakes, so fitting is tried only if none of those matches.

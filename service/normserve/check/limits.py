@@ -13,21 +13,21 @@ _SMALL_CASE = 1024
 """In elements. No kernel is too slow for a case of this size, so a timeout there is a hang."""
 
 
-def is_within(case: Case, other: Case) -> bool:
+def is_no_larger(case: Case, other: Case) -> bool:
     """Whether the case is in no respect larger than the other one."""
     return all(extent <= other.extents[name] for name, extent in case.extents.items())
 
 
 def is_hang(case: Case, outcomes: Sequence[CaseOutcome], timeout: float) -> bool:
-    """Whether the size of a case cannot explain its timeout. A case that only just finished is no evidence of that."""
-    finished = [each for each in outcomes if each.graded]
+    """Whether a timeout is a hang: the case is small, or cases at least as large took under half the time limit."""
+    finished = [each for each in outcomes if each.results]
     if case.data.size <= _SMALL_CASE or not finished:
         return True
     quick = [each.case.extents for each in finished if each.seconds < timeout / 2]
     return all(any(extent <= each[name] for each in quick) for name, extent in case.extents.items())
 
 
-def excuse_timeouts(outcomes: Sequence[CaseOutcome], timeout: float) -> None:
+def mark_slow_cases(outcomes: Sequence[CaseOutcome], timeout: float) -> None:
     timed_out = [each for each in outcomes if "hang" in each.findings]
     if timed_out and not any(is_hang(each.case, outcomes, timeout) for each in timed_out):
         first = min(timed_out, key=lambda each: each.case.data.size).case
@@ -37,12 +37,12 @@ def excuse_timeouts(outcomes: Sequence[CaseOutcome], timeout: float) -> None:
             "cases smaller with --max-rows, --max-width or --max-elements."
         )
         for each in timed_out:
-            each.excuse(advice)
+            each.mark_too_large(advice)
 
 
-def excuse_size_limits(outcomes: Sequence[CaseOutcome]) -> None:
-    """Excuses the exceptions if each was raised in a case that exceeds, in some extent, every case that finished."""
-    finished = [each.case for each in outcomes if each.graded]
+def mark_refused_sizes(outcomes: Sequence[CaseOutcome]) -> None:
+    """Counts the exceptions as a size limit if each came from a case wider or larger than all those that finished."""
+    finished = [each.case for each in outcomes if each.results]
     raised = [each for each in outcomes if each.raised]
     # A row of one value has a trivial result, so a kernel that takes no longer row has not shown that it works.
     if not raised or all(case.width == 1 for case in finished):
@@ -62,7 +62,7 @@ def excuse_size_limits(outcomes: Sequence[CaseOutcome]) -> None:
         limits.append(name)
         unexplained = [each for each in unexplained if sizes[each.case.name][name] <= largest[name]]
     for name in limits:
-        # An extent that has no flag of its own is kept small by a limit on the row, or the tensor, that contains it.
+        # A size such as the height has no flag. --max-width limits it if it is part of a row, else --max-elements.
         is_in_row = all(each[name] <= each["width"] for each in sizes.values())
         flag = "--max-rows" if name == "rows" else "--max-width" if is_in_row else "--max-elements"
         what = {"width": "widths", "rows": "row counts or batch sizes"}.get(name, name)
@@ -72,7 +72,7 @@ def excuse_size_limits(outcomes: Sequence[CaseOutcome]) -> None:
         )
         for each in above(name, raised):
             if each.failed:
-                each.excuse(advice)
+                each.mark_too_large(advice)
 
 
 def _sizes(case: Case) -> dict[str, int]:

@@ -48,7 +48,7 @@ class Mistake:
     mixes_items: bool = False
     """Whether it makes the result for one item of the batch depend on the other items."""
     symptom: "Mistake | None" = None
-    """Another mistake that gives exactly the same result. Its hint says what the kernel does, and this one says why."""
+    """Another mistake with exactly the same result, such as a wrong axis for a wrong layout. Both hints are given."""
 
     @property
     def changes(self) -> set[str]:

@@ -21,10 +21,10 @@ from normserve.suggestions import suggestion
 from normserve.tensors import DType, Layout, Shape
 from normserve.validation import Wording
 
-ONLY_ON_REQUEST = "residual"
+RESIDUAL = "residual"
 """The one optional tensor that is absent unless it is asked for."""
 QUANTIZATION = "quantization"
-"""Of an integer input. It is set, and passed to a kernel, as if it were an attribute."""
+"""The name under which an integer input's scale and zero point are set and passed, as if they were an attribute."""
 DEFAULT_TIMEOUT = 30.0
 """Seconds for one call of a kernel, which may have to compile it first."""
 MAX_SHAPES, MAX_SHAPE_RANK, MAX_SHAPE_ELEMENTS = 16, 8, 2**26
@@ -99,7 +99,7 @@ def _shapes(given: object) -> list[Shape]:
 
 
 def _dtype(given: object) -> object:
-    """Also `torch.bfloat16`, `numpy.float16` and NumPy's dtype objects."""
+    """The name of a dtype, which may be given as text, as `torch.bfloat16`, as `numpy.float16` or as a NumPy dtype."""
     return getattr(given, "__name__", str(given)).removeprefix("torch.")
 
 
@@ -173,7 +173,7 @@ class CaseOptions(CommandOptions):
                     message = f"{field}: {quoted(name)} is no convention, and no optional tensor of {kind.operator}"
                     message += hint or f"; {has}, and the conventions are {', '.join(Convention)}"
                     raise Invalid.at(field, "unknown_value", message)
-        absent = {*self.without, *({ONLY_ON_REQUEST} - set(self.with_))}
+        absent = {*self.without, *({RESIDUAL} - set(self.with_))}
         return [slot.name for slot in kind.slots if slot.name not in absent]
 
     def conventions(self) -> list[Convention]:

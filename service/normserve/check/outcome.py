@@ -9,6 +9,7 @@ from normserve.check.cases import Case
 from normserve.check.conventions import Variant
 from normserve.check.grading import LARGE_CASE, Graded
 from normserve.check.recipes import Values
+from normserve.check.wrong_elements import WrongElements
 from normserve.tensors import BY_NUMPY, DType
 
 
@@ -18,11 +19,11 @@ class CaseOutcome:
     skipped: str | None = None
     """Why the case did not run."""
     missing: bool = False
-    """Whether it was skipped against the kernel's will: its result file is absent, or it was too large to run."""
+    """Whether the skip makes the verdict `incomplete`: the result file is absent, or the case was too large to run."""
     advice: str = ""
     """For a case that was too large to run: what happened, and which flag helps."""
     raised: bool = False
-    """Whether the kernel raised an exception, and did no other harm."""
+    """Whether the kernel raised an exception without writing out of bounds or causing a fault on the GPU."""
     traceback: str = ""
     seconds: float = 0
     findings: dict[str, str] = field(default_factory=dict)
@@ -30,13 +31,17 @@ class CaseOutcome:
     malformed: str = ""
     """Why the result cannot be graded, such as a wrong shape. The text completes "The kernel …"."""
     results: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The kernel's outputs, if they could be graded."""
+    wrong: WrongElements | None = None
+    """It is set if any element of the results is outside the bound."""
     graded: Graded | None = None
+    """The float64 arrays that the search for hints uses. They take much memory, so a large case keeps few or none."""
     underflowed: bool = False
     """Whether the case fails only because the kernel's squares underflow in float16."""
     control_passed: bool | None = None
     """For a case that tests a calling convention, whether its control passed. It is None if the control did not run."""
 
-    def excuse(self, advice: str) -> None:
+    def mark_too_large(self, advice: str) -> None:
         """Turns a failure that only shows a limit on the size into a missing result."""
         self.skipped = f"the kernel {' and '.join(self.findings.values())}"
         self.findings, self.missing, self.advice = {}, True, advice
@@ -48,7 +53,7 @@ class CaseOutcome:
 
     @property
     def inaccurate(self) -> bool:
-        return self.graded is not None and not self.graded.passed
+        return self.wrong is not None
 
     @property
     def failed(self) -> bool:
@@ -67,11 +72,33 @@ class CaseOutcome:
         if not self.malformed:
             self.results = accepted
             with np.errstate(all="ignore"):
-                self.graded = Graded.of(case.operator, tensors, case.descriptors(tensors), accepted)
-                self.graded.worst  # noqa: B018 (computes and caches the errors while NumPy's warnings are off)
-                if self.graded.passed and (case.variant or case.data.size > LARGE_CASE):
-                    self.graded = self.graded.worst_items or self.graded  # This frees most of the case's memory.
-                    self.graded.worst  # noqa: B018
+                graded = Graded.of(case.operator, tensors, case.descriptors(tensors), accepted)
+                self.wrong = None if graded.passed else WrongElements.of(graded)
+                kept = (graded.worst_items or graded) if graded.passed and is_large(case) else graded
+            if kept.data.size <= LARGE_CASE and not case.variant:
+                self.graded = kept
+
+    def regrade(self) -> Graded:
+        """Computes the float64 arrays of the whole case again."""
+        case, tensors = self.case, self.case.tensors()
+        with np.errstate(all="ignore"):
+            return Graded.of(case.operator, tensors, case.descriptors(tensors), self.results)
+
+
+def is_large(case: Case) -> bool:
+    return case.data.size > LARGE_CASE
+
+
+def failures_to_regrade(outcomes: Sequence[CaseOutcome]) -> list[CaseOutcome]:
+    """The failing cases that the search for hints needs, but that did not keep their float64 arrays.
+
+    For each kind of values this is the smallest failing case, unless a failing case of that kind has its arrays.
+    """
+    failing = [each for each in outcomes if each.inaccurate and each.control_passed is None]
+    smallest: dict[Values, CaseOutcome] = {}
+    for each in sorted(failing, key=lambda each: (each.graded is None, each.case.data.size)):
+        smallest.setdefault(each.values, each)
+    return [each for each in smallest.values() if each.graded is None]
 
 
 def compare_with_controls(outcomes: Sequence[CaseOutcome]) -> None:

@@ -63,7 +63,7 @@ class Recipe:
     group_size: int = 1
     values: Values = Values.NOISE
     level: int = 0
-    """Numbers the cases that have the same kind of values, such as the several sizes of a large mean."""
+    """An index among the cases with the same kind of values. For example, it selects how large a large mean is."""
     fixed: tuple[str, ...] = ()
     """The extents that must not shrink when the case is fitted to a size limit."""
     purpose: Purpose = Purpose.BASIC
@@ -164,7 +164,7 @@ _BATCHES = (7, 33, 130, 1025)
 _GRID_LIMIT = 65536
 """One more than a CUDA grid holds along its second and third axes."""
 _BRIGHT_PLANE = (1536, 1600)
-"""A sixteenth of its squares passes 2³² in uint8, and 2³¹ in int8. So 32-bit sums wrap even if there are 16 lanes."""
+"""The height and width of the case `bright`. Even split over 16 lanes, its sum of squares overflows 32 bits."""
 _VOLUME = "volume-{items}x{channels}x{height}x{width}"
 
 _VALUE_CASES = (
@@ -209,6 +209,8 @@ def matrix_recipes() -> Iterator[Recipe]:
     yield Recipe("bright", 1, math.prod(_BRIGHT_PLANE), values=Values.EXTREMES, purpose=Purpose.MODEL)
     for items, width in ((16, 8), (30, 33), (24, 64), (30, 128), (12, 1000), (132, 1024), (12, 4096), (6, 16384)):
         yield Recipe("matrix-{items}x{width}", items, width, purpose=Purpose.CONTROL)
+    # Kernels switch to other code above 256 rows, and above a width of 4,096 or 8,192. This case is above all three.
+    yield Recipe("matrix-{items}x{width}", 259, 8320, purpose=Purpose.MODEL)
 
 
 def feature_map_recipes() -> Iterator[Recipe]:

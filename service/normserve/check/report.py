@@ -8,12 +8,11 @@ import numpy as np
 
 from normserve import messages
 from normserve.check import diagnosis
-from normserve.check.cases import obstacles
+from normserve.check.cases import Case, unsuitable_conventions
 from normserve.check.conventions import EVERY_CONVENTION, MEMORY_CONVENTIONS, Convention
-from normserve.check.grading import json_number
 from normserve.check.hints import MAX_HINTS
-from normserve.check.options import ONLY_ON_REQUEST, CheckOptions
-from normserve.check.outcome import CaseOutcome, compare_with_controls
+from normserve.check.options import RESIDUAL, CheckOptions
+from normserve.check.outcome import CaseOutcome, compare_with_controls, failures_to_regrade
 from normserve.check.recipes import Purpose
 from normserve.check.summary import describe_failures
 from normserve.errors import Invalid
@@ -35,7 +34,7 @@ class Report(dict[str, Any]):
     not_tested: dict[str, str]
     """What the verdict does not cover, each with the flag that tests it."""
     notes: Sequence[str] = ()
-    """No key, but lines of the text: why cases were skipped, and which optional tensors they lacked."""
+    """Lines that are printed but are not in the JSON: why cases were skipped, and which tensors they lacked."""
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -80,18 +79,18 @@ class Report(dict[str, Any]):
 
 
 def notes(outcomes: Sequence[CaseOutcome]) -> Iterator[str]:
-    """A misspelt parameter or file name leaves something out, and would otherwise pass for a right kernel."""
+    """Lines on skipped cases and absent tensors. Without them, a misspelt parameter or file name would go unnoticed."""
     if skipped := next((each for each in outcomes if each.skipped is not None), None):
         yield f"First skipped case, {skipped.case.name}: {skipped.skipped}"
     case = outcomes[0].case
-    if absent := [slot.name for slot in case.operator.slots if slot.name not in (*case.slots, ONLY_ON_REQUEST)]:
+    if absent := [slot.name for slot in case.operator.slots if slot.name not in (*case.slots, RESIDUAL)]:
         yield f"The cases had no {' or '.join(absent)}."
 
 
 def _not_tested(outcomes: Sequence[CaseOutcome], options: CheckOptions, from_files: bool) -> dict[str, str]:
     ran = [each.case for each in outcomes if each.skipped is None]
     smallest = min(ran, key=lambda case: case.data.size)
-    used, unsuited, found = smallest.options, obstacles(smallest.control or smallest), {}
+    used, unsuited, found = smallest.options, unsuitable_conventions(smallest.control or smallest), {}
     for convention in Convention:
         if convention in unsuited or any(case.tests(convention) for case in ran):
             continue
@@ -107,7 +106,9 @@ def _not_tested(outcomes: Sequence[CaseOutcome], options: CheckOptions, from_fil
         found[f"widths above {used.max_width:,}"] = "a larger --max-width"
     if used.max_rows:
         found[f"more than {used.max_rows:,} rows"] = "a larger --max-rows"
-    if all(case.recipe.purpose is not Purpose.MODEL for case in ran):
+    if used.multiple_of > 1:
+        found[f"sizes that are not a multiple of {used.multiple_of:,}"] = "a smaller --multiple-of"
+    if used.max_elements or all(case.recipe.purpose is not Purpose.MODEL for case in ran):
         flag = "a larger --max-elements" if used.max_elements else "--shape"
         found[f"more than {max(case.data.size for case in ran):,} elements"] = flag
     if any(each.advice for each in outcomes):
@@ -121,11 +122,17 @@ def make_report(
     options: CheckOptions,
     from_files: bool,
     checkpoint: Callable[[], None] = lambda: None,
+    reserve: Callable[[list[Case]], None] = lambda cases: None,
 ) -> messages.CheckReport:
+    """Diagnoses the outcomes. `reserve` is told which cases will be graded again, and may refuse them the memory."""
     skipped = [each.skipped for each in outcomes if each.skipped is not None]
     if len(skipped) == len(outcomes):
         raise Invalid.at("cases", "no_case_ran", f"no case ran: {skipped[0]}")
     compare_with_controls(outcomes)
+    again = failures_to_regrade(outcomes)
+    reserve([each.case for each in again])
+    for outcome in again:
+        outcome.graded = outcome.regrade()
     diagnosis.mark_underflow(outcomes)
     ordered = sorted(outcomes, key=lambda each: (each.values.hard, each.control_passed is False, each.case.data.size))
     failing = [each for each in ordered if each.failed]
@@ -168,33 +175,17 @@ def exit_code(verdict: str, strict: bool) -> ExitCode:
 
 
 def _failure(outcome: CaseOutcome) -> messages.Failure:
-    case, graded = outcome.case, outcome.graded
+    case, wrong = outcome.case, outcome.wrong
     sentences = [f"The kernel {text}." for text in (*outcome.findings.values(), outcome.malformed) if text]
-    worst: messages.WrongElement | None = None
-    if graded and outcome.inaccurate:
-        slot = max(graded.errors, key=lambda name: graded.errors[name].max())
-        errors = graded.errors[slot]
-        index = np.unravel_index(errors.argmax(), errors.shape)
-        expected, actual = (graded.in_elements(slot, each[slot][index]) for each in (graded.references, graded.results))
-        bound = graded.bounds[slot][index] / graded.outputs[slot].step
-        worst = messages.WrongElement(
-            output=slot,
-            index=[int(each) for each in index],
-            expected=json_number(expected),
-            actual=json_number(actual),
-            bound=json_number(bound),
-        )
-        sentences.append(
-            f"{np.count_nonzero(errors > 1):,} of {errors.size:,} elements are wrong: "
-            f"{slot}{worst['index']} is {actual:.9g}, and should be {expected:.9g} ± {bound:.2g}."
-        )
+    if wrong:
+        sentences.append(wrong.sentence)
     return {
         "name": case.name,
         "hard": outcome.values.hard,
         "shapes": {case.slots[0]: list(case.data.shape)},
         "attributes": dict(case.attributes),
         "message": " ".join(sentences),
-        "worst": worst,
+        "worst": wrong.worst if wrong else None,
     }
 
 

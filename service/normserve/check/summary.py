@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from normserve.check.cases import Case
-from normserve.check.grading import MAX_ROUNDING_ERROR, Graded
+from normserve.check.grading import MAX_ROUNDING_ERROR
 from normserve.check.outcome import CaseOutcome, convention_failures
 from normserve.check.recipes import Values
+from normserve.check.wrong_elements import WrongElements
+from normserve.tensors import DType
 
 Trait = tuple[str, np.ndarray]
 """A property of cases: the words that complete "cases with …", and a mask of the cases that have it."""
@@ -28,8 +30,8 @@ def describe_failures(outcomes: Sequence[CaseOutcome], has_hint: bool) -> str:
     flags = (" with ".join(each.conventions) for _, each in failing)
     conventions = "the cases for " + " and ".join(dict.fromkeys(flags)) if failing else ""
     if not any(each.failed for each in plain):
-        graded = [each.graded for each, _ in failing if each.graded and each.inaccurate]
-        detail = _small_relative_errors(graded) if graded and not has_hint else ""
+        wrong = [each.wrong for each, _ in failing if each.wrong]
+        detail = _small_relative_errors(wrong) if wrong and not has_hint else ""
         return f"The kernel fails only in {conventions}. {detail}".rstrip()
     return _describe_plain(plain, has_hint) + f" It also fails in {conventions}." * bool(conventions)
 
@@ -47,16 +49,16 @@ def _describe_plain(outcomes: Sequence[CaseOutcome], has_hint: bool) -> str:
         # what the rest have in common, so they are left out.
         ran = [each for each in ran if not each.values.hard]
         if any(each.inaccurate for each in ran):
-            ran = [each for each in ran if each.graded]
+            ran = [each for each in ran if each.results]
         failing = [each for each in ran if each.failed]
         which = _common_traits([each.case for each in ran], np.array([each.failed for each in ran]))
-    graded = [each.graded for each in failing if each.graded and each.inaccurate]
-    if not graded:
+    wrong = [each.wrong for each in failing if each.wrong]
+    if not wrong:
         return which
     if has_hint:
-        detail = _error_location(graded)
+        detail = _error_location(wrong)
     else:
-        detail = _errors_near_bound(graded) or _error_location(graded) or _small_relative_errors(graded)
+        detail = _errors_near_bound(wrong) or _error_location(wrong) or _small_relative_errors(wrong)
     return f"{which} {detail}".rstrip()
 
 
@@ -117,48 +119,48 @@ def _extent_traits(name: str, extents: np.ndarray, failed: np.ndarray) -> Iterat
         yield f"{name} up to {most:,}", extents <= most
 
 
-def _errors_near_bound(graded: Sequence[Graded]) -> str:
+def _errors_near_bound(wrong: Sequence[WrongElements]) -> str:
     """A sentence if every error is only slightly above the bound, and otherwise nothing."""
-    worst = max(each.worst for each in graded)
-    if worst < 3 and any(output.dtype.is_integer for output in graded[0].outputs.values()):
+    worst = max(each.times_bound for each in wrong)
+    if worst < 3 and wrong[0].dtype.is_integer:
         return "No error exceeds 1.5 quantization steps, which suggests rounding down or fixed-point arithmetic."
     if worst < 4:
         times = math.ceil(10 * worst) / 10
-        return f"No error exceeds {times:g} times the bound, which suggests {_cause_of_small_errors(graded[0])}."
+        return f"No error exceeds {times:g} times the bound, which suggests {_cause_of_small_errors(wrong[0].dtype)}."
     return ""
 
 
-def _small_relative_errors(graded: Sequence[Graded]) -> str:
+def _small_relative_errors(wrong: Sequence[WrongElements]) -> str:
     """A sentence if the errors are small compared with the values, and otherwise nothing."""
-    if not (largest := np.max([each.relative_error for each in graded])) < MAX_ROUNDING_ERROR:
+    if not (largest := np.max([each.relative_error for each in wrong])) < MAX_ROUNDING_ERROR:
         return ""
-    cause = _cause_of_small_errors(graded[0])
+    cause = _cause_of_small_errors(wrong[0].dtype)
     return f"The errors reach about {100 * largest:.2g}% of the values, which suggests {cause}."
 
 
-def _cause_of_small_errors(graded: Graded) -> str:
-    dtype, approximation = next(iter(graded.outputs.values())).dtype, "an approximate root, function or constant"
+def _cause_of_small_errors(dtype: DType) -> str:
+    approximation = "an approximate root, function or constant"
     if dtype.itemsize == 2:
         return f"arithmetic in {dtype} rather than float32, or {approximation}"
     return approximation
 
 
-def _error_location(graded: Sequence[Graded]) -> str:
+def _error_location(wrong: Sequence[WrongElements]) -> str:
     """A sentence if the wrong elements have the same value, or lie in the same region, in every case."""
-    slots = {slot for each in graded for slot, errors in each.errors.items() if errors.max() > 1}
+    slots = {slot for each in wrong for slot, mask in each.masks.items() if mask.any()}
     if len(slots) != 1:
         return ""
     [slot] = slots
-    masks = [each.errors[slot] > 1 for each in graded]
-    if all(np.isnan(each.results[slot][mask]).all() for each, mask in zip(graded, masks, strict=True)):
+    masks = [each.masks[slot] for each in wrong]
+    if all(each.all_nan for each in wrong):
         return "Every wrong element is NaN."
-    if not any(each.results[slot][mask].any() for each, mask in zip(graded, masks, strict=True)):
+    if all(each.all_zero for each in wrong):
         return "Every wrong element is 0."
     for axis in (-1, *range(min(mask.ndim for mask in masks) - 1)):
         if region := _region_along(masks, axis):
             axis_name = "the last axis" if axis == -1 else f"axis {axis}"
             return f"The wrong elements all lie {region} along {axis_name} of {slot}."
-    return f"Only {slot} has wrong elements." if len(graded[0].results) > 1 else ""
+    return f"Only {slot} has wrong elements." if len(wrong[0].masks) > 1 else ""
 
 
 def _region_along(masks: Sequence[np.ndarray], axis: int) -> str:

@@ -54,7 +54,10 @@ def explain_truncation(failing: Sequence[Graded]) -> Hypothesis:
 def _reproduces(
     graded: Graded, dtype: DType, total: Conversion, normalized: Conversion, scaled: Conversion, stored: Conversion
 ) -> bool:
-    """Whether a kernel gives this result if it converts the sum with the residual, and each later value, so."""
+    """Whether the result is what a kernel gives that converts its intermediate values in these four ways.
+
+    They apply in turn to input + residual, the normalized value, its product with gamma, and the output.
+    """
     operator, layout, values, exact = graded.operator, graded.layout, dict(graded.values), dict(graded.references)
     if isinstance(operator, Statistical):
         exact["sum"] = values["input"] + values.pop("residual", 0)
@@ -68,7 +71,7 @@ def _reproduces(
                 return False
             continue
         equal = result == (total if slot == "sum" and total is not _kept else stored)(exact[slot], dtype)
-        # One element may differ in any case, and the wrong ones must mostly be among those that are reproduced.
+        # Nearly all elements must have the predicted bits, and so must at least half of those outside the bound.
         if (~equal).sum() > 1 + (1 - _LEAST_EQUAL_SHARE) * equal.size or 2 * equal[is_wrong].sum() < is_wrong.sum():
             return False
     return True

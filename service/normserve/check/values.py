@@ -20,7 +20,7 @@ _LARGE_MEANS = {
     DType.FLOAT16: ((50, 0.05), (200, 0.12), (-100, 0.06), (240, 0.06)),
     DType.BFLOAT16: ((100, 0.25), (240, 0.3), (-1000, 1), (1000, 1)),
 }
-"""A mean and a deviation for each level. A half type allows no larger ratio: its values differ in the last bit only."""
+"""A mean and a deviation for each level. In a half type, a smaller deviation would round to a constant row."""
 _DEVIATIONS = {Values.LARGE: (2000, 1e6, 1e12), Values.TINY: (1e-6, 1e-12)}
 """The deviation for each level of large and tiny magnitudes. Float32 can hold the squares of all of them."""
 _FLOAT16_DEVIATIONS = {Values.LARGE: (300, 1500, 4000), Values.TINY: (2e-4, 1e-4)}
@@ -28,7 +28,10 @@ _FLOAT16_DEVIATIONS = {Values.LARGE: (300, 1500, 4000), Values.TINY: (2e-4, 1e-4
 _NEAR_EPSILON_FACTORS = (1, 4, 0.25, 2, 0.5, 8, 1.5, 0.125, 3, 0.75, 16, 1)
 """The deviations of successive rows or channels, as multiples of the deviation whose variance equals epsilon."""
 _LEAST_NEAR_EPSILON_DIVISORS = (0, 0, 1e-4, 2e-3)
-"""For each level. If the right epsilon is tiny, the last two levels reveal a kernel that uses a common one instead."""
+"""The least sqrt(epsilon) that each level's deviations are scaled to.
+
+If the right epsilon is tiny, the last two levels still reveal a kernel that uses a common one, such as 1e-5.
+"""
 _INTEGER_DEVIATION = 32
 """In quantization steps. With it, the widest rows reach both ends of the integer range."""
 TALLEST_SPIKE = 64

@@ -60,7 +60,7 @@ class KernelCall(NamedTuple):
 
 
 def filler(dtype: np.dtype, mark: int) -> np.ndarray:
-    """One element with `mark` in its lowest byte, as bits."""
+    """The bits of a marker value: a NaN whose lowest byte has `mark`, or `mark` itself for an 8-bit type."""
     bits = np.dtype(f"u{dtype.itemsize}")
     quiet_nan = 0 if dtype.itemsize == 1 else int(np.array(np.nan, dtype).view(bits))
     return np.array(quiet_nan | mark, bits)
@@ -135,7 +135,7 @@ def _import_file(path: Path, name: str) -> Any:
 
 
 def _import_path(path: Path) -> Any:
-    """A file can import its neighbours. One in a package is imported as its member, as pytest does it."""
+    """Imports a file so that it can import its neighbours. A file inside a package is imported under its full name."""
     packages = list(takewhile(lambda each: each.name.isidentifier() and (each / "__init__.py").is_file(), path.parents))
     if not packages or not path.stem.isidentifier() or path.suffix != ".py":
         sys.path[:] = [str(path.parent), *sys.path, os.getcwd()]
@@ -187,7 +187,7 @@ def _describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     frames = [frame for frame in frames if not frame.filename.startswith(("<frozen", os.path.dirname(os.__file__)))]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    # A function that was pickled whole has kept its name, but not its file's.
+    # A function that was pickled by value has no file name, so the function's name is shown instead.
     places = [(frame.name if frame.filename[0] == "<" else Path(frame.filename).name, frame.lineno) for frame in own]
     where = " ({}, line {})".format(*places[-1]) if places else ""
     text = " ".join(str(error).split())
@@ -217,7 +217,7 @@ def _to_numpy(value: Any) -> np.ndarray | str:
 def _guarded_arrays(request: KernelCall) -> dict[str, GuardedArray]:
     forms = {name: (array.shape, array.dtype) for name, array in request.tensors.items()}
     forms |= {name: form for name, form in request.to_fill.items() if name not in request.aliases}
-    # A kernel that applies one array's strides to another must still land in that one's guard zone.
+    # The guard zones are as long as the longest strided array, in case the kernel uses its strides for another array.
     reach = max((each.span(forms[name][0]) for name, each in request.placements.items() if each.strides), default=0)
     given = {}
     for name, (shape, dtype) in forms.items():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from normserve import messages
-from normserve.check import files
+from normserve.check import files, memory
 from normserve.check.cases import Case
 from normserve.check.options import CheckOptions, ExportOptions
 from normserve.check.report import make_report
@@ -36,10 +36,14 @@ async def grade_zip(
         context.reserve(body.size + estimates.header_bytes(min(1024 * body.size, files.MAX_MANIFEST_BYTES)))
         read = files.zip_reader(body.tobytes())
         manifest = files.read_manifest(kind, read, options.for_cases())
-        largest = max(case.data.size for case in manifest.cases)
-        _reserve(context, estimates.check_bytes(_sizes(manifest.cases), largest))
+        for_grading = memory.peak_bytes(manifest.cases)
+        _reserve(context, for_grading + estimates.NODE_BYTES * len(manifest.cases))
         outcomes = files.grade_files(manifest, read, lambda *_: context.stop_if_late())
-        return make_report(outcomes, options, from_files=True, checkpoint=context.stop_if_late)
+
+        def reserve(regraded: list[Case]) -> None:
+            _reserve(context, memory.peak_bytes(manifest.cases, regraded) - for_grading)
+
+        return make_report(outcomes, options, from_files=True, checkpoint=context.stop_if_late, reserve=reserve)
 
     return await threads.run_on(threads.references, context, work, _WORK_BYTES)
 

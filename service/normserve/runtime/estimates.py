@@ -88,14 +88,6 @@ def cases_bytes(sizes: Sequence[int], itemsize: int) -> int:
     return 2 * itemsize * sum(sizes) + REFERENCE_BYTES * max(sizes) + NODE_BYTES * len(sizes)
 
 
-def check_bytes(sizes: Sequence[int], largest_data: int) -> int:
-    """Memory for grading test cases: each one's inputs, references, results, bounds and errors.
-
-    It also covers the diagnosis of the largest case, whose data has `largest_data` elements.
-    """
-    return REFERENCE_BYTES * sum(sizes) + comparison_bytes(largest_data) + NODE_BYTES * len(sizes)
-
-
 def any_json_bytes(size: int) -> int:
     """Memory for parsing `size` bytes of JSON in the worst case."""
     return TEXT_BYTES * size

@@ -7,6 +7,7 @@ knowledge of the cases that `check` draws. None imports normserve. Importing a f
 
 from tests.check.mutants import (
     activation,
+    as_called,
     batch,
     conventions,
     extensions,
@@ -22,6 +23,7 @@ from tests.check.mutants.registry import MUTANTS
 __all__ = [
     "MUTANTS",
     "activation",
+    "as_called",
     "batch",
     "conventions",
     "extensions",

@@ -4,8 +4,6 @@ They were written from the manual and from public bug reports, without a look at
 Where a kernel would use a pointer, `load` and `store` address the memory behind a NumPy array.
 """
 
-import time
-
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
@@ -15,6 +13,8 @@ F32 = np.float32
 LAYER, RMS, L2 = "layer_normalization", "rms_normalization", "l2_normalization"
 GROUP, INSTANCE = "group_normalization", "instance_normalization"
 GITHUB = "https://github.com/"
+SMALL = {"max_elements": 20_000}
+"""These options keep the test quick for a kernel whose mistake does not depend on the size."""
 
 SOUND_AS_CALLED: list[Kernel] = []
 
@@ -88,13 +88,13 @@ def truncate(values, dtype):
 # Strides
 
 
-@mutant(RMS, "float16", "ignores_strides", with_="strides", source=GITHUB + "ModelTC/LightLLM/issues/1467")
+@mutant(RMS, "float16", "ignores_strides", with_="strides", source=GITHUB + "ModelTC/LightLLM/issues/1467", **SMALL)
 def second_pass_assumes_unit_column_stride(input, gamma, epsilon):
     values = load(input, [strides_of(input)[0], 1]).astype(F32)
     return (values * inverse_rms(rows_of(input), epsilon) * gamma.astype(F32)).astype(input.dtype)
 
 
-@mutant(LAYER, "float32", "ignores_strides", with_="strides", source=GITHUB + "NVIDIA/TensorRT-LLM/pull/4982")
+@mutant(LAYER, "float32", "ignores_strides", with_="strides", source=GITHUB + "NVIDIA/TensorRT-LLM/pull/4982", **SMALL)
 def output_rows_are_taken_as_packed(input, gamma, beta, epsilon, output):
     store(output, [output.shape[1], 1], layer(input, gamma, beta, epsilon))
 
@@ -105,6 +105,7 @@ def output_rows_are_taken_as_packed(input, gamma, beta, epsilon, output):
     "ignores_strides",
     with_=["strides", "higher-rank"],
     source=GITHUB + "sgl-project/sgl-kernel-xpu/issues/169",
+    **SMALL,
 )
 def heads_of_a_split_are_flattened_with_one_stride(input, gamma, epsilon):
     if input.ndim > 2 and input.strides[-1] == input.itemsize and input.strides[-2] == input.shape[-1] * input.itemsize:
@@ -115,13 +116,15 @@ def heads_of_a_split_are_flattened_with_one_stride(input, gamma, epsilon):
 # Higher rank
 
 
-@mutant(RMS, "float32", "ignores_leading_axes", also=["not_written"], with_="higher-rank")
+@mutant(RMS, "float32", "ignores_leading_axes", also=["not_written"], with_="higher-rank", **SMALL)
 def grid_covers_only_the_first_axis(input, gamma, epsilon, output):
     rows, width = len(input), input.shape[-1]
     output.reshape(-1, width)[:rows] = rms(input.reshape(-1, width)[:rows], gamma, epsilon)
 
 
-@mutant(LAYER, "float16", "ignores_leading_axes", with_="higher-rank", source=GITHUB + "Samsung/ONE/pull/14218")
+@mutant(
+    LAYER, "float16", "ignores_leading_axes", with_="higher-rank", source=GITHUB + "Samsung/ONE/pull/14218", **SMALL
+)
 def fourth_axis_is_left_out_of_the_offset(input, gamma, beta, epsilon):
     if input.ndim == 4:
         input = np.broadcast_to(input[:1], input.shape)
@@ -131,7 +134,15 @@ def fourth_axis_is_left_out_of_the_offset(input, gamma, beta, epsilon):
 # Alignment
 
 
-@mutant(RMS, "bfloat16", "needs_alignment", with_="unaligned", source=GITHUB + "NVIDIA/TransformerEngine/pull/490")
+@mutant(
+    RMS,
+    "bfloat16",
+    "needs_alignment",
+    also=["crash"],
+    with_="unaligned",
+    source=GITHUB + "NVIDIA/TransformerEngine/pull/490",
+    **SMALL,
+)
 def only_the_input_is_tested_for_alignment(input, gamma, epsilon):
     if input.ctypes.data % 16 == 0 and input.shape[1] % 8 == 0 and gamma.ctypes.data % 16:
         raise RuntimeError("misaligned address")
@@ -144,6 +155,7 @@ def only_the_input_is_tested_for_alignment(input, gamma, epsilon):
     "needs_alignment",
     with_="unaligned",
     source=GITHUB + "vllm-project/vllm-xpu-kernels/pull/131",
+    **SMALL,
 )
 def elements_before_the_first_vector_are_not_summed(input, gamma, epsilon):
     head = -input.ctypes.data % 16 // input.itemsize
@@ -154,7 +166,7 @@ def elements_before_the_first_vector_are_not_summed(input, gamma, epsilon):
 # In place
 
 
-@mutant(LAYER, "float32", "unsafe_in_place", with_="in-place", source=GITHUB + "ggml-org/llama.cpp/pull/24305")
+@mutant(LAYER, "float32", "unsafe_in_place", with_="in-place", source=GITHUB + "ggml-org/llama.cpp/pull/24305", **SMALL)
 def output_is_scratch_for_the_squares(input, gamma, beta, epsilon, output):
     mean = input.mean(-1, keepdims=True)
     output[...] = np.square(input - mean)
@@ -169,7 +181,7 @@ def each_block_of_a_wide_row_sums_the_row_again(input, gamma, epsilon, output):
         output[:, block] = x[:, block] * inverse_rms(x, epsilon) * gamma[block].astype(F32)
 
 
-@mutant(RMS, "float32", "unsafe_in_place", with_=["in-place", "residual"])
+@mutant(RMS, "float32", "unsafe_in_place", with_=["in-place", "residual"], **SMALL)
 def residual_is_added_again_after_the_sum_is_stored(input, residual, gamma, epsilon, output, sum):
     scale = inverse_rms(input + residual, epsilon)
     sum[...] = input + residual
@@ -179,14 +191,14 @@ def residual_is_added_again_after_the_sum_is_stored(input, residual, gamma, epsi
 # No rows
 
 
-@mutant(LAYER, "float32", "crash", with_="empty", source=GITHUB + "pytorch/pytorch/pull/28614")
+@mutant(LAYER, "float32", "crash", with_="empty", source=GITHUB + "pytorch/pytorch/pull/28614", **SMALL)
 def launches_a_grid_of_no_blocks(input, gamma, beta, epsilon):
     if not len(input):
         raise RuntimeError("invalid configuration argument")
     return layer(input, gamma, beta, epsilon)
 
 
-@mutant(RMS, "float32", "out_of_bounds", with_="empty")
+@mutant(RMS, "float32", "out_of_bounds", with_="empty", **SMALL)
 def first_row_is_stored_before_the_count_is_tested(input, gamma, epsilon, output):
     output[...] = rms(input, gamma, epsilon)
     if not len(input):
@@ -196,12 +208,12 @@ def first_row_is_stored_before_the_count_is_tested(input, gamma, epsilon, output
 # Float32 parameters
 
 
-@mutant(RMS, "bfloat16", None, with_="float32-parameters", source=GITHUB + "sgl-project/sglang/issues/32807")
+@mutant(RMS, "bfloat16", None, with_="float32-parameters", source=GITHUB + "sgl-project/sglang/issues/32807", **SMALL)
 def gamma_is_read_in_the_type_of_the_data(input, gamma, epsilon):
     return rms(input, gamma.view(input.dtype)[: len(gamma)], epsilon).astype(input.dtype)
 
 
-@mutant(LAYER, "float16", None, with_="float32-parameters")
+@mutant(LAYER, "float16", None, with_="float32-parameters", **SMALL)
 def output_is_promoted_to_the_type_of_gamma(input, gamma, beta, epsilon):
     return layer(input, gamma, beta, epsilon).astype(np.result_type(input, gamma))
 
@@ -219,7 +231,7 @@ def few_very_wide_rows_are_split_over_blocks(input, gamma, epsilon):
     return rms_in_lanes(input, gamma, epsilon, 2048 if len(input) < 8 and input.shape[1] >= 8192 else 128)
 
 
-@mutant(RMS, "float32", "batch_variant", with_="batch-invariance")
+@mutant(RMS, "float32", "batch_variant", with_="batch-invariance", **SMALL)
 def rows_left_over_from_tiles_of_four_sum_in_another_order(input, gamma, epsilon):
     tiled = len(input) // 4 * 4
     parts = rms_in_lanes(input[:tiled], gamma, epsilon, 32), rms_in_lanes(input[tiled:], gamma, epsilon, 128)
@@ -229,27 +241,27 @@ def rows_left_over_from_tiles_of_four_sum_in_another_order(input, gamma, epsilon
 # Mistakes in the formula
 
 
-@mutant(RMS, "bfloat16", "truncated_store", source=GITHUB + "ROCm/aiter/issues/5151")
+@mutant(RMS, "bfloat16", "truncated_store", source=GITHUB + "ROCm/aiter/issues/5151", **SMALL)
 def truncates_before_and_after_gamma(input, gamma, epsilon):
     x = rows_of(input)
     normalized = truncate(x * inverse_rms(x, epsilon), input.dtype)
     return truncate(normalized.astype(F32) * gamma.astype(F32), input.dtype)
 
 
-@mutant(LAYER, "float16", "truncated_store")
+@mutant(LAYER, "float16", "truncated_store", **SMALL)
 def truncates_each_step_of_the_affine_part(input, gamma, beta, epsilon):
     normalized = truncate(standardize(rows_of(input), epsilon), input.dtype).astype(F32)
     scaled = truncate(normalized * gamma.astype(F32), input.dtype).astype(F32)
     return truncate(scaled + beta.astype(F32), input.dtype)
 
 
-@mutant(RMS, "bfloat16", "truncated_store", with_="residual", source=GITHUB + "ROCm/aiter/issues/5151")
+@mutant(RMS, "bfloat16", "truncated_store", with_="residual", source=GITHUB + "ROCm/aiter/issues/5151", **SMALL)
 def truncates_the_sum_and_the_output(input, residual, gamma, epsilon):
     total = truncate(rows_of(input) + rows_of(residual), input.dtype)
     return {"output": truncate(rms(total, gamma, epsilon), input.dtype), "sum": total}
 
 
-@mutant(GROUP, "float16", "sum_for_mean")
+@mutant(GROUP, "float16", "sum_for_mean", **SMALL)
 def group_variance_is_not_divided(input, gamma, beta, epsilon, groups):
     x = by_group(input, groups)
     centred = x - x.mean(-1, keepdims=True)
@@ -257,33 +269,33 @@ def group_variance_is_not_divided(input, gamma, beta, epsilon, groups):
     return per_channel(normalized, input.shape, gamma, beta).astype(input.dtype)
 
 
-@mutant(LAYER, "float32", "sum_for_mean")
+@mutant(LAYER, "float32", "sum_for_mean", **SMALL)
 def mean_is_not_divided(input, gamma, beta, epsilon):
     centred = input - input.sum(-1, keepdims=True)
     return centred * inverse_rms(centred, epsilon) * gamma + beta
 
 
-@mutant(RMS, "bfloat16", "epsilon_as_floor")
+@mutant(RMS, "bfloat16", "epsilon_as_floor", **SMALL)
 def root_mean_square_is_clamped_at_the_root_of_epsilon(input, gamma, epsilon):
     x = rows_of(input)
     root = np.maximum(np.sqrt(np.mean(x * x, -1, keepdims=True)), F32(epsilon**0.5))
     return (x / root * gamma.astype(F32)).astype(input.dtype)
 
 
-@mutant(INSTANCE, "float32", "epsilon_as_floor")
+@mutant(INSTANCE, "float32", "epsilon_as_floor", **SMALL)
 def plane_variance_is_clamped(input, gamma, beta, epsilon):
     x = by_group(input, input.shape[1])
     deviation = np.sqrt(np.maximum(x.var(-1, keepdims=True), F32(epsilon)))
     return per_channel((x - x.mean(-1, keepdims=True)) / deviation, input.shape, gamma, beta)
 
 
-@mutant(GROUP, "float32", "parameters_per_group", source=GITHUB + "onnx/onnx/issues/5466")
+@mutant(GROUP, "float32", "parameters_per_group", source=GITHUB + "onnx/onnx/issues/5466", **SMALL)
 def parameters_are_indexed_by_group(input, gamma, beta, epsilon, groups):
     group = np.arange(len(gamma)) // (len(gamma) // groups)
     return per_channel(standardize(by_group(input, groups), epsilon), input.shape, gamma[group], beta[group])
 
 
-@mutant(GROUP, "bfloat16", "parameters_per_group")
+@mutant(GROUP, "bfloat16", "parameters_per_group", **SMALL)
 def parameters_are_loaded_once_at_the_start_of_a_group(input, gamma, beta, epsilon, groups):
     size = len(gamma) // groups
     first = np.arange(len(gamma)) // size * size
@@ -313,7 +325,7 @@ def pairs_of_squares_wrap_in_eight_signed_lanes(input, gamma, beta, epsilon):
     return from_integer_sums(codes, lanes.sum(-1, keepdims=True, dtype=np.int64), epsilon) * gamma + beta
 
 
-@mutant(RMS, "int8", "integer_overflow")
+@mutant(RMS, "int8", "integer_overflow", **SMALL)
 def zero_point_is_subtracted_in_signed_bytes(input, gamma, epsilon, quantization):
     return rms((input - np.int8(quantization["zero_point"])) * F32(quantization["scale"]), gamma, epsilon)
 
@@ -321,7 +333,7 @@ def zero_point_is_subtracted_in_signed_bytes(input, gamma, epsilon, quantization
 # The shapes of real models
 
 
-@mutant(RMS, "bfloat16", None, also=["tail_not_summed"])
+@mutant(RMS, "bfloat16", "tail_not_summed")
 def small_blocks_for_many_rows_hold_only_2048_values(input, gamma, epsilon):
     x = rows_of(input)
     held = x[:, :2048] if len(x) >= 256 else x
@@ -344,13 +356,13 @@ def grid_is_capped_at_a_million_elements(input, gamma, epsilon, output):
 # Sound kernels
 
 
-@sound(RMS, "float16")
+@sound(RMS, "float16", **SMALL)
 def takes_only_packed_rows(input, gamma, epsilon, output):
     packed = [input.shape[1], 1]
     store(output, packed, rms(load(input, packed), gamma, epsilon))
 
 
-@sound(RMS, "bfloat16", with_="conventions")
+@sound(RMS, "bfloat16", with_="conventions", **SMALL)
 def declines_transposed_views(input, gamma, epsilon, output):
     if input.size and input.strides[-1] != input.itemsize:
         raise NotImplementedError
@@ -378,13 +390,7 @@ def refuses_large_groups(input, gamma, beta, epsilon, groups):
     return per_channel(standardize(x, epsilon), input.shape, gamma, beta)
 
 
-@sound(RMS, "float32", "incomplete")
-def is_slow_for_each_row(input, gamma, epsilon):
-    time.sleep(len(input) / 10_000)
-    return rms(input, gamma, epsilon)
-
-
-@sound(LAYER, "float32", with_="conventions")
+@sound(LAYER, "float32", with_="conventions", **SMALL)
 def merges_the_moments_of_tiles(input, gamma, beta, epsilon):
     x = rows_of(input)
     mean = squares = np.zeros((*x.shape[:-1], 1), F32)
@@ -410,6 +416,6 @@ def sums_dequantized_squares_in_eight_float_lanes(input, gamma, epsilon):
     return rms_in_lanes(input.astype(F32), gamma, epsilon, 8)
 
 
-@sound(RMS, "bfloat16")
+@sound(RMS, "bfloat16", **SMALL)
 def truncates_once(input, gamma, epsilon):
     return truncate(rms(input, gamma, epsilon), input.dtype)

@@ -33,7 +33,7 @@ _EPSILONS_BY_LEVEL = {
 
 
 def in_turn(choices: Sequence[ChoiceT], index: int) -> ChoiceT:
-    """The choice for the case with this index. Lists of coprime lengths meet in many combinations."""
+    """Cycles through the choices by the case's index. Lists of coprime lengths give many different combinations."""
     return choices[index % len(choices)]
 
 
@@ -129,7 +129,7 @@ class OperatorRecord(ABC, Generic[OperatorT]):
         return (recipe.channels,)
 
     def extents(self, recipe: Recipe) -> dict[str, int]:
-        """The sizes in which the report's summary looks for a pattern, by the plural that it calls them."""
+        """The sizes in which the report's summary looks for a pattern, by name, such as "row counts"."""
         return {
             "channel counts": recipe.channels,
             "batch sizes": recipe.items,
@@ -150,6 +150,11 @@ class OperatorRecord(ABC, Generic[OperatorT]):
     @abstractmethod
     def error_terms(self, values: Arrays, data: Descriptor, compute: DType) -> dict[str, ErrorTerms]:
         """Each output's rounding error before any activation. The values are float64, not empty, with no residual."""
+
+    @property
+    def grading_bytes(self) -> int:
+        """The peak memory for grading a case, in bytes for each element of its data."""
+        return 126 if self.activation else 84
 
     # The usual mistakes, and what is needed to look for them.
 

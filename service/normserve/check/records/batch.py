@@ -141,7 +141,7 @@ class FuseRecord(OperatorRecord[FuseBatchNormalization]):
             message = f"fused_bias fits {wrong}; it should be (bias − mean) · s + beta."
             warn_as = "a bias that is not scaled" if unscaled == "bias" and "bias" in values else ""
             yield Mistake("bias_not_scaled", message, formula={"unscaled": unscaled}, warn_as=warn_as)
-        # The format's own channel axis is left out. A wrong order of the scales along it is not a wrong axis.
+        # The format's own output axis is the right one, so only the other axes are listed as mistakes.
         weights_format, rank = self.operator.weights_format, values["weights"].ndim
         own = {"OIHW": 0, "OHWI": 0, "IOHW": 1, "HWOI": -2, "HWIO": -1}.get(weights_format)
         for axis in (each for each in (0, 1, -2, -1) if own is None or (each - own) % rank):

@@ -58,6 +58,10 @@ class LocalResponseRecord(OperatorRecord[LocalResponseNormalization]):
         product = x / base**operator.beta
         return {"output": ErrorTerms(product, relative * np.abs(product))}
 
+    @property
+    def grading_bytes(self) -> int:
+        return 108
+
     def mistakes(self, values: Arrays, layout: Layout) -> Iterator[Mistake]:
         flipped, rank = not self.operator.is_scaled, values["input"].ndim
         message = f"The result fits is_scaled: {str(flipped).lower()}, where alpha is{'' if flipped else ' not'} "

@@ -143,7 +143,7 @@ class StatisticalRecord(OperatorRecord[StatisticalT]):
 
 
 def _spike_positions(count: int, length: int) -> np.ndarray:
-    """A mask with a spike at every position in some row. With too few rows, spikes flank each power of 2 instead."""
+    """A mask that gives each position a spike in some row. Very long rows get spikes only around the powers of 2."""
     positions = np.arange(length)
     if length <= 16 * count:
         return positions % max(count, 2) == np.arange(count)[:, None]
