@@ -12,8 +12,6 @@ from tests.models.onnx.models import Net, onnx
 WIDTHS = (64, 200, 768, 1000, 2048, 3584, 5120, 8192)
 EPSILONS = (1e-12, 1e-8, 1e-6, 1e-5, 1e-3)
 TINY = ("noise of 0.0001", "tiny and positive")
-UNMOVABLE = "a mean of 100 and one zero"
-"""A guard cannot move this row towards 0, so scaling it costs as many digits as storing it in float16 did."""
 
 
 def kinds_of_row(width, seed):
@@ -40,7 +38,7 @@ def kinds_of_row(width, seed):
         "tiny and positive": np.abs(noise(1.7e-4)),
         "a mean of 30": noise(1, 30),
         "a mean of -20,000": noise(200, -20_000),
-        UNMOVABLE: noise(2, 100, outlier=0),
+        "a mean of 100 and one zero": noise(2, 100, outlier=0),
     }
 
 
@@ -120,11 +118,7 @@ def in_float16(model):
 
 def faults(before, after):
     """The rows that are off by more than 0.02 after a repair, or by more than 0.01 although they were not before."""
-
-    def bound(key):
-        return min(before[key], 0.01) + 0.015 if key[1] == UNMOVABLE else 0.01 if before[key] <= 0.01 else 0.02
-
-    return {key: error for key, error in after.items() if error > bound(key)}
+    return {key: error for key, error in after.items() if error > (0.01 if before[key] <= 0.01 else 0.02)}
 
 
 def row_errors(actual, expected):

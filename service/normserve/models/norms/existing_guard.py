@@ -55,7 +55,8 @@ def _patterns(opset: int) -> list[tuple[Ref, bool]]:
     """Each form of a guard, with whether it is outdated."""
     build, axes = _PatternBuilder(opset, np.dtype(np.float32)), (0,)
     current = [guard.OperatorGuard(Formula(axes, count, False), 1, 1, True).write(build, _INPUT) for count in (2, None)]
-    current += [guard.scale_rows(build, _INPUT, axes, 1, 1.0, centred).rows for centred in (False, True)]
+    formulas = (Formula(axes, None, False), Formula(axes, None, True), Formula(axes, guard.WIDEST_ROW, True))
+    current += [guard.guard_rows(build, _INPUT, formula, 1, 1.0).rows for formula in formulas]
     current.append(guard.scale_rows(build, _INPUT, (), 1, 1.0).rows)
     return [(each, False) for each in current] + [(each, True) for each in _outdated_patterns(build, axes)]
 

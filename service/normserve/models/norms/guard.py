@@ -37,6 +37,8 @@ LONGEST_AXIS = 2**16
 
 WIDEST_ROW = 2**13
 """A longer row is summed one axis at a time, and each dynamic axis of such a row is assumed to be this long."""
+_SHORT_ROW = 768
+"""Up to this length, a row that reaches 0 loses less than 0.5% if it is rounded before its mean is subtracted."""
 _MAX_OUTER_EPSILON = 2.0**8
 _USUAL_DRIFT = 2e-6
 """The drifts of a model's norms add up, so each is kept far below the 1e-4 that a repair may cost in float32."""
@@ -59,27 +61,36 @@ class ScaledRows:
         return build("Div", self.floor, self.divisors[0])
 
 
-def scale_rows(
-    build: NodeBuilder, x: Ref, axes: tuple[int, ...], target: float, floor: float, centred: bool = False
-) -> ScaledRows:
-    """Scales each row to the size `target`, but by no more than 1 / floor. A `centred` row is also moved towards 0.
+def scale_rows(build: NodeBuilder, x: Ref, axes: tuple[int, ...], target: float, floor: float) -> ScaledRows:
+    """Scales each row to a peak of `target`, but by no more than 1 / floor. With no axes, each element is a row."""
+    scale = build.clip(build("Mul", _extremes(build, x, axes)[2], 1 / target), floor, None)
+    return ScaledRows(build("Div", x, scale), (scale,), floor)
 
-    With no axes, each element is a row.
-    """
+
+def _extremes(build: NodeBuilder, x: Ref, axes: tuple[int, ...]) -> tuple[Ref, Ref, Ref]:
+    """The largest value of each row, the smallest, and the largest magnitude."""
     high, low = (build.along(kind, x, axes) if axes else x for kind in ("ReduceMax", "ReduceMin"))
-    peak = build("Max", high, build("Mul", low, -1.0))
-    if not centred:
-        scale = build.clip(build("Mul", peak, 1 / target), floor, None)
-        return ScaledRows(build("Div", x, scale), (scale,), floor)
+    return high, low, build("Max", high, build("Mul", low, -1.0))
+
+
+def guard_rows(build: NodeBuilder, x: Ref, formula: Formula, target: float, floor: float) -> ScaledRows:
+    """Like `scale_rows`. But if the norm subtracts the mean, it shifts each row towards 0, and scales its range."""
+    if not formula.centred:
+        return scale_rows(build, x, formula.axes, target, floor)
+    high, low, peak = _extremes(build, x, formula.axes)
     # A row far from 0 must be shifted before it is rounded, and a tiny row must be enlarged before it is shifted, or
     # the differences would be subnormal. So a power of two comes first, which rounds nothing: 1/16 for a peak of up to
     # 2,046, and otherwise 1 or 2. Float16 has only whole numbers there, and the row's range cannot overflow after it.
     power = build.clip(build("Sub", peak, 2046.0), 1 / 16, 2.0)
     x, high, low = (build("Div", each, power) for each in (x, high, low))
-    nearest_to_zero = build("Max", low, build.clip(high, None, 0.0))
+    x, span = build("Sub", x, build("Max", low, build.clip(high, None, 0.0))), build("Sub", high, low)
     least = build("Div", floor, power)
-    scale = build("Max", build("Mul", build("Sub", high, low), 1 / target), least)
-    return ScaledRows(build("Div", build("Sub", x, nearest_to_zero), scale), (scale, power), least)
+    scale = build("Max", build("Mul", span, 1 / target), least)
+    if _SHORT_ROW < (formula.count or 0) <= MAX_SUM:
+        # The row now reaches 0, but its mean can still be √n standard deviations away. So a rough mean is taken out.
+        share = build.along("ReduceMean", build("Mul", build("Div", x, scale), 1 / target), formula.axes)
+        x = build("Sub", x, build("Mul", share, span))
+    return ScaledRows(build("Div", x, scale), (scale, power), least)
 
 
 def damping(count: int) -> float:
@@ -106,7 +117,7 @@ def normalize(build: NodeBuilder, x: Ref, formula: Formula) -> tuple[Ref, Ref]:
     floor = floor_for(max(math.sqrt(inner / MAX_EPSILON), outer / _MAX_OUTER_EPSILON))
     inner, outer = inner / floor**2, outer / floor
 
-    scaled = scale_rows(build, x, formula.axes, MIN_TARGET, floor, formula.centred)
+    scaled = guard_rows(build, x, formula, MIN_TARGET, floor)
     rows, shrink = build.times(scaled.rows, damp), scaled.shrink(build)
     for _ in range(2 * formula.centred):  # the second round takes out the rounding error of the first mean
         mean = rows
@@ -198,14 +209,14 @@ class OperatorGuard:
                 math.sqrt(MAX_SUM / count), _MAX_TARGET * math.sqrt(drift(gain, count) / _USUAL_DRIFT), MIN_TARGET
             )
             target = min(float(math.ceil(wanted)), _MAX_TARGET)
-        scaled = Formula(formula.axes, count, formula.centred, inner=Epsilon(epsilon * gain**2))
+        scaled = Formula(formula.axes, formula.count, formula.centred, inner=Epsilon(epsilon * gain**2))
         return cls(scaled, target, gain, narrow_sum)
 
     def write(self, build: NodeBuilder, x: Ref) -> Ref:
         """Adds the guard's nodes, and returns the rows that the operator is to read."""
         axes = self.formula.axes
         if not self.by_length:
-            return scale_rows(build, x, axes, self.target, 1 / self.gain, self.formula.centred).rows
+            return guard_rows(build, x, self.formula, self.target, 1 / self.gain).rows
         scaled, damp = scale_rows(build, x, axes, MIN_TARGET, MIN_FLOOR), damping(self.formula.count or LONGEST_AXIS)
         damped = build.times(scaled.rows, damp)
         length = build("Sqrt", build.along("ReduceSum", build("Mul", damped, damped), axes))
