@@ -132,6 +132,43 @@ def test_a_small_root_times_a_large_tensor_stays_finite():
     assert worst_row(Arithmetic(new, True)(**inputs)[0], Arithmetic(old, False)(**inputs)[0]) < 1e-2
 
 
+@pytest.mark.parametrize("weights", ["squared", "constant", "input"])
+def test_the_weights_of_a_sum_may_be_negative(weights):
+    n = Net()
+    x, other = n.input(4, 64, name="x"), n.input(4, 64, name="other")
+    factor = {"squared": n.Mul(other, other), "constant": n.floats([-0.01] + [1] * 63), "input": other}[weights]
+    old = n.model(n.Sqrt(total(n, n.Mul(n.Mul(x, x), factor))))
+    inputs = {"x": rows((4, 64), 300), "other": np.ones((4, 64), np.float32)}
+    new, report = repair(old, inputs)
+    assert (report.other_roots[0].repaired, report.passed) == (True, True)
+    inputs["other"][:, :3] = -0.5  # The sample showed no negative weight.
+    [expected] = Arithmetic(old, False)(**inputs)
+    assert worst_row(Arithmetic(new, False)(**inputs)[0], expected) < 1e-5
+    assert worst_row(Arithmetic(new, True)(**inputs)[0], expected) < 1e-2
+
+
+WITH_ANOTHER_TENSOR = {
+    "times the sum": (lambda n, s, other: n.Sqrt(n.Mul(s, other)), 300),
+    "under the sum": (lambda n, s, other: n.Sqrt(n.Div(s, other)), 1 / 512),
+    "over the root": (lambda n, s, other: n.Div(other, n.Add(n.Sqrt(s), n.floats(1))), 3000),
+    "times the inverse root": (lambda n, s, other: n.Mul(other, n.Pow(n.Add(s, n.floats(1)), n.floats(-0.5))), 30_000),
+}
+
+
+@pytest.mark.parametrize("name", WITH_ANOTHER_TENSOR)
+def test_small_rows_that_were_right_do_not_overflow_with_another_tensor(name):
+    """A guard enlarges small rows, and so their sum, which the other tensor must not then push past 65,504."""
+    (write, size), n, shape = WITH_ANOTHER_TENSOR[name], Net(), (4, 256)
+    x, other = n.input(*shape, name="x"), n.input(*shape, name="other")
+    old = n.model(write(n, total(n, n.Mul(x, x)), other))
+    new, report = repair(old, {"x": rows(shape, 300), "other": np.ones(shape, np.float32)})
+    assert report.other_roots[0].repaired
+    inputs = {"x": np.full(shape, 1 / 16, np.float32), "other": np.full(shape, size, np.float32)}
+    [expected] = Arithmetic(old, False)(**inputs)
+    for model in (old, new):
+        assert worst_row(Arithmetic(model, True)(**inputs)[0], expected) < 1e-2
+
+
 def test_a_root_can_be_excluded_and_inspect_fails_on_it():
     old = model_of(grn)
     new, report = repair(old, feed(700), exclude=["reducel21"])

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -217,6 +218,46 @@ def _multiplied_out(build: NodeBuilder, value: _Factored) -> Ref:
     return result
 
 
+def _magnitude(build: NodeBuilder, x: Ref) -> Ref:
+    """|x| without an Abs or a Neg, which some runtimes lack."""
+    return build("Max", x, build("Mul", x, -1.0))
+
+
+def _roots_of_mask(facts: GraphFacts, build: NodeBuilder, mask: ir.Value) -> tuple[Ref, Ref]:
+    """√|mask| and sign(mask) · √|mask|, whose product is the mask. They are one value if it is never negative."""
+    value = build.cast(mask)
+    if facts.constants.stored(mask) is not None and (facts.constants.read(mask) >= 0).all():
+        return (root := build("Sqrt", value)), root
+    above, below = (build("Sqrt", build("Relu", each)) for each in (value, build("Mul", value, -1.0)))
+    return build("Add", above, below), build("Sub", above, below)
+
+
+def _divided(build: NodeBuilder, x: Ref, scale: Ref, divisor: Ref) -> Ref:
+    """x / (scale · divisor), in two steps of which the first overflows only if the result does.
+
+    Dividing by a small scale first could overflow, and dividing by a large divisor first could underflow. So where the
+    scale is small, the first step divides by the whole product, or by 1 if the product is larger than that.
+    """
+    first = build("Max", scale, build.clip(build("Mul", scale, divisor), None, 1.0))
+    return build("Div", build("Div", x, first), build("Mul", divisor, build("Div", scale, first)))
+
+
+def _times_tensor(build: NodeBuilder, value: _Factored, tensor: Ref, power: int) -> _Factored | None:
+    """The value times an ordinary tensor, or divided by it if `power` is −1.
+
+    The stored part may be far larger than the value itself, so it must not grow. The part of the tensor that would
+    enlarge it goes into a scale instead.
+    """
+    scale, exponent = next(iter(value.scales.items()))
+    if exponent not in (1, 2):
+        return None
+    low, high = (1.0, guard.MAX_CONSTANT) if power == 1 else (guard.MIN_FLOOR, 1.0)
+    kind, part = "Mul" if power == 1 else "Div", build.clip(_magnitude(build, tensor), low, high)
+    larger = build(kind, scale, part if exponent == 1 else build("Sqrt", part))
+    scales = _product(value.scales, {scale: -exponent, larger: exponent})
+    return _Factored(build(kind, value.stored, build("Div", tensor, part)), scales, value.gain)
+
+
 class _Factoring:
     """Rewrites nodes one by one, in the graph's order, so that they compute `_Factored` values."""
 
@@ -226,7 +267,8 @@ class _Factoring:
         self.floors: dict[ir.Node, float] = {}
         """For each node that applies an epsilon, the floor that keeps the scaled epsilon small enough."""
         self.products: set[ir.Node] = set()
-        self._guards: dict[object, tuple[Ref, Ref]] = {}
+        self._guards: dict[object, tuple[Ref, Ref, Ref]] = {}
+        """For each guarded factor: its scaled rows, their scale, and that scale in the shape of the sum."""
 
     def is_factored(self, value: ir.Value) -> bool:
         return value in self.values and bool(self.values[value].scales)
@@ -250,22 +292,28 @@ class _Factoring:
         damp = guard.damping(max(count, 1) * (4 if self.multiplies else 1))
         damp = damp if len(summed.factors) == 2 else min(1, guard.MAX_SUM / guard.MIN_TARGET / max(count, 1))
         parts, scales = [], dict[Ref, float]()
+        roots = [_roots_of_mask(self.facts, build, mask) for mask in summed.masks]
+        is_signed = any(root is not signed for root, signed in roots)
         for factor in summed.factors:
             key = factor, summed.masks, axes, attribute(node, "keepdims", 1), damp, node.graph
             if key not in self._guards:
-                x = build.cast(factor)
-                for mask in summed.masks:  # what a mask drops must not decide the scale
-                    x = build("Mul", x, build("Sqrt", build.cast(mask)))
+                # The masks are applied first, because the elements that they drop must not decide the scale.
+                x = reduce(partial(build, "Mul"), [root for root, _ in roots], build.cast(factor))
                 scaled = guard.scale_rows(build, x, axes, guard.MIN_TARGET, self.floor)
-                self._guards[key] = build.times(scaled.rows, damp), self._as_reduced(build, node, scaled.divisors[0])
-            parts.append(self._guards[key][0])
-            scales = _product(scales, {self._guards[key][1]: 1})
+                [scale] = scaled.divisors
+                self._guards[key] = build.times(scaled.rows, damp), scale, self._as_reduced(build, node, scale)
+            rows, scale, reduced_scale = self._guards[key]
+            if is_signed and parts:  # The second factor of the square carries the signs of the masks.
+                x = reduce(partial(build, "Mul"), [signed for _, signed in roots], build.cast(factor))
+                rows = build.times(build("Div", x, scale), damp)
+            parts.append(rows)
+            scales = _product(scales, {reduced_scale: 1})
         total = build("Mul", *parts) if len(parts) == 2 else parts[0]
         if axes:
             kind = "ReduceMean" if op(node) == "ReduceMean" else "ReduceSum"
             total = build.along(kind, total, axes, keepdims=attribute(node, "keepdims", 1))
         is_square = len(parts) == 2 and len(scales) == 1
-        result = _Factored(total, scales, damp ** -len(parts), is_square or len(parts) == 1, is_square)
+        result = _Factored(total, scales, damp ** -len(parts), is_square or len(parts) == 1, is_square and not is_signed)
         return self._raised(build, result, 0.5) if op(node) == "ReduceL2" else result
 
     def _as_reduced(self, build: NodeBuilder, node: ir.Node, scale: Ref) -> Ref:
@@ -332,13 +380,20 @@ class _Factoring:
             return replace(inverse := self._raised(build, right, -1), gain=inverse.gain * numbers[0])
         scales, gain = _product(left.scales, right.scales, power), left.gain * right.gain**power
         if power == -1 and right.scales:
-            numerator = _multiplied_out(build, _Factored(left.stored, scales))
-            return _Factored(build("Div", numerator, self._divisor(build, right, 1 / gain)))
+            divisor = self._divisor(build, right, 1 / gain)
+            if list(scales.values()) == [-1]:
+                return _Factored(_divided(build, left.stored, next(iter(scales)), divisor))
+            return _Factored(build("Div", _multiplied_out(build, _Factored(left.stored, scales)), divisor))
         if left.degree < 0 and not right.scales and given[1] not in self.facts.constants:
+            if list(scales.values()) == [-1]:
+                divisor = build("Reciprocal", build.times(left.stored, gain))
+                return _Factored(_divided(build, right.stored, next(iter(scales)), divisor))
             rows = _multiplied_out(build, _Factored(right.stored, scales))
             return _Factored(build("Mul", rows, build.times(left.stored, gain)))
         if left.positive and left.degree == 1 and not right.scales:
             return None  # a root fits in float16, while its stored part times another tensor may not
+        if min(left.scales.values(), default=0) > 0 and not right.scales:
+            return _times_tensor(build, left, right.stored, power)
         stored = [left.stored, right.stored]
         if right.scales:
             self.products.add(node)
