@@ -1,19 +1,11 @@
-"""Protects a root of a sum of squares that is in no norm: as in GRN, cosine similarity, or a norm over a mask.
+"""Finds the roots of sums of squares that are in no norm: as in GRN, cosine similarity, or a norm over a mask.
 
-There is no pattern for each of these. A guard divides the rows of each summed tensor by their scale s, so that
-
-    Σ x² = s² · Σ (x / s)²
-
-and the two factors are then carried through the following nodes apart, as a `_Factored` value. A root halves the
-exponent of s, an epsilon is divided by its power, and a division cancels it. Where a node can do none of that, the
-factors are multiplied out, which gives the old value.
+There is no pattern for each of these. Each root is grouped with the sums before it and with the nodes after them, and
+factoring.py rewrites the whole group.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,31 +13,21 @@ import onnx_ir as ir
 
 from normserve.models.norms import existing_guard, guard
 from normserve.models.norms.builder import EditBuilder, NodeBuilder, Ref
+from normserve.models.norms.factoring import (
+    BOUNDS,
+    PASS_THROUGH,
+    RESHAPES,
+    SUMS,
+    Factoring,
+    SumOfProducts,
+    multiplied_out,
+)
 from normserve.models.norms.facts import GraphFacts
-from normserve.models.norms.formula import FLOAT16_SMALLEST_NORMAL, NO_BOUND
-from normserve.models.norms.frozen_batch_norm import root_exponent
 from normserve.models.onnx.graph import attribute, op, operands
-from normserve.models.refusals import CannotRewrite
 
-_SUMS = ("ReduceSum", "ReduceMean")
 _SQUARING = ("ReduceL2", "ReduceSumSquare")
-_KEEPS = ("Cast", "CastLike", "Identity")
-_RESHAPES = ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_BOUNDS = ("Add", "Clip", "Max", "Min", "Relu")
-_STEPS = (*_SUMS, *_KEEPS, *_RESHAPES, *_BOUNDS, "Div", "Mul", "Reciprocal")
+_STEPS = (*SUMS, *PASS_THROUGH, *RESHAPES, *BOUNDS, "Div", "Mul", "Reciprocal")
 _MAX_DEPTH = 8
-_MAX_EPSILON = 256
-"""The most that a scaled epsilon may be."""
-
-
-@dataclass(frozen=True)
-class _Sum:
-    """What a node adds up along `axes`: the product of one or two `factors`, times the `masks`."""
-
-    factors: tuple[ir.Value, ...]
-    axes: tuple[int, ...]
-    """Empty for a square that is added to another element by element, as in the magnitude of a spectrum."""
-    masks: tuple[ir.Value, ...] = ()
 
 
 @dataclass(eq=False)
@@ -55,7 +37,7 @@ class RootGroup:
     roots: list[ir.Node]
     nodes: list[ir.Node]
     """In the graph's order."""
-    sums: dict[ir.Node, _Sum]
+    sums: dict[ir.Node, SumOfProducts]
     floor: float
     multiplies: bool
     """Whether two sums, or their roots, are multiplied, so that each must be smaller."""
@@ -63,18 +45,18 @@ class RootGroup:
     """Whether an earlier repair has protected it."""
 
     def protect(self, facts: GraphFacts) -> None:
-        root, factoring, builders = self.roots[0], _Factoring(facts, self.sums, self.floor, self.multiplies), {}
+        root, factoring, builders = self.roots[0], Factoring(facts, self.sums, self.floor, self.multiplies), {}
         for node in self.nodes:
             builders[node] = EditBuilder(facts, node, facts.editor.labels[root], facts.dtypes.get(root.outputs[0]))
             factoring.step(builders[node], node)
         for node, build in builders.items():
-            build.replace(node.outputs[0], _multiplied_out(build, factoring.values[node.outputs[0]]))
+            build.replace(node.outputs[0], multiplied_out(build, factoring.values[node.outputs[0]]))
 
 
 def find_root_groups(facts: GraphFacts, roots: Sequence[ir.Node], taken: set[ir.Node]) -> list[RootGroup]:
     """The groups of those `roots` that can be protected. The nodes in `taken` belong to norms."""
     order = [node for node in facts.editor.model.graph.all_nodes() if node not in taken and node.outputs]
-    sums: dict[ir.Node, _Sum] = {}
+    sums: dict[ir.Node, SumOfProducts] = {}
     links: list[tuple[ir.Node, ir.Node]] = []
     for root in roots:
         for node, found in list(_sums_before(facts, root.outputs[0] if op(root) == "ReduceL2" else root.inputs[0])):
@@ -84,11 +66,11 @@ def find_root_groups(facts: GraphFacts, roots: Sequence[ir.Node], taken: set[ir.
                 links += [(node, each) for each in means]
     squared = {each.factors[0] for each in sums.values() if len(each.factors) == 2}
     for node in order if sums else ():  # the dot product of a cosine similarity
-        if op(node) in _SUMS and (dot := _sum(facts, node)) and len(dot.factors) == 2 and set(dot.factors) <= squared:
+        if op(node) in SUMS and (dot := _sum(facts, node)) and len(dot.factors) == 2 and set(dot.factors) <= squared:
             sums.setdefault(node, dot)
 
     # A trial that writes nothing shows which nodes take part, and how large the floor must be.
-    trial, build = _Factoring(facts, sums, 1.0, False), _NoBuilder(facts.opset, np.dtype(np.float32))
+    trial, build = Factoring(facts, sums, 1.0, False), _NoBuilder(facts.opset, np.dtype(np.float32))
     members: dict[ir.Node, set[ir.Node]] = {}
     for node in order if sums else ():
         if trial.step(build, node):
@@ -114,12 +96,14 @@ def find_root_groups(facts: GraphFacts, roots: Sequence[ir.Node], taken: set[ir.
     return groups
 
 
-def _is_guarded(facts: GraphFacts, summed: _Sum) -> bool:
+def _is_guarded(facts: GraphFacts, summed: SumOfProducts) -> bool:
     found = existing_guard.find(facts, summed.factors[0])
     return found is not None and not found.outdated
 
 
-def _sums_before(facts: GraphFacts, value: ir.Value | None, depth: int = _MAX_DEPTH) -> Iterator[tuple[ir.Node, _Sum]]:
+def _sums_before(
+    facts: GraphFacts, value: ir.Value | None, depth: int = _MAX_DEPTH
+) -> Iterator[tuple[ir.Node, SumOfProducts]]:
     """The sums that the value is computed from by a few simple steps."""
     node = value.producer() if value is not None and value not in facts.constants else None
     if node is None or not depth or not operands(node):
@@ -133,13 +117,13 @@ def _sums_before(facts: GraphFacts, value: ir.Value | None, depth: int = _MAX_DE
         yield from inner
 
 
-def _sum(facts: GraphFacts, node: ir.Node) -> _Sum | None:
+def _sum(facts: GraphFacts, node: ir.Node) -> SumOfProducts | None:
     """Reads the node as a sum, or as a square."""
     if not operands(node) or not facts.is_float(x := operands(node)[0]):
         return None
-    if op(node) not in (*_SUMS, *_SQUARING):
+    if op(node) not in (*SUMS, *_SQUARING):
         factors = _factors(facts, node.outputs[0], 1)
-        return _Sum(factors, ()) if len(factors) == 2 and factors[0] is factors[1] else None
+        return SumOfProducts(factors, ()) if len(factors) == 2 and factors[0] is factors[1] else None
     axes = facts.integers(node, "axes", 1)
     if axes == [] and not attribute(node, "noop_with_empty_axes"):
         axes = list(range(facts.rank(x) or 0))
@@ -148,8 +132,8 @@ def _sum(facts: GraphFacts, node: ir.Node) -> _Sum | None:
     factors = (x, x) if op(node) in _SQUARING else _factors(facts, x, 3)
     for each in factors:
         if factors.count(each) == 2:
-            return _Sum((each, each), tuple(axes), tuple(other for other in factors if other is not each))
-    return _Sum(factors if len(factors) == 2 else (x,), tuple(axes))
+            return SumOfProducts((each, each), tuple(axes), tuple(other for other in factors if other is not each))
+    return SumOfProducts(factors if len(factors) == 2 else (x,), tuple(axes))
 
 
 def _factors(facts: GraphFacts, value: ir.Value, depth: int) -> tuple[ir.Value, ...]:
@@ -166,14 +150,14 @@ def _factors(facts: GraphFacts, value: ir.Value, depth: int) -> tuple[ir.Value, 
     return deeper if len(set(deeper)) < len(deeper) else (left, right)
 
 
-def _means_in(facts: GraphFacts, deviation: ir.Value) -> Iterator[tuple[ir.Node, _Sum]]:
+def _means_in(facts: GraphFacts, deviation: ir.Value) -> Iterator[tuple[ir.Node, SumOfProducts]]:
     """The sums behind the mean in x − mean, or in (x − mean) · mask, since those can overflow too."""
     for value in _factors(facts, deviation, 1):
         if (node := value.producer()) is not None and op(node) == "Sub" and len(operands(node)) == 2:
             x, mean = operands(node)
             for total, found in _sums_before(facts, mean):
-                if op(total) in _SUMS and x in (*found.factors, *operands(total)):
-                    yield total, _Sum((operands(total)[0],), found.axes)
+                if op(total) in SUMS and x in (*found.factors, *operands(total)):
+                    yield total, SumOfProducts((operands(total)[0],), found.axes)
 
 
 class _NoBuilder(NodeBuilder):
@@ -182,263 +166,3 @@ class _NoBuilder(NodeBuilder):
 
     def constant(self, array: np.ndarray) -> Ref:
         return object()
-
-
-@dataclass(frozen=True)
-class _Factored:
-    """The value `stored` · `gain` · Π scale ^ exponent. Float16 holds each of these, but perhaps not their product."""
-
-    stored: Ref
-    scales: dict[Ref, float] = field(default_factory=dict)
-    gain: float = 1
-    aligned: bool = False
-    """Whether the scales have the shape of `stored`, so that they can be reshaped and reduced with it."""
-    positive: bool = False
-
-    @property
-    def degree(self) -> float:
-        return sum(self.scales.values())
-
-
-def _product(one: dict[Ref, float], other: dict[Ref, float], power: int = 1) -> dict[Ref, float]:
-    return {key: total for key in one | other if (total := one.get(key, 0) + power * other.get(key, 0))}
-
-
-def _multiplied_out(build: NodeBuilder, value: _Factored) -> Ref:
-    """The value as one tensor. Scales with opposite exponents are first divided by each other."""
-    up, down = ([key for key, power in value.scales.items() for _ in range(int(sign * power))] for sign in (1, -1))
-    result = value.stored
-    while up and down:
-        result = build("Mul", result, build("Div", up.pop(0), down.pop(0)))
-    for scale in down:
-        result = build("Div", result, scale)
-    result = build.times(result, value.gain)
-    for scale in up:
-        result = build("Mul", result, scale)
-    return result
-
-
-def _magnitude(build: NodeBuilder, x: Ref) -> Ref:
-    """|x| without an Abs or a Neg, which some runtimes lack."""
-    return build("Max", x, build("Mul", x, -1.0))
-
-
-def _roots_of_mask(facts: GraphFacts, build: NodeBuilder, mask: ir.Value) -> tuple[Ref, Ref]:
-    """√|mask| and sign(mask) · √|mask|, whose product is the mask. They are one value if it is never negative."""
-    value = build.cast(mask)
-    if facts.constants.stored(mask) is not None and (facts.constants.read(mask) >= 0).all():
-        return (root := build("Sqrt", value)), root
-    above, below = (build("Sqrt", build("Relu", each)) for each in (value, build("Mul", value, -1.0)))
-    return build("Add", above, below), build("Sub", above, below)
-
-
-def _divided(build: NodeBuilder, x: Ref, scale: Ref, divisor: Ref) -> Ref:
-    """x / (scale · divisor), in two steps of which the first overflows only if the result does.
-
-    Dividing by a small scale first could overflow, and dividing by a large divisor first could underflow. So where the
-    scale is small, the first step divides by the whole product, or by 1 if the product is larger than that.
-    """
-    first = build("Max", scale, build.clip(build("Mul", scale, divisor), None, 1.0))
-    return build("Div", build("Div", x, first), build("Mul", divisor, build("Div", scale, first)))
-
-
-def _times_tensor(build: NodeBuilder, value: _Factored, tensor: Ref, power: int) -> _Factored | None:
-    """The value times an ordinary tensor, or divided by it if `power` is −1.
-
-    The stored part may be far larger than the value itself, so it must not grow. The part of the tensor that would
-    enlarge it goes into a scale instead.
-    """
-    scale, exponent = next(iter(value.scales.items()))
-    if exponent not in (1, 2):
-        return None
-    low, high = (1.0, guard.MAX_CONSTANT) if power == 1 else (guard.MIN_FLOOR, 1.0)
-    kind, part = "Mul" if power == 1 else "Div", build.clip(_magnitude(build, tensor), low, high)
-    larger = build(kind, scale, part if exponent == 1 else build("Sqrt", part))
-    scales = _product(value.scales, {scale: -exponent, larger: exponent})
-    return _Factored(build(kind, value.stored, build("Div", tensor, part)), scales, value.gain)
-
-
-class _Factoring:
-    """Rewrites nodes one by one, in the graph's order, so that they compute `_Factored` values."""
-
-    def __init__(self, facts: GraphFacts, sums: dict[ir.Node, _Sum], floor: float, multiplies: bool) -> None:
-        self.facts, self.sums, self.floor, self.multiplies = facts, sums, floor, multiplies
-        self.values: dict[ir.Value, _Factored] = {}
-        self.floors: dict[ir.Node, float] = {}
-        """For each node that applies an epsilon, the floor that keeps the scaled epsilon small enough."""
-        self.products: set[ir.Node] = set()
-        self._guards: dict[object, tuple[Ref, Ref, Ref]] = {}
-        """For each guarded factor: its scaled rows, their scale, and that scale in the shape of the sum."""
-
-    def is_factored(self, value: ir.Value) -> bool:
-        return value in self.values and bool(self.values[value].scales)
-
-    def step(self, build: NodeBuilder, node: ir.Node) -> bool:
-        """Rewrites the node if it can, and says whether it did."""
-        result = None
-        if node in self.sums:
-            result = self._guarded_sum(build, node, self.sums[node])
-        elif any(map(self.is_factored, operands(node))) and self.facts.is_float(node.outputs[0]):
-            with suppress(CannotRewrite):  # an epsilon that cannot be computed
-                result = self._carry(build, node)
-        if result and all(power == int(power) for power in result.scales.values()):
-            self.values[node.outputs[0]] = result
-        return node.outputs[0] in self.values
-
-    def _guarded_sum(self, build: NodeBuilder, node: ir.Node, summed: _Sum) -> _Factored:
-        axes, shape = summed.axes, self.facts.shape(operands(node)[0])
-        extents = [shape[axis] if shape and -len(shape) <= axis < len(shape) else None for axis in axes]
-        count = math.prod(extents) if all(isinstance(each, int) for each in extents) else guard.LONGEST_AXIS  # type: ignore[arg-type]
-        damp = guard.damping(max(count, 1) * (4 if self.multiplies else 1))
-        damp = damp if len(summed.factors) == 2 else min(1, guard.MAX_SUM / guard.MIN_TARGET / max(count, 1))
-        parts, scales = [], dict[Ref, float]()
-        roots = [_roots_of_mask(self.facts, build, mask) for mask in summed.masks]
-        is_signed = any(root is not signed for root, signed in roots)
-        for factor in summed.factors:
-            key = factor, summed.masks, axes, attribute(node, "keepdims", 1), damp, node.graph
-            if key not in self._guards:
-                # The masks are applied first, because the elements that they drop must not decide the scale.
-                x = reduce(partial(build, "Mul"), [root for root, _ in roots], build.cast(factor))
-                scaled = guard.scale_rows(build, x, axes, guard.MIN_TARGET, self.floor)
-                [scale] = scaled.divisors
-                self._guards[key] = build.times(scaled.rows, damp), scale, self._as_reduced(build, node, scale)
-            rows, scale, reduced_scale = self._guards[key]
-            if is_signed and parts:  # The second factor of the square carries the signs of the masks.
-                x = reduce(partial(build, "Mul"), [signed for _, signed in roots], build.cast(factor))
-                rows = build.times(build("Div", x, scale), damp)
-            parts.append(rows)
-            scales = _product(scales, {reduced_scale: 1})
-        total = build("Mul", *parts) if len(parts) == 2 else parts[0]
-        if axes:
-            kind = "ReduceMean" if op(node) == "ReduceMean" else "ReduceSum"
-            total = build.along(kind, total, axes, keepdims=attribute(node, "keepdims", 1))
-        is_square = len(parts) == 2 and len(scales) == 1
-        result = _Factored(total, scales, damp ** -len(parts), is_square or len(parts) == 1, is_square and not is_signed)
-        return self._raised(build, result, 0.5) if op(node) == "ReduceL2" else result
-
-    def _as_reduced(self, build: NodeBuilder, node: ir.Node, scale: Ref) -> Ref:
-        """Drops the axes of a scale that the reduction `node` drops."""
-        if attribute(node, "keepdims", 1):
-            return scale
-        axes = self.facts.integers(node, "axes", 1)
-        return build.along("Squeeze", scale, axes) if axes else build("Squeeze", scale)
-
-    def _carry(self, build: NodeBuilder, node: ir.Node) -> _Factored | None:
-        kind, given = op(node), operands(node)
-        if kind in ("Mul", "Div") and len(given) == 2:
-            return self._multiplied(build, node)
-        if kind in _BOUNDS:
-            return self._bounded(build, node)
-        if not self.is_factored(given[0]):
-            return None
-        value = self.values[given[0]]
-        if kind in _KEEPS:
-            return value
-        if exponent := -1 if kind == "Reciprocal" else root_exponent(self.facts, node):
-            return self._raised(build, value, exponent)
-        if kind in _RESHAPES and value.aligned:
-            attributes = {name: each.value for name, each in node.attributes.items()}
-            moved = [build.node(kind, [each, *node.inputs[1:]], attributes) for each in (value.stored, *value.scales)]
-            return replace(value, stored=moved[0], scales=dict(zip(moved[1:], value.scales.values(), strict=True)))
-        axes = self.facts.integers(node, "axes", 1) if kind in _SUMS else None
-        if axes and value.aligned and len(value.scales) == 1 and value.degree > 0:
-            return self._across_rows(build, node, value, tuple(axes))
-        return None
-
-    def _raised(self, build: NodeBuilder, value: _Factored, exponent: float) -> _Factored:
-        if abs(exponent) == 0.5:
-            value = replace(value, stored=build("Sqrt", value.stored), positive=True)
-        stored = value.stored if exponent > 0 else build("Reciprocal", self._divisor(build, value))
-        scales = {key: power * exponent for key, power in value.scales.items()}
-        return replace(value, stored=stored, scales=scales, gain=value.gain**exponent)
-
-    def _divisor(self, build: NodeBuilder, value: _Factored, gain: float = 1) -> Ref:
-        """The stored tensor times `gain`. It is kept from 0, since float16 may have lost the epsilon that did so."""
-        stored = build.times(value.stored, gain)
-        return build.clip(stored, FLOAT16_SMALLEST_NORMAL, None) if value.positive else stored
-
-    def _across_rows(self, build: NodeBuilder, node: ir.Node, value: _Factored, axes: tuple[int, ...]) -> _Factored:
-        """Sums values that have different scales, as GRN does over its channels. They first get a common one."""
-        [(scale, power)] = value.scales.items()
-        common, stored = guard.scale_rows(build, scale, axes, 256.0 if power == 1 else 1.0, self.floor), value.stored
-        for _ in range(int(power)):
-            stored = build("Mul", stored, common.rows)
-        scaled = guard.scale_rows(build, stored, axes, guard.MIN_TARGET, self.floor)
-        total = build.along(op(node), scaled.rows, axes, keepdims=attribute(node, "keepdims", 1))
-        outer, inner = (self._as_reduced(build, node, each.divisors[0]) for each in (common, scaled))
-        return replace(value, stored=total, scales={outer: power, inner: 1})
-
-    def _multiplied(self, build: NodeBuilder, node: ir.Node) -> _Factored | None:
-        given, power = operands(node), -1 if op(node) == "Div" else 1
-        if power == 1 and not self.is_factored(given[0]):
-            given.reverse()
-        left, right = (self.values[v] if self.is_factored(v) else _Factored(build.cast(v)) for v in given)
-        numbers = [number if 0 < (number := self.facts.scalar(v) or 0) < NO_BOUND else None for v in given]
-        if numbers[1]:
-            return replace(left, gain=left.gain * numbers[1] ** power)
-        if numbers[0]:
-            return replace(inverse := self._raised(build, right, -1), gain=inverse.gain * numbers[0])
-        scales, gain = _product(left.scales, right.scales, power), left.gain * right.gain**power
-        if power == -1 and right.scales:
-            divisor = self._divisor(build, right, 1 / gain)
-            if list(scales.values()) == [-1]:
-                return _Factored(_divided(build, left.stored, next(iter(scales)), divisor))
-            return _Factored(build("Div", _multiplied_out(build, _Factored(left.stored, scales)), divisor))
-        if left.degree < 0 and not right.scales and given[1] not in self.facts.constants:
-            if list(scales.values()) == [-1]:
-                divisor = build("Reciprocal", build.times(left.stored, gain))
-                return _Factored(_divided(build, right.stored, next(iter(scales)), divisor))
-            rows = _multiplied_out(build, _Factored(right.stored, scales))
-            return _Factored(build("Mul", rows, build.times(left.stored, gain)))
-        if left.positive and left.degree == 1 and not right.scales:
-            return None  # a root fits in float16, while its stored part times another tensor may not
-        if min(left.scales.values(), default=0) > 0 and not right.scales:
-            return _times_tensor(build, left, right.stored, power)
-        stored = [left.stored, right.stored]
-        if right.scales:
-            self.products.add(node)
-            if min(left.degree, right.degree) >= 2:  # the product of two sums would overflow
-                stored, gain = [build.times(each, 1 / 64) for each in stored], gain * 64**2
-        return _Factored(build(op(node), *stored), scales, gain, positive=left.positive and right.positive)
-
-    def _bounded(self, build: NodeBuilder, node: ir.Node) -> _Factored | None:
-        """An Add or a lower bound, whose other operand is an epsilon or a second factored value."""
-        kind, given = op(node), sorted(operands(node), key=self.is_factored, reverse=True)
-        value = self.values[given[0]]
-        if kind == "Relu":
-            return replace(value, stored=build("Relu", value.stored))
-        if kind == "Clip":
-            low, high = self.facts.bounds(node)
-            epsilon = (
-                np.array(low) if low is not None and (high or 0) > NO_BOUND and given[0] is node.inputs[0] else None
-            )
-        elif len(given) != 2:
-            return None
-        elif kind == "Min":
-            return value if (self.facts.scalar(given[1]) or 0) > NO_BOUND else None
-        elif self.is_factored(given[1]):
-            return self._with_common_scale(build, kind, value, self.values[given[1]])
-        else:
-            epsilon = self.facts.constants.exact(given[1]) if given[1] in self.facts.constants else None
-        if epsilon is None or not np.isfinite(epsilon).all() or min(value.scales.values()) < 0:
-            return None
-        self.floors[node] = (np.abs(epsilon).max(initial=0) / value.gain / _MAX_EPSILON) ** (1 / value.degree)
-        term = build.constant((epsilon / value.gain / self.floor**value.degree).astype(build.dtype))
-        for scale, power in value.scales.items():
-            shrink = build("Div", self.floor, scale)
-            for _ in range(int(power)):
-                term = build("Mul", shrink, term)
-        stored = build("Add" if kind == "Add" else "Max", value.stored, term)
-        positive = value.positive and bool((epsilon >= 0).all())
-        return replace(value, stored=stored, aligned=value.aligned and epsilon.size == 1, positive=positive)
-
-    def _with_common_scale(self, build: NodeBuilder, kind: str, *values: _Factored) -> _Factored | None:
-        if any(len(each.scales) != 1 or each.degree != values[0].degree or each.degree < 0 for each in values):
-            return None
-        scales = [next(iter(each.scales)) for each in values]
-        common, gain, parts = build("Max", *scales), 2 * max(each.gain for each in values), []
-        for value, scale in zip(values, scales, strict=True):
-            share = _Factored(value.stored, _product({scale: value.degree}, {common: -value.degree}), value.gain / gain)
-            parts.append(_multiplied_out(build, share))
-        aligned, positive = all(each.aligned for each in values), all(each.positive for each in values)
-        return _Factored(build(kind, *parts), {common: values[0].degree}, gain, aligned, positive)
