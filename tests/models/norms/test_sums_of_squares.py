@@ -169,6 +169,17 @@ def test_small_rows_that_were_right_do_not_overflow_with_another_tensor(name):
         assert worst_row(Arithmetic(model, True)(**inputs)[0], expected) < 1e-2
 
 
+def test_a_large_ratio_of_two_roots_stays_finite():
+    n, shape = Net(), (4, 256)
+    upper, lower = (along(n, "ReduceL2", n.input(*shape, name=name), [-1]) for name in ("x", "other"))
+    old = n.model(n.Div(upper, n.Add(lower, n.floats(1e-3))))
+    new, report = repair(old, {"x": rows(shape, 300), "other": rows(shape, 300, 1)})
+    assert [root.repaired for root in report.other_roots] == [True, True]
+    for size, other in ((10, 0.004), (20_000, 20_000), (1e-3, 1e-3), (0.1, 20)):
+        inputs = {"x": np.full(shape, size, np.float32), "other": np.full(shape, other, np.float32)}
+        assert worst_row(Arithmetic(new, True)(**inputs)[0], Arithmetic(old, False)(**inputs)[0]) < 1e-2
+
+
 def test_a_root_can_be_excluded_and_inspect_fails_on_it():
     old = model_of(grn)
     new, report = repair(old, feed(700), exclude=["reducel21"])

@@ -31,6 +31,8 @@ RESHAPES = ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 BOUNDS = ("Add", "Clip", "Max", "Min", "Relu")
 _MAX_EPSILON = 256
 """The most that a scaled epsilon may be."""
+_MAX_ROOT_SCALE = 128.0
+"""The root of a guarded sum is below 256, so it still fits in float16 when it is multiplied by this."""
 
 
 @dataclass(frozen=True)
@@ -244,6 +246,13 @@ class Factoring:
             divisor = self._divisor(build, right, 1 / gain)
             if list(scales.values()) == [-1]:
                 return _Factored(_divided(build, left.stored, next(iter(scales)), divisor))
+            if left.positive and list(scales.values()) == [1, -1]:
+                # The ratio of two roots may fit where that of their scales does not. So the upper root is multiplied
+                # out first, as far as float16 holds it.
+                upper, lower = scales
+                part = build.clip(upper, None, _MAX_ROOT_SCALE)
+                ratio = _divided(build, build("Mul", left.stored, part), lower, divisor)
+                return _Factored(build("Mul", ratio, build("Div", upper, part)))
             return _Factored(build("Div", multiplied_out(build, _Factored(left.stored, scales)), divisor))
         if left.degree < 0 and not right.scales and given[1] not in self.facts.constants:
             if list(scales.values()) == [-1]:
