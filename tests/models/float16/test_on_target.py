@@ -131,6 +131,27 @@ def test_a_norm_that_ran_on_the_cpu_is_unknown():
     assert [each.cpu_nodes for each in report.targets] == [[report.norms[0].name]]
 
 
+def test_a_repair_does_not_call_a_norm_right_that_ran_on_the_cpu():
+    n = Net()
+    _, report = repair(n.model(RMS.write(n, n.input(*SHAPE), SHAPE)), rows(SHAPE, 300), target=["cpu"])
+    assert report.summary == "No norm was repaired, but 1 of 1 norm was not measured in float16."
+
+
+@on_webgpu
+def test_a_float32_model_that_only_casts_its_result_to_float16_is_converted(target):
+    n = Net()
+    model = n.model(n.Cast(RMS.write(n, n.input(*SHAPE), SHAPE), to=onnx.TensorProto.FLOAT16))
+    assert verdicts(inspect(model, rows(SHAPE, 300), target=[target])) == ["overflows"]
+
+
+def test_a_conversion_whose_outputs_cannot_be_compared_is_written_but_does_not_pass():
+    n = Net()
+    x, offset = n.input(256), n.floats(4000)  # Float16 loses a small x in x + 4,000, so fewer elements are chosen.
+    new, report = repair(n.model(n.Compress(x, n.Greater(n.Add(x, offset), offset))), rows((256,)), dtype="float16")
+    assert (new is not None, report.passed, report.exit_code(REPAIR.options(dtype="float16"))) == (True, False, 3)
+    assert report.summary == "No norm was repaired, but the outputs were not measured in float16."
+
+
 STAND_IN = """
 import os, time
 import onnxruntime

@@ -34,9 +34,9 @@ _POSITIONS = "it computes with positions or sizes, which float16 cannot hold pre
 
 
 def computes_in_float16(facts: GraphFacts) -> bool:
-    """Whether this is a float16 model. One that only stores its weights in float16 is not."""
-    computed = (value for value, dtype in facts.dtypes.items() if dtype is _HALF and value not in facts.constants)
-    return any(computed)
+    """Whether this is a float16 model. One that only stores its weights in float16, or casts a result to it, is not."""
+    halves = (value for value, dtype in facts.dtypes.items() if dtype is _HALF and value not in facts.constants)
+    return any(op(value.producer()) != "Cast" for value in halves)
 
 
 def to_float16(editor: Editor, keep_io_types: bool) -> list[Float32Node]:

@@ -125,7 +125,8 @@ class RepairReport(InspectReport, RewriteReport):
         too_far = (self.float16_error_after or 0) > options.max_float16_error
         if too_far or self.failure or self.still_wrong or self.overflow:
             return ExitCode.FAILED
-        return ExitCode.INCOMPLETE if self._was_not_checked(options) else ExitCode.PASSED
+        conversion_not_measured = options.dtype and self.float16_error_after is None and not options.no_verify
+        return ExitCode.INCOMPLETE if conversion_not_measured or self._was_not_checked(options) else ExitCode.PASSED
 
     def refusal(self, options: RepairOptions) -> Invalid | None:
         if self.failure:

@@ -131,9 +131,8 @@ def _repair_summary(report: RepairReport) -> str:
     repaired = [norm.name for norm in sorted(report.norms, key=lambda n: not n.float16.is_wrong) if norm.repaired]
     start = f"{_share(repaired, report, 'was', 'were')} repaired" if repaired else "No norm was repaired"
     if roots := sum(root.repaired for root in report.other_roots):
-        start = (
-            f"{roots} other square root{'s were' if roots > 1 else ' was'} protected, and {start[0].lower()}{start[1:]}"
-        )
+        protected = f"{roots} other square root{'s were' if roots > 1 else ' was'} protected"
+        start = f"{protected}, and {start}" if repaired else protected
     if wrong := report.still_wrong:
         verb = "goes" if len(wrong) == 1 else "go"
         return f"{start}, and {len(wrong)} still {verb} wrong in float16: {listed(wrong, _MAX_NAMED)}."
@@ -145,7 +144,11 @@ def _repair_summary(report: RepairReport) -> str:
     if not report.passed and report.float16_error_after is not None:
         source = f", mostly from {report.error_source}" if report.error_source else ""
         return f"{start}{names}, but the outputs are still {_error(report.float16_error_after)} in float16{source}."
-    return f"{start}: {listed(repaired, _MAX_NAMED)}." if repaired else f"{start}, and none goes wrong in float16."
+    if report.float16_error_after is None:
+        return f"{start}{names}, but the outputs were not measured in float16."
+    if unknown := [norm.name for norm in report.norms if norm.float16 is Safety.UNKNOWN and not norm.repaired]:
+        return f"{start}{names}, but {_share(unknown, report, 'was', 'were')} not measured in float16."
+    return f"{start}: {listed(repaired, _MAX_NAMED)}." if repaired else f"{start}, and no norm goes wrong in float16."
 
 
 def _share(names: Sequence[str], report: InspectReport, singular: str, plural: str) -> str:
