@@ -36,6 +36,9 @@ def make_function(
     only_output = next(iter(outputs)) if len(outputs) == 1 else None
 
     def function(tensor: Any = NOT_GIVEN, /, *, out: Any = None, **tensors: Any) -> Any:
+        if tensor is NOT_GIVEN and len(tensors) == 1 and only_input in tensors:
+            tensor = tensors[only_input]
+            tensors = {} if not isinstance(tensor, dict) else tensors
         if tensors or (result := shortcut(tensor, out)) is None:
             named_out = {} if out is None else _arrays.name_out(out, outputs)
             results = run(_name_inputs(tensor, tensors, inputs), named_out)

@@ -33,8 +33,10 @@ if TYPE_CHECKING:
 _MAX_SHORTCUTS = 256
 _NUMPY_POOLED_FROM = 2**13
 """Below this many bytes, `np.empty` saves more time than the pool's alignment to a cache line would."""
-_TORCH_POOLED_FROM = 2**17
-"""Below this many bytes, the C allocator keeps its memory and PyTorch's own `empty_like` is the fastest way."""
+_TORCH_POOLED_FROM = 2**22
+"""Below this many bytes, PyTorch's allocator is better: it returns memory that the model has just used and freed, which
+is still in the cache. Above it, that allocator often has to fault pages in.
+"""
 
 Inspect = Callable[[Any], tuple[Hashable, int]]
 """Returns an array's signature and address. The signature is None if the array is of no use to a shortcut."""

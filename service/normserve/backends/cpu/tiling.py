@@ -186,10 +186,10 @@ def _statistics(kernel: Statistics, threads: int, step: int) -> Tiling:
         # Processing several lines at once helps short lines, which then share the loop's overhead. It also helps long
         # lines, which then share loads of coefficients that would crowd the cache.
         short = count <= abi.SHORT_LINE
-        crowded = kept == kernel.repeat == 1 and count > (BATCH // 2 if kernel.shifts_differ else BATCH)
+        crowded = kept == kernel.repeat == 1 and count > (MEASURED_AT_ONCE if kernel.shifts_differ else BATCH)
         banded = rows == 1 and (short or crowded) and step // count >= BANDS
         bands, at_once = BANDS if banded else 1, SHORT_LINES_AT_ONCE if short else MEASURED_AT_ONCE
-        tile = _piece_size(outer * kept, step // count, bands)
+        tile = _piece_size(outer * kept, step // count, bands if short else 1, among=threads)
         batch = states = min(tile, TILE, max(1, at_once // count // bands) * bands)
         groups = tiles = ceil_div(outer * kept, tile)
     else:
