@@ -33,13 +33,17 @@ def make_function(
 
     A call with no tensor by name first tries `shortcut(tensor, out)`. If that returns None, the call goes to `run`.
     """
+    only_input = next(iter(inputs), "")
     only_output = next(iter(outputs)) if len(outputs) == 1 else None
 
     def function(tensor: Any = NOT_GIVEN, /, *, out: Any = None, **tensors: Any) -> Any:
-        if tensor is NOT_GIVEN and len(tensors) == 1 and only_input in tensors:
-            tensor = tensors[only_input]
-            tensors = {} if not isinstance(tensor, dict) else tensors
-        if tensors or (result := shortcut(tensor, out)) is None:
+        if not tensors:
+            result = shortcut(tensor, out)
+        elif tensor is NOT_GIVEN and len(tensors) == 1 and only_input in tensors:
+            result = shortcut(tensors[only_input], out)
+        else:
+            result = None
+        if result is None:
             named_out = {} if out is None else _arrays.name_out(out, outputs)
             results = run(_name_inputs(tensor, tensors, inputs), named_out)
             if out is not None and len(named_out) == len(outputs):
