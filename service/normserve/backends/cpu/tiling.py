@@ -13,6 +13,8 @@ LEAST_SHARE = 16 * 1024
 """The fewest elements for which another thread saves more time than it costs."""
 LEAST_SLOW_SHARE = 6 * 1024
 """The same for a kernel that ends in a slow function, such as SiLU or GELU."""
+LEAST_SHARED_SIZE = 56 * 1024
+"""A plain norm of fewer elements ends sooner on one thread, because any sharing costs two or three microseconds."""
 LARGEST_UNIT = 64 * 1024
 """The most elements in a unit, where there is a choice. It bounds how long one thread waits for another at the end."""
 CACHED_BYTES = (8 if processor.FAST_LAST_CACHE else 4) * 2**20
@@ -59,7 +61,8 @@ def _in_place(arguments: Any) -> Any:
 def tile(kernel: Kernel, threads: int) -> Tiling:
     is_slow = isinstance(kernel, Affine | Statistics) and kernel.epilogue.function in _SLOW_FUNCTIONS
     share = LEAST_SLOW_SHARE if is_slow else LEAST_SHARE
-    threads = max(1, min(threads, kernel.size // share))
+    is_brief = isinstance(kernel, Affine | Statistics) and not is_slow and kernel.size < LEAST_SHARED_SIZE
+    threads = 1 if is_brief else max(1, min(threads, kernel.size // share))
     most = min(LARGEST_UNIT, max(share, kernel.size // (4 * threads)))
     step = _piece_size(kernel.size, most, 4 * VECTOR, threads)
     match kernel:
