@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from normserve.models.float16.conversion import to_float16
-from normserve.models.float16.probes import HEADROOM
+from normserve.models.float16.probes import HEADROOM, MIN_ROW_RMS
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.facts import GraphFacts
 from normserve.models.norms.find import Findings, find_norms
@@ -31,7 +31,6 @@ _MAX_CAPTURED_ELEMENTS = 2**27
 """One run of the model keeps at most this much of the norms' inputs, unless a single norm has more."""
 _MIN_ROW_SHARE = 0.1
 """A norm's rows have about one size. A row that is smaller counts as this share of the typical one."""
-_MIN_ROW_RMS = 1e-3
 _NEIGHBOUR = "neighbour"
 
 Captured = dict[ir.Value, np.ndarray]
@@ -197,7 +196,7 @@ class NormExcerpt:
         right, got = (np.where(finite, each, 0).astype(np.float32) for each in (expected, actual))
         with np.errstate(all="ignore"):
             sizes, gaps = (np.sqrt(np.square(each).mean(axis=axes)) for each in (right, got - right))
-            error = np.max(gaps / np.maximum(sizes, max(_MIN_ROW_SHARE * np.median(sizes), _MIN_ROW_RMS)))
+            error = np.max(gaps / np.maximum(sizes, max(_MIN_ROW_SHARE * np.median(sizes), MIN_ROW_RMS)))
         return float(error) if np.isfinite(error) else np.inf
 
 

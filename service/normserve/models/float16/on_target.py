@@ -18,7 +18,7 @@ from normserve.models.float16.conversion import computes_in_float16, to_float16
 from normserve.models.float16.error_source import error_source
 from normserve.models.float16.excerpts import NormErrors, excerpts
 from normserve.models.float16.options import InspectOptions
-from normserve.models.float16.probes import HEADROOM, MAX_ERROR, Readings
+from normserve.models.float16.probes import HEADROOM, Readings, error_limit
 from normserve.models.float16.report import Safety, TargetResult, reported_error
 from normserve.models.float16.trace import Weights
 from normserve.models.norms.facts import GraphFacts
@@ -42,7 +42,8 @@ _WORST_FIRST = (Safety.OVERFLOWS, Safety.UNDERFLOWS, Safety.AT_RISK, Safety.UNKN
 def open_targets(workspace: Workspace, options: InspectOptions) -> Iterator[list[Target]]:
     """Starts each target. They share the job's time evenly, so that one that hangs leaves time for the others."""
     with ExitStack() as stack:
-        workspace.progress("Starting the targets", 0, None) if options.target else None
+        if options.target:
+            workspace.progress("Starting the targets", 0, None)
         seconds = workspace.limits.seconds / max(len(options.target), 1)
         yield [stack.enter_context(Target(name, options.target_option, seconds)) for name in options.target]
 
@@ -195,7 +196,7 @@ def judge_on_targets(
     names = tuple(f"{facts.editor.labels[node]}/" for node in computing if facts.from_shapes(node.outputs[0]) is None)
     may_overflow = readings.peak**2 * ((norm.formula and norm.formula.count) or 1) > FLOAT16_MAX
     wrong = simulated.safety if simulated.safety.is_wrong else Safety.OVERFLOWS if may_overflow else Safety.UNDERFLOWS
-    limit = 2 * MAX_ERROR if norm.guard else MAX_ERROR  # A guarded norm may lose that much to flushing.
+    limit = error_limit(norm)
 
     def judge(measured: TargetMeasurement) -> NormVerdict:
         name, runs = measured.target.name, measured.norms[norm]

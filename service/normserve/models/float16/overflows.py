@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from normserve.models.float16.trace import Trace, Weights
 from normserve.models.norms.find import Findings
-from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_ROUNDS_TO_MAX
+from normserve.models.norms.formula import FLOAT16_MAX, FLOAT16_ROUNDS_TO_MAX, MASK_VALUE
 from normserve.models.onnx.comparator import RunInputs
 from normserve.models.onnx.graph import op, operands, readers
 
@@ -18,8 +18,6 @@ _SATURATING = frozenset(
 """If one of these turns an infinity into a finite number, that number is right. Masks and GELU rely on this."""
 _BOUNDS = ("Clip", "Max", "Min")
 """If one of these turns an infinity into 65,504, its bound was larger than that, and it only hides the overflow."""
-_MASK_VALUE = 1e9
-"""A constant of at least this size is meant as infinity, as in an attention mask, so it may saturate."""
 
 
 def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> str | None:
@@ -60,7 +58,7 @@ def first_overflow(findings: Findings, weights: Weights, inputs: RunInputs) -> s
         if node in in_norms or not infinite.isdisjoint(operands(node)):
             continue
         arrays = (facts.small_constant(value) for value in operands(node) if facts.is_float(value))
-        clipped = any(array is not None and _passes_range(array, _MASK_VALUE) for array in arrays)
+        clipped = any(array is not None and _passes_range(array, MASK_VALUE) for array in arrays)
         if (clipped and op(node) not in _SATURATING) or not harmful.isdisjoint(node.outputs):
             return facts.editor.labels[node]
     return None

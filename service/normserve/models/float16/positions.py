@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normserve.models.norms.facts import GraphFacts
+from normserve.models.norms.formula import MASK_VALUE
 from normserve.models.onnx.graph import REARRANGING, op, operands, readers
 
 _MOVING = frozenset({*REARRANGING, "Concat", "Expand", "Split", "Tile"}) - {"Resize"}
@@ -18,8 +19,6 @@ _ARITHMETIC = _MOVING | frozenset(
     "Where".split()
 )
 _LARGE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
-_MASK_VALUE = 1e9
-"""A constant this large builds an attention mask. It must be converted, or a later Cast would make it infinite."""
 
 
 def position_arithmetic(facts: GraphFacts) -> tuple[set[ir.Node], set[ir.Value]]:
@@ -59,11 +58,12 @@ def position_arithmetic(facts: GraphFacts) -> tuple[set[ir.Node], set[ir.Value]]
 
 
 def _reads_weights_or_mask_value(facts: GraphFacts, node: ir.Node) -> bool:
+    """Such a node must be converted. If a mask's constant stayed float32, a later Cast would make it infinite."""
     for value in filter(facts.is_float, operands(node)):
         tensor, small = facts.constants.stored(value), facts.small_constant(value)
         is_matrix = tensor is not None and sum(extent > 1 for extent in tensor.shape.numpy()) > 1
         if is_matrix and op(node) in ("MatMul", "Einsum", "Gather"):
             return True
-        if small is not None and op(node) in ("Mul", "Where") and np.any(np.abs(np.float64(small)) >= _MASK_VALUE):
+        if small is not None and op(node) in ("Mul", "Where") and np.any(np.abs(np.float64(small)) >= MASK_VALUE):
             return True
     return False

@@ -31,7 +31,7 @@ HEADROOM = 4
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 _CONVERTER_LIMIT = 1e4
-_MIN_ROW_RMS = 1e-3
+MIN_ROW_RMS = 1e-3
 """The error of an output row is relative to at least this size. A smaller row hardly affects later layers."""
 
 
@@ -94,7 +94,7 @@ class NormProbes:
             wrong, right = (
                 _mean_square(fp32, each, _row_axes(norm)) for each in (fp32("Sub", result, reference), reference)
             )
-            error = fp32("Sqrt", fp32("Div", wrong, fp32("Add", right, _MIN_ROW_RMS**2)))
+            error = fp32("Sqrt", fp32("Div", wrong, fp32("Add", right, MIN_ROW_RMS**2)))
         trace.probe((norm, "peak"), "ReduceMax", fp32("Abs", x))
         trace.probe((norm, "error"), "ReduceMax", error)
         trace.probe((norm, "largest_root"), "ReduceMax", true_root)
@@ -199,6 +199,11 @@ def _row_axes(norm: Norm) -> Sequence[int]:
     return (-1,) if moved else norm.formula.axes if norm.formula else (1,)
 
 
+def error_limit(norm: Norm) -> float:
+    """The error above which the norm is wrong. A repaired norm may lose more, since tiny values are flushed to zero."""
+    return 2 * MAX_ERROR if norm.guard else MAX_ERROR
+
+
 def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety, str | None]:
     """The norm's verdict and its cause. Made-up inputs can show that it is wrong, but only samples that it is safe."""
     if readings is None:
@@ -211,7 +216,7 @@ def judge(norm: Norm, readings: Readings | None, sampled: bool) -> tuple[Safety,
         return Safety.OVERFLOWS, "its squares, or their sum, pass 65,504"
 
     vanishes = not norm.guard and norm.epsilon is not None and np.float16(min(norm.epsilon, 1)) == 0
-    limit = 2 * MAX_ERROR if norm.guard else MAX_ERROR  # behind a guard, only flushing costs more than MAX_ERROR
+    limit = error_limit(norm)
     if math.isfinite(readings.reference_sum) and not (math.isfinite(readings.result_sum) and readings.error <= limit):
         if _has_stored_statistics(norm) and readings.largest_root**2 > FLOAT16_MAX:
             return Safety.OVERFLOWS, "its variance passes 65,504"

@@ -16,6 +16,8 @@ FLOAT16_ROUNDS_TO_MAX = FLOAT16_MAX + 16
 """A value up to half a step above float16's largest one rounds down to it, and does not overflow."""
 FLOAT16_SMALLEST_NORMAL = 2.0**-14
 FLOAT16_SMALLEST = 2.0**-24
+MASK_VALUE = 1e9
+"""A constant of at least this size stands for infinity, as in an attention mask, so it may be clamped to 65,504."""
 NO_BOUND = 1e38
 """An upper bound above this is meant as no bound at all."""
 
