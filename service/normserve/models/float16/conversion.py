@@ -104,7 +104,7 @@ class _Conversion:
             elif node in positions:
                 self.kept[node] = _POSITIONS
             elif op(node) != "Constant" and any(each in fixed and self._is_read_wide(each) for each in node.outputs):
-                self.kept[node] = "it prepares a constant for a node that stays float32"
+                self.kept[node] = "it prepares an input for a node that stays float32"
 
     def _schema(self, node: ir.Node) -> Any:
         return _schema(node.domain, node.op_type, self.model.opset_imports.get(node.domain, self.editor.opset))

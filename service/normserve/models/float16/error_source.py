@@ -1,8 +1,8 @@
 """Finds the node at which most of a float16 run's error enters, in the simulation or on a real target.
 
 The model is cut after some node. The part before the cut runs in float16, and its values are fed to the part after it,
-which runs in float32. A bisection finds the first cut at which the outputs have half of their final error. An error
-that later layers would damp does not count that way, as it would if each value were compared with its float32 twin.
+which runs in float32. A bisection finds the first cut at which the outputs have half of their final error. Comparing
+each value with its float32 version would be simpler, but it would also blame errors that later layers make harmless.
 """
 
 from collections.abc import Callable, Mapping, Sequence

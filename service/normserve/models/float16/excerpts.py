@@ -30,7 +30,7 @@ from normserve.models.onnx.targets import Target
 _MAX_CAPTURED_ELEMENTS = 2**27
 """One run of the model keeps at most this much of the norms' inputs, unless a single norm has more."""
 _MIN_ROW_SHARE = 0.1
-"""A norm's rows have about one size. A row that is smaller counts as this share of the typical one."""
+"""A row's error is relative to at least this share of the median row's size, so that a row near 0 cannot dominate."""
 _NEIGHBOUR = "neighbour"
 
 Captured = dict[ir.Value, np.ndarray]
@@ -242,7 +242,8 @@ class _Cut(Subgraph):
         if name not in self.data and (array.size == 1 or not self.facts.is_float(value)):
             return self.add_constant(name, array.astype(dtype.numpy()))
         fed = {name: array}
-        if name == self._after_sum:  # Adding zeros fuses as the residual Add does, and gives the true input.
+        if name == self._after_sum:
+            # An Add of zeros stands for the residual Add, so that the runtime fuses the norm as it does in the model.
             fed = {f"{name}_fed": array, f"{name}_zeros": np.zeros_like(array)}
             self._neighbour("Add", list(fed), name)
             self.data.update(fed)

@@ -22,7 +22,10 @@ _LARGE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.
 
 
 def position_arithmetic(facts: GraphFacts) -> tuple[set[ir.Node], set[ir.Value]]:
-    """The nodes that compute with positions or sizes, and the values that depend on no float but constants."""
+    """The nodes that compute with positions or sizes, and the values that no activation has a part in.
+
+    Those values are computed from constants, integers and positions alone.
+    """
     graph = facts.editor.model.graph
     masks = {value for value in graph.inputs if "mask" in (value.name or "").lower()}
     positions = {value for value in graph.inputs if "position_id" in (value.name or "") and facts.is_float(value)}

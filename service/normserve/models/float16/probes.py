@@ -68,7 +68,10 @@ class NormProbes:
         self._groups = {group.nodes[-1]: group for group in findings.root_groups}
 
     def add(self, trace: Trace, node: ir.Node) -> None:
-        """The `after_node` of a trace. It probes what ends at this node, and measures the peak of a layer."""
+        """Probes each norm or group of roots that ends at this node, and the peak of the output if it is a layer.
+
+        A trace takes this method as its `after_node`.
+        """
         for norm in self._ending.get(node, ()):
             self._probe(trace, norm)
         if node in self._groups:

@@ -60,6 +60,8 @@ _ONE_PASS_ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class _Written:
+    """What one try at rewriting the model did, with the inspection of the original."""
+
     before: Inspection
     outcomes: list[tuple[bool, str]]
     """For each norm, whether it was repaired, and how or why not."""
@@ -82,7 +84,8 @@ def repair_model(workspace: Workspace, options: RepairOptions) -> RepairReport:
     before, errors = None, {}
     with open_targets(workspace, options) as targets:
         try:
-            for exact in (False, True):  # try constant epsilons first: they are faster, and nearly always pass
+            # The first try keeps norm operators fused where it can, which is faster and nearly always accurate enough.
+            for exact in (False, True):
                 written = _write(draft, options, targets, before, exact)
                 before = written.before
                 error = errors[exact] = _float32_error(draft, written, options)

@@ -66,7 +66,8 @@ class Scaling:
         editor, names = self.facts.editor, []
         layers = [node for node in editor.model.graph.all_nodes() if op(node) in (*LAYERS, "Mul") and node.outputs]
         for node in sorted(layers, key=lambda node: -peaks.get(node.outputs[0].name or "", 0)):
-            if peak := peaks.get(node.outputs[0].name or ""):  # a value that is already scaled has lost its name
+            # Scaling gives an output's name to its replacement, so a layer that is already scaled is not found again.
+            if peak := peaks.get(node.outputs[0].name or ""):
                 stream = _Stream(self, node.outputs[0], ends_here=True)
                 values = [each.outputs[0] for each in stream.nodes]
                 ends = [use for value in values for use in readers(value) if use[0] not in stream.nodes]

@@ -30,7 +30,7 @@ class Rewriter:
     """Rewrites the chosen norms of one model."""
 
     def __init__(self, findings: Findings, readings: Mapping[Norm, Readings | None], exact: bool) -> None:
-        """With `exact`, a norm operator is spelled out if its constant epsilon would move its output at all."""
+        """With `exact`, a norm operator is spelled out unless a guard can keep its output within 1e-6 in float32."""
         self.facts, self.readings, self.exact = findings.facts, readings, exact
         self.editor = findings.facts.editor
         self.scaled: set[Norm] = set()

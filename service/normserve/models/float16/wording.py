@@ -196,7 +196,7 @@ def _outcome(report: RepairReport) -> Iterator[str]:
     if report.still_wrong:
         yield f"Still wrong in float16: {', '.join(report.still_wrong)}."
     if report.overflow:
-        yield f"Outside the norms, {report.overflow} still overflows, and is the first to."
+        yield f"Outside the norms, {report.overflow} is the first node that still overflows."
     if report.scaled_layers:
         yield f"Scaled down, because their outputs passed 65,504: {listed(report.scaled_layers, 2)}."
     yield from _explanation(report)

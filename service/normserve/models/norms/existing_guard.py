@@ -121,9 +121,10 @@ def varying_epsilon(facts: GraphFacts, value: ir.Value, found: ExistingGuard) ->
 def _on_tiny_rows(
     facts: GraphFacts, value: ir.Value, given: dict[ir.Value, float], inside: frozenset[ir.Node], seen: set[ir.Node]
 ) -> float:
-    """The value on a row so small that every reduction of the guard gives 0, or NaN if the guard does not decide it.
+    """Evaluates `value` for a row so small that every reduction in the guard gives 0.
 
-    `inside` holds the guard's nodes. The nodes that the value is computed by are added to `seen`.
+    The result is NaN if the value depends on anything but the guard and constants. `inside` holds the guard's nodes.
+    The nodes that the value is computed by are added to `seen`.
     """
     number, node = given.get(value, facts.scalar(value)), value.producer()
     if number is not None or node is None:

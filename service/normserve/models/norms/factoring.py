@@ -43,6 +43,7 @@ class SumOfProducts:
     axes: tuple[int, ...]
     """Empty for a square that is added to another element by element, as in the magnitude of a spectrum."""
     masks: tuple[ir.Value, ...] = ()
+    """The other factors beside a square, such as a padding mask or the weights of a weighted sum."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class _Factored:
     aligned: bool = False
     """Whether the scales have the shape of `stored`, so that they can be reshaped and reduced with it."""
     positive: bool = False
+    """Whether the value is known never to be negative."""
 
     @property
     def degree(self) -> float:
@@ -216,7 +218,7 @@ class Factoring:
         return replace(value, stored=stored, scales=scales, gain=value.gain**exponent)
 
     def _divisor(self, build: NodeBuilder, value: _Factored, gain: float = 1) -> Ref:
-        """The stored tensor times `gain`. It is kept from 0, since float16 may have lost the epsilon that did so."""
+        """The stored tensor times `gain`, with a lower bound, because float16 may have rounded the epsilon to 0."""
         stored = build.times(value.stored, gain)
         return build.clip(stored, FLOAT16_SMALLEST_NORMAL, None) if value.positive else stored
 
@@ -261,7 +263,7 @@ class Factoring:
             rows = multiplied_out(build, _Factored(right.stored, scales))
             return _Factored(build("Mul", rows, build.times(left.stored, gain)))
         if left.positive and left.degree == 1 and not right.scales:
-            return None  # a root fits in float16, while its stored part times another tensor may not
+            return None  # A root fits in float16, so it is multiplied out and the original node stays.
         if min(left.scales.values(), default=0) > 0 and not right.scales:
             return _times_tensor(build, left, right.stored, power)
         stored = [left.stored, right.stored]

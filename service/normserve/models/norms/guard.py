@@ -4,8 +4,9 @@ A norm gives the same output for x / s as for x, if its epsilon is divided by s�
 
     s = max(size of the row / target, floor)
 
-The size of a row is its largest magnitude, or its range if the norm subtracts the mean. `normalize` spells a norm out
-behind a guard, and computes the epsilon for each row, which is exact. `OperatorGuard` goes in front of a norm operator.
+The size of a row is its largest magnitude, or its range if the norm subtracts the mean. `target` is the size that a row
+is scaled to, and `floor` keeps a tiny row from being enlarged without limit. `normalize` spells a norm out behind a
+guard, and computes the epsilon for each row, which is exact. `OperatorGuard` goes in front of a norm operator.
 
 Everything that is written here keeps to these limits of real runtimes and converters:
 
@@ -27,7 +28,7 @@ MAX_CONSTANT = 2.0**13
 """The largest power of two that onnxconverter-common does not clamp."""
 MIN_FLOOR = 1 / MAX_CONSTANT
 MIN_TARGET = 4.0
-"""With this target, a row that holds 65,504 is divided by just under 16,384."""
+"""The smallest size that rows are scaled to. A row that holds 65,504 then needs a divisor of just under 16,384."""
 MAX_SUM = 60_000
 """The limit for a sum of squares. It leaves room for an epsilon, and for the rounding errors of a float16 sum."""
 MAX_EPSILON = 2.0**12
@@ -94,7 +95,7 @@ def guard_rows(build: NodeBuilder, x: Ref, formula: Formula, target: float, floo
 
 
 def damping(count: int) -> float:
-    """The factor for rows of the size `MIN_TARGET` that keeps a sum of `count` of their squares within `MAX_SUM`."""
+    """The factor by which rows of the size `MIN_TARGET` must shrink, so that `count` squares sum to under `MAX_SUM`."""
     return min(1.0, math.sqrt(MAX_SUM / count) / MIN_TARGET)
 
 
@@ -107,7 +108,8 @@ def normalize(build: NodeBuilder, x: Ref, formula: Formula) -> tuple[Ref, Ref]:
     """Spells the formula out behind a guard. Returns its output, and its square root at the scale of `x`."""
     *leading, (last_axes, length) = steps = _summing_steps(formula)
     damp = damping(max(count or (WIDEST_ROW if leading else LONGEST_AXIS) for _, count in steps))
-    # The last step is a sum if possible, since a mean of squares may be subnormal. The statistic is `ratio` times it.
+    # The last reduction is a sum where the length is known, because a mean of squares may be subnormal. Its result
+    # times `ratio` is the statistic that the formula asks for.
     count, summed = formula.count, formula.statistic is SquareStatistic.SUM
     ratio = ((count or 1) if summed else 1) / (length or 1)
     if formula.statistic is SquareStatistic.UNBIASED and count:
@@ -192,7 +194,7 @@ class OperatorGuard:
         def drift(gain: float, count: int) -> float:
             return count * epsilon * gain**2 / (2 * _MAX_TARGET**2)
 
-        # From the gain `least` on, float16 holds the epsilon to within 0.4%.
+        # The operator gets epsilon · gain². `least` is the smallest gain at which float16 holds that to within 0.4%.
         epsilon = max(formula.inner.value, FLOAT16_SMALLEST * MIN_FLOOR**2)
         least = min(2.0 ** max(0, math.ceil(math.log2(2.0**-17 / epsilon) / 2)), 1 / MIN_FLOOR)
         gain = min(max(4 * least, 16.0), 1 / MIN_FLOOR)
@@ -200,7 +202,8 @@ class OperatorGuard:
         enough = 8 if count >= 256 else 16
         while gain > least and drift(gain, count) > (1e-6 if exact else _USUAL_DRIFT if gain > enough else 6e-5):
             gain /= 2
-        # The drift is that of a row with one large value and zeros otherwise, which a whole image hardly is.
+        # `drift` is the worst case, which is a row with one large value and zeros otherwise. A row as long as a whole
+        # image is unlikely to look like that, so its length is capped here.
         if drift(gain, min(count, LONGEST_AXIS)) > (1e-6 if exact else 9e-5):
             return None
         target = _MAX_TARGET

@@ -40,7 +40,7 @@ class RootGroup:
     sums: dict[ir.Node, SumOfProducts]
     floor: float
     multiplies: bool
-    """Whether two sums, or their roots, are multiplied, so that each must be smaller."""
+    """Whether two sums, or their roots, are multiplied. The guard then scales each further down, so that they fit."""
     guarded: bool
     """Whether an earlier repair has protected it."""
 
@@ -161,6 +161,8 @@ def _means_in(facts: GraphFacts, deviation: ir.Value) -> Iterator[tuple[ir.Node,
 
 
 class _NoBuilder(NodeBuilder):
+    """A builder that adds nothing to any graph, for a trial of the rewrite."""
+
     def node(self, op_type: str, inputs: Sequence[Ref], attributes: dict[str, Any]) -> Ref:
         return object()
 
