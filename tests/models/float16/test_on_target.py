@@ -194,7 +194,7 @@ def test_a_target_that_crashes_or_hangs_is_reported(stand_in, statement, failure
     model = n.model(RMS.write(n, n.input(*SHAPE), SHAPE))
     report = inspect(model, rows(SHAPE), target=["qnn", "cpu"], limits=ChildLimits(20 if "hung" in failure else 600))
     assert report.targets[0].failure.startswith(failure)
-    assert (verdicts(report), report.exit_code(None), report.targets[1].failure) == (["unknown"], 3, None)
+    assert (verdicts(report), report.exit_code(INSPECT.options()), report.targets[1].failure) == (["unknown"], 3, None)
     assert "failed to run on qnn" in report.summary
 
 
