@@ -154,7 +154,7 @@ class Factoring:
         count = math.prod(extents) if all(isinstance(each, int) for each in extents) else guard.LONGEST_AXIS  # type: ignore[arg-type]
         damp = guard.damping(max(count, 1) * (4 if self.multiplies else 1))
         damp = damp if len(summed.factors) == 2 else min(1, guard.MAX_SUM / guard.MIN_TARGET / max(count, 1))
-        parts, scales = [], dict[Ref, float]()
+        parts, scales = list[Ref](), dict[Ref, float]()
         roots = [_roots_of_mask(self.facts, build, mask) for mask in summed.masks]
         is_signed = any(root is not signed for root, signed in roots)
         for factor in summed.factors:
