@@ -1,12 +1,12 @@
 """inspect and repair with --target, on the real runtimes and on stand-ins for a provider that misbehaves."""
 
-import importlib.util
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 onnx = pytest.importorskip("onnx")
@@ -16,23 +16,23 @@ from normserve.client import Client  # noqa: E402
 from normserve.errors import Invalid, NormserveError  # noqa: E402
 from normserve.models.float16 import INSPECT, REPAIR, excerpts  # noqa: E402
 from tests.models.float16.jobs import INSPECT_HERE, REPAIR_HERE, rows, saved  # noqa: E402
+from tests.models.float16.real_runtimes import needs  # noqa: E402
 from tests.models.norms.spellings import Spelling  # noqa: E402
 from tests.models.onnx.models import Net  # noqa: E402
-from tests.servers import Server  # noqa: E402
+from tests.servers import Server, wait_for  # noqa: E402
 
 SHAPE = (1, 4, 256)
 RMS = Spelling(centre=None, divide="one over")
 
 
-def needs(module):
-    return [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")]
+@pytest.fixture
+def target(request):
+    needs(request.param)
+    return request.param
 
 
-WEBGPU, QNN = (
-    pytest.param("webgpu", marks=needs("onnxruntime_ep_webgpu")),
-    pytest.param("qnn", marks=needs("onnxruntime_qnn")),
-)
-on_webgpu, on_both = pytest.mark.parametrize("target", [WEBGPU]), pytest.mark.parametrize("target", [WEBGPU, QNN])
+def on(*names):
+    return pytest.mark.parametrize("target", [pytest.param(n, marks=pytest.mark.slow) for n in names], indirect=True)
 
 
 def three_norms():
@@ -60,7 +60,7 @@ def verdicts(report):
     return [norm.float16 for norm in report.norms]
 
 
-@on_both
+@on("webgpu", "qnn")
 def test_a_repair_rewrites_only_what_breaks_on_the_target(target, monkeypatch):
     monkeypatch.delenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", raising=False)
     monkeypatch.setattr(excerpts, "_MAX_CAPTURED_ELEMENTS", 2000)
@@ -75,13 +75,13 @@ def test_a_repair_rewrites_only_what_breaks_on_the_target(target, monkeypatch):
     assert 0 < result.float16_error_after == report.float16_error_after < 0.01
 
 
-@on_webgpu
+@on("webgpu")
 def test_a_norm_that_larger_inputs_would_break_is_repaired_too(target):
     _, report = repair(three_norms(), rows(SHAPE, 8), target=[target])
     assert (verdicts(report)[:2], report.norms[1].repaired) == (["safe", "at_risk"], True)
 
 
-@on_webgpu
+@on("webgpu")
 def test_a_float16_model_runs_as_it_is_unless_it_is_to_be_converted(target):
     n = Net(dtype=np.float16)
     model = n.model(Spelling(centre=None, divide="Reciprocal", casts=True).write(n, n.input(*SHAPE), SHAPE))
@@ -90,18 +90,23 @@ def test_a_float16_model_runs_as_it_is_unless_it_is_to_be_converted(target):
     assert (verdicts(report), report.passed) == (["overflows"], True)
 
 
-@on_webgpu
-def test_a_fused_norm_that_is_right_there_is_left_alone(target):
+@on("webgpu")
+@pytest.mark.parametrize(
+    ("scale", "skip", "verdict"), [(300, 1, "safe"), (3000, 1, "at_risk"), (9000, -0.9, "at_risk")]
+)
+def test_a_fused_norm_that_is_right_there_is_left_alone(target, scale, skip, verdict):
+    """No guard helps where the sum, or one of its terms, would itself overflow."""
     n = Net(dtype=np.float16)
     x = n.input(*SHAPE, name="x")
-    y = n.SkipSimplifiedLayerNormalization(x, x, n.normal(256), epsilon=1e-5, domain="com.microsoft")
+    y = n.SkipSimplifiedLayerNormalization(
+        x, n.input(*SHAPE, name="skip"), n.normal(256), epsilon=1e-5, domain="com.microsoft"
+    )
     model = n.model(y, ranks=3)
-    for scale, verdict in ((300, "safe"), (3000, "at_risk")):  # No guard helps a sum that would itself overflow.
-        new, report = repair(model, rows(SHAPE, scale), target=[target])
-        assert (verdicts(report), report.passed, new) == ([verdict], True, model)
+    new, report = repair(model, {"x": rows(SHAPE, scale), "skip": rows(SHAPE, scale) * skip}, target=[target])
+    assert (verdicts(report), report.passed, new) == ([verdict], True, model)
 
 
-@on_webgpu
+@on("webgpu")
 def test_norms_in_branches_and_loops_are_measured(target):
     n = Net()
     x, flag = n.input(*SHAPE, name="x"), n.input(dtype=bool, name="flag")
@@ -113,7 +118,7 @@ def test_norms_in_branches_and_loops_are_measured(target):
     assert verdicts(report) == ["unknown", "safe", "overflows"]
 
 
-@pytest.mark.parametrize("target", [QNN])
+@on("qnn")
 def test_an_attention_mask_does_not_push_the_later_layers_off_the_npu(target):
     n = Net(opset=14)
     x = n.input(*SHAPE, name="x")
@@ -241,7 +246,18 @@ def test_a_missing_target_gets_one_line_and_exit_code_2(files, stand_in, words, 
     assert message in done.stderr
 
 
-@on_webgpu
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
+def test_a_target_that_hangs_ends_with_the_command(files, stand_in):
+    stand_in("import ctypes; os.symlink(str(os.getpid()), 'pid'); ctypes.PyDLL(None).sleep(120)")  # It keeps the GIL.
+    with subprocess.Popen([sys.executable, "-m", "normserve", "inspect", "model.onnx", "--target", "qnn"]) as command:
+        wait_for(Path("pid").is_symlink)
+        target = psutil.Process(int(str(Path("pid").readlink())))
+        command.terminate()
+    wait_for(lambda: not target.is_running() or target.status() == psutil.STATUS_ZOMBIE)
+
+
+@on("webgpu")
 def test_options_reach_the_provider(files, target):
     option = "forceCpuNodeNames=reducemean3"
     done = normserve(

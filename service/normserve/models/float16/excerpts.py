@@ -143,7 +143,8 @@ class NormExcerpt:
     ) -> None:
         self.norm, self.shape = norm, captured[norm.input].shape
         is_skip_norm = isinstance(norm, OperatorNorm) and norm.operator.sum_output is not None
-        data = [value for value in (operands(norm.anchor)[:2] if is_skip_norm else [norm.input]) if value in captured]
+        terms = operands(norm.anchor)[:2] if is_skip_norm else [norm.input]
+        data = [value for value in terms if value in captured and facts.is_float(value)]
         cut = _Cut(facts, captured, data)
         model = ir.serde.deserialize_model(onnx.ModelProto.FromString(cut.of(norm, nodes, is_skip_norm)))
         editor = Editor(model, UniqueNames(model, set()))
@@ -152,7 +153,8 @@ class NormExcerpt:
             self.halves = set(cut.feed)
         else:
             self.halves = {each.name or "" for each in model.graph.inputs if each.dtype is ir.DataType.FLOAT16}
-        room = FLOAT16_MAX / max(peak, 1) if self.halves & cut.data else np.inf
+        peak = max(1, peak, *(float(np.abs(captured[value]).max()) for value in data))  # A sum's terms may cancel.
+        room = FLOAT16_MAX / peak if self.halves & cut.data else np.inf
         self.input_has_headroom = room >= HEADROOM
         factors = (1, HEADROOM if self.input_has_headroom else max(1, 0.99 * room))
         self.feeds = [feed for factor in factors if (feed := self._scaled(cut, factor)) is not None]
@@ -206,7 +208,7 @@ class _Cut(Subgraph):
     def __init__(self, facts: GraphFacts, captured: Captured, data: list[ir.Value]) -> None:
         super().__init__(facts.editor, [])
         self.facts, self.captured = facts, captured
-        self.data = {self.name(value) for value in data if facts.is_float(value)}
+        self.data = {self.name(value) for value in data}
         self.feed: Feed = {}
         self.results: list[str] = []
         """The outputs that hold the norm's result, as opposed to its statistics."""

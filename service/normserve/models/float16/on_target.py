@@ -35,7 +35,7 @@ from normserve.models.onnx.targets import Target
 from normserve.models.refusals import CannotRewrite
 from normserve.models.workspace import Workspace
 
-_WORST_FIRST = (Safety.OVERFLOWS, Safety.UNDERFLOWS, Safety.AT_RISK, Safety.UNKNOWN, Safety.SAFE)
+_WORST_FIRST = (Safety.OVERFLOWS, Safety.UNDERFLOWS, Safety.UNKNOWN, Safety.AT_RISK, Safety.SAFE)
 
 
 @contextmanager

@@ -127,7 +127,7 @@ def _with_outputs(model: bytes, names: Sequence[str]) -> bytes:
 
 def _unrunnable(error: Exception, path: str | None = None) -> Unrunnable:
     message = " ".join(str(error).replace(f"Load model from {path} failed:", "").split())
-    message = re.sub(r"\S+\.(cc|h):\d+ [^(]*\(.*?\) ", "", message)  # a C++ signature, which would fill the line
+    message = re.sub(r"\S+\.(cc|h):\d+ [^(]*\(.*?\)>? ", "", message)  # a C++ signature, which would fill the line
     return Unrunnable(f"ONNX Runtime says: {message.removeprefix('[ONNXRuntimeError] : ')[:300]}")
 
 

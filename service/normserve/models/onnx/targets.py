@@ -3,8 +3,11 @@
 A provider may crash or hang, so each target runs in its own child process, and the job continues if that process fails.
 """
 
+import ctypes
 import importlib
 import os
+import signal
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,11 +27,12 @@ from normserve.pipeline.options import option
 
 _CPU = "CPUExecutionProvider"
 _MAX_START_SECONDS = 120
+_SET_PARENT_DEATH_SIGNAL = 1
 _PLUGINS = {"webgpu": "onnxruntime_ep_webgpu", "qnn": "onnxruntime_qnn"}
 """The module that each of our extras installs."""
 _ENVIRONMENT = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
 """Without this, the WebGPU provider lists no device on a machine that has no GPU."""
-_HTP_EMULATOR = {"htp_arch": "75", "soc_model": "57"}
+_HTP_EMULATOR = {"htp_arch": "75", "soc_model": "57", "enable_htp_fp16_precision": "1"}
 """The chip that Qualcomm's HTP emulator imitates, which is the Snapdragon 8 Gen 3. The emulator requires this setting.
 """
 
@@ -120,6 +124,8 @@ def _serve(name: str, options: Mapping[str, str], parent: child.Channel) -> None
     It first sends a description of the device. It then answers each request with a TargetRun, or with the reason why
     the model could not run.
     """
+    if sys.platform == "linux":  # A provider that hangs may hold the GIL, and then nothing notices that the job ended.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     provider_name, provider, device = _find(name, options)
     _try_out(name, provider_name, provider)
     parent.send(device)
@@ -136,7 +142,6 @@ def _find(name: str, given: Mapping[str, str]) -> tuple[str, Provider, TargetDev
     if not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"):
         raise Invalid("this ONNX Runtime cannot say which nodes fall back to the CPU; install version 1.24 or later")
     onnxruntime.set_default_logger_severity(4)
-    options = {"backend_type": "htp"} if name == "qnn" else {}
     plugin = None
     with suppress(KeyError, ImportError):
         plugin = importlib.import_module(_PLUGINS[name])
@@ -163,11 +168,11 @@ def _find(name: str, given: Mapping[str, str]) -> tuple[str, Provider, TargetDev
         described = hardware.metadata.get("Description") or f"{hardware.vendor} {hardware.type.name}".strip()
         number = metadata.get("version") or (version(_PLUGINS[name]) if plugin else device.version)
         device = TargetDevice(number, f"an emulator on the {described}" if emulated else described, emulated)
-    if plugin and name == "qnn":
-        options = {"backend_path": plugin.get_qnn_htp_path(), **(_HTP_EMULATOR if device.emulated else {})}
-    if not {"backend_path", "backend_type"}.isdisjoint(given):
-        options = {}  # The user has chosen a back end, and QNN refuses two.
-    options = options | ({"enable_htp_fp16_precision": "1"} if name == "qnn" else {}) | dict(given)
+    options = dict(given)
+    if name == "qnn":
+        options = (_HTP_EMULATOR if device.emulated else {}) | options
+        if {"backend_path", "backend_type"}.isdisjoint(given):  # QNN refuses to be given both.
+            options |= {"backend_path": plugin.get_qnn_htp_path()} if plugin else {"backend_type": "htp"}
 
     def provider(session_options: Any) -> list[Any] | None:
         session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
