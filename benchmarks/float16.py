@@ -1,7 +1,8 @@
-"""Inspect and repair on published language models: python -m benchmarks.float16 [--folder FOLDER] [TABLE|MODEL ...]
+"""Inspect and repair on published models: python -m benchmarks.float16 [--folder FOLDER] [TABLE|MODEL|TARGET ...]
 
-The tables are accuracy, cost and size. Exports are kept in FOLDER, and take about 3 GB. A repair sees one sentence,
-and is judged on three other texts by the tests' own strict float16, which shares no code with the product's.
+The tables are accuracy, decoder, image, cost and size. Exports are kept in FOLDER, and take about 3 GB. A repair sees
+one sentence. Its result is measured on that sentence and on three other texts by float16_runtimes.py, which shares no
+code with the product. The first three tables need the extras webgpu and qnn, and the decoder needs onnxruntime-genai.
 """
 
 import argparse
@@ -13,19 +14,21 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.arguments import chosen, parse
-from benchmarks.language_models import CHECKPOINTS, SPELLINGS, TEXTS, export
+from benchmarks.float16_runtimes import PLUGINS, onnx, onnxruntime, run, worst_row
+from benchmarks.language_models import CHECKPOINTS, SPELLINGS, TEXTS, export, samples
+from benchmarks.published_models import page, resnet
 from benchmarks.timing import interleave, print_table
-from tests.models.float16.strict import Arithmetic, worst_row
 from tests.models.norms.spellings import Spelling
-from tests.models.onnx.models import Net, onnx, onnxruntime
+from tests.models.onnx.models import Net
 
 TOKENS = 128
+MODELS = ("flan-t5", "smollm2", "distilgpt2")
 
 
 def command(scratch, *arguments):
@@ -42,38 +45,73 @@ def sample(path, index):
     return path.with_name(f"{path.name.partition('.')[0]}.{index}.npz")
 
 
-@cache
-def repaired(path, scratch):
-    """The new model's path and the report."""
-    new = scratch / path.name
-    return new, command(scratch, "repair", path, "-o", new, "--sample", sample(path, 0))[0]
+def accuracy(path, target, scratch):
+    """What one command reports, and what the float16 files before and after it really give."""
+    plain, new = scratch / "plain.onnx", scratch / "new.onnx"
+    convert = "repair", path, "--sample", sample(path, 0), "--dtype", "float16"
+    report = command(scratch, *convert, "-o", new, "--target", target)[0]
+    nothing = [f"--exclude={norm['name']}" for norm in report["norms"]]
+    command(scratch, *convert, "-o", plain, "--no-verify", *nothing)
+    feeds = [dict(np.load(sample(path, index))) for index in range(len(TEXTS))]
+    expected = [run("cpu", path, feed) for feed in feeds]
+    before = worst_row(run(target, plain, feeds[0]), expected[0])
+    after = [worst_row(run(target, new, feed), right) for feed, right in zip(feeds, expected, strict=True)]
+    repaired = f"{sum(norm['repaired'] for norm in report['norms'])} of {len(report['norms'])}"
+    reported = report["float16_error"], report["float16_error_after"]
+    return path.stem, runtime(report), repaired, *reported, before, after[0], max(after[1:]), report["error_source"]
 
 
-def optimized_session(path, saved_as=None):
+def runtime(report):
+    [target] = report["targets"]
+    return f"{target['name']} {target['version']}" + ", emulated" * bool(target["emulated"])
+
+
+def decoder(folder, scratch):
+    """SmolLM2 as people ship it: 4-bit weights, float16, fused operators and a KV cache."""
+    path, new, tokens = folder / "q4" / "model.onnx", scratch / "q4.onnx", samples("smollm2")[0]
+    if not path.exists():
+        builder = "onnxruntime_genai.models.builder", "-m", CHECKPOINTS["smollm2"], "-p", "int4", "-e", "webgpu"
+        places = "-o", path.parent, "-c", scratch, "--extra_options", "hf_token=false"
+        subprocess.run([sys.executable, "-m", *builder, *places], check=True, stdout=sys.stderr)
+    np.savez(scratch / "tokens.npz", **tokens)
+    inputs = onnx.load(path, load_external_data=False).graph.input
+    feed = {each.name: np.zeros((1, 3, 0, 64)) for each in inputs} | tokens
+    expected = run("cpu", path, feed)
+    for target in ([], ["--target", "webgpu"]):
+        report = command(scratch, "repair", path, "-o", new, "--sample", scratch / "tokens.npz", *target)[0]
+        kinds = Counter(node.op_type for node in onnx.load(new, load_external_data=False).graph.node)
+        fused = sum(count for kind, count in kinds.items() if kind.endswith("Normalization"))
+        counts = sum(norm["repaired"] for norm in report["norms"]), f"{fused} of {len(report['norms'])}"
+        errors = (worst_row(run("webgpu", each, feed), expected) for each in (path, new))
+        yield runtime(report) if target else "none", *counts, report["float16_error_after"], *errors
+
+
+def image(folder, scratch):
+    """ResNet-50, from its float32 export to a float16 file that takes raw pixels."""
+    path, folded, new = resnet(False)(folder), scratch / "folded.onnx", scratch / "resnet.onnx"
+    pixels, mean, std = page(224, 224)[None].transpose(0, 3, 1, 2), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    np.save(scratch / "pixels.npy", pixels)
+    statistics = "--input-mean", ",".join(map(str, mean)), "--input-std", ",".join(map(str, std))
+    command(scratch, "fold", path, "-o", folded, *statistics, "--input-rescale", "1/255", "--input-dtype", "uint8")
+    options = "--sample", scratch / "pixels.npy", "--dtype", "float16", "--target", "webgpu"
+    report = command(scratch, "repair", folded, "-o", new, *options)[0]
+    normalized = (pixels / 255 - np.reshape(mean, (3, 1, 1))) / np.reshape(std, (3, 1, 1))
+    expected = run("cpu", path, {"pixel_values": normalized})
+    actual = run("webgpu", new, {"pixel_values": pixels}, fall_back=False)
+    classes = int(expected.argmax()), int(actual.argmax())
+    yield runtime(report), *classes, report["float16_error_after"], worst_row(actual, expected)
+
+
+def optimized_session(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.optimized_model_filepath = str(saved_as or "")
     return onnxruntime.InferenceSession(path, options)
 
 
-def accuracy(path, scratch):
-    new, report = repaired(path, scratch)
-    feeds = [dict(np.load(sample(path, index))) for index in range(1, len(TEXTS))]
-    expected = [run(**feed)[0] for run in [Arithmetic(onnx.load(path), strict=False)] for feed in feeds]
-
-    def error(run):
-        return float(max(worst_row(run(**feed)[0], right) for feed, right in zip(feeds, expected, strict=True)))
-
-    verdicts = Counter(norm["float16"] for norm in report["norms"])
-    counts = len(report["norms"]), verdicts["overflows"], sum(norm["repaired"] for norm in report["norms"])
-    runs = (path, True), (new, True), (new, False)
-    return *counts, *(error(Arithmetic(onnx.load(file), strict)) for file, strict in runs)
-
-
 def cost(path, scratch):
-    new, _ = repaired(path, scratch)
-    optimized = scratch / "optimized.onnx"
-    sessions = {"old": optimized_session(path), "new": optimized_session(new, optimized)}
+    new = scratch / "new.onnx"
+    command(scratch, "repair", path, "-o", new, "--sample", sample(path, 0))
+    sessions = {"old": optimized_session(path), "new": optimized_session(new)}
     feed = {name: np.resize(array, (1, TOKENS)) for name, array in np.load(sample(path, 1)).items()}
 
     def milliseconds(session):
@@ -83,10 +121,7 @@ def cost(path, scratch):
 
     times = interleave({name: partial(milliseconds, session) for name, session in sessions.items()}, min_rounds=15)
     moved = worst_row(sessions["new"].run(None, feed)[0], sessions["old"].run(None, feed)[0])
-    sessions.clear()
-    # Only the product can read the runtime's fused operators in strict float16.
-    report = command(scratch, "inspect", optimized, "--sample", sample(path, 1))[0]
-    return times["old"], f"{times['new'] / times['old'] - 1:+.1%}", float(moved), report["float16_error"]
+    return path.stem, times["old"], f"{times['new'] / times['old'] - 1:+.1%}", moved
 
 
 def past_2_gib(scratch, layers=36, width=4096):
@@ -112,40 +147,55 @@ def size(folder, scratch):
         bert = apart.submit(export, "bert", "nodes", folder).result()
     for path in (bert, past_2_gib(scratch)):
         nbytes = sum(each.stat().st_size for each in path.parent.glob(f"{path.name}*"))
-        for job, *output in (("inspect",), ("repair", "-o", scratch / "repaired.onnx")):
-            report, seconds, memory = command(scratch, job, path, *output, "--sample", sample(path, 0))
+        for job in ("inspect", "repair", "repair --dtype float16"):
+            output = [] if job == "inspect" else ["-o", scratch / "repaired.onnx"]
+            report, seconds, memory = command(scratch, *job.split(), path, *output, "--sample", sample(path, 0))
             error = report.get("float16_error_after", report["float16_error"])
             yield path.stem, nbytes / 1e6, job, seconds, memory / nbytes, error
 
 
-TABLES = {
-    "accuracy": (
-        accuracy,
-        "The worst token's relative error",
-        ("Norms", "Overflow", "Repaired", "Strict float16, before", "After", "Float32, after"),
-    ),
-    "cost": (
-        cost,
-        f"In ONNX Runtime with all optimizations, on {TOKENS} tokens and one thread",
-        ("CPU ms", "The repair adds", "Float32 error", "Strict float16 error of the optimized graph"),
-    ),
-}
+TABLES = ("size", "accuracy", "decoder", "image", "cost")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/models"))
-    options = parse(parser, [*TABLES, "size", *CHECKPOINTS])
-    options.folder.mkdir(parents=True, exist_ok=True)
-    tables, models = chosen(options, [*TABLES, "size"]), chosen(options, CHECKPOINTS)
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
+    options = parse(parser, [*TABLES, *CHECKPOINTS, *PLUGINS])
+    folder, tables = options.folder, chosen(options, TABLES)
+    models = [name for name in CHECKPOINTS if name in options.sections] or MODELS
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         if "size" in tables:  # first, while this process is small
             header = "Model", "MB", "Command", "Seconds", "Peak memory / size", "Strict float16 error"
-            print_table("Time and memory", header, size(options.folder, scratch))
-        for measure, title, header in (TABLES[table] for table in tables if table in TABLES):
-            paths = (export(model, spelling, options.folder) for model in models for spelling in SPELLINGS)
-            print_table(title, ("Model", *header), ((path.stem, *measure(path, scratch)) for path in paths))
+            print_table("Time and memory", header, size(folder, scratch))
+        if "accuracy" in tables:
+            header = (
+                "Model",
+                "Target",
+                "Repaired",
+                "Reported before",
+                "Reported after",
+                "Measured before",
+                "Measured after",
+                "On other texts",
+                "The error enters at",
+            )
+            paths = (export(model, "nodes", folder) for model in models)
+            rows = (accuracy(path, target, scratch) for path in paths for target in chosen(options, PLUGINS))
+            print_table("The worst token's relative error", header, rows)
+        if "decoder" in tables:
+            header = "Target", "Repaired", "Still fused", "Reported after", "On WebGPU before", "On WebGPU after"
+            print_table(
+                "SmolLM2 with 4-bit weights: the worst error of a token's logits", header, decoder(folder, scratch)
+            )
+        if "image" in tables:
+            header = "Target", "Class in float32", "Class in float16", "Reported error", "Measured error"
+            print_table("ResNet-50, with no node on the CPU", header, image(folder, scratch))
+        if "cost" in tables:
+            title = f"In ONNX Runtime with all optimizations, on {TOKENS} tokens and one thread"
+            rows = (cost(export(model, each, folder), scratch) for model in models for each in SPELLINGS)
+            print_table(title, ("Model", "CPU ms", "The repair adds", "Float32 error"), rows)
 
 
 if __name__ == "__main__":

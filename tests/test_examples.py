@@ -24,13 +24,14 @@ def test_resnet18_agrees_with_pytorch(backend):
 
 
 @pytest.mark.slow
-def test_gpt2s_next_word_is_wrong_in_float16_until_it_is_repaired():
+def test_smollm2s_next_word_is_wrong_in_float16_until_it_is_repaired():
     pytest.importorskip("transformers")
-    done = subprocess.run([sys.executable, ROOT / "examples/gpt2_float16.py"], capture_output=True, text=True)
+    pytest.importorskip("tests.models.float16.real_runtimes").needs("webgpu")
+    done = subprocess.run([sys.executable, ROOT / "examples/smollm2_float16.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    [row] = (line for line in done.stdout.splitlines() if line.startswith("Once upon a"))
+    [row] = (line for line in done.stdout.splitlines() if line.startswith("Thank you very"))
     right, before, after = row.split("'")[1::2]
-    assert before != right == after == " time"
+    assert before != right == after == " much"
 
 
 def test_a_language_model_writes_the_same_text_with_its_norms_swapped():

@@ -142,7 +142,7 @@ def test_a_repair_does_not_call_a_norm_right_that_ran_on_the_cpu():
     assert report.summary == "No norm was repaired, but 1 of 1 norm was not measured in float16."
 
 
-@on_webgpu
+@on("webgpu")
 def test_a_float32_model_that_only_casts_its_result_to_float16_is_converted(target):
     n = Net()
     model = n.model(n.Cast(RMS.write(n, n.input(*SHAPE), SHAPE), to=onnx.TensorProto.FLOAT16))
