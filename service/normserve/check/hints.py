@@ -2,6 +2,8 @@
 
 It is a beam search over combinations of up to three of the operator's usual mistakes. A combination is accepted only if
 it reproduces every failing case, and a mistake is named only if no combination without it does as well.
+
+Cases of more than 2¹⁸ elements are searched only if no smaller one fails.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -2,6 +2,21 @@
 
 A case's position in its list decides its attributes. New recipes therefore go at the end, so that a folder of cases
 from an earlier release can still be graded.
+
+What the cases test:
+
+    odd-N, even-N, plane-HxW, channels-N: sizes on both sides of the usual vector, warp and block sizes, and the widths
+        of common models. The values grow along a row, and some rows have a spike near one end, so that a kernel which
+        skips part of a row gets a different result.
+    rows-N, batch-N, cube-N: the limits of a GPU's grid, and one axis that is mistaken for another.
+    matrix-RxW, volume-...: code that runs only when several extents are large at once, as in real models.
+    spikes-N: a single position that is left out of a sum.
+    near-epsilon-N, zeros: the value of epsilon and its place in the formula, in every dtype.
+    wide-range: the thresholds of an activation.
+    extremes, bright: integer sums that overflow 32 bits. `bright` has 2.5 million values in one row or plane, so that
+        even a kernel which splits the sum among 16 accumulators overflows them.
+    again-N: state that is left over from an earlier call with the same shape.
+    large-mean-N, constant, large-N, tiny-N, nan: the hard values, which can only make a kernel `fragile`.
 """
 
 import math
