@@ -1,4 +1,7 @@
-"""Strict float16 as docs/float16.md defines it. It shares no code with the product, so it can serve as an oracle."""
+"""Strict float16 as docs/float16.md and the docstring of models/float16/trace.py define it.
+
+It shares no code with the product, so it can serve as an oracle.
+"""
 
 import numpy as np
 import onnx

@@ -1,4 +1,8 @@
-"""Measures a model on real runtimes, in place of the simulation: the error of its outputs, and each norm's verdict."""
+"""Measures a model on real runtimes, in place of the simulation: the error of its outputs, and each norm's verdict.
+
+The whole model runs on the target, and a float32 model is converted to float16 for that run. Then each norm runs there
+by itself, on the input that it gets in float32, with the neighbouring nodes that decide how the runtime fuses it.
+"""
 
 import math
 import shutil

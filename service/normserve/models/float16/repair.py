@@ -1,4 +1,8 @@
-"""The work of `repair`: inspects a model, rewrites its norms, writes it, and inspects the file that was written."""
+"""The work of `repair`: inspects a model, rewrites its norms, writes it, and inspects the file that was written.
+
+If the outputs move by more than the tolerance in float32, a second try spells out each norm operator, unless a guard
+can keep its output within 1e-6. If that fails too, `_explain_drift` compares each rewritten value with the old one.
+"""
 
 import re
 from collections.abc import Sequence

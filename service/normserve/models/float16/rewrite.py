@@ -1,6 +1,9 @@
 """Rewrites norms so that float16 can compute them.
 
 norms/guard.py explains the guard that most norms get, and residual.py how an input that is too large is scaled down.
+
+A batch norm needs no guard. In the operator, the variance and gamma are rescaled together, so that float16 holds both.
+In a spelled-out one, the root of the variance is computed in advance.
 """
 
 import math

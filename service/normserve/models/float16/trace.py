@@ -11,6 +11,10 @@ holds all floats as float32, and rounds them itself with a Cast to float16 and b
 
 A trace can carry probes. A probe reduces a tensor to one number, its reading, so that a run keeps no tensor in memory
 longer than the model itself would. Large weights are fed as inputs, which ONNX Runtime reads without copying them.
+
+Inputs and constants are not flushed, nor are the results of nodes that only move or cast numbers. The sums inside
+ReduceL2 and ReduceSumSquare are rounded like any other reduction's, while MatMul, Conv and pooling keep wide sums. The
+sum in RMSNormalization is rounded because some runtimes expand that operator into nodes.
 """
 
 import re

@@ -15,6 +15,10 @@ Everything that is written here keeps to these limits of real runtimes and conve
     no constant passes 10,000, where onnxconverter-common clamps;
     no result that matters is subnormal, since WGSL may flush it to zero;
     there is no Abs, Min or Neg, which Core ML or RKNN lack.
+
+An operator's guard has 7 nodes. If the norm subtracts the mean it has 17, or 22 on rows longer than 768, because it
+first moves the row towards 0, which keeps the digits of a row with a large mean. For RMSNormalization and
+LpNormalization it has about 14, since it also bounds the sum of squares.
 """
 
 import math

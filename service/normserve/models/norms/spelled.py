@@ -2,6 +2,9 @@
 
 The tensor may first have its mean subtracted. terms.py says what each value is, and this module pairs a numerator with
 a root that was taken from the same rows.
+
+The variance may take one pass or two. The epsilon may be inside or outside the root, and may be added or be a lower
+bound. The statistics may be those of a reshaped view, as in AdaIN.
 """
 
 from collections.abc import Iterator
