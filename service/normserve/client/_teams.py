@@ -4,6 +4,8 @@ PyTorch's OpenMP threads spin for milliseconds after each of its operators, and 
 workers would then hardly run at all. So a launch uses PyTorch's threads while they are spinning. Otherwise our own are
 better, because a launch need not wait for one that is asleep or has lost its processor. Results do not depend on the
 choice.
+
+This applies to a call on NumPy arrays too. backends/cpu/openmp.py finds out whether the threads are spinning.
 """
 
 import sys
