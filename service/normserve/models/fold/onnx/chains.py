@@ -2,6 +2,9 @@
 
 Keras, PaddlePaddle and detectron2 export a batch norm in this form. Each node has one constant operand, which is a
 single number or has one value for each channel.
+
+A chain stores no mean or std. So where a batch norm would be kept for its large mean / std, the size of a chain's shift
+is used in place of that ratio.
 """
 
 from collections.abc import Iterator

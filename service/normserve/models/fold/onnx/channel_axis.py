@@ -6,6 +6,8 @@ its own input holds channels, and the input's axes that arrive there are the can
 among several candidates, as after a Flatten, or when no layer can be reached.
 
 channel_axis_check.py tests the result by another method, which runs the model.
+
+No axis is needed if the input normalization treats all channels alike.
 """
 
 from collections import Counter
