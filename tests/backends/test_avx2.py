@@ -1,4 +1,8 @@
-"""A sample of the case list, compiled as on a processor that has AVX2 and no AVX-512, whatever the host is."""
+"""A sample of the case list, compiled as on a processor that has AVX2 and no AVX-512, whatever the host is.
+
+It runs on the CPU back end and on the `pocl` extra's driver, and disassembles the kernels to confirm that they use no
+AVX-512.
+"""
 
 import os
 import re

@@ -5,6 +5,8 @@ their replies. In every binary format those bytes come last, after a *preamble* 
 after the normal handler has answered a small run, this module remembers the preambles of the request and the reply,
 together with the engine's `Replay`. Nothing here raises an error of its own: any request that differs goes to the
 handler.
+
+The fast path applies only to a run with a binary body, whose plan is a single CPU kernel.
 """
 
 import weakref

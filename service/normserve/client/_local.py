@@ -1,4 +1,15 @@
-"""Runs plans on the caller's own arrays, in the caller's process. `Client.run` and functions both come here."""
+"""Runs plans on the caller's own arrays, in the caller's process. `Client.run` and functions both come here.
+
+A call views the caller's arrays as NumPy arrays (_arrays.py), gets a schedule for their shapes, and runs it. A CPU job
+runs on the caller's thread, under the rules in `normserve.interrupt_safe`. A GPU job goes to the driver's thread, and
+any other work to the event loop (_engine_thread.py). These modules take part:
+
+    _shortcuts.py repeats a run of a single CPU kernel without its checks and choices;
+    _teams.py and backends/cpu/openmp.py launch a kernel on PyTorch's threads while those are spinning;
+    _opencl.py runs the schedule on the caller's own OpenCL queue, in a session from runtime/devices/caller_contexts.py;
+    graph/layouts.py makes the NHWC form of a plan, which runs channels-last views;
+    runtime/result_pool.py provides the memory for results, outside the memory budget.
+"""
 
 from collections.abc import Mapping
 from time import perf_counter
