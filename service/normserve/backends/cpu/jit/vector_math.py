@@ -132,16 +132,20 @@ def _gelu_float32(x: Lanes) -> Lanes:
     """x · Φ(x) = max(x · t, x − x · t), with the tail t = Φ(−|x|) ≈ 1 / P(|x|)¹⁶, which needs no exponential.
 
     That is the form of Abramowitz and Stegun's 7.1.28. P keeps growing past the fitted range, so the tail goes to 0.
+    The 16th power would multiply P's rounding error by 16. So P is written as 2^(1/16) · (1 + 2 · u), and the first two
+    squarings work on the small u, before 1 is added to it.
     """
-    divisor = _approximate(
+    u = _approximate(
         abs(x),
-        lambda v: _normal_tail(v) ** (-1 / 16),
+        lambda v: ((2 * _normal_tail(v)) ** (-1 / 16) - 1) / 2,
         0.0,
         5.5,
-        (6, 6),
-        lambda v: _normal_tail(v) ** (17 / 16) * max(v, 0.5),  # How much an error in P changes the result.
+        (7, 7),
+        lambda v: _normal_tail(v) ** (17 / 16),  # How much an error in P changes the tail.
     )
-    for _ in range(4):
+    w, root = u.fma(u, u), 2**0.25  # (1 + 2 · u)² = 1 + 4 · w
+    divisor = w.fma(16 * root, 8 * root).fma(w, root)  # P⁴
+    for _ in range(2):
         divisor *= divisor
     lost = x.at_most(float(x.info.max)) / divisor  # +∞ must give ∞ − 0, while −∞ gives NaN as the formula does.
     return lost.at_least(x - lost)
