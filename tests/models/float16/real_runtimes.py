@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -32,18 +34,40 @@ def provider(runtime):
     return (devices()[:1], options) if devices() else None
 
 
+def is_present(runtime):
+    return provider(runtime) is not None
+
+
+@functools.cache
+def runtime_process():
+    """The runtimes get a process of their own.
+
+    Other tests load the system's Mesa for GLES, and a newer Vulkan driver cannot be loaded beside its libraries.
+    """
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def needs(runtime):
     """Skips the test if the runtime is absent, or fails it if REQUIRE_TARGETS names that one."""
-    if provider(runtime) is None:
+    if not runtime_process().submit(is_present, runtime).result():
         required = runtime in os.environ.get("REQUIRE_TARGETS", "").split(",")
         (pytest.fail if required else pytest.skip)(f"needs the extra {runtime}, and a device or an emulator for it")
 
 
-def on(runtime, model):
-    """A function that runs the model. It is an error if a node would run on the CPU, in float32."""
+@functools.lru_cache(maxsize=1)
+def session(runtime, model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_provider_for_devices(*provider(runtime))
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
-    return lambda **feed: session.run(None, {name: array.astype("float16") for name, array in feed.items()})
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def run(runtime, model, feed):
+    return session(runtime, model).run(None, {name: array.astype("float16") for name, array in feed.items()})
+
+
+def on(runtime, model):
+    """A function that runs the model. It is an error if a node would run on the CPU, in float32."""
+    serialized = model.SerializeToString()
+    return lambda **feed: runtime_process().submit(run, runtime, serialized, feed).result()
