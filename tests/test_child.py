@@ -62,7 +62,7 @@ def test_a_child_that_misbehaves_is_stopped(work, limits, message):
 def fork_and_crash(parent):
     if forked := os.fork():
         parent.send(forked)
-        signal.raise_signal(signal.SIGSEGV)
+        signal.raise_signal(signal.SIGKILL)  # A fork may inherit a driver's handler that would swallow SIGSEGV.
     time.sleep(600)
 
 
