@@ -129,7 +129,7 @@ def test_the_oldest_files_make_room(tmp_path, monkeypatch):
 AVX2 = "+avx2,+fma,+f16c"
 LESSER_PROCESSORS = [
     # Each has code that the others lack: non-temporal stores of 32 bytes, pshufb on 64, and no shuffles or masks.
-    pytest.param("znver2", AVX2, "", id="AVX2"),
+    pytest.param("znver2", f"{AVX2},-sse4a", "", id="AVX2"),  # An Intel host could not run AMD's SSE4a.
     pytest.param("skylake-avx512", f"{AVX2},+avx512bw,+avx512vl", "table or bfloat16", id="AVX-512 of 2017"),
     pytest.param("x86-64", "+sse2", "bfloat16 or not float16", id="SSE2"),
 ]

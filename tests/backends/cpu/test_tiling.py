@@ -156,7 +156,7 @@ STREAMED = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", STREAMED, ids=lambda kernel: f"{type(kernel).__name__}-{kernel.size}")
+@pytest.mark.parametrize("kernel", STREAMED, ids=lambda k: f"{type(k).__name__}-{k.dtype}-to-{k.output_dtype}")
 def test_streaming_changes_no_bit_wherever_the_output_begins(monkeypatch, device, kernel):
     """Streamed results are cut at the output's cache lines. Huge values send some windows through `pow`."""
     rng = np.random.default_rng(0)
