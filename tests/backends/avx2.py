@@ -31,7 +31,7 @@ def environment(folder):
     (vendors / "pocl.icd").write_text(str(_copy_driver(folder)))
     return {
         "NUMBA_CPU_NAME": PROCESSOR,
-        "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c",
+        "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,-sse4a",  # An Intel host could not run AMD's SSE4a.
         "NUMBA_CACHE_DIR": str(folder / "numba"),
         "OCL_ICD_VENDORS": str(vendors),
         "POCL_CACHE_DIR": str(folder / "pocl"),
