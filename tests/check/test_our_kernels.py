@@ -78,5 +78,5 @@ def test_a_plans_function_is_right_in_every_convention(operator, arrays, dtype):
 
     with Client.in_process(backends="cpu", request_seconds=120) as client:
         report = check(operator, kernel, arrays=arrays, dtype=dtype, with_="conventions", max_elements=2**17)
-    untested = list(report.not_tested)
-    assert (report.verdict, report.skipped, untested) == ("right", 0, ["more than 131,072 elements"]), str(report)
+    untested = list(report.not_tested.values())
+    assert (report.verdict, report.skipped, untested) == ("right", 0, ["a larger --max-elements"]), str(report)
