@@ -56,6 +56,8 @@ def needs(runtime):
 
 @functools.lru_cache(maxsize=1)
 def session(runtime, model):
+    # While one session lives, WebGPU gives the next its shaders, even an instance norm's with another epsilon.
+    session.cache_clear()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_provider_for_devices(*provider(runtime))
